@@ -1,0 +1,5 @@
+max_steps: 3000
+batch_size: 16
+lr: 2e-3
+warmup_steps: 100
+clip_grad_norm: 1.0

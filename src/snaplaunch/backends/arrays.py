@@ -1,0 +1,40 @@
+"""Job arrays, for the trials of a sweep that need one link each."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from snaplaunch.backends.chain import sbatch
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.records import Submission
+
+
+def array_command(
+    sweep: Run,
+    options: Mapping[str, str],
+    table: Path,
+    size: int,
+    max_parallel: int | None,
+    after: Sequence[str],
+) -> list[str]:
+    indices = f"0-{size - 1}" + (f"%{max_parallel}" if max_parallel else "")
+    options = {**options, "array": indices}
+    # A task moves to its trial's log at once. This one gets only what Slurm itself has to say.
+    log = f"{sweep.arrays.relative_to(sweep.path)}/%A_%a.log"
+    return [
+        *sbatch(options, sweep.path, log, after),
+        str(sweep.proxy),
+        str(sweep.path),
+        "--array",
+        table.name,
+    ]
+
+
+def write_table(table: Path, tasks: Sequence[tuple[Run, Submission]]) -> None:
+    """One line for each task, which slurm_job_proxy.sh reads."""
+    table.parent.mkdir(exist_ok=True)
+    table.write_text(
+        "".join(
+            f"{trial.path.name} {submission.number} {trial.slurm_log(submission.first_log).name}\n"
+            for trial, submission in tasks
+        )
+    )

@@ -1,0 +1,102 @@
+"""Chains of dependent sbatch jobs: their command lines, and submitting them whole."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from snaplaunch.backends.slurm import Slurm, SlurmError, flags
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.records import History, Submission
+from snaplaunch.runs.spec import SlurmSpec
+
+_FAILURES_TO_AVOID_A_NODE = 2
+
+
+def sbatch(options: Mapping[str, str], folder: Path, log: str, after: Sequence[str]) -> list[str]:
+    """The start of every sbatch line. Jobs are held until their ids are on record."""
+    ours = {
+        "chdir": str(folder),
+        "output": f"{str(folder).replace('%', '%%')}/{log}",
+        "open-mode": "append",
+        "export": "ALL",
+    }
+    if after:
+        ours["dependency"] = "afterany:" + ":".join(after)
+    return ["sbatch", "--parsable", "--hold", *flags({**options, **ours})]
+
+
+def link_command(
+    run: Run, spec: SlurmSpec, submission: Submission, link: int, after: Sequence[str]
+) -> list[str]:
+    """A link waits for all earlier ones, so cancelling one by hand never lets two run at once."""
+    options = dict(spec.sbatch_options)
+    if events := options.pop("mail-type", None):
+        is_last = link >= spec.links - 1
+        if mail := mail_events(events, first=link == 0, last=is_last):
+            options["mail-type"] = mail
+    log = run.slurm_log(submission.first_log + link).name
+    arguments = [str(run.proxy), str(run.path), str(submission.number)]
+    return [*sbatch(options, run.path, log, after), *arguments]
+
+
+def mail_events(events: str, *, first: bool, last: bool) -> str:
+    """The first link tells of the start, and the last of the end."""
+    if first and last:
+        return events
+    asked = events.upper().replace("ALL", "BEGIN,END,FAIL").split(",")
+    return ",".join(event for event in asked if (first if event == "BEGIN" else last))
+
+
+class HeldJobs:
+    """Jobs that are in the queue but cannot start yet."""
+
+    def __init__(self, slurm: Slurm) -> None:
+        self.slurm = slurm
+        self.ids: list[str] = []
+
+    def add(self, job_id: str, cluster: str | None) -> str:
+        self.slurm = Slurm(cluster)
+        self.ids.append(job_id)
+        return job_id
+
+    def submit(self, command: Sequence[str]) -> str:
+        return self.add(*self.slurm.submit(command))
+
+
+@contextmanager
+def all_or_nothing(
+    folder: Path, cluster: str | None, keep: Sequence[str] = ()
+) -> Iterator[HeldJobs]:
+    """Release the jobs that the block submits for `folder`, or cancel them all if it fails."""
+    held = HeldJobs(Slurm(cluster))
+    try:
+        yield held
+        held.slurm.release(held.ids)
+    except BaseException:
+        # sbatch can queue a job and still report a time-out, so look for what it left.
+        queue = held.slurm.queue(os.getuid()) or {}
+        strays = [
+            job.id
+            for job in queue.values()
+            if job.folder == str(folder) and job.reason == "JobHeldUser" and job.id not in keep
+        ]
+        with suppress(SlurmError):  # what stays is held, and would find itself unrecorded
+            held.slurm.cancel(list(dict.fromkeys([*held.ids, *strays])))
+        raise
+
+
+def excluded_nodes(history: History, spec: SlurmSpec, slurm: Slurm) -> str | None:
+    """An `--exclude` list with the nodes that failed this run repeatedly, if it can spare them."""
+    failures = (attempt.failure for attempt in history.attempts)
+    counts = Counter(each.host for each in failures if each and each.kind == "node" and each.host)
+    bad = [host for host, count in counts.most_common() if count >= _FAILURES_TO_AVOID_A_NODE]
+    options = spec.sbatch_options
+    if not bad or "nodelist" in options:
+        return None
+    excluded = slurm.hosts(options.get("exclude", ""))
+    usable = slurm.node_states(options.get("partition")).keys() - set(excluded)
+    spare = max(0, len(usable) - int(options["nodes"]))
+    avoided = [host for host in bad if host in usable][:spare]
+    return ",".join([*excluded, *avoided]) if avoided else None

@@ -1,0 +1,30 @@
+"""`snaplaunch init`."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from snaplaunch.release.freezing import PACKAGE
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.wording import say
+
+_STARTER = PACKAGE / "tasks" / "starter"
+
+
+def init(arguments: Namespace) -> int:
+    choices = ""
+    for source in sorted([*_STARTER.glob("*.py"), *_STARTER.rglob("*.yaml")]):
+        target = Path(source.relative_to(_STARTER))
+        if os.path.lexists(target):
+            say(f"kept   {target}")
+            choices = " model=starter dataset=starter" if target.name == "config.yaml" else choices
+            continue
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("xb") as file:
+                file.write(source.read_bytes())
+        except OSError as error:
+            raise Refusal(f"Cannot write {target}: {error.strerror}.") from error
+        say(f"wrote  {target}")
+    say(f"Commit these files, then train with: snaplaunch launch{choices}")
+    return 0

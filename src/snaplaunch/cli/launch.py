@@ -1,0 +1,41 @@
+"""`snaplaunch launch`."""
+
+from argparse import Namespace
+
+from snaplaunch.config.files import to_yaml
+from snaplaunch.launcher.launching import carry_out
+from snaplaunch.launcher.planning import make_plan
+from snaplaunch.launcher.project import Project
+from snaplaunch.launcher.request import read_request
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.wording import say
+
+_HELP = """\
+usage: snaplaunch launch [-m] [--cfg job [--resolve]] [key=value ...]
+
+Compose a config, freeze the code into a run folder, and train.
+
+  training.lr=3e-4 num_gpus=4        override any key
+  print_only=true                    show the plan and touch nothing
+  resume=latest                      continue the newest run of this experiment
+  slurm=true job_sequence_length=4   train as a chain of Slurm jobs
+  script=train.py script_args=...    run your own program in place of the built-in loop
+  -m training.lr=1e-3,3e-4           sweep
+  --cfg job                          print every key; --resolve fills in ${...}
+
+Config groups (group=option):"""
+
+
+def launch(arguments: Namespace) -> int:
+    if arguments.help:
+        groups = Project.here().composer.groups
+        say(_HELP, *(f"  {name}: {', '.join(groups.options(name))}" for name in groups.names()))
+        return 0
+    request = read_request(arguments.overrides, arguments.multirun)
+    if not arguments.cfg:
+        return carry_out(make_plan(request))
+    if request.recipe is None:
+        raise Refusal("A resumed run keeps its config, which is in its experiment_config.yaml.")
+    resolved = request.project.composer.config(request.recipe).tree if arguments.resolve else None
+    say(to_yaml(resolved or request.recipe.raw).rstrip())
+    return 0

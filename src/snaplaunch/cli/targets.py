@@ -1,0 +1,76 @@
+"""Which runs a command is about."""
+
+import os
+import re
+from argparse import Namespace
+from functools import cached_property
+from pathlib import Path
+
+from snaplaunch.backends.observer import Observer
+from snaplaunch.release.repository import checkout_root
+from snaplaunch.runs import catalog
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.state import Status, status_of
+
+
+class Targets:
+    def __init__(self, arguments: Namespace) -> None:
+        words: list[str] = arguments.runs
+        self._overrides = [w for w in words if re.match(r"\+*[\w.]+=", w) and not os.path.exists(w)]
+        self.references = [word for word in words if word not in self._overrides]
+        self._typed_dir: str | None = arguments.experiments_dir
+        self.observer = Observer()
+
+    @cached_property
+    def experiments_dir(self) -> Path:
+        if self._typed_dir:
+            return Path(self._typed_dir).expanduser().absolute()
+        cwd = Path.cwd()
+        has_configs = any((folder / "configs").is_dir() for folder in (cwd, *cwd.parents))
+        if not self._overrides and not has_configs:  # spare the time that Hydra takes
+            return (checkout_root(cwd) or cwd) / "experiments"
+        from snaplaunch.config import grammar
+        from snaplaunch.launcher.project import Project
+
+        overrides = grammar.parse(self._overrides, lambda group: [])[0]
+        return Project.here(overrides).experiments_dir(overrides)
+
+    def entries(self) -> list[Run]:
+        """The named runs and sweeps, or all of them. A folder of runs stands for its runs."""
+        if not self.references:
+            return catalog.entries(self.experiments_dir)
+        return list(dict.fromkeys(run for each in self.references for run in self._find(each)))
+
+    def _find(self, reference: str) -> list[Run]:
+        path = Path(reference).expanduser().resolve()
+        if reference and Run(path).meta.is_dir():
+            return [Run(path)]
+        return catalog.entries(path) or [catalog.find(reference, self.experiments_dir)]
+
+    def statuses(self) -> list[Status]:
+        runs = dict.fromkeys(run for entry in self.entries() for run in catalog.runs_in(entry))
+        return [status_of(run, self.observer) for run in runs]
+
+    def some_statuses(self) -> list[Status]:
+        if not (statuses := self.statuses()):
+            raise Refusal(f"There are no runs in {self.experiments_dir}.")
+        return statuses
+
+    def named(self, verb: str) -> list[Run]:
+        if not self.references:
+            raise Refusal(f"Name the run to {verb}. `snaplaunch status` lists them.")
+        return self.entries()
+
+    def single_runs(self, verb: str, most: int) -> list[Status]:
+        self.named(verb)
+        runs = [run for each in self.references for run in self._find(each)]
+        if len(runs) > most:
+            raise Refusal(f"Name at most {most} to {verb}, not {len(runs)}.")
+        for run in runs:
+            if trials := run.trial_runs():
+                example = f"{run.path.name}/{trials[0].path.name}"
+                raise Refusal(
+                    f"{run.path.name} is a sweep. Name one of its trials, such as {example}."
+                )
+        return [status_of(run, self.observer) for run in runs]

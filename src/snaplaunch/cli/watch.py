@@ -1,0 +1,106 @@
+"""The commands about runs that exist. Those that need Hydra or plotly import it themselves."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from snaplaunch.cli.targets import Targets
+from snaplaunch.launcher import cancelling
+from snaplaunch.report import listing, verification
+from snaplaunch.report.logs import story
+from snaplaunch.runs import catalog
+from snaplaunch.runs.state import LIVE
+from snaplaunch.runs.wording import say
+
+
+def status(arguments: Namespace) -> int:
+    targets = Targets(arguments)
+    statuses = targets.statuses()
+    if arguments.json:
+        print(json.dumps([listing.as_json(each) for each in statuses], indent=2))
+    elif not statuses:
+        say(f"There are no runs in {targets.experiments_dir}.")
+    elif targets.references and targets.entries() == [statuses[0].run]:
+        say(*listing.detail(statuses[0], targets.observer))
+    else:
+        say(*listing.overview(statuses, targets.observer))
+    return 0
+
+
+def logs(arguments: Namespace) -> int:
+    targets = Targets(arguments)
+    if targets.references:
+        (chosen,) = targets.single_runs("show", most=1)
+    else:
+        readable = [
+            each for each in targets.some_statuses() if not each.problem
+        ] or targets.statuses()
+        chosen = max(readable, key=lambda each: [s.time for s in each.history.submissions[-1:]])
+    if not chosen.run.logs():
+        say(f"{chosen.identity.name} is {chosen.state}, and has no log yet.", to_stderr=True)
+    for block in story(chosen.run, arguments.follow):
+        sys.stdout.buffer.write(block)
+        sys.stdout.buffer.flush()
+    return 0
+
+
+def cancel(arguments: Namespace) -> int:
+    runs = [run for entry in Targets(arguments).named("cancel") for run in catalog.runs_in(entry)]
+    stopped = cancelling.cancel(runs, arguments.force)
+    for each in stopped:
+        saved = (
+            f"; step {each.last.saved_step} is saved" if each.last and each.last.saved_step else ""
+        )
+        say(f"{each.identity.name}: {each.state}{saved}")
+    if not stopped:
+        say("It was neither running nor queued.")
+    if any(each.state in LIVE for each in stopped):
+        say(
+            "It was asked to stop, but has not been seen to. To end it without a save, add --force."
+        )
+        return 1
+    return 0
+
+
+def verify(arguments: Namespace) -> int:
+    findings = {run: verification.verify(run) for run in Targets(arguments).named("verify")}
+    for run, found in findings.items():
+        say(f"{run.path.name}:", *(f"  {line}" for line in found.lines))
+    return 0 if all(found.intact for found in findings.values()) else 1
+
+
+def diff(arguments: Namespace) -> int:
+    from snaplaunch.report.diff import Side, diff
+
+    first, *others = Targets(arguments).single_runs("diff", most=2)
+    side = Side.of_run(first)
+    say(*diff(side, Side.of_run(others[0]) if others else side.checkout(first.run)))
+    return 0
+
+
+def compare(arguments: Namespace) -> int:
+    from snaplaunch.report import ranking
+
+    ranked = ranking.rank(Targets(arguments).some_statuses(), arguments.metric, arguments.mode)
+    if arguments.json:
+        print(json.dumps(ranking.as_json(ranked), indent=2))
+    elif arguments.csv:
+        sys.stdout.write(ranking.as_csv(ranked))
+    else:
+        say(*ranking.as_table(ranked))
+    return 0
+
+
+def report(arguments: Namespace) -> int:
+    from snaplaunch.report import page, ranking
+
+    targets = Targets(arguments)
+    ranked = ranking.rank(targets.some_statuses(), arguments.metric, arguments.mode)
+    entries = targets.entries()
+    home = entries[0].release_root().path.parent
+    title = entries[0].path.name if len(entries) == 1 else f"Runs in {home.parent.name}/{home.name}"
+    path = Path(arguments.output).expanduser() if arguments.output else home / "report.html"
+    page.write_page(ranked, title, path)
+    say(str(path))
+    return 0

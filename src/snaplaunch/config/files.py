@@ -1,0 +1,165 @@
+"""Read and write YAML and JSON. Every config file that a user gives us is read here."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from snaplaunch.config.text import read_text
+from snaplaunch.config.tree import Tree
+from snaplaunch.runs.refusal import Refusal
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 20_000  # with aliases expanded
+
+_TAG = "tag:yaml.org,2002:"
+_EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML whose scalars mean what they mean on the command line."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        if ":" in node.value:
+            number = self.construct_yaml_float(node)
+            problem = f'YAML reads {node.value} as the number {number:g}. Write "{node.value}"'
+            raise _at(node.start_mark, problem)
+        if node.tag == f"{_TAG}float":
+            return self.construct_yaml_float(node)
+        return node.value if re.match(r"[-+]?0\d", node.value) else self.construct_yaml_int(node)
+
+    def construct_plain_mapping(self, node: yaml.MappingNode) -> Tree:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _at(key.start_mark, "a key must be plain text")
+            if key.value in lines and key.tag != f"{_TAG}merge":
+                raise _at(key.start_mark, f"{key.value} is already set on line {lines[key.value]}")
+            lines[key.value] = key.start_mark.line + 1
+        merged = yaml.MappingNode(node.tag, list(node.value))
+        self.flatten_mapping(merged)
+        return {
+            self._key(key): self.construct_object(item, deep=True) for key, item in merged.value
+        }
+
+    def _key(self, node: yaml.ScalarNode) -> Any:
+        return (
+            int(node.value)
+            if re.fullmatch(r"0|[1-9]\d*", node.value) and not node.style
+            else node.value
+        )
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+.0123456789"))
+_Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
+_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
+_Loader.add_constructor(f"{_TAG}map", _Loader.construct_plain_mapping)
+_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(f"{_TAG}value", _Loader.construct_yaml_str)
+
+
+def read_mapping(path: Path) -> Tree:
+    return parse_mapping(read_text(path, MAX_BYTES), path)
+
+
+def parse_mapping(text: str, path: Path) -> Tree:
+    try:
+        data = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
+    except json.JSONDecodeError as error:
+        raise Refusal(f"{path}, line {error.lineno}: {error.msg}.") from error
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = error.problem or error.context or ""
+        if "'\\t'" in problem:
+            problem = "YAML does not allow a tab here. Use spaces"
+        raise Refusal(f"{path}, line {mark.line + 1 if mark else 1}: {problem}.") from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise Refusal(f"{path}, line {line}: {error.reason}.") from error
+    except RecursionError as error:
+        raise Refusal(f"{path} nests deeper than {MAX_DEPTH} levels.") from error
+    except ValueError as error:
+        raise Refusal(f"{path}: {error}.") from error
+    if not isinstance(data, dict | None):
+        raise Refusal(f"{path}, line 1: expected `key: value` pairs, not {str(data)[:40]!r}.")
+    return data or {}
+
+
+def _parse_yaml(text: str) -> Any:
+    _check_limits(text)
+    return yaml.load(re.sub(r"(?m)[ \t]+$", "", text), _Loader)
+
+
+def _check_limits(text: str) -> None:
+    """Count what the text would expand to, without expanding it."""
+    total = 0
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    try:
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            if isinstance(event, yaml.CollectionEndEvent):
+                anchor, start = opened.pop()
+                sizes[anchor] = total - start
+            elif isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, total))
+                sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
+            total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            if len(opened) > MAX_DEPTH:
+                raise _TooMuch(
+                    problem=f"nested deeper than {MAX_DEPTH} levels", problem_mark=event.start_mark
+                )
+            if total > MAX_VALUES:
+                problem = f"over {MAX_VALUES:,} keys and values, with aliases expanded"
+                raise _TooMuch(problem=problem, problem_mark=event.start_mark)
+    except _TooMuch:
+        raise
+    except yaml.YAMLError:
+        pass  # the loader that follows words it better
+
+
+class _TooMuch(yaml.MarkedYAMLError):
+    pass
+
+
+def _at(mark: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+def _parse_json(text: str) -> Any:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> Tree:
+        mapping: Tree = {}
+        for key, value in pairs:
+            if key in mapping:
+                pattern = re.escape(json.dumps(key, ensure_ascii=False)) + r"\s*:"
+                places = [match.start() for match in re.finditer(pattern, text)] or [0]
+                raise json.JSONDecodeError(f"{key} is set twice", text, places[-1])
+            mapping[key] = value
+        return mapping
+
+    data = json.loads(text, object_pairs_hook=without_duplicates) if text.strip() else None
+    _check_limits(text.replace("\t", " "))  # JSON is YAML too
+    return data
+
+
+def to_yaml(tree: Tree) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def read_frozen(path: Path) -> Tree:
+    """A run's experiment_config.yaml. Its values are final, so `${...}` there is only text."""
+    try:
+        data = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (OSError, yaml.YAMLError) as error:
+        raise Refusal(f"Cannot read {path}: {error}") from error
+    if not isinstance(data, dict):
+        raise Refusal(f"{path} is damaged.")
+    return data

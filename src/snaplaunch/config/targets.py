@@ -1,0 +1,34 @@
+"""Build `_target_` nodes whose values are already resolved."""
+
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from snaplaunch.config.tree import Tree, map_text
+
+
+def is_target(node: object) -> bool:
+    return isinstance(node, dict) and "_target_" in node
+
+
+def build(node: Tree, *, plain: bool = False, partial: bool = False) -> Any:
+    """Call the node's target. With `plain` it gets lists and dicts, not OmegaConf's containers."""
+    options = {"_convert_": "all" if plain else "none"}
+    try:
+        return instantiate(
+            {**options, **map_text(node, _protect), **({"_partial_": True} if partial else {})}
+        )
+    except InstantiationException as error:
+        raise error.__cause__ or error from None  # the user's own error, with its own type
+
+
+def _protect(text: str) -> Any:
+    """Hydra would resolve `${...}` in a final value again, and no escape survives all its passes."""
+    if "${" not in text:
+        return text
+    return {"_target_": f"{__name__}.{join_dollars.__name__}", "_args_": text.split("$")}
+
+
+def join_dollars(*parts: str) -> str:
+    return "$".join(parts)

@@ -1,0 +1,50 @@
+"""Check a resolved config against the schema."""
+
+import dataclasses
+import math
+
+from snaplaunch.config import schema
+from snaplaunch.config.overrides import unknown_key
+from snaplaunch.config.schema import Settings
+from snaplaunch.config.tree import Tree, flatten, lookup, merged, under
+from snaplaunch.runs.decoding import Mismatch, decode
+from snaplaunch.runs.refusal import Refusal, nearest
+
+
+def defaults() -> Tree:
+    return dataclasses.asdict(Settings())
+
+
+def typed(tree: Tree) -> Settings:
+    try:
+        return decode(Settings, tree)
+    except Mismatch as error:
+        is_number = isinstance(lookup(tree, error.key), float) and "text" in str(error)
+        raise Refusal(
+            f"{error}.", "Put it in quotes to keep it as text." if is_number else ""
+        ) from error
+
+
+def validated(tree: Tree) -> Tree:
+    """`tree` with our values in their proper types."""
+    ours = dataclasses.asdict(typed(tree))
+    for section in schema.CLOSED:
+        for name in tree.get(section, {}).keys() - ours[section].keys():
+            raise unknown_key(f"{section}.{name}", ours)
+    for key, value in flatten(ours).items():
+        if type(value) in (int, float) and not under(key, schema.OPEN):
+            least = 1 if key in schema.AT_LEAST_ONE else 0
+            if not least <= value < math.inf:
+                raise Refusal(f"{key} must be a finite number of at least {least}, not {value}.")
+    result: Tree = merged(tree, ours)
+    return result
+
+
+def likely_typos(tree: Tree) -> list[str]:
+    """A project's own top-level keys are welcome, but one that nearly matches ours is suspect."""
+    ours = defaults()
+    return [
+        f"{key} is taken as a key of your own. Did you mean {match[0]}?"
+        for key in tree.keys() - ours.keys()
+        if (match := nearest(str(key), ours, cutoff=0.85))
+    ]

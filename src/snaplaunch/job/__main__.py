@@ -1,0 +1,27 @@
+"""Where training_cmd.sh starts the runner, and the runner its agents."""
+
+import os
+import signal
+import sys
+
+
+def main() -> int:
+    # Handlers come before any import. They only take note, and a second signal forces nothing.
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda number, frame: signals.append(number))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+
+    sys.path.insert(0, os.path.abspath(os.path.join(__file__, "..", "..", "..")))
+    if sys.argv[1] == "agent":
+        from snaplaunch.job import agent
+
+        return agent.main(sys.argv[2:], signals)
+    from snaplaunch.job import runner
+
+    return runner.main(sys.argv[2:], signals)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""Decide whether a start of training_cmd.sh may train, and take the claim if so."""
+
+import os
+from dataclasses import dataclass, replace
+
+from snaplaunch.backends.observer import alive_now, status_now
+from snaplaunch.runs.claim import Claim, take
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.owner import Owner, current_job, this_process
+from snaplaunch.runs.records import History
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.state import GIVE_UP, LIVE
+
+_LINK_PATIENCE = 300  # seconds; a busy controller must not cost the chain a link
+_LOCAL_PATIENCE = 10
+
+
+class NothingToDo(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Admission:
+    claim: Claim
+    owner: Owner
+    history: History
+    use_srun: bool
+
+
+def admit(run: Run, submission: int | None, is_link: bool) -> Admission:
+    """`submission` is None when someone runs the script by hand."""
+    me, job = this_process(), current_job()
+    if is_link and job:
+        cluster = run.history().submission.cluster
+        me = replace(me, job_id=job[0], restart_count=job[1], cluster=cluster)
+    use_srun = is_link or _fills_allocation(run)
+
+    _checked_history(run, submission, me)  # first without the claim, to change nothing in vain
+    claim = take(run.claims, me, alive_now, _LINK_PATIENCE if is_link else _LOCAL_PATIENCE)
+    try:
+        return Admission(claim, me, _checked_history(run, submission, me), use_srun)
+    except BaseException:
+        claim.release()
+        raise
+
+
+def _fills_allocation(run: Run) -> bool:
+    """By hand, a run of several nodes uses the enclosing job's, or else this machine alone."""
+    spec = run.spec()
+    if spec.nodes == 1:
+        return False
+    if int(os.environ.get("SLURM_JOB_NUM_NODES", "0")) >= spec.nodes:
+        return True
+    if spec.device == "cuda":
+        raise Refusal(
+            f"This run needs {spec.nodes} nodes. Run it inside such an allocation,",
+            f"or use `snaplaunch launch resume={run.path.name}`.",
+        )
+    return False
+
+
+def _checked_history(run: Run, submission: int | None, me: Owner) -> History:
+    history = run.history()
+    last = history.current_attempts[-1] if history.current_attempts else None
+    if last and last.outcome == "finished":
+        raise NothingToDo(
+            f"Already finished, at step {last.step}." if last.step else "Already finished."
+        )
+    if submission is None:
+        status = status_now(run)
+        if status.state in LIVE:
+            raise Refusal(f"This run is {status.whereabouts}.")
+        return history.submitted(
+            on_slurm=False, max_steps=history.submission.max_steps, overrides=[]
+        )
+    recorded = me.job_id is None or me.job_id in history.submission.job_ids
+    if submission != history.submission.number or not recorded:
+        raise NothingToDo("This job is not part of the run's latest submission.")
+    if run.is_cancelled(submission):
+        raise NothingToDo("The run was cancelled.")
+    if last and last.action == GIVE_UP:
+        raise NothingToDo("An earlier link has failed.")
+    return history

@@ -1,0 +1,185 @@
+"""The agent: starts one node's ranks, passes word between them and the runner, and leaves nothing."""
+
+import argparse
+import os
+import select
+import socket
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+from snaplaunch.job import processes, staging
+from snaplaunch.job.environment import Layout, rank_environment
+from snaplaunch.job.rank import Rank, write_all
+from snaplaunch.runs import variables
+from snaplaunch.runs.evidence import Address, NodeRecord, Stop
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.owner import hostname
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.storage import read_record, write_record
+
+_GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
+_STACK_WAIT = 1
+
+
+class _Interrupted(Exception):
+    """The attempt ended before this node's ranks were started."""
+
+
+def main(argv: list[str], signals: list[int]) -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("run", type=Path)
+    parser.add_argument("attempt", type=int)
+    parser.add_argument("--srun", action="store_true")
+    arguments = parser.parse_args(argv)
+    Agent(Run(arguments.run), arguments.attempt, arguments.srun, signals).serve()
+    return 0  # the verdict is in the records, so any other status means that the agent was lost
+
+
+class Agent:
+    def __init__(self, run: Run, attempt: int, under_srun: bool, signals: list[int]) -> None:
+        self.run, self.spec, self.signals = run, run.spec(), signals
+        self.attempt, self.folder = attempt, run.attempt(attempt)
+        self.under_srun = under_srun
+        nodes = self.spec.nodes if under_srun else 1
+        node = int(os.environ["SLURM_PROCID"]) if under_srun else 0
+        self.layout = Layout(nodes, node, self.spec.ranks // nodes)
+        self.interval = 0.5 if under_srun else 0.1  # go easy on a shared file system
+        self.parent = os.getppid()
+        self.ranks: list[Rank] = []
+        self.port_holder = socket.socket()
+
+    def serve(self) -> None:
+        processes.adopt_orphans()
+        os.chdir(self.run.path)
+        failure = None
+        try:
+            self._report()
+            self._start_ranks(self._data_path(), self._rendezvous())
+            self._supervise()
+        except _Interrupted:
+            pass
+        except (OSError, Refusal) as error:
+            failure = Failure("setup", str(error), host=hostname(), time=time.time())
+            self.folder.flag("abort")
+        finally:
+            processes.kill_descendants()
+        for stream in (stream for rank in self.ranks for stream in rank.streams):
+            stream.pump()  # the last output
+            stream.pump()  # and the end of it
+        self.run.write_vital(
+            self.folder.node_file(self.layout.node), self._record(failure, ended=True)
+        )
+
+    def _data_path(self) -> str | None:
+        path, source = self.spec.dataset_path, self.spec.dataset_source
+        if path is None or source is None:
+            return path
+        if not self.under_srun:  # nothing is staged on a workstation
+            return path if os.path.exists(path) else source
+        target = staging.expand(path)
+        copied: Future[bool] = Future()
+
+        def stage() -> None:
+            try:
+                copied.set_result(staging.stage(Path(source), target))
+            except Exception as error:
+                copied.set_exception(error)
+
+        thread = threading.Thread(target=stage, daemon=True)  # so a stop need not wait for it
+        thread.start()
+        while thread.is_alive():
+            self._check_wanted()
+            thread.join(self.interval)
+        verb = "staged" if copied.result() else "already has"
+        write_all(1, os.fsencode(f"snaplaunch: {hostname()} {verb} {source} at {target}\n"))
+        return str(target)
+
+    def _rendezvous(self) -> Address:
+        """Wait until every node is ready, and learn where rank 0 will listen."""
+        # The socket stays bound but never listens. The kernel then gives the port to nobody else,
+        # yet lets rank 0 bind it too.
+        self.port_holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.port_holder.bind(("", 0))
+        port = self.port_holder.getsockname()[1]
+        if not os.path.exists("/proc/self"):  # only Linux shares a port like that
+            self.port_holder.close()
+        if self.layout.nodes == 1:
+            return Address("127.0.0.1", port)
+        write_record(self.folder.ready_file(self.layout.node), Address(hostname(), port))
+        everyone = {self.folder.ready_file(node).name for node in range(self.layout.nodes)}
+        while not everyone <= self.folder.names():
+            self._check_wanted()
+            time.sleep(self.interval / 5)
+        return read_record(self.folder.ready_file(0), Address)
+
+    def _check_wanted(self) -> None:
+        if self._stops() or self.folder.names() & {"abort", "hang"} or os.getppid() != self.parent:
+            raise _Interrupted
+
+    def _start_ranks(self, data_path: str | None, address: Address) -> None:
+        spec = self.spec
+        extra = {variables.ATTEMPT: str(self.attempt)}
+        arguments = spec.arguments
+        if spec.dataset_path and data_path:
+            extra[variables.DATASET_PATH] = data_path
+            arguments = [each.replace(spec.dataset_path, data_path) for each in arguments]
+        for local_rank in range(self.layout.ranks_per_node):
+            environment = rank_environment(self.run, spec, self.layout, local_rank, address, extra)
+            number = self.layout.rank(local_rank)
+            self.ranks.append(Rank(number, spec, [spec.python, *arguments], environment))
+
+    def _supervise(self) -> None:
+        next_look = 0.0
+        abort_at: float | None = None
+        while any(rank.ended is None for rank in self.ranks):
+            open_streams = [each for rank in self.ranks for each in rank.streams if not each.closed]
+            for stream in select.select(open_streams, [], [], 0.05 if open_streams else 0.005)[0]:
+                stream.pump()
+            if os.getppid() != self.parent:  # the runner was killed, so the run is free to be taken
+                return
+            now = time.monotonic()
+            if self.signals or now >= next_look:
+                for stop in self._stops():
+                    for rank in self.ranks:
+                        rank.tell(stop)
+            # A rank that was told to stop may exit as it likes; its peers may still be saving.
+            failed = [rank for rank in self.ranks if rank.poll() and rank.told_at is None]
+            if failed and not abort_at:
+                self.folder.flag("abort")
+                abort_at = now
+            if now >= next_look:
+                next_look = now + self.interval
+                abort_at = abort_at or self._abort_time(now)
+                self._report()
+            if abort_at and now >= abort_at:
+                for rank in self.ranks:
+                    rank.abort(force=now > abort_at + _GRACE)
+
+    def _abort_time(self, now: float) -> float | None:
+        flags = self.folder.names()
+        if "hang" in flags:
+            for rank in self.ranks:
+                rank.dump_stack()
+            return now + _STACK_WAIT
+        return now if "abort" in flags else None
+
+    def _stops(self) -> list[Stop]:
+        """The requests to stop, after sharing any that came to this node as a signal."""
+        stops = self.folder.stops()
+        from_ranks = [] if stops else [rank.board.stop_signal() for rank in self.ranks]
+        for number in filter(None, [*self.signals[:1], *from_ranks]):
+            self.folder.request_stop(Stop.by_signal(number))
+            return [*stops, Stop.by_signal(number)]
+        return stops
+
+    def _record(self, failure: Failure | None = None, *, ended: bool = False) -> NodeRecord:
+        views = [rank.view() for rank in self.ranks]
+        return NodeRecord(self.layout.node, hostname(), os.getpid(), views, failure, ended)
+
+    def _report(self) -> None:
+        with suppress(OSError):
+            write_record(self.folder.node_file(self.layout.node), self._record(), durable=False)

@@ -1,0 +1,75 @@
+"""Close an attempt: gather its evidence, judge it, and record whether it got anywhere."""
+
+import os
+import signal
+import time
+from dataclasses import replace
+
+from snaplaunch.backends.local import nvidia_smi
+from snaplaunch.job.link import why_slurm_ended
+from snaplaunch.job.verdict import Evidence, judge
+from snaplaunch.runs.evidence import TIME_LIMIT
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import Output
+from snaplaunch.runs.records import Attempt
+from snaplaunch.runs.spec import JobSpec
+
+
+def close(
+    run: Run,
+    spec: JobSpec,
+    attempt: Attempt,
+    noticed: Failure | None = None,
+    *,
+    vanished: bool = False,
+) -> Attempt:
+    """`vanished` is for an attempt whose runner did not live to close it."""
+    folder = run.attempt(attempt.number)
+    stops = folder.stops()
+    reason = stops[0].reason if stops else "its runner vanished"
+    lost_allocation = vanished
+    ended_by_slurm = vanished or any(stop.signal == signal.SIGTERM for stop in stops)
+    if attempt.owner.job_id and (ended_by_slurm or (noticed and noticed.kind == "node")):
+        account, loss = why_slurm_ended(attempt)
+        reason = account if account and (not stops or reason == "SIGTERM") else reason
+        noticed = loss or noticed
+        lost_allocation = lost_allocation or loss is not None
+
+    evidence = Evidence(
+        attempt.ranks, spec.built_in, folder.node_records(), folder.rank_records(), stops, noticed
+    )
+    verdict = judge(evidence)
+    failure = verdict.failure
+    if failure and lost_allocation and failure.kind == "node":  # the ranks only saw the effects
+        failure = noticed
+    outcome = "interrupted" if verdict.failure and not failure else verdict.outcome
+    if failure and failure.kind == "oom" and not failure.details:
+        failure = replace(failure, details=nvidia_smi() or "")
+
+    saved_step = Output(run.output).newest_step()
+    if spec.built_in or any(view.has_session for view, _ in evidence.views):
+        progressed = saved_step > attempt.start_step
+    else:  # an unchanged script saves where it likes, so only a failure can count against it
+        stopped = outcome == "interrupted" and (bool(stops) or reason == TIME_LIMIT)
+        progressed = stopped or _wrote_output(run, attempt.started)
+    return replace(
+        attempt,
+        step=max(
+            [attempt.step, saved_step, *(record.step for record in evidence.records.values())]
+        ),
+        saved_step=saved_step or attempt.saved_step,
+        ended=(attempt.last_seen or attempt.started) if vanished else time.time(),
+        outcome=outcome,
+        reason=reason if outcome == "interrupted" else "",
+        failure=failure,
+        progressed=progressed,
+        lost_allocation=lost_allocation,
+    )
+
+
+def _wrote_output(run: Run, since: float) -> bool:
+    files = (
+        os.path.join(folder, name) for folder, _, names in os.walk(run.output) for name in names
+    )
+    return any(os.lstat(file).st_mtime > since for file in files)

@@ -1,0 +1,55 @@
+"""The runner's output: to the log, and for a local run to the terminal too."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+from snaplaunch.job.rank import write_all
+from snaplaunch.runs import wording
+from snaplaunch.runs.records import Progress
+
+_CLEAR_LINE = b"\r\x1b[K"
+
+
+class Console:
+    def __init__(self, log: Path | None, quiet: bool) -> None:
+        """Under Slurm there is no `log` to open, because stdout is the log."""
+        self._log = (
+            None if log is None else os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        )
+        self._quiet = quiet
+        self._draws = not quiet and os.isatty(1) and os.environ.get("TERM") != "dumb"
+        self._bar_shown = self._mid_line = False
+
+    def write(self, data: bytes, *, essential: bool = False) -> None:
+        if self._log is not None:
+            write_all(self._log, data)
+        if data and (essential or not self._quiet):
+            write_all(1, _CLEAR_LINE * self._bar_shown + data)
+            self._bar_shown, self._mid_line = False, not data.endswith(b"\n")
+
+    def say(self, text: str, *, essential: bool = False) -> None:
+        self.write(
+            b"\n" * self._mid_line + f"{wording.printable(text)}\n".encode(), essential=essential
+        )
+
+    def note(self, text: str, *, essential: bool = False) -> None:
+        self.say(f"snaplaunch: {text}", essential=essential)
+
+    def show(self, progress: Progress) -> None:
+        if self._draws and progress.max_steps and not self._mid_line:
+            columns = shutil.get_terminal_size().columns
+            write_all(1, _CLEAR_LINE + bar(progress, progress.max_steps, columns).encode())
+            self._bar_shown = True
+
+
+def bar(progress: Progress, total: int, columns: int) -> str:
+    text = f" {progress.step}/{total}"
+    steps = progress.step - progress.start_step
+    if progress.training_since and steps > 0:
+        rate = steps / max(time.time() - progress.training_since, 0.1)
+        text += f"  {rate:.3g} steps/s  {wording.duration((total - progress.step) / rate)} left"
+    width = max(0, min(40, columns - len(text) - 1))
+    filled = width * min(progress.step, total) // total
+    return ("█" * filled + "░" * (width - filled) + text)[: columns - 1]

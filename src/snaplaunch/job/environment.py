@@ -1,0 +1,121 @@
+"""The environment that a rank starts in."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from snaplaunch.backends import local
+from snaplaunch.release.sealing import seal_variables
+from snaplaunch.runs import variables
+from snaplaunch.runs.evidence import Address
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.spec import JobSpec
+
+_THREAD_CAPS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: int
+    node: int
+    ranks_per_node: int
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def rank(self, local_rank: int) -> int:
+        return self.node * self.ranks_per_node + local_rank
+
+
+def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What every process that uses the project's interpreter gets."""
+    environment = {**inherited, **spec.variables}
+    return environment | seal_variables(run, environment)
+
+
+def rank_environment(
+    run: Run,
+    spec: JobSpec,
+    layout: Layout,
+    local_rank: int,
+    address: Address,
+    extra: Mapping[str, str],
+) -> dict[str, str]:
+    inherited = os.environ
+    shared = shared_environment(run, spec, inherited)
+    threads = max(1, _cores(inherited) // layout.ranks_per_node)
+    environment = {
+        **_defaults(run, spec, layout, shared.get("OMP_NUM_THREADS", str(threads))),
+        **shared,
+        **_as_torchrun(run, layout, local_rank, address),
+        **(_as_srun(layout, local_rank, threads) if "SLURM_JOB_ID" in inherited else {}),
+        variables.RUN_DIR: str(run.path),
+        variables.CONFIG: str(run.config),
+        variables.OUTPUT_DIR: str(run.output),
+        **({variables.INIT_FROM: str(file) for file in run.init.glob("weights*")}),
+        **extra,
+    }
+    added = {name for name in environment if name not in inherited or name.startswith("_SNAP")}
+    return environment | {variables.ADDED: " ".join(sorted({*added, "PYTHONPATH"}))}
+
+
+def _cores(inherited: Mapping[str, str]) -> int:
+    limits = (inherited.get(name, "") for name in ("SLURM_CPUS_PER_TASK", variables.CORES))
+    return min([local.cores(), *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _defaults(run: Run, spec: JobSpec, layout: Layout, threads: str) -> dict[str, str]:
+    """Values that give way to the caller's and to `env.variables`."""
+    values = dict.fromkeys(_THREAD_CAPS, threads)
+    values |= {"TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
+    # In torch's shared default, one release's build of an extension would replace another's.
+    values["TORCH_EXTENSIONS_DIR"] = spec.torch_extensions_dir or str(run.extensions)
+    if layout.nodes == 1 and sys.platform == "linux":
+        values["GLOO_SOCKET_IFNAME"] = "lo"  # a workstation's name often does not resolve
+    return values
+
+
+def _as_torchrun(run: Run, layout: Layout, local_rank: int, address: Address) -> dict[str, str]:
+    values = {
+        "RANK": layout.rank(local_rank),
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": layout.node,
+        "NODE_RANK": layout.node,
+        "ROLE_RANK": layout.rank(local_rank),
+        "WORLD_SIZE": layout.ranks,
+        "LOCAL_WORLD_SIZE": layout.ranks_per_node,
+        "GROUP_WORLD_SIZE": layout.nodes,
+        "ROLE_WORLD_SIZE": layout.ranks,
+        "MASTER_ADDR": address.host,
+        "MASTER_PORT": address.port,
+        "TORCHELASTIC_RUN_ID": run.path.name,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _as_srun(layout: Layout, local_rank: int, cores: int) -> dict[str, str]:
+    """Slurm sees one task on each node, but scripts read these to find the ranks."""
+    per_node = f"{layout.ranks_per_node}" + (f"(x{layout.nodes})" if layout.nodes > 1 else "")
+    values = {
+        "SLURM_PROCID": layout.rank(local_rank),
+        "SLURM_LOCALID": local_rank,
+        "SLURM_NODEID": layout.node,
+        "SLURM_NNODES": layout.nodes,
+        "SLURM_NTASKS": layout.ranks,
+        "SLURM_NPROCS": layout.ranks,
+        "SLURM_STEP_NUM_TASKS": layout.ranks,
+        "SLURM_NTASKS_PER_NODE": layout.ranks_per_node,
+        "SLURM_TASKS_PER_NODE": per_node,
+        "SLURM_STEP_TASKS_PER_NODE": per_node,
+        "SLURM_CPUS_PER_TASK": cores,
+    }
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,150 @@
+"""One rank's process, as its agent handles it."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import IO
+
+from snaplaunch.job.processes import oom_kills, signal_at_parents_death
+from snaplaunch.runs import variables
+from snaplaunch.runs.board import Board
+from snaplaunch.runs.evidence import RankView, Stop
+from snaplaunch.runs.owner import process_info
+from snaplaunch.runs.spec import JobSpec
+
+_TAIL_BYTES = 16384
+_SCRIPT_GRACE = 60  # seconds from a script's own signal to SIGTERM, when it must stop
+
+
+class Stream:
+    """Passes a rank's output on in whole lines, so that ranks do not cut into each other."""
+
+    def __init__(self, pipe: IO[bytes], prefix: bytes) -> None:
+        self._pipe, self._prefix = pipe, prefix
+        self._unfinished = b""
+        self.total = 0
+        self.tail = b""
+        self.closed = False
+        os.set_blocking(pipe.fileno(), False)
+
+    def fileno(self) -> int:
+        return self._pipe.fileno()
+
+    def pump(self) -> None:
+        try:
+            data = os.read(self.fileno(), 1 << 20)
+        except BlockingIOError:
+            return
+        self.closed = not data
+        self.total += len(data)
+        self.tail = (self.tail + data)[-_TAIL_BYTES:]
+        *lines, self._unfinished = re.split(rb"(?<=\n)|(?<=\r)(?!\n)", self._unfinished + data)
+        if self._unfinished and (self.closed or len(self._unfinished) > _TAIL_BYTES):
+            lines.append(self._unfinished + b"\n")
+            self._unfinished = b""
+        write_all(1, b"".join(self._prefix + line for line in lines))
+
+    def since(self, total: int) -> str:
+        count = self.total - total
+        return self.tail[-count:].decode(errors="replace") if count else ""
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """Nobody reading, or no room for the log, is no reason to stop training."""
+    with suppress(OSError):
+        while data:
+            data = data[os.write(descriptor, data) :]
+
+
+class Rank:
+    def __init__(
+        self, number: int, spec: JobSpec, command: Sequence[str], environment: Mapping[str, str]
+    ) -> None:
+        self.number, self._spec = number, spec
+        self.board = Board.create()
+        self._oom_kills_before = oom_kills()
+        self._process = subprocess.Popen(
+            command,
+            env={**environment, variables.BOARD: str(self.board.descriptor)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=[self.board.descriptor],
+            preexec_fn=self._before_exec,  # noqa: PLW1509 (no other thread runs by now)
+        )
+        assert self._process.stdout and self._process.stderr
+        prefix = f"[rank {number}] ".encode() if number else b""
+        self._stderr = Stream(self._process.stderr, prefix)
+        self.streams = (Stream(self._process.stdout, prefix), self._stderr)
+        self.told_at: float | None = None
+        self.ended: float | None = None
+        self._sent: set[int] = set()
+        self._killed = self._oom_killed = False
+        self._stack_from: int | None = None
+
+    def _before_exec(self) -> None:
+        signal_at_parents_death(signal.SIGKILL)
+        if self._spec.built_in:  # a signal during `import torch` waits for the session's handler
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+
+    def poll(self) -> int | None:
+        code = self._process.poll()
+        if code is not None and self.ended is None:
+            self.ended = time.time()
+            self._oom_killed = code != 0 and oom_kills() > self._oom_kills_before
+        return code
+
+    def tell(self, stop: Stop) -> None:
+        """Pass on a request to stop. It is safe to repeat."""
+        if self.ended:
+            return
+        self.board.request_stop(stop.signal)
+        named = self._spec.script_signal
+        listens = self._spec.built_in or self.board.read().ticks > 0
+        if not listens and not named and stop.is_warning:
+            return
+        self.told_at = self.told_at or time.monotonic()
+        if listens:
+            return
+        if named:
+            self._send_once(signal.Signals[named])
+        if not stop.is_warning and (not named or time.monotonic() > self.told_at + _SCRIPT_GRACE):
+            self._send_once(signal.SIGTERM)
+
+    def _send_once(self, number: int) -> None:
+        if number not in self._sent:
+            self._sent.add(number)
+            self._process.send_signal(number)
+
+    def dump_stack(self) -> None:
+        self._stack_from = self._stderr.total
+        self._send_once(signal.SIGURG)
+        self._send_once(signal.SIGCONT)
+
+    def abort(self, *, force: bool) -> None:
+        """End this rank for another's failure. A script may tidy up first."""
+        if self.poll() is None:
+            self._killed = True
+            gentle = not force and not self._spec.built_in and not self.board.read().ticks
+            self._send_once(signal.SIGTERM if gentle else signal.SIGKILL)
+
+    def view(self) -> RankView:
+        info = None if self.ended else process_info(self._process.pid)
+        return RankView(
+            rank=self.number,
+            pid=self._process.pid,
+            post=self.board.read(),
+            output_bytes=sum(stream.total for stream in self.streams),
+            suspended=bool(info and info.state == "T"),
+            told_to_stop=self.told_at is not None,
+            killed_by_agent=self._killed,
+            oom_killed=self._oom_killed,
+            exit_code=self._process.returncode,
+            ended=self.ended,
+            stderr=self._stderr.since(0) if self._process.returncode else "",
+            stack="" if self._stack_from is None else self._stderr.since(self._stack_from),
+        )

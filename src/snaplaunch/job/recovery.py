@@ -1,0 +1,59 @@
+"""The recovery policy: from the attempts so far to the next action."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from snaplaunch.runs.records import Attempt
+from snaplaunch.runs.spec import Recovery
+from snaplaunch.runs.state import GIVE_UP
+
+DONE = "done"
+RESTART = "restart"  # from the checkpoint, in this allocation
+SHRINK = "shrink"  # the same, with a smaller micro-batch
+HAND_OVER = "hand over"  # to the next link, or to a later resume
+
+
+@dataclass(frozen=True)
+class Options:
+    """What is possible just now."""
+
+    restart: bool
+    shrink: bool
+    in_chain: bool
+
+
+def next_action(attempts: Sequence[Attempt], rules: Recovery, can: Options) -> str:
+    """`attempts` are those of one submission, so a resume by hand starts with a clean slate."""
+    last, failure = attempts[-1], attempts[-1].failure
+    if last.outcome == "finished":
+        return DONE
+    stuck = _without_progress(attempts) >= rules.max_without_progress
+    if failure is None:
+        return GIVE_UP if stuck and can.in_chain else HAND_OVER
+    if failure.kind == "oom" and rules.enabled and rules.shrink_micro_batch and can.shrink:
+        return SHRINK if can.restart else HAND_OVER
+    if failure.kind not in ("hang", "node") or stuck or not rules.enabled:
+        return GIVE_UP
+    if last.lost_allocation:
+        return HAND_OVER
+    if _repeats(attempts):
+        return GIVE_UP
+    restarts = sum(each.action == RESTART and each.owner == last.owner for each in attempts[:-1])
+    return RESTART if can.restart and restarts < rules.max_restarts else HAND_OVER
+
+
+def _without_progress(attempts: Sequence[Attempt]) -> int:
+    count = 0
+    for attempt in reversed(attempts):
+        if attempt.progressed or attempt.action == SHRINK:
+            break
+        count += 1
+    return count
+
+
+def _repeats(attempts: Sequence[Attempt]) -> bool:
+    """Whether the last attempt failed as the one before did, and came no further."""
+    if len(attempts) < 2 or attempts[-1].progressed or attempts[-1].step > attempts[-2].step:
+        return False
+    before, last = attempts[-2].failure, attempts[-1].failure
+    return bool(before and last and (before.kind, before.rank) == (last.kind, last.rank))

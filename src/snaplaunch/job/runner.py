@@ -1,0 +1,233 @@
+"""The runner: holds the claim, makes attempts until the policy says stop, and records each."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from snaplaunch.backends.slurm import Slurm, SlurmError
+from snaplaunch.job import preflight, recovery, summary
+from snaplaunch.job.admission import Admission, NothingToDo, admit
+from snaplaunch.job.closing import close
+from snaplaunch.job.console import Console
+from snaplaunch.job.link import Link
+from snaplaunch.job.supervision import Supervisor
+from snaplaunch.runs import variables
+from snaplaunch.runs.claim import ClaimLost
+from snaplaunch.runs.evidence import CANCELLED, TIME_LIMIT, Stop
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import Output
+from snaplaunch.runs.owner import hostname
+from snaplaunch.runs.records import Attempt, History
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.state import GIVE_UP
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("training_cmd.sh", description="Continue this run.")
+    parser.add_argument("--quiet", action="store_true", help="write to the log alone")
+    hidden = argparse.SUPPRESS
+    parser.add_argument("run", type=Path, help=hidden)
+    parser.add_argument("--link", type=int, help=hidden)  # the submission, under Slurm
+    parser.add_argument("--local", type=int, help=hidden)  # the submission, from the launcher
+    parser.add_argument("--signal", action="append", default=[], help=hidden)  # seen by the shell
+    parser.add_argument("--setup-log", type=Path, help=hidden)
+    parser.add_argument("--setup-failed", nargs=2, help=hidden)  # exit status and command
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str], signals: list[int]) -> int:
+    arguments = _parse(argv)
+    signals[:0] = [signal.Signals[name] for name in arguments.signal]
+    setup_output = b""
+    if arguments.setup_log:
+        setup_output = arguments.setup_log.read_bytes()
+        arguments.setup_log.unlink()
+    setup_failure = None
+    if arguments.setup_failed:
+        message = "`{1}` in env.before_train_commands exited with {0}".format(
+            *arguments.setup_failed
+        )
+        setup_failure = Refusal(message, setup_output[-2000:].decode(errors="replace"))
+
+    run, is_link = Run(arguments.run), arguments.link is not None
+    try:
+        admission = admit(run, arguments.link if is_link else arguments.local, is_link)
+        with admission.claim:
+            return Runner(run, admission, signals, arguments.quiet).serve(
+                setup_output, setup_failure
+            )
+    except NothingToDo as reason:
+        print(f"snaplaunch: {reason} There is nothing to do.")
+        return 0
+    except (Refusal, ClaimLost) as error:
+        print(f"snaplaunch: {error}", file=sys.stderr)
+        return 2 if isinstance(error, Refusal) else 1
+
+
+class Runner:
+    def __init__(self, run: Run, admission: Admission, signals: list[int], quiet: bool) -> None:
+        self.run, self.spec, self.signals = run, run.spec(), signals
+        self.claim, self.owner, self.use_srun = admission.claim, admission.owner, admission.use_srun
+        self.history = admission.history
+        submission, job_id = self.history.submission, self.owner.job_id
+        self.slurm = Slurm(submission.cluster)
+        self.link = None
+        if job_id and self.spec.slurm:
+            self.link = Link(run, self.spec.slurm, job_id, self.slurm)
+            self.log = run.slurm_log(submission.first_log + submission.job_ids.index(job_id))
+        else:
+            self.log = run.next_local_log()
+        self.console = Console(None if self.link else self.log, quiet)
+
+    def serve(self, setup_output: bytes, setup_failure: Refusal | None) -> int:
+        attempt = self._take_over()
+        while attempt is None or attempt.action in (recovery.RESTART, recovery.SHRINK):
+            attempt = self._open_attempt()
+            self.console.write(setup_output)
+            setup_output = b""
+            attempt = self._decide(self._train(attempt, setup_failure))
+            self.console.say(summary.closing(self.run, attempt), essential=True)
+        return self._leave(attempt)
+
+    def _record(self, history: History) -> None:
+        self.claim.check()
+        self.run.write_vital(self.run.history_file, history)
+        self.history = history
+
+    def _take_over(self) -> Attempt | None:
+        """Close the attempt of a runner that vanished. Give it back if that ends the run."""
+        if not (orphan := self.history.open_attempt):
+            return None
+        attempt = close(self.run, self.spec, orphan.at(self.run.progress()), vanished=True)
+        if attempt.submission != self.history.submission.number:
+            self._record(self.history.with_attempt(attempt))
+            return None
+        attempt = self._decide(attempt)
+        if attempt.action not in (recovery.DONE, GIVE_UP):
+            return None
+        self.console.say(summary.closing(self.run, attempt), essential=True)
+        return attempt
+
+    def _open_attempt(self) -> Attempt:
+        step = Output(self.run.output).newest_step()
+        node_list = os.environ.get("SLURM_JOB_NODELIST", "") if self.use_srun else ""
+        attempt = Attempt(
+            number=len(self.history.attempts),
+            submission=self.history.submission.number,
+            owner=self.owner,
+            hosts=self.slurm.hosts(node_list) or [hostname()],
+            ranks=self.spec.ranks,
+            log=self.log.name,
+            started=time.time(),
+            start_step=step,
+            step=step,
+            saved_step=step,
+            max_steps=self.spec.max_steps,
+            micro_batch_size=self.spec.shrunk_micro_batch(self.history.micro_batch_cap),
+        )
+        self.run.attempt(attempt.number).path.mkdir(parents=True, exist_ok=True)
+        self._record(self.history.with_attempt(attempt))
+        self.console.note(summary.opening(self.run, self.spec, attempt))
+        return attempt
+
+    def _train(self, attempt: Attempt, setup_failure: Refusal | None) -> Attempt:
+        supervisor = Supervisor(
+            self.run, self.spec, attempt, self.console, self._stops, self.claim.held
+        )
+        try:
+            if setup_failure and not self.signals:
+                raise setup_failure
+            self._tend_chain()
+            self.run.set_reserve()
+            for warning in preflight.check(self.run, self.spec, self.history):
+                self.console.note(f"warning: {warning}", essential=True)
+            if not self._stops():
+                private = {
+                    variables.CLAIM: self.claim.path.name,
+                    variables.MICRO_BATCH: str(attempt.micro_batch_size or ""),
+                }
+                supervisor.watch(self.use_srun, {**os.environ, **private})
+        except (Refusal, OSError) as error:
+            if not self.signals:  # Slurm's SIGTERM also ends the commands that these steps run
+                supervisor.noticed = Failure(
+                    "setup", str(error), host=hostname(), details=str(error).partition("\n")[2]
+                )
+        for stop in self._stops():
+            self.run.attempt(attempt.number).request_stop(stop)
+        return close(self.run, self.spec, supervisor.attempt, supervisor.noticed)
+
+    def _stops(self) -> list[Stop]:
+        stops = [
+            Stop(TIME_LIMIT, number, is_warning=True)
+            if self.link and number == signal.SIGUSR1
+            else Stop.by_signal(number)
+            for number in self.signals
+        ]
+        if self.run.is_cancelled(self.history.submission.number):
+            stops.insert(0, Stop(CANCELLED, signal.SIGTERM))
+        return stops
+
+    def _decide(self, attempt: Attempt) -> Attempt:
+        spec, history = self.spec, self.history.with_attempt(attempt)
+        smaller = spec.smaller_micro_batch(history.micro_batch_cap)
+        can_resume = (
+            spec.built_in
+            or spec.recovery.restart_scripts
+            or attempt.training_since
+            or attempt.saved_step
+        )
+        options = recovery.Options(
+            restart=bool(can_resume) and not attempt.lost_allocation and not self._stops(),
+            shrink=spec.built_in and smaller is not None,
+            in_chain=self.link is not None and attempt.reason != CANCELLED,
+        )
+        action = recovery.next_action(history.current_attempts, spec.recovery, options)
+        if action == GIVE_UP and attempt.failure is None:
+            attempt = replace(
+                attempt, failure=summary.no_progress(spec.recovery.max_without_progress)
+            )
+        if action != GIVE_UP and attempt.failure and attempt.failure.kind == "oom":
+            history = replace(history, micro_batch_cap=smaller)
+        attempt = replace(attempt, action=action)
+        # A restart is recorded along with the next attempt, so the run never looks failed between.
+        if action in (recovery.RESTART, recovery.SHRINK):
+            self.history = history.with_attempt(attempt)
+        else:
+            self._record(history.with_attempt(attempt))
+        return attempt
+
+    def _tend_chain(self) -> None:
+        if self.link:
+            try:
+                self.link.grow(self.history, self._record)
+            except SlurmError as error:
+                self.console.note(f"warning: could not queue the next link: {error}")
+            self.link.avoid_bad_nodes(self.history)
+
+    def _leave(self, attempt: Attempt) -> int:
+        self.run.reserve.unlink(missing_ok=True)
+        goes_on = attempt.action == recovery.HAND_OVER and not self.run.is_cancelled(
+            attempt.submission
+        )
+        if self.link and goes_on:
+            self._tend_chain()
+        elif self.link:
+            try:
+                self.link.end_chain(self.history)
+            except SlurmError as error:
+                self.console.note(
+                    f"could not cancel the later links, which will do nothing: {error}"
+                )
+        if attempt.outcome == "finished":
+            return 0
+        if attempt.failure:
+            return 1
+        if self.link and goes_on and self.link.successors(self.history):
+            return 0  # this link has done its part
+        stops = self.run.attempt(attempt.number).stops()
+        return 128 + (stops[0].signal if stops else signal.SIGTERM)

@@ -1,0 +1,57 @@
+"""The lines that open and close an attempt in its log."""
+
+import shlex
+from datetime import datetime
+
+from snaplaunch.job import recovery
+from snaplaunch.runs import wording
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import Output, format_metrics
+from snaplaunch.runs.records import Attempt
+from snaplaunch.runs.spec import JobSpec
+
+_NEXT = {
+    recovery.RESTART: "Restarting from the last checkpoint.",
+    recovery.SHRINK: "Restarting with a smaller micro-batch. The run is no longer exact.",
+}
+
+
+def opening(run: Run, spec: JobSpec, attempt: Attempt) -> str:
+    owner = attempt.owner
+    who = f"job {owner.job_id}" if owner.job_id else f"process {owner.pid}"
+    requeued = f" (requeue {owner.restart_count})" if owner.restart_count else ""
+    start = (
+        f"resuming from step {attempt.start_step}" if attempt.start_step else "starting from step 0"
+    )
+    if not attempt.start_step and run.init.exists():
+        start = "starting from init_from"
+    return (
+        f"attempt {attempt.number}, {who}{requeued} on {','.join(attempt.hosts)}, "
+        f"{wording.count(spec.ranks, 'rank')}, {wording.count(spec.gpus_per_node, 'GPU')} per node, "
+        f"{start}, {datetime.fromtimestamp(attempt.started):%Y-%m-%d %H:%M:%S}"
+    )
+
+
+def closing(run: Run, attempt: Attempt) -> str:
+    at = f" at step {attempt.step}" if attempt.step else ""
+    if attempt.failure:
+        lines = [f"Failed{at}.", attempt.failure.explanation(), _NEXT.get(attempt.action or "", "")]
+    elif attempt.outcome == "finished":
+        took = wording.duration((attempt.ended or 0) - attempt.started)
+        metrics = format_metrics(Output(run.output).latest_metrics())
+        lines = [f"Finished{at} in {took}.", metrics and f"  {metrics}", f"  Output: {run.output}"]
+    else:
+        saved = f" Step {attempt.saved_step} is saved." if attempt.saved_step else ""
+        lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
+        if not attempt.owner.job_id:
+            lines.append(f"  Continue with resume=latest, or: bash {shlex.quote(str(run.command))}")
+    return "\n".join(filter(None, lines))
+
+
+def no_progress(limit: int) -> Failure:
+    return Failure(
+        "setup",
+        f"{wording.count(limit, 'attempt')} in a row made no progress, so the chain was ended",
+        details="Raise sbatch_args.time or signal_lead_seconds, or checkpoint more often.",
+    )

@@ -1,0 +1,49 @@
+"""Notice that the ranks have stopped making progress."""
+
+from collections.abc import Sequence
+
+from snaplaunch.runs import wording
+from snaplaunch.runs.evidence import NodeRecord, RankView
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.spec import JobSpec
+
+_HANG_SECONDS = 600
+_LONGEST_GAP = 2  # a longer one between two looks means that the whole job was suspended
+
+
+class Watchdog:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self._signs: object = None
+        self._silence = 0.0
+
+    def check(self, nodes: Sequence[NodeRecord], elapsed: float) -> Failure | None:
+        """Take in the agents' latest reports, `elapsed` seconds after the ones before."""
+        views = [view for node in nodes for view in node.ranks if view.exit_code is None]
+        signs = [view.post.ticks if view.has_session else view.output_bytes for view in views]
+        self._silence = self._silence + min(elapsed, _LONGEST_GAP) if signs == self._signs else 0
+        self._signs = signs
+        limit = self._limit(views)
+        if limit is None or self._silence < limit:
+            return None
+        silence = f"no progress for {wording.duration(self._silence)}"
+        for node in nodes:
+            for view in node.ranks:
+                if view.suspended:
+                    return Failure(
+                        "hang", f"{silence}; the process is suspended", view.rank, node.host
+                    )
+        return Failure("hang", silence)
+
+    def _limit(self, views: Sequence[RankView]) -> float | None:
+        rules = self._spec.recovery
+        strict = rules.hang_seconds or _HANG_SECONDS
+        if any(view.suspended for view in views):
+            return strict
+        if self._spec.built_in or any(view.has_session for view in views):
+            busy = not views or any(view.post.busy or not view.has_session for view in views)
+        elif rules.hang_seconds is None:  # silence may be an unchanged script's way
+            return None
+        else:
+            busy = not any(view.output_bytes for view in views)
+        return max(rules.busy_seconds, strict) if busy else strict

@@ -1,0 +1,1 @@
+"""Turn a command line into a plan, and carry the plan out."""

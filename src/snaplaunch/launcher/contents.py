@@ -1,0 +1,75 @@
+"""What a new release holds, from the `env.*` keys."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from snaplaunch.config.schema import Settings
+from snaplaunch.launcher.project import commit_of
+from snaplaunch.release import probe
+from snaplaunch.release.freezing import Contents
+from snaplaunch.release.packages import Packages, editable_warning
+from snaplaunch.release.selection import Rules, select
+from snaplaunch.runs.folder import is_reserved
+from snaplaunch.runs.refusal import Refusal, did_you_mean
+
+RELEASE_KEYS = (
+    "project_path",
+    "objects_to_copy",
+    "packages_to_copy",
+    "symlinks_to_create",
+)
+"""The `env.*` keys that the trials of a sweep must agree on, since they share one release."""
+
+
+def contents_of(settings: Settings, packages: Packages | None) -> Contents:
+    env = settings.env
+    root = Path(env.project_path).resolve()
+    if not root.is_dir():
+        raise Refusal(f"env.project_path is {root}, which is not a folder.")
+    linked = [_inside(root, "symlinks_to_create", name) for name in env.symlinks_to_create]
+    for name in linked:
+        if name == "." or is_reserved(name.split("/")[0]):
+            raise Refusal(f"env.symlinks_to_create has {name}, a name that a run needs for itself.")
+    only = env.objects_to_copy and [
+        _inside(root, "objects_to_copy", x) for x in env.objects_to_copy
+    ]
+    outputs = [settings.experiments_dir, env.symlink_output, env.torch_extensions_dir]
+    excluded = [path for path in outputs if path and Path(path).resolve() != root]
+    limits = (env.max_release_mb, env.max_release_files)
+
+    project = select(root, Rules(only, linked, excluded, *limits))
+    added = {
+        folder.name: select(folder, Rules(None, [], excluded, *limits), top_level=False)
+        for folder in (_package_folder(name, root, packages) for name in env.packages_to_copy)
+    }
+    return Contents(project, commit_of(root), added, packages)
+
+
+def warnings_about(contents: Contents) -> Iterator[str]:
+    for name in contents.project.displaced:
+        yield f"{name} is left out of the release, because a run folder needs that name for itself."
+    frozen = [str(tree.root) for tree in (contents.project, *contents.added.values())]
+    if contents.packages and (live := contents.packages.unfrozen(frozen)):
+        yield editable_warning(live)
+
+
+def _inside(root: Path, key: str, name: str) -> str:
+    relative = os.path.relpath(root / os.path.expanduser(name), root)
+    if relative.split("/")[0] == "..":
+        raise Refusal(f"env.{key} has {name}, which is outside the project {root}.")
+    if not os.path.lexists(root / relative):
+        suggestion = did_you_mean(relative, os.listdir(root))
+        raise Refusal(f"env.{key} has {name}, which is not in {root}.", suggestion)
+    return relative
+
+
+def _package_folder(name: str, root: Path, packages: Packages | None) -> Path:
+    editable = packages.editable if packages else {}
+    folder = Path(editable.get(probe.canonical(name)) or root / os.path.expanduser(name))
+    if not folder.is_dir():
+        raise Refusal(
+            f"env.packages_to_copy has {name}, which is neither an editable package nor a folder.",
+            did_you_mean(name, editable) or "Give the path of its checkout.",
+        )
+    return folder.resolve()

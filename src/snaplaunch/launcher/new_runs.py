@@ -1,0 +1,56 @@
+"""Plan a run that does not exist yet."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from snaplaunch.config.composing import Config, Recipe
+from snaplaunch.config.resolving import masked_keys
+from snaplaunch.config.tree import Tree
+from snaplaunch.config.validation import likely_typos
+from snaplaunch.launcher import checks
+from snaplaunch.launcher.interpreter import Interpreter
+from snaplaunch.launcher.origin import find_origin
+from snaplaunch.launcher.plan import Birth, PlannedRun
+from snaplaunch.launcher.scripts import Places, program_of
+from snaplaunch.launcher.specs import Specs
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.records import History, Identity
+
+
+@dataclass(frozen=True)
+class Nursery:
+    """Plans the new runs of one release, and collects the warnings about them."""
+
+    places: Places
+    specs: Specs
+    warnings: list[str] = field(default_factory=list)
+
+    def plan(self, recipe: Recipe, config: Config, swept: Tree | None = None) -> PlannedRun:
+        settings = config.settings
+        run = Run(Path(settings.project_release_dir))
+        checks.check(config, resuming=False)
+        interpreter = Interpreter.of(settings, self.places.cwd)
+        interpreter.check_needs(settings)
+        program = program_of(settings, self.places, interpreter)
+        spec = self.specs.job(settings, interpreter.command, program.arguments)
+        self.warnings.extend([*program.warnings, *likely_typos(config.tree)])
+
+        origin = find_origin(settings, self.places.cwd)
+        identity = Identity(
+            name=run.path.name,
+            experiment_name=settings.experiment_name,
+            created=time.time(),
+            swept=swept or {},
+            masked=masked_keys(recipe.raw),
+            init_from=str(origin) if origin else None,
+        )
+        output = None
+        if storage := settings.env.symlink_output:
+            stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+            output = Path(storage, f"{run.path.name}-{stamp}")
+        history = History().submitted(
+            on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[]
+        )
+        return PlannedRun(run, config, spec, history, Birth(identity, recipe, output, origin))

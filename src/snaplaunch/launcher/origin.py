@@ -1,0 +1,51 @@
+"""`init_from`: the checkpoint or the weights that a new run starts from."""
+
+import shutil
+from pathlib import Path
+
+from snaplaunch.config.resolving import absolute
+from snaplaunch.config.schema import Settings
+from snaplaunch.runs import catalog
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import MANIFEST_FILE, STATE_FILE, Manifest, Output, damage
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.storage import read_record
+
+
+def find_origin(settings: Settings, cwd: Path) -> Path | None:
+    if settings.init_from is None:
+        return None
+    path = absolute(settings.init_from, cwd)
+    if path.is_file():
+        return path
+    if not (path / STATE_FILE).exists():
+        path = _newest_checkpoint(catalog.find(settings.init_from, Path(settings.experiments_dir)))
+    step, last = read_record(path / MANIFEST_FILE, Manifest).step, settings.training.max_steps
+    if settings.script is None and not settings.init_weights_only and step >= last:
+        raise Refusal(
+            f"{path} is at step {step}, which leaves nothing to do for training.max_steps={last}.",
+            "Raise training.max_steps, or start at step 0 with init_weights_only=true.",
+        )
+    return path
+
+
+def _newest_checkpoint(source: Run) -> Path:
+    output = Output(source.output)
+    for step in reversed(output.checkpoint_steps()):
+        if damage(output.checkpoint(step)) is None:
+            return output.checkpoint(step)
+    raise Refusal(
+        f"init_from: {source.path} has no whole checkpoint.",
+        "Name a run or a trial that has one, or a weights file.",
+    )
+
+
+def copy_origin(origin: Path, run: Run) -> None:
+    """The source may prune its checkpoint at any time, so the run keeps a copy."""
+    if origin.is_file():
+        run.init.mkdir()
+        shutil.copyfile(origin, run.init / f"weights{origin.suffix}")
+        return
+    shutil.copytree(origin, run.init)
+    if problem := damage(run.init):
+        raise Refusal(f"init_from: the checkpoint {origin} is damaged: {problem}.")

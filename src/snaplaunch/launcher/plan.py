@@ -1,0 +1,79 @@
+"""The plan: every run, file and command of a launch, as a plain value."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from snaplaunch.config.composing import Config, Recipe
+from snaplaunch.config.schema import Launch, Sweep
+from snaplaunch.config.series import Series
+from snaplaunch.release.freezing import Contents
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.owner import Owner
+from snaplaunch.runs.records import History, Identity
+from snaplaunch.runs.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class Birth:
+    """What a new run gets once."""
+
+    identity: Identity
+    recipe: Recipe
+    output: Path | None  # a fresh folder on other storage
+    init: Path | None  # a checkpoint or a weights file
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    run: Run
+    config: Config
+    spec: JobSpec
+    history: History  # with this launch as its last submission
+    birth: Birth | None = None  # None for a resume
+    history_before: History | None = None  # None for a new run
+
+
+@dataclass(frozen=True)
+class SweepRecipe:
+    """How a sweep's trials came about, so that a resume can add more."""
+
+    base: Recipe
+    axes: list[str]
+    series: Series
+    sweep: Sweep
+
+
+@dataclass(frozen=True)
+class Waits:
+    """What must end first."""
+
+    processes: list[Owner] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    job_ids: list[str] = field(default_factory=list)  # Slurm does this waiting
+
+
+@dataclass(frozen=True)
+class Plan:
+    root: Run  # the run, or the sweep
+    launch: Launch
+    runs: list[PlannedRun]
+    release: Contents | None = None  # None for a resume
+    sweep: SweepRecipe | None = None
+    sweep_identity: Identity | None = None  # for a new sweep
+    live_job_ids: list[str] = field(default_factory=list)  # of a resumed sweep's other trials
+    waits: Waits = Waits()
+    notes: list[str] = field(default_factory=list)  # said even under `quiet`
+
+    @property
+    def on_slurm(self) -> bool:
+        return any(each.spec.slurm for each in self.runs)
+
+    @property
+    def max_parallel(self) -> int | None:
+        return self.sweep.sweep.max_parallel if self.sweep else None
+
+    @property
+    def trash(self) -> Path:
+        experiments_dir = Path(self.runs[0].config.settings.experiments_dir)
+        inside = self.root.path.parent.is_relative_to(experiments_dir)
+        return (experiments_dir if inside else self.root.path.parent) / ".trash"

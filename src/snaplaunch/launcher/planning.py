@@ -1,0 +1,110 @@
+"""From a request to a plan: a new run, a new sweep, or a resume."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from snaplaunch.backends.observer import status_now
+from snaplaunch.config.composing import Recipe
+from snaplaunch.launcher import checks
+from snaplaunch.launcher.contents import contents_of, warnings_about
+from snaplaunch.launcher.interpreter import Interpreter
+from snaplaunch.launcher.new_runs import Nursery
+from snaplaunch.launcher.plan import Plan
+from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.resumed_runs import Resumption, checkout_note
+from snaplaunch.launcher.scripts import Places
+from snaplaunch.launcher.specs import Specs
+from snaplaunch.launcher.trials import plan_new_sweep, plan_resumed_sweep
+from snaplaunch.launcher.waiting import waits_of
+from snaplaunch.runs import catalog
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.records import Identity
+from snaplaunch.runs.refusal import Refusal, nearest
+from snaplaunch.runs.storage import read_if_whole
+from snaplaunch.runs.wording import some
+
+
+def make_plan(request: Request) -> Plan:
+    project, resume = request.project, request.launch.resume
+    run, notes = None, []
+    if resume == "latest" and request.recipe:
+        run, notes = _latest(request, request.recipe)
+    elif resume:
+        run = catalog.find(resume, project.experiments_dir(request.overrides))
+        notes = [f"Resuming {run.path.name}."]
+
+    if run and request.launch.overwrite and resume != "latest":
+        raise Refusal("resume=RUN continues a run and overwrite=true replaces one. Choose one.")
+    if run:
+        plan = (
+            plan_resumed_sweep(request, run) if run.identity().is_sweep else _resume(request, run)
+        )
+    else:
+        assert request.recipe
+        plan = (plan_new_sweep if request.is_sweep else _new_run)(request, request.recipe)
+        foreign = project.composer.groups.foreign_config
+        if foreign and plan.runs[0].spec.built_in:
+            notes.append(f"{foreign} is not used, because its defaults do not list `snaplaunch`.")
+    waits, ended = waits_of(plan, project.cwd)
+    return replace(plan, waits=waits, notes=list(dict.fromkeys([*notes, *plan.notes, *ended])))
+
+
+def _latest(request: Request, recipe: Recipe) -> tuple[Run | None, list[str]]:
+    keys = ("experiment_name", "experiments_dir", "project_release_dir")
+    name, experiments_dir, folder = map(
+        str, request.project.composer.values(recipe, *keys).values()
+    )
+    planned = Run(Path(folder))
+    candidates = {*catalog.entries(Path(experiments_dir)), planned}
+    known = {
+        run: found for run in candidates if (found := read_if_whole(run.identity_file, Identity))
+    }
+    matches = [
+        run
+        for run, identity in sorted(known.items(), key=lambda item: -item[1].created)
+        if identity.experiment_name == name and (identity.is_sweep or not request.is_sweep)
+    ]
+    if not matches:
+        near = nearest(name, (identity.experiment_name for identity in known.values()), cutoff=0.4)
+        others = f" The nearest names are {', '.join(near)}." if near else ""
+        return None, [f"There is no run of {name} in {experiments_dir}, so one is started.{others}"]
+    older = [run.path.name for run in matches[1:]]
+    others = f" Older runs of this experiment: {some(older)}." if older else ""
+    return Run(matches[0].path.resolve()), [f"Resuming {matches[0].path.name}.{others}"]
+
+
+def _new_run(request: Request, recipe: Recipe) -> Plan:
+    config, cwd = request.project.composer.config(recipe), request.project.cwd
+    settings = config.settings
+    root = Run(Path(settings.project_release_dir))
+    checks.check_folder(root.path, settings.experiment_name)
+    release = contents_of(settings, Interpreter.of(settings, cwd).packages)
+    places = Places(cwd, release.project.root, release.project.holds)
+    nursery = Nursery(places, Specs(root.path, request.launch.print_only))
+    planned = nursery.plan(recipe, config)
+    notes = [f"warning: {each}" for each in (*warnings_about(release), *nursery.warnings)]
+    return Plan(root, request.launch, [planned], release, notes=notes)
+
+
+def _resume(request: Request, run: Run) -> Plan:
+    name = run.path.name
+    if request.is_sweep:
+        raise Refusal(f"{name} is a single run, so it cannot be resumed as a sweep.")
+    status = status_now(run)
+    resumption = Resumption(status, request.overrides, request.project.composer)
+    if resumption.is_wanted:
+        planned = resumption.plan(Specs(run.path, request.launch.print_only))
+        return Plan(run, request.launch, [planned], notes=[*resumption.notes, *checkout_note(run)])
+
+    unapplied = f"Not applied: {some(resumption.changed)}." if resumption.changed else ""
+    if status.state == "finished":
+        at = (
+            f", at step {status.step}. To train on, raise training.max_steps" if status.step else ""
+        )
+        return Plan(run, request.launch, [], notes=[f"Already finished{at}. {unapplied}".strip()])
+    where = f"{name} is {status.whereabouts}, so nothing was started."
+    if status.state == "unknown":
+        raise Refusal(where, f"If you know that it has ended: snaplaunch cancel --force {name}")
+    if unapplied or not status.history.submission.on_slurm:
+        raise Refusal(where, unapplied, f"To stop it first: snaplaunch cancel {name}")
+    return Plan(run, request.launch, [], notes=[where])

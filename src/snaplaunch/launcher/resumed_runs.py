@@ -1,0 +1,136 @@
+"""Plan the next submission of a run that exists."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from snaplaunch.backends.chain import excluded_nodes
+from snaplaunch.backends.slurm import Slurm, installed
+from snaplaunch.config.composing import Composer, Config, Recipe
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.overrides import Override, value_of
+from snaplaunch.config.resuming import resumed_config
+from snaplaunch.config.tree import differences
+from snaplaunch.job.preflight import check_checkpoints
+from snaplaunch.launcher import checks
+from snaplaunch.launcher.interpreter import Interpreter
+from snaplaunch.launcher.plan import PlannedRun
+from snaplaunch.launcher.scripts import Places, program_of
+from snaplaunch.launcher.specs import Specs
+from snaplaunch.release.freezing import import_roots
+from snaplaunch.release.manifest import changed_files, read_release
+from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.output import Output
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.state import LIVE, Status
+from snaplaunch.runs.storage import read_record
+from snaplaunch.runs.wording import some
+
+_MAX_STEPS = "training.max_steps"
+
+
+class Resumption:
+    """A run, and the config that the typed overrides give it. It refuses those that may not apply."""
+
+    def __init__(self, status: Status, typed: Sequence[Override], composer: Composer) -> None:
+        if status.problem:
+            raise Refusal(status.problem)
+        self.status, self.run = status, status.run
+        self.notes: list[str] = []
+        self._recipe = read_record(self.run.launch_file, Recipe)
+        self._before = Config(read_frozen(self.run.config))
+        self._typed = [each for each in typed if not self._undoes_extension(each)]
+
+        earlier = (line for each in status.history.submissions for line in each.overrides)
+        pinned = {line.partition("=")[0].lstrip("+~") for line in earlier}
+        roots = import_roots(self.run.release_root().path)
+        composer = replace(composer, context=replace(composer.context, import_roots=roots))
+        self.config = resumed_config(self._before.tree, self._recipe, self._typed, pinned, composer)
+        self.changed = list(differences(self._before.tree, self.config.tree))
+        self._note_config_file(composer)
+
+    def _undoes_extension(self, override: Override) -> bool:
+        """Repeating the original command must work after a later one has raised max_steps."""
+        now = self._before.settings.training.max_steps
+        is_repeat = override.key == _MAX_STEPS and any(
+            map(override.same_as, self._recipe.overrides)
+        )
+        if is_repeat and isinstance(override.value, int | float) and override.value < now:
+            self.notes.append(f"{_MAX_STEPS} stays at {now}, to which the run was extended.")
+            return True
+        return False
+
+    def _note_config_file(self, composer: Composer) -> None:
+        name = value_of("config_file", self._typed)
+        if name and name == value_of("config_file", self._recipe.overrides):
+            try:
+                is_same = composer.read_config_file(name) == self._recipe.from_file
+            except Refusal:
+                is_same = False
+            if not is_same:
+                self.notes.append(f"{name} has changed since the launch. The run keeps its config.")
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether there is anything to start."""
+        extended = (
+            self.config.settings.training.max_steps > self._before.settings.training.max_steps
+        )
+        state = self.status.state
+        return state not in LIVE and (state != "finished" or extended)
+
+    def plan(self, specs: Specs) -> PlannedRun:
+        run, settings, before = self.run, self.config.settings, self.run.history()
+        check_checkpoints(run, self.status.history)
+        checks.check(self.config, resuming=True)
+        saved, last = Output(run.output).newest_step(), settings.training.max_steps
+        if _MAX_STEPS in self.changed and last < saved:
+            raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
+        if not settings.allow_changed_release:
+            root = run.release_root().path
+            if root == run.path and (changed := changed_files(root, read_release(run).hashes)):
+                raise Refusal(
+                    f"The release is not as it was launched: {some(changed)}.",
+                    "Restore the files, or resume with allow_changed_release=true.",
+                )
+
+        old = run.spec()
+        spec = specs.job(settings, old.python, self._arguments(old))
+        recorded = [str(each) for each in self._typed if each.key in self.changed]
+        history = before.submitted(
+            on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=recorded
+        )
+        if (
+            value_of("training.micro_batch_size", self._typed)
+            and "training.micro_batch_size" in self.changed
+        ):
+            history = replace(history, micro_batch_cap=None)
+        if spec.slurm and installed() and (nodes := excluded_nodes(history, spec.slurm, Slurm())):
+            options = {**spec.slurm.sbatch_options, "exclude": nodes}
+            spec = replace(spec, slurm=replace(spec.slurm, sbatch_options=options))
+        return PlannedRun(run, self.config, spec, history, history_before=before)
+
+    def _arguments(self, old: JobSpec) -> list[str]:
+        if "script_args" not in self.changed:
+            return old.arguments
+        places = frozen_places(self.run, self._recipe)
+        return program_of(self.config.settings, places, Interpreter(old.python, None)).arguments
+
+
+def frozen_places(run: Run, recipe: Recipe) -> Places:
+    project = Path(read_release(run).project)
+    return Places(Path(recipe.cwd), project, lambda name: os.path.exists(run.path / name))
+
+
+def checkout_note(run: Run) -> list[str]:
+    release = read_release(run)
+    hashes = {name: value for name, value in release.hashes.items() if not name.startswith(META)}
+    project = Path(release.project)
+    if not project.is_dir() or not (changed := changed_files(project, hashes)):
+        return []
+    return [
+        f"The checkout differs from the run's frozen code: {some(changed, 3)}. "
+        f"To continue on today's code, launch with init_from={run.path.name}."
+    ]

@@ -1,0 +1,191 @@
+"""Plan a sweep: a new one, or the unfinished and new trials of one that exists."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from snaplaunch.backends.observer import Observer
+from snaplaunch.config import grammar
+from snaplaunch.config.composing import Composer, Config, Recipe
+from snaplaunch.config.grammar import Axis
+from snaplaunch.config.groups import Groups
+from snaplaunch.config.overrides import Override, value_of
+from snaplaunch.config.resolving import Context, literal
+from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
+from snaplaunch.config.sweeps import Point, points, trial_name
+from snaplaunch.config.tree import under
+from snaplaunch.launcher import checks
+from snaplaunch.launcher.contents import RELEASE_KEYS, contents_of, warnings_about
+from snaplaunch.launcher.interpreter import Interpreter
+from snaplaunch.launcher.new_runs import Nursery
+from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
+from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.resumed_runs import Resumption, checkout_note, frozen_places
+from snaplaunch.launcher.scripts import Places
+from snaplaunch.launcher.specs import Specs
+from snaplaunch.release.freezing import import_roots
+from snaplaunch.release.manifest import read_release
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.records import Identity
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.state import LIVE, status_of
+from snaplaunch.runs.storage import read_record
+
+_SHARED = (
+    *LAUNCH_KEYS,
+    "slurm",
+    "experiments_dir",
+    "project_release_dir",
+    *(f"env.{key}" for key in RELEASE_KEYS),
+)
+
+
+def plan_new_sweep(request: Request, base: Recipe) -> Plan:
+    composer, cwd = request.project.composer, request.project.cwd
+    names = composer.values(base, "experiment_name", "project_release_dir")
+    root, name = Run(Path(names["project_release_dir"])), str(names["experiment_name"])
+    checks.check_folder(root.path, name)
+    sweep = SweepRecipe(
+        base, [each.line for each in request.axes], request.series, request.launch.sweep
+    )
+    named = _named_points(sweep, request.axes)
+
+    first_name, first = next(iter(named.items()))
+    with _blaming(first):
+        settings = _compose(root, first_name, first, sweep, composer)[1].settings
+    release = contents_of(settings, Interpreter.of(settings, cwd).packages)
+    places = Places(cwd, release.project.root, release.project.holds)
+    nursery = Nursery(places, Specs(root.path, request.launch.print_only))
+    runs = _plan_new(root, named, sweep, composer, nursery)
+    notes = [f"warning: {each}" for each in (*warnings_about(release), *nursery.warnings)]
+    identity = Identity(root.path.name, name, time.time(), is_sweep=True)
+    return Plan(root, request.launch, runs, release, sweep, identity, notes=notes)
+
+
+def plan_resumed_sweep(request: Request, root: Run) -> Plan:
+    """With axes or a series on the command line, only the trials that they name take part."""
+    sweep = _updated(read_record(root.launch_file, SweepRecipe), request)
+    composer = _frozen_composer(root, sweep.base)
+    existing = {trial.path.name: trial for trial in root.trial_runs()}
+    named: dict[str, Point] = {}
+    if request.is_sweep or request.launch.sweep.only:
+        named = _named_points(sweep, grammar.parse(sweep.axes, composer.groups.options)[1])
+        existing = {name: trial for name, trial in existing.items() if name in named}
+
+    observer, specs = Observer(), Specs(root.path, request.launch.print_only)
+    runs, notes, live_jobs = [], checkout_note(root), []
+    left_alone: Counter[str] = Counter()
+    for name, trial in existing.items():
+        status = status_of(trial, observer)
+        if status.problem:
+            notes.append(f"warning: trial {name} is skipped. {status.problem}")
+            continue
+        with _blaming(name):
+            resumption = Resumption(status, request.overrides, request.project.composer)
+            if resumption.is_wanted:
+                runs.append(resumption.plan(specs))
+            else:
+                left_alone[status.state] += 1
+        notes += resumption.notes
+        if status.state in LIVE:
+            live_jobs += [job.id for job in observer.live_jobs(status.history.submission) or []]
+
+    if new := {name: point for name, point in named.items() if name not in existing}:
+        nursery = Nursery(frozen_places(root, sweep.base), specs)
+        runs += _plan_new(root, new, sweep, composer, nursery)
+        notes += [f"warning: {each}" for each in nursery.warnings]
+    if left_alone:
+        counts = ", ".join(f"{number} {state}" for state, number in left_alone.items())
+        notes.append(f"Trials left as they are: {counts}.")
+    return Plan(root, request.launch, runs, sweep=sweep, live_job_ids=live_jobs, notes=notes)
+
+
+def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
+    """The stored recipe under what was typed now. The trials that exist refuse what may not change."""
+    typed = {
+        each.name: getattr(request.launch.sweep, each.name)
+        for each in dataclasses.fields(Sweep)
+        if each.name == "only" or value_of(f"sweep.{each.name}", request.overrides) is not None
+    }
+    if request.axes and "trials" not in typed:
+        typed["trials"] = request.launch.sweep.trials
+    ours = ("experiments_dir", "env.project_path", "config_file", *LAUNCH_KEYS)
+    news = [each for each in request.overrides if not under(each.key, ours)]
+    kept = [each for each in stored.base.overrides if each.key not in {new.key for new in news}]
+    return SweepRecipe(
+        replace(stored.base, overrides=[*kept, *news]),
+        [axis.line for axis in request.axes] or stored.axes,
+        request.series if request.series.experiments else stored.series,
+        replace(stored.sweep, **typed),
+    )
+
+
+def _frozen_composer(root: Run, base: Recipe) -> Composer:
+    """New trials of an old sweep are composed from its release, not from the checkout."""
+    release = read_release(root)
+    groups = Groups(
+        root.code / "snaplaunch" / "configs", root.path / base.configs if base.configs else None
+    )
+    project, roots = Path(release.project), import_roots(root.path)
+    return Composer(
+        groups, Context(Path(base.cwd), project, lambda _: release.commit, base.time, roots)
+    )
+
+
+def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
+    experiments = sweep.series.names(as_list(sweep.sweep.only))
+    varying = [Override.of(axis.key, None) for axis in axes]
+    for each in (*varying, *(o for name in experiments for o in sweep.series.experiments[name])):
+        if under(each.key, _SHARED):
+            raise Refusal(f"{each.key} cannot differ between the trials of a sweep.")
+    return {trial_name(point.values): point for point in points(axes, experiments, sweep.sweep)}
+
+
+def _plan_new(
+    root: Run, named: dict[str, Point], sweep: SweepRecipe, composer: Composer, nursery: Nursery
+) -> list[PlannedRun]:
+    runs = []
+    for name, point in named.items():
+        with _blaming(point):
+            own = sweep.series.experiments.get(point.experiment or "", [])
+            swept = {each.key: each.value for each in own} | point.values
+            swept.pop("series", None)  # the trial's name says it
+            runs.append(nursery.plan(*_compose(root, name, point, sweep, composer), swept))
+    settings = [each.config.settings for each in runs]
+    shared = {
+        repr([each.slurm, *(getattr(each.env, key) for key in RELEASE_KEYS)]) for each in settings
+    }
+    if len(shared) > 1:
+        raise Refusal(
+            f"The trials of a sweep must agree on slurm and env.{', env.'.join(RELEASE_KEYS)}."
+        )
+    return runs
+
+
+def _compose(
+    root: Run, name: str, point: Point, sweep: SweepRecipe, composer: Composer
+) -> tuple[Recipe, Config]:
+    """An experiment of a series wins over its common arguments, and the command line over both."""
+    base = sweep.base
+    below = [
+        each for each in base.overrides if each in sweep.series.common or each.key == "exp_suffix"
+    ]
+    above = [each for each in base.overrides if each not in below]
+    own = sweep.series.experiments.get(point.experiment or "", [])
+    folder = Override("project_release_dir", literal(str(root.trials / name)))
+    overrides = [*below, *own, *above, *point.swept, folder]
+    same_file = value_of("config_file", overrides) == value_of("config_file", base.overrides)
+    recipe = composer.recipe(overrides, base.from_file if same_file else None)
+    return recipe, composer.config(recipe)
+
+
+@contextmanager
+def _blaming(trial: object) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(f"In the trial {trial}:", str(refusal), "Nothing was started.") from refusal

@@ -1,0 +1,60 @@
+"""`wait_for`: start when other processes and runs have ended."""
+
+import os
+import time
+from pathlib import Path
+
+from snaplaunch.backends.observer import Observer
+from snaplaunch.config.schema import as_list
+from snaplaunch.launcher.plan import Plan, Waits
+from snaplaunch.runs import catalog
+from snaplaunch.runs.owner import owner_of, process_alive
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.state import LIVE, status_of
+
+
+def waits_of(plan: Plan, cwd: Path) -> tuple[Waits, list[str]]:
+    """What is still alive among the awaited, and a note on each that is not."""
+    waits, notes, observer = Waits([], [], []), [], Observer()
+    for item in map(str, as_list(plan.launch.wait_for) if plan.runs else []):
+        if item.isascii() and item.isdigit():
+            if int(item) in (0, os.getpid()):
+                raise Refusal(f"wait_for={item} would wait for ever.")
+            if process_alive(process := owner_of(int(item))):
+                waits.processes.append(process)
+            else:
+                notes.append(f"There is no process {item} to wait for.")
+            continue
+        entry = catalog.find(item, Path(plan.runs[0].config.settings.experiments_dir))
+        statuses = (status_of(run, observer) for run in catalog.runs_in(entry))
+        live = [each for each in statuses if each.state in LIVE and not each.problem]
+        if not live:
+            notes.append(f"{entry.path.name} has already ended.")
+        for status in live:
+            if plan.on_slurm and (jobs := observer.live_jobs(status.history.submission)):
+                waits.job_ids.extend(job.id for job in jobs)
+            else:
+                waits.runs.append(status.run)
+    return waits, notes
+
+
+def describe(waits: Waits) -> list[str]:
+    return [*map(str, waits.processes), *(run.path.name for run in waits.runs)]
+
+
+def wait(plan: Plan) -> bool:
+    """Wait here for what Slurm cannot wait for. False if the planned runs were cancelled meanwhile."""
+    processes, runs = plan.waits.processes, plan.waits.runs
+    next_look = 0.0
+    while processes or runs:
+        if all(each.run.is_cancelled(each.history.submission.number) for each in plan.runs):
+            return False
+        time.sleep(0.2)
+        processes = [each for each in processes if process_alive(each)]
+        if time.monotonic() >= next_look:
+            observer = Observer()
+            statuses = [status_of(run, observer) for run in runs]
+            runs = [each.run for each in statuses if each.state in LIVE and not each.problem]
+            asks_slurm = any(each.job_ids for each in statuses)
+            next_look = time.monotonic() + (10 if asks_slurm else 1)
+    return True

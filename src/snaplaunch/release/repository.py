@@ -1,0 +1,62 @@
+"""Questions to git about a project."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from snaplaunch.runs.refusal import Refusal
+
+
+def checkout_root(folder: Path) -> Path | None:
+    """The top of the git checkout or worktree that holds `folder`."""
+    for candidate in (folder, *folder.parents):
+        if (candidate / ".git").is_file() or (candidate / ".git" / "HEAD").is_file():
+            return candidate
+    return None
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder in a git checkout. Paths are relative to that folder."""
+
+    folder: Path
+
+    @classmethod
+    def around(cls, folder: Path) -> "Repository | None":
+        return cls(folder) if checkout_root(folder) else None
+
+    def commit(self) -> str | None:
+        return self._git("rev-parse", "--verify", "--quiet", "HEAD", allow=1).decode() or None
+
+    def tracked(self) -> list[str]:
+        return self._paths("ls-files", "-z", "--cached")
+
+    def untracked(self) -> list[str]:
+        return self._paths("ls-files", "-z", "--others", "--exclude-standard")
+
+    def edited(self) -> list[str]:
+        """Tracked paths that differ from the last commit."""
+        prefix = self.folder.relative_to(checkout_root(self.folder) or self.folder).as_posix()
+        lines = self._paths("status", "--porcelain", "-z", "--no-renames", "-uno", "--", ".")
+        return [line[3:].removeprefix(f"{prefix}/") for line in lines]
+
+    def diff(self) -> bytes:
+        arguments = ("--no-ext-diff", "--no-color", "--relative", "--submodule=diff")
+        return self._git("diff", *arguments, "HEAD") + b"\n"
+
+    def _paths(self, *arguments: str) -> list[str]:
+        return [os.fsdecode(path) for path in self._git(*arguments).split(b"\0") if path]
+
+    def _git(self, *arguments: str, allow: int = 0) -> bytes:
+        if not shutil.which("git"):
+            raise Refusal(f"{self.folder} is a git checkout, but git is not on the PATH.")
+        from git import Git
+
+        command = ["git", "--no-optional-locks", *arguments]
+        status, output, error = Git(self.folder).execute(  # type: ignore[call-overload]
+            command, with_extended_output=True, with_exceptions=False, stdout_as_string=False
+        )
+        if status not in (0, allow):
+            raise Refusal(f"`git {arguments[0]}` failed in {self.folder}:", error)
+        return bytes(output)

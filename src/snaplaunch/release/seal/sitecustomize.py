@@ -1,0 +1,90 @@
+"""The import seal: a project's modules come from its release, or fail by name.
+
+Python imports this file as it starts, because the agent puts its folder on PYTHONPATH. So it holds
+in ranks, spawned workers and any other child, whether or not snaplaunch is installed there. It
+must stay valid for Python 3.8.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib.util
+import json
+import os
+import signal
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+
+def _within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+class Seal:
+    """Asks the other finders where a module is, and corrects answers in a live checkout."""
+
+    def __init__(self, frozen: dict[str, str], exempt: list[str]) -> None:
+        self._frozen = frozen
+        self._exempt = exempt
+        self._folders: dict[str, str | None] = {}
+
+    def frozen_twin(self, folder: str) -> str | None:
+        """The release's copy of a live folder, or None if the folder is not a live one."""
+        if folder not in self._folders:
+            real = os.path.realpath(folder)
+            holders = [each for each in (*self._frozen, *self._exempt) if _within(real, each)]
+            closest = max(holders, key=len, default="")
+            twin = None
+            if closest in self._frozen and "/site-packages" not in real[len(closest) :]:
+                twin = os.path.normpath(self._frozen[closest] + "/" + real[len(closest) :])
+            self._folders[folder] = twin
+        return self._folders[folder]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec:
+                return self._sealed(spec)
+        return None
+
+    def _sealed(self, spec: ModuleSpec) -> ModuleSpec | None:
+        if not (spec.has_location and spec.origin):
+            return spec
+        folder, file = os.path.split(spec.origin)
+        twin = self.frozen_twin(folder)
+        if twin is None:
+            return spec
+        if not os.path.exists(os.path.join(twin, file)):
+            raise ModuleNotFoundError(
+                f"No module named {spec.name!r} in the release. The checkout has {spec.origin}, "
+                "but a run imports only the code that was frozen at its launch.",
+                name=spec.name,
+            )
+        return importlib.util.spec_from_file_location(spec.name, os.path.join(twin, file))
+
+
+def _install(rules: dict[str, Any]) -> None:
+    prefixes = [os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)]
+    seal = Seal(rules["frozen"], [*rules["exempt"], *prefixes])
+    sys.path[:] = [entry and (seal.frozen_twin(entry) or entry) for entry in sys.path]
+    libraries = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
+    position = next(libraries, len(sys.path))
+    sys.path[position:position] = rules["first"]
+    sys.path.extend(rules["last"])
+    sys.meta_path.insert(0, seal)
+    # The agent asks for stacks with a signal that harms no process that does not expect it.
+    faulthandler.register(signal.SIGURG, file=2, all_threads=True)
+
+
+def _run_hidden_sitecustomize() -> None:
+    here = os.path.dirname(__file__)
+    spec = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != here])
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    if "_SNAPLAUNCH_SEAL" in os.environ:
+        _install(json.loads(os.environ["_SNAPLAUNCH_SEAL"]))
+    _run_hidden_sitecustomize()

@@ -1,0 +1,194 @@
+"""Choose the files of a release."""
+
+import functools
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from snaplaunch.release.repository import Repository
+from snaplaunch.runs import wording
+from snaplaunch.runs.folder import META, is_reserved
+from snaplaunch.runs.refusal import Refusal
+
+_NEVER = {".git", "__pycache__", ".trash"}
+_MARKERS = ("pyvenv.cfg", "conda-meta", META)  # a folder with one of these is not source
+_IMPORTABLE = (".py", ".so", ".pyd")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the `env.*` keys say about a release."""
+
+    only: list[str] | None = None
+    linked: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)  # absolute: where runs and their output go
+    max_megabytes: float = 1000
+    max_files: int = 100_000
+
+
+@dataclass(frozen=True)
+class Selection:
+    root: Path
+    files: dict[str, int]  # sizes, by path relative to the root
+    symlinks: dict[str, str]
+    uncommitted: list[str]
+    displaced: list[str]  # top-level names that a run folder needs for itself
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
+    def holds(self, path: str) -> bool:
+        """Whether `path` will exist in the release, as a file, a folder or behind a symlink."""
+        inside = any(name.startswith(f"{path}/") for name in (*self.files, *self.symlinks))
+        return path in (*self.files, ".") or inside or _under(path, self.symlinks)
+
+
+def select(root: Path, rules: Rules, *, top_level: bool = True) -> Selection:
+    """The release of the project at `root`; `top_level` is false for an added package."""
+    tree = _Tree(root, rules)
+    repository = Repository.around(root)
+    names, changed = tree.by_git("") if repository else ([], [])
+    if rules.only is not None:
+        names = [name for entry in rules.only for name in tree.walk(entry, set(names))]
+    elif not names:  # outside git, or in a folder that git ignores
+        names = list(tree.walk("", set()))
+
+    displaced = {top for name in names if top_level and is_reserved(top := name.split("/")[0])}
+    files, folders = tree.measure(name for name in names if name.split("/")[0] not in displaced)
+    symlinks = {name: _link_target(root, name, files) for name in folders}
+    symlinks |= {name: str(root / name) for name in rules.linked}
+
+    def matters(name: str) -> bool:  # a deleted file is a change too
+        return rules.only is None or _under(name, rules.only) or "." in rules.only
+
+    uncommitted = [
+        name for name in changed if matters(name) and name.split("/")[0] not in displaced
+    ]
+    return Selection(root, files, symlinks, sorted(set(uncommitted)), sorted(displaced))
+
+
+class _Tree:
+    def __init__(self, root: Path, rules: Rules) -> None:
+        self.root, self.rules = root, rules
+        excluded = (Path(path).resolve() for path in rules.excluded)
+        self.left_out = {*rules.linked, *(os.path.relpath(path, root) for path in excluded)}
+        self.is_source = functools.cache(self._is_source)
+
+    def _is_source(self, folder: str) -> bool:
+        if not folder:
+            return True
+        parent, _, name = folder.rpartition("/")
+        if name in _NEVER or folder in self.left_out or not self.is_source(parent):
+            return False
+        return not any(os.path.lexists(f"{self.root}/{folder}/{marker}") for marker in _MARKERS)
+
+    def admits(self, name: str) -> bool:
+        return name not in self.left_out and self.is_source(name.rpartition("/")[0])
+
+    def by_git(self, prefix: str) -> tuple[list[str], list[str]]:
+        """The names that git's rules release, and those among them that no commit holds."""
+        repository = Repository(self.root / prefix)
+        tracked = [prefix + name for name in repository.tracked()]
+        new = [prefix + name.rstrip("/") for name in repository.untracked() if not _is_secret(name)]
+        names = list(filter(self.admits, dict.fromkeys([*tracked, *new])))
+        changed = []
+        if repository.commit():
+            changed = list(filter(self.admits, [*(prefix + n for n in repository.edited()), *new]))
+        for name in [name for name in names if os.path.lexists(f"{self.root}/{name}/.git")]:
+            if not (self.root / name).is_symlink():  # a submodule, or a repository inside this one
+                names += self.by_git(f"{name}/")[0] if self.is_source(name) else []
+        return [*names, *self._ignored_importables(names)], changed
+
+    def _ignored_importables(self, names: Sequence[str]) -> Iterator[str]:
+        """Built extensions and generated modules inside the released packages."""
+        known = set(names)
+        packages = {os.path.dirname(name) for name in names if name.endswith("/__init__.py")}
+        for package in packages:
+            if os.path.dirname(package) not in packages:
+                for name in self.walk(package, known):
+                    if name not in known and name.endswith(_IMPORTABLE):
+                        yield name
+
+    def walk(self, name: str, tracked: set[str]) -> Iterator[str]:
+        name = "" if name == "." else name
+        path = self.root / name
+        if not os.path.lexists(path):
+            return
+        if name and (path.is_symlink() or not path.is_dir()):
+            yield from [name] if self.admits(name) else []
+            return
+        pending = [name]
+        while pending:
+            folder = pending.pop()
+            if not self.is_source(folder):
+                continue
+            for entry in os.scandir(self.root / folder):
+                child = f"{folder}/{entry.name}".lstrip("/")
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(child)
+                elif entry.name not in _NEVER and self.admits(child):
+                    if child in tracked or not _is_secret(child):
+                        yield child
+
+    def measure(self, names: Iterable[str]) -> tuple[dict[str, int], list[str]]:
+        """The sizes of the files, and the symlinks that do not lead to a file."""
+        files, folders = {}, []
+        for name in dict.fromkeys(names):
+            path = f"{self.root}/{name}"
+            try:
+                info = os.stat(path)
+            except OSError:
+                info = None
+            if info and stat.S_ISREG(info.st_mode):
+                files[name] = info.st_size
+                if len(files) > self.rules.max_files:
+                    raise _too_large(files, self.rules)
+            elif os.path.islink(path):
+                folders.append(name)
+        if sum(files.values()) > self.rules.max_megabytes * 1e6:
+            raise _too_large(files, self.rules)
+        return files, folders
+
+
+def _is_secret(name: str) -> bool:
+    base = name.rpartition("/")[2]
+    return base == ".env" or base.startswith(".env.")
+
+
+def _under(name: str, folders: Iterable[str]) -> bool:
+    return any(name == folder or name.startswith(f"{folder}/") for folder in folders)
+
+
+def _link_target(root: Path, name: str, files: Iterable[str]) -> str:
+    """A link to a released folder stays in the release. Any other keeps its present target."""
+    target = os.path.realpath(root / name)
+    inside = os.path.relpath(target, root)
+    if inside == "." or any(file.startswith(f"{inside}/") for file in files):
+        return os.path.relpath(target, (root / name).parent)
+    return target
+
+
+def _too_large(files: dict[str, int], rules: Rules) -> Refusal:
+    too_many = len(files) > rules.max_files
+    weights: Counter[str] = Counter()
+    for name, size in files.items():
+        parts = name.split("/")
+        weights["/".join(parts[: 1 if too_many else 2])] += 1 if too_many else size
+    if too_many:
+        cause = f"The release has over {rules.max_files:,} files (env.max_release_files)."
+    else:
+        total = wording.size(sum(files.values()))
+        cause = f"The release is {total}, over {rules.max_megabytes:g} MB (env.max_release_mb)."
+    largest = (
+        f"  {wording.count(weight, 'file') if too_many else wording.size(weight):>14}  {name}"
+        for name, weight in weights.most_common(5)
+    )
+    return Refusal(
+        f"{cause} Its largest paths:",
+        *largest,
+        "Add them to .gitignore or env.symlinks_to_create, or list the code in env.objects_to_copy.",
+    )

@@ -1,0 +1,1 @@
+"""Runs as people see them: tables, logs, diffs, rankings and the HTML page."""

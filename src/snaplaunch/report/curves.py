@@ -1,0 +1,49 @@
+"""A run's metrics as curves, thinned without hiding spikes."""
+
+import math
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from snaplaunch.runs.output import Output
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps: "array[int]" = field(default_factory=lambda: array("q"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))  # NaN where not finite
+
+    def best(self, mode: str) -> float | None:
+        return (min if mode == "min" else max)(filter(math.isfinite, self.values), default=None)
+
+    def thinned(self, buckets: int) -> "Curve":
+        """Keep the ends and, of each bucket, the lowest, the highest and a value that is missing."""
+        total, values = len(self.values), self.values
+        if total <= 2 * buckets:
+            return self
+        kept = {0, total - 1}
+        for bucket in range(buckets):
+            indices = range(bucket * total // buckets, (bucket + 1) * total // buckets)
+            finite = [at for at in indices if not math.isnan(values[at])]
+            kept.update(pick(finite, key=values.__getitem__) for pick in (min, max) if finite)
+            if len(finite) < len(indices):
+                kept.add(next(at for at in indices if math.isnan(values[at])))
+        order = sorted(kept)
+        return Curve(
+            array("q", (self.steps[at] for at in order)), array("d", (values[at] for at in order))
+        )
+
+
+def read_curves(output: Output, buckets: int) -> dict[str, Curve]:
+    """Thinning keeps each curve's best and last values, so rankings can use these too."""
+    curves: dict[str, Curve] = defaultdict(Curve)
+    for row in output.rows():
+        step = row.pop("step")
+        for name, value in row.items():
+            if value is None or isinstance(value, int | float):
+                curve = curves[name]
+                curve.steps.append(step)
+                curve.values.append(
+                    value if value is not None and math.isfinite(value) else math.nan
+                )
+    return {name: curve.thinned(buckets) for name, curve in curves.items()}

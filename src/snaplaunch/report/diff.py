@@ -1,0 +1,131 @@
+"""`snaplaunch diff`: what differs in config, code and package versions."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from snaplaunch.config.composing import Config, Recipe
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.masking import Mask
+from snaplaunch.config.resolving import masked_keys
+from snaplaunch.config.tree import ABSENT, Tree, differences
+from snaplaunch.launcher.contents import contents_of
+from snaplaunch.launcher.project import Project
+from snaplaunch.release import packages
+from snaplaunch.release.manifest import file_hash, read_release
+from snaplaunch.report.settings import NAMING
+from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.state import Status
+from snaplaunch.runs.storage import read_if_whole, read_record
+from snaplaunch.runs.wording import show
+
+_LARGEST_SHOWN = 1_000_000  # bytes
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    config: Tree
+    mask: Mask
+    root: Path
+    hashes: dict[str, str | None]
+    packages: packages.Packages | None
+    problem: str = ""  # why `config` could not be composed
+
+    @classmethod
+    def of_run(cls, status: Status) -> "Side":
+        run = status.run
+        config, root = read_frozen(run.config), run.release_root()
+        own_code = str(run.code.relative_to(run.path))
+        hashes = {
+            name: value
+            for name, value in read_release(run).hashes.items()
+            if not name.startswith(own_code)
+        }
+        installed = read_if_whole(root.packages_file, packages.Packages)
+        return cls(
+            status.identity.name,
+            config,
+            Mask.of(config, status.masked),
+            root.path,
+            dict(hashes),
+            installed,
+        )
+
+    def checkout(self, run: Run) -> "Side":
+        """What the command that launched `run` would freeze and compose today."""
+        recipe, release = read_record(run.launch_file, Recipe), read_release(run)
+        config, mask, problem = self.config, self.mask, ""
+        composer = Project(Path(recipe.cwd), Path(release.project)).composer
+        composer = replace(composer, context=replace(composer.context, time=recipe.time))
+        try:
+            today = composer.recipe(recipe.overrides)
+            config = composer.config(today).tree
+            mask = Mask.of(config, masked_keys(today.raw))
+        except Refusal as refusal:
+            problem = str(refusal)
+        installed = self.packages and packages.installed(self.packages.python)
+        contents = contents_of(Config(config).settings, installed)
+        trees = {"": contents.project} | {
+            f"{META}/editable/{n}/": tree for n, tree in contents.added.items()
+        }
+        hashes = {
+            prefix + name: file_hash(tree.root / name)
+            for prefix, tree in trees.items()
+            for name in tree.files
+        }
+        return Side("checkout", config, mask, contents.project.root, hashes, installed, problem)
+
+
+def diff(a: Side, b: Side) -> Iterator[str]:
+    mask = a.mask | b.mask
+    known = a.packages and b.packages and packages.differences(a.packages, b.packages)
+    sections = {
+        "Config": [f"cannot be composed: {b.problem}"] if b.problem else list(_config(a, b, mask)),
+        "Packages": ["not on record yet"] if known is None else known or [],
+        "Code": list(_code(a, b)),
+    }
+    yield f"{a.name} -> {b.name}"
+    for title, lines in sections.items():
+        yield f"\n{title}:" + ("" if lines else " the same")
+        yield from (f"  {mask.text(line)}" for line in lines)
+
+
+def _config(a: Side, b: Side, mask: Mask) -> Iterator[str]:
+    for key, pair in differences(a.config, b.config).items():
+        if key not in NAMING:
+            old, new = (
+                show(mask.value(key, value)) if value is not ABSENT else "(absent)"
+                for value in pair
+            )
+            yield f"{key}: {old} -> {new}"
+
+
+def _code(a: Side, b: Side) -> Iterator[str]:
+    for name in sorted({*a.hashes, *b.hashes}):
+        if a.hashes.get(name) == b.hashes.get(name):
+            continue
+        old, new = (_lines(side.root / name) if name in side.hashes else [] for side in (a, b))
+        labels = [
+            f"{letter}/{name}" if name in side.hashes else "/dev/null"
+            for letter, side in (("a", a), ("b", b))
+        ]
+        changes = (
+            []
+            if old is None or new is None
+            else list(difflib.unified_diff(old, new, *labels, lineterm=""))
+        )
+        yield from changes or [f"{labels[0]} and {labels[1]} differ"]
+
+
+def _lines(path: Path) -> list[str] | None:
+    try:
+        return (
+            path.read_text(encoding="utf-8").splitlines()
+            if path.stat().st_size < _LARGEST_SHOWN
+            else None
+        )
+    except (OSError, UnicodeDecodeError):
+        return None

@@ -1,0 +1,173 @@
+"""`snaplaunch status`: many runs as a table, one run in detail, and either as JSON."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from snaplaunch.backends.observer import Observer
+from snaplaunch.report.tables import table
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.output import Output, format_metrics
+from snaplaunch.runs.records import Attempt
+from snaplaunch.runs.state import LIVE, Status
+from snaplaunch.runs.wording import MASK, count, duration, show, some
+
+_MOST_TRIALS_SHOWN = 20  # of each sweep, when all runs are listed
+
+
+def as_json(status: Status) -> dict[str, Any]:
+    """These names are public."""
+    return {
+        "name": status.identity.name,
+        "path": str(status.run.path),
+        "state": status.state,
+        "step": status.step,
+        "max_steps": status.max_steps,
+        "job_ids": status.job_ids,
+        "attempts": [_attempt_json(each) for each in status.history.attempts],
+        "failure": _failure_json(status.failure),
+        "inexact": status.inexact,
+    }
+
+
+def _attempt_json(attempt: Attempt) -> dict[str, Any]:
+    names = ("hosts", "ranks", "log", "started", "ended", "start_step", "step", "outcome", "reason")
+    return {
+        "job_id": attempt.owner.job_id,
+        **{name: getattr(attempt, name) for name in names},
+        "failure": _failure_json(attempt.failure),
+    }
+
+
+def _failure_json(failure: Failure | None) -> dict[str, Any] | None:
+    names = ("kind", "rank", "message", "host", "traceback", "advice")
+    return {name: getattr(failure, name) for name in names} if failure else None
+
+
+def overview(statuses: Sequence[Status], observer: Observer) -> Iterator[str]:
+    """Single runs in one table, then each sweep in a table of the keys that differ in it."""
+    groups: dict[str, list[Status]] = defaultdict(list, {"": []})
+    for status in sorted(statuses, key=lambda each: each.identity.created):
+        groups[status.identity.name.rpartition("/")[0]].append(status)
+    singles = groups.pop("")
+    yield from table([{"RUN": each.identity.name, **_progress(each, observer)} for each in singles])
+    for position, (sweep, trials) in enumerate(groups.items()):
+        states = Counter(each.state for each in trials).most_common()
+        yield from [""] if singles or position else []
+        yield f"{sweep}: {count(len(trials), 'trial')}, {', '.join(f'{n} {state}' for state, n in states)}"
+        if len(trials) <= _MOST_TRIALS_SHOWN or len(trials) == len(statuses):
+            yield from _trial_table(trials, observer)
+
+
+def _trial_table(trials: Sequence[Status], observer: Observer) -> Iterator[str]:
+    swept = [each.identity.swept for each in trials if not each.problem]
+    keys = [
+        key
+        for key in {key: None for each in swept for key in each}
+        if len({repr(each.get(key)) for each in swept}) > 1
+    ]
+
+    def cell(status: Status, key: str) -> str:
+        if key not in status.identity.swept:
+            return ""
+        return MASK if key in status.masked else show(status.identity.swept[key])
+
+    return table(
+        [
+            {
+                "TRIAL": each.run.path.name,
+                **{key: cell(each, key) for key in keys},
+                **_progress(each, observer),
+            }
+            for each in trials
+        ]
+    )
+
+
+def _progress(status: Status, observer: Observer) -> dict[str, str]:
+    return {"STATE": state_text(status), "STEP": step_text(status), "NOTE": _note(status, observer)}
+
+
+def state_text(status: Status) -> str:
+    return f"{status.state} (inexact)" if status.inexact else status.state
+
+
+def step_text(status: Status) -> str:
+    return f"{status.step}/{status.max_steps}" if status.max_steps else str(status.step or "")
+
+
+def _note(status: Status, observer: Observer) -> str:
+    if status.problem:
+        return status.problem
+    if status.failure:
+        return status.failure.headline[:120]
+    if status.state in LIVE:
+        return next(_jobs(status, observer), status.whereabouts)
+    if status.state == "interrupted":
+        return (
+            _ending(status.last, status)
+            if status.history.current_attempts and status.last
+            else "it never started"
+        )
+    return ""
+
+
+def _jobs(status: Status, observer: Observer) -> Iterator[str]:
+    jobs = observer.live_jobs(status.history.submission)
+    if jobs is None:
+        yield "Slurm does not answer"
+    for job in jobs or ():
+        if job.pending:
+            yield f"job {job.id} waits: {job.reason}"
+        else:
+            yield f"job {job.id} {job.state.lower()}, time left {job.time_left}"
+
+
+def detail(status: Status, observer: Observer) -> Iterator[str]:
+    yield f"{status.identity.name}: {state_text(status)}" + (
+        f", step {step}" if (step := step_text(status)) else ""
+    )
+    yield f"  {status.run.path}"
+    if status.problem:
+        yield status.problem
+        return
+    if status.identity.init_from:
+        yield f"  started from {status.identity.init_from}"
+    for submission in status.history.submissions:
+        if submission.overrides:
+            yield f"  resumed with {' '.join(submission.overrides)}"
+    if metrics := format_metrics(Output(status.run.output).latest_metrics()):
+        yield f"  {metrics}"
+    if status.inexact:
+        yield "  Recovery shrank the micro-batch, so the weights differ from an unbroken run's."
+    if status.state in LIVE:
+        yield from (f"  {line}" for line in list(_jobs(status, observer)) or [status.whereabouts])
+    if status.state == "unknown":
+        yield "  If you know that it has ended, free it with `snaplaunch cancel --force`."
+    if status.history.attempts:
+        yield ""
+        yield from table([_attempt_row(each, status) for each in status.history.attempts])
+    if status.failure:
+        yield from ("", status.failure.explanation())
+
+
+def _attempt_row(attempt: Attempt, status: Status) -> dict[str, str]:
+    running = attempt.outcome is None and status.state == "running"
+    end = time.time() if running else attempt.ended or attempt.last_seen or attempt.started
+    return {
+        "ATTEMPT": str(attempt.number),
+        "JOB": attempt.owner.job_id or "",
+        "HOSTS": some(attempt.hosts, 2),
+        "STARTED": f"{datetime.fromtimestamp(attempt.started):%b %d %H:%M}",
+        "TOOK": duration(max(0, end - attempt.started)),
+        "STEPS": f"{attempt.start_step}-{attempt.step}" if attempt.step else "",
+        "LOG": attempt.log,
+        "OUTCOME": _ending(attempt, status),
+    }
+
+
+def _ending(attempt: Attempt, status: Status) -> str:
+    is_live = attempt.outcome is None and status.state in ("running", "unknown")
+    return status.state if is_live else attempt.ending[:120]

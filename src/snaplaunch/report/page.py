@@ -1,0 +1,78 @@
+"""`snaplaunch report`: one HTML file that needs no network and no server."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from snaplaunch.report import figures
+from snaplaunch.report.listing import state_text, step_text
+from snaplaunch.report.ranking import Entry, Ranking, setting_keys, short_names
+from snaplaunch.report.tables import number
+from snaplaunch.report.timeline import kept_share
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.storage import publishing
+from snaplaunch.runs.wording import show
+
+
+def write_page(ranking: Ranking, title: str, path: Path) -> None:
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("assets"))
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    now, keys = time.time(), setting_keys(ranking)
+    named = list(zip(short_names(ranking), ranking.entries, strict=True))
+    text = environment.get_template("page.html").render(
+        title=title,
+        written=time.strftime("%Y-%m-%d %H:%M %Z"),
+        ranking=ranking,
+        keys=keys,
+        rows=[
+            _row(name, entry, keys, now) | {"colour": figures.colour(at)}
+            for at, (name, entry) in enumerate(named)
+        ],
+        failures=[failure for name, entry in named for failure in _failures(name, entry)],
+        curves=list(figures.curve_figures(ranking)),
+        settings=list(figures.setting_figures(ranking)),
+        timeline=figures.timeline_figure(ranking, now),
+        plotly=get_plotlyjs(),
+    )
+    try:
+        with publishing(path, durable=False) as partial:
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise Refusal(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _row(name: str, entry: Entry, keys: list[str], now: float) -> dict[str, Any]:
+    """Each cell is its text, and the number that it sorts by if it has one."""
+    status, share = entry.status, kept_share(entry.status, now)
+    values = [entry.settings.get(key, "") for key in keys]
+    cells = [
+        (number(entry.best), entry.best),
+        (number(entry.last), entry.last),
+        *((show(value), value if type(value) in (int, float) else None) for value in values),
+        (step_text(status), status.step),
+        (str(len(status.history.attempts)), len(status.history.attempts)),
+        ("" if share is None else f"{share:.0%}", share),
+    ]
+    return {"name": name, "state": status.state, "state_text": state_text(status), "cells": cells}
+
+
+def _failures(name: str, entry: Entry) -> list[dict[str, Any]]:
+    status, hide = entry.status, entry.run.mask.text
+    if status.problem:
+        return [{"run": name, "headline": status.problem, "advice": "", "text": "", "open": True}]
+    return [
+        {
+            "run": f"{name}, attempt {attempt.number}",
+            "headline": hide(failure.headline),
+            "advice": failure.advice,
+            "text": hide(f"{failure.details}\n{failure.traceback}".strip()),
+            "open": failure is status.failure,
+        }
+        for attempt in status.history.attempts
+        if (failure := attempt.failure)
+    ]

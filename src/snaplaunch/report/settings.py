@@ -1,0 +1,43 @@
+"""The settings of several runs side by side, with secrets masked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.masking import Mask
+from snaplaunch.config.tree import Tree, flatten
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.state import Status
+
+NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_dir")
+"""These differ between any two runs, and say nothing that their names do not."""
+
+
+@dataclass(frozen=True)
+class Configured:
+    status: Status
+    config: Tree  # empty if it cannot be read
+    mask: Mask
+
+    @classmethod
+    def of(cls, status: Status) -> "Configured":
+        try:
+            config = read_frozen(status.run.config)
+        except Refusal:
+            config = {}
+        return cls(status, config, Mask.of(config, status.masked))
+
+
+def differing_settings(runs: Sequence[Configured]) -> list[Tree]:
+    """For each run, its values of the keys that are not the same in all."""
+    flat = [flatten(each.config) for each in runs]
+    readable = [each for each in flat if each]
+    keys = [
+        key
+        for key in {key: None for each in readable for key in each}
+        if key not in NAMING and len({repr(each.get(key)) for each in readable}) > 1
+    ]
+    return [
+        {key: run.mask.value(key, values[key]) for key in keys if key in values}
+        for run, values in zip(runs, flat, strict=True)
+    ]

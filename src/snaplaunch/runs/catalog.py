@@ -1,0 +1,57 @@
+"""Find runs and sweeps in `experiments_dir`. The folder itself is the only index."""
+
+from pathlib import Path
+
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.refusal import Refusal, did_you_mean
+from snaplaunch.runs.storage import names_in
+from snaplaunch.runs.wording import some
+
+
+def entries(experiments_dir: Path) -> list[Run]:
+    """The runs and sweeps in a folder, damaged ones included."""
+    names = sorted(name for name in names_in(experiments_dir) if not name.startswith("."))
+    return [run for run in (Run(experiments_dir / name) for name in names) if run.meta.is_dir()]
+
+
+def runs_in(entry: Run) -> list[Run]:
+    """A sweep's trials, or the run itself."""
+    return entry.trial_runs() or [entry]
+
+
+def find(reference: str, experiments_dir: Path) -> Run:
+    """The run, sweep or trial with this path, name or unique prefix."""
+    for path in (Path(reference).expanduser(), experiments_dir / reference):
+        if reference and Run(path).meta.is_dir():
+            return Run(path.resolve())
+    top = {entry.path.name: entry for entry in entries(experiments_dir)}
+    head, _, tail = reference.rstrip("/").partition("/")
+    if tail and _matching(head, top):
+        trials = {
+            trial.path.name: trial for trial in _pick(head, top, experiments_dir).trial_runs()
+        }
+        return _pick(tail, trials, experiments_dir / head)
+    if not _matching(reference, top):
+        top |= {
+            f"{name}/{trial.path.name}": trial
+            for name, entry in top.items()
+            for trial in entry.trial_runs()
+        }
+    return _pick(reference.rstrip("/"), top, experiments_dir)
+
+
+def _matching(prefix: str, candidates: dict[str, Run]) -> list[str]:
+    if prefix in candidates:
+        return [prefix]
+    # An experiment's whole name beats longer names that begin with it.
+    whole = [name for name in candidates if name.rpartition("-")[0] == prefix]
+    return whole or [name for name, run in candidates.items() if run.path.name.startswith(prefix)]
+
+
+def _pick(prefix: str, candidates: dict[str, Run], where: Path) -> Run:
+    matches = _matching(prefix, candidates)
+    if len(matches) > 1:
+        raise Refusal(f"{prefix} matches several runs: {some(matches, 10)}.", "Type more of it.")
+    if not matches:
+        raise Refusal(f"There is no run {prefix} in {where}.", did_you_mean(prefix, candidates))
+    return Run(candidates[matches[0]].path.resolve())

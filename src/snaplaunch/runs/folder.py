@@ -1,0 +1,120 @@
+"""The one class that knows every path in a run folder."""
+
+import errno
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snaplaunch.runs.evidence import AttemptFolder
+from snaplaunch.runs.records import History, Identity, Progress
+from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.storage import names_in, read_if_whole, read_record, write_record
+
+META = ".snaplaunch"
+_LOG = re.compile(r"(slurm|local)_(\d+)\.log")
+_RESERVED = {META, "output", "trials", "training_cmd.sh", "experiment_config.yaml"}
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a run folder needs this top-level name for itself."""
+    return name in _RESERVED or bool(_LOG.fullmatch(name))
+
+
+class _Entry:
+    """A path below the folder, as an attribute."""
+
+    def __init__(self, relative: str) -> None:
+        self._relative = relative
+
+    def __get__(self, run: "Run", owner: type) -> Path:
+        return run.path / self._relative
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run or a sweep. A trial reaches its sweep's release through symlinks."""
+
+    path: Path
+
+    command = _Entry("training_cmd.sh")
+    config = _Entry("experiment_config.yaml")
+    output = _Entry("output")
+    trials = _Entry("trials")
+
+    meta = _Entry(META)
+    identity_file = _Entry(f"{META}/identity.json")
+    launch_file = _Entry(f"{META}/launch.json")
+    spec_file = _Entry(f"{META}/job.json")
+    history_file = _Entry(f"{META}/history.json")
+    progress_file = _Entry(f"{META}/progress.json")
+    claims = _Entry(f"{META}/claims")
+    reserve = _Entry(f"{META}/reserve")
+    init = _Entry(f"{META}/init")
+    extensions = _Entry(f"{META}/torch_extensions")
+    submitit = _Entry(f"{META}/submitit")
+    arrays = _Entry(f"{META}/arrays")
+
+    release_file = _Entry(f"{META}/release.json")
+    diff_file = _Entry(f"{META}/uncommitted.diff")
+    packages_file = _Entry(f"{META}/packages.json")
+    code = _Entry(f"{META}/code")
+    proxy = _Entry(f"{META}/code/snaplaunch/infra/slurm_job_proxy.sh")
+
+    def exists(self) -> bool:
+        return self.identity_file.is_file()
+
+    def identity(self) -> Identity:
+        return read_record(self.identity_file, Identity)
+
+    def spec(self) -> JobSpec:
+        return read_record(self.spec_file, JobSpec)
+
+    def history(self) -> History:
+        return read_record(self.history_file, History)
+
+    def progress(self) -> Progress | None:
+        return read_if_whole(self.progress_file, Progress)
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(self.meta / "attempts" / str(number))
+
+    def cancel_marker(self, submission: int) -> Path:
+        return self.meta / f"cancelled_{submission}"
+
+    def is_cancelled(self, submission: int) -> bool:
+        return self.cancel_marker(submission).name in names_in(self.meta)
+
+    def slurm_log(self, number: int) -> Path:
+        return self.path / f"slurm_{number}.log"
+
+    def logs(self) -> list[Path]:
+        return [self.path / name for name in names_in(self.path) if _LOG.fullmatch(name)]
+
+    def next_local_log(self) -> Path:
+        taken = [
+            int(m[2]) for m in map(_LOG.fullmatch, names_in(self.path)) if m and m[1] == "local"
+        ]
+        return self.path / f"local_{max(taken, default=-1) + 1}.log"
+
+    def trial_runs(self) -> list["Run"]:
+        names = sorted(name for name in names_in(self.trials) if not name.startswith("."))
+        return [Run(self.trials / name) for name in names]
+
+    def release_root(self) -> "Run":
+        """The folder that holds this run's release: itself, or its sweep."""
+        return Run(self.code.resolve().parent.parent)
+
+    def set_reserve(self) -> None:
+        """Keep a little disk space back, so that a full disk can still be reported."""
+        self.reserve.write_bytes(bytes(256 * 1024))
+
+    def write_vital(self, path: Path, record: Any) -> None:
+        """Write a record that explains the run, giving up the reserve if that is what it takes."""
+        try:
+            write_record(path, record)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self.reserve.unlink(missing_ok=True)
+            write_record(path, record)

@@ -1,0 +1,101 @@
+"""Who a process is, and what proves that it has ended."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+Alive = bool | None
+"""None means that there is no proof either way."""
+
+
+@dataclass(frozen=True)
+class Owner:
+    host: str
+    pid: int
+    start_time: str
+    boot_id: str
+    pid_namespace: str
+    uid: int
+    job_id: str | None = None  # set for a link, which lives as long as its job
+    restart_count: int = 0
+    cluster: str | None = None
+    enclosing_job: str | None = None  # set for any process in a job, which cannot outlive it
+
+    def __str__(self) -> str:
+        return f"job {self.job_id}" if self.job_id else f"process {self.pid} on {self.host}"
+
+
+Liveness = Callable[[Owner], Alive]
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    state: str
+    parent: int
+    start_time: str
+
+
+def process_info(pid: int) -> ProcessInfo | None:
+    """What the kernel says of a process, or None if it has ended (a zombie has)."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    except OSError:
+        return _probe_with_signal(pid)
+    return None if fields[0] in "ZX" else ProcessInfo(fields[0], int(fields[1]), fields[19])
+
+
+def _probe_with_signal(pid: int) -> ProcessInfo | None:
+    """For systems that have no /proc, or that hide other users' processes there."""
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return None
+    except PermissionError:
+        pass
+    return ProcessInfo("?", 0, "")
+
+
+@functools.cache
+def _kernel() -> tuple[str, str]:
+    try:
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return boot_id, str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return "", ""
+
+
+def hostname() -> str:
+    return os.uname().nodename
+
+
+def owner_of(pid: int) -> Owner:
+    """Identify a process on this host in a way that a reused PID cannot match."""
+    info = process_info(pid)
+    return Owner(hostname(), pid, info.start_time if info else "ended", *_kernel(), os.getuid())
+
+
+def this_process() -> Owner:
+    job = current_job()
+    return replace(owner_of(os.getpid()), enclosing_job=job[0] if job else None)
+
+
+def current_job() -> tuple[str, int] | None:
+    """The id and restart count of the Slurm job that this process is in."""
+    job_id = os.environ.get("SLURM_JOB_ID")
+    if job_id and "SLURM_ARRAY_TASK_ID" in os.environ:
+        job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return (job_id, int(os.environ.get("SLURM_RESTART_COUNT", "0"))) if job_id else None
+
+
+def process_alive(owner: Owner) -> Alive:
+    boot_id, pid_namespace = _kernel()
+    if owner.host != hostname():
+        return None
+    if owner.boot_id != boot_id:
+        return False
+    if owner.pid_namespace != pid_namespace:
+        return None
+    info = process_info(owner.pid)
+    return info is not None and info.start_time == owner.start_time

@@ -1,0 +1,144 @@
+"""What a run is, and what has happened to it."""
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.owner import Owner, this_process
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Written once, at launch, for a run or a sweep."""
+
+    name: str
+    experiment_name: str
+    created: float
+    is_sweep: bool = False
+    swept: dict[str, Any] = field(default_factory=dict)
+    masked: list[str] = field(default_factory=list)
+    init_from: str | None = None
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One request to train: the launch, a resume, or training_cmd.sh run by hand."""
+
+    number: int
+    time: float
+    owner: Owner
+    on_slurm: bool
+    max_steps: int | None
+    overrides: list[str] = field(default_factory=list)
+    job_ids: list[str] = field(default_factory=list)
+    cluster: str | None = None
+    first_log: int = 0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far an attempt has come. The runner rewrites it while the attempt lives."""
+
+    attempt: int
+    time: float
+    start_step: int
+    step: int
+    saved_step: int
+    max_steps: int | None = None
+    training_since: float | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of the ranks. `outcome` is None until someone has judged it."""
+
+    number: int
+    submission: int
+    owner: Owner
+    hosts: list[str]
+    ranks: int
+    log: str
+    started: float
+    start_step: int
+    step: int
+    saved_step: int
+    max_steps: int | None = None
+    training_since: float | None = None
+    last_seen: float | None = None
+    ended: float | None = None
+    outcome: str | None = None  # finished, interrupted or failed
+    reason: str = ""
+    failure: Failure | None = None
+    progressed: bool = False
+    lost_allocation: bool = False
+    action: str | None = None  # what the recovery policy chose next
+    micro_batch_size: int | None = None
+
+    @property
+    def ending(self) -> str:
+        if self.failure:
+            return self.failure.headline
+        if self.outcome is None:
+            return "its runner vanished"
+        return f"{self.outcome} ({self.reason})" if self.reason else self.outcome
+
+    def at(self, progress: Progress | None) -> "Attempt":
+        if progress is None or progress.attempt != self.number:
+            return self
+        return replace(
+            self,
+            start_step=progress.start_step,
+            step=progress.step,
+            saved_step=progress.saved_step,
+            max_steps=progress.max_steps or self.max_steps,
+            training_since=progress.training_since,
+            last_seen=progress.time,
+        )
+
+
+@dataclass(frozen=True)
+class History:
+    """A run's submissions and attempts. Only the holder of the claim writes it."""
+
+    submissions: list[Submission] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    micro_batch_cap: int | None = None
+
+    @property
+    def submission(self) -> Submission:
+        return self.submissions[-1]
+
+    @property
+    def current_attempts(self) -> list[Attempt]:
+        return [each for each in self.attempts if each.submission == self.submission.number]
+
+    @property
+    def open_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and self.attempts[-1].outcome is None else None
+
+    def submitted(
+        self, *, on_slurm: bool, max_steps: int | None, overrides: list[str]
+    ) -> "History":
+        """This history with a new submission, made by this process."""
+        first_log = sum(len(each.job_ids) for each in self.submissions)
+        new = Submission(
+            number=len(self.submissions),
+            time=time.time(),
+            owner=this_process(),
+            on_slurm=on_slurm,
+            max_steps=max_steps,
+            overrides=overrides,
+            first_log=first_log,
+        )
+        return replace(self, submissions=[*self.submissions, new])
+
+    def with_jobs(self, job_ids: list[str], cluster: str | None) -> "History":
+        ids = [*self.submission.job_ids, *job_ids]
+        changed = replace(self.submission, job_ids=ids, cluster=cluster)
+        return replace(self, submissions=[*self.submissions[:-1], changed])
+
+    def with_attempt(self, attempt: Attempt) -> "History":
+        """Add an attempt, or replace the one with its number."""
+        before, after = self.attempts[: attempt.number], self.attempts[attempt.number + 1 :]
+        return replace(self, attempts=[*before, attempt, *after])

@@ -1,0 +1,72 @@
+"""What the launcher tells the runner, which has only the standard library to read it with."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """The `recovery.*` keys."""
+
+    enabled: bool = True
+    restart_scripts: bool = False
+    shrink_micro_batch: bool = False
+    max_restarts: int = 5
+    max_without_progress: int = 3
+    hang_seconds: float | None = None
+    busy_seconds: float = 7200
+
+
+@dataclass(frozen=True)
+class SlurmSpec:
+    sbatch_options: dict[str, str]  # by long name; a bare flag has an empty value
+    srun_options: dict[str, str]
+    links: int
+    max_links: int  # above `links` for a chain that grows
+    executor: str
+    max_num_timeout: int
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    python: str
+    arguments: list[str]
+    built_in: bool
+    nodes: int
+    ranks_per_node: int
+    gpus_per_node: int
+    device: str
+    max_steps: int | None
+    batch_size: int
+    micro_batch_size: int | None
+    variables: dict[str, str] = field(default_factory=dict)
+    torch_extensions_dir: str | None = None
+    dataset_path: str | None = None
+    dataset_source: str | None = None
+    script_signal: str | None = None
+    allow_changed_release: bool = False
+    recovery: Recovery = Recovery()
+    slurm: SlurmSpec | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def shrunk_micro_batch(self, cap: int | None) -> int | None:
+        """The micro-batch under recovery's cap, or None if the configured one stands."""
+        return self._micro_batch_below(cap + 1) if cap and cap < self._micro_batch else None
+
+    def smaller_micro_batch(self, cap: int | None) -> int | None:
+        return self._micro_batch_below(self.shrunk_micro_batch(cap) or self._micro_batch)
+
+    @property
+    def _micro_batch(self) -> int:
+        return self.micro_batch_size or self.batch_size // self.ranks
+
+    def _micro_batch_below(self, limit: int) -> int | None:
+        sizes = divisors(self.batch_size // self.ranks)
+        return max((size for size in sizes if size < limit), default=None)
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

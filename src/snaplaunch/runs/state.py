@@ -1,0 +1,114 @@
+"""A run's state, as a pure function of its history and of who is still alive."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.owner import Alive, Owner
+from snaplaunch.runs.records import Attempt, History, Identity, Submission
+from snaplaunch.runs.storage import Unreadable
+
+LIVE = ("queued", "running", "unknown")
+"""States in which something may still write the run."""
+
+GIVE_UP = "give up"
+
+
+class Witness(Protocol):
+    """Knows what is alive, on this host and in Slurm."""
+
+    def alive(self, owner: Owner) -> Alive: ...
+
+    def has_jobs(self, submission: Submission) -> Alive: ...
+
+
+def state_of(history: History, cancelled: bool, witness: Witness) -> str:
+    submission, attempts = history.submission, history.current_attempts
+    last = attempts[-1] if attempts else None
+    if last and last.outcome is None:
+        alive = witness.alive(last.owner)
+        if alive is not False:
+            return "running" if alive else "unknown"
+    if last and last.outcome == "finished":
+        return "finished"
+    if last and last.action == GIVE_UP:
+        return "failed"
+    if cancelled:
+        return "cancelled"
+    if submission.job_ids:
+        waiting = witness.has_jobs(submission)
+    else:
+        waiting = False if attempts else witness.alive(submission.owner)
+    if waiting is not False:
+        return "queued" if waiting else "unknown"
+    return "failed" if last and last.outcome == "failed" else "interrupted"
+
+
+@dataclass(frozen=True)
+class Status:
+    run: Run
+    identity: Identity
+    history: History
+    state: str
+    problem: str | None = None  # why the records could not be read
+
+    @property
+    def last(self) -> Attempt | None:
+        return self.history.attempts[-1] if self.history.attempts else None
+
+    @property
+    def step(self) -> int:
+        return self.last.step if self.last else 0
+
+    @property
+    def max_steps(self) -> int | None:
+        if self.problem:
+            return None
+        return self.history.submission.max_steps or (self.last and self.last.max_steps)
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.last.failure if self.last and self.state == "failed" else None
+
+    @property
+    def job_ids(self) -> list[str]:
+        return [job for each in self.history.submissions for job in each.job_ids]
+
+    @property
+    def masked(self) -> list[str]:
+        """The keys whose values came from the environment, at the launch or in a resume."""
+        lines = (line for each in self.history.submissions for line in each.overrides)
+        later = [line.partition("=")[0].lstrip("+") for line in lines if "oc.env:" in line]
+        return [*self.identity.masked, *later]
+
+    @property
+    def inexact(self) -> bool:
+        """Whether recovery changed the micro-batch, and with it the weights."""
+        return any(each.micro_batch_size for each in self.history.attempts)
+
+    @property
+    def whereabouts(self) -> str:
+        submission = self.history.submission
+        if self.state != "queued" and (attempt := self.history.open_attempt):
+            return f"{self.state} as {attempt.owner}, at step {attempt.step}"
+        if submission.job_ids:
+            return f"{self.state} as job {', '.join(submission.job_ids)}"
+        return f"{self.state} in {submission.owner}"
+
+
+def status_of(run: Run, witness: Witness, identity: Identity | None = None) -> Status:
+    """Look at a run, in three small reads at most. A damaged one is `unknown`."""
+    try:
+        identity = identity or run.identity()
+        history = run.history()
+        if not history.submissions:
+            raise Unreadable(f"{run.history_file} is damaged: it has no submission.")
+    except Unreadable as error:
+        nameless = Identity(run.path.name, "", created=0)
+        return Status(run, identity or nameless, History(), "unknown", str(error))
+    if attempt := history.open_attempt:
+        history = history.with_attempt(attempt.at(run.progress()))
+    state = state_of(history, run.cancel_marker(history.submission.number).exists(), witness)
+    name = f"{run.path.parent.parent.name}/" if run.path.parent.name == "trials" else ""
+    return Status(run, replace(identity, name=name + run.path.name), history, state)

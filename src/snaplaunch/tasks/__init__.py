@@ -1,0 +1,1 @@
+"""The reference models and data readers that the shipped configs name."""

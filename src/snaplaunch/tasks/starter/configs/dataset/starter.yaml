@@ -1,0 +1,3 @@
+name: points
+_target_: starter.points
+count: 5000

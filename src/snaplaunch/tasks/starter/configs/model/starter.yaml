@@ -1,0 +1,3 @@
+name: mlp
+_target_: starter.network
+width: 32

@@ -1,0 +1,75 @@
+"""A tracker's process: catch up from metrics.jsonl, then pass on the rows that rank 0 sends."""
+
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Protocol
+
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.storage import publishing
+
+
+class Tracker(Protocol):
+    first_step: int  # the first step that it wants, given what it already has
+
+    def log(self, row: Row) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def finish(self, outcome: str) -> None: ...
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)  # rank 0 says when to end
+    name, folder, step = sys.argv[1:]
+    try:
+        relay(name, Run(Path(folder)), int(step))
+    except Exception as error:
+        print(f"snaplaunch: warning: {name} failed, and training goes on without it: {error!r}")
+
+
+def relay(name: str, run: Run, resumed_at: int) -> None:
+    cursor = run.meta / f"delivered_to_{name}"
+    delivered = int(cursor.read_text()) if cursor.exists() else -1
+    tracker = _open(name, run, delivered, resumed_at)
+
+    def checkpoint() -> None:
+        tracker.flush()
+        with publishing(cursor, durable=False) as partial:
+            partial.write_text(str(delivered))
+
+    delivered = tracker.first_step - 1
+    for row in Output(run.output).rows() if delivered < resumed_at else ():
+        if row["step"] > resumed_at:
+            break
+        if row["step"] > delivered:
+            tracker.log(row)
+            delivered = row["step"]
+
+    outcome, flushed_at = "interrupted", time.monotonic()
+    for row in map(json.loads, sys.stdin):
+        if "step" not in row:
+            outcome = row["outcome"]
+            break
+        if row["step"] >= tracker.first_step or row["step"] == resumed_at:  # a redone validation
+            tracker.log(row)
+            delivered = max(delivered, row["step"])
+        if time.monotonic() > flushed_at + 5:
+            checkpoint()
+            flushed_at = time.monotonic()
+    checkpoint()
+    tracker.finish(outcome)
+
+
+def _open(name: str, run: Run, delivered: int, resumed_at: int) -> Tracker:
+    if name == "tensorboard":
+        from snaplaunch.tracking.to_tensorboard import TensorBoard
+
+        return TensorBoard(run, first_step=min(delivered, resumed_at) + 1)
+    from snaplaunch.tracking.to_wandb import WeightsAndBiases
+
+    return WeightsAndBiases(run, first_step=delivered + 1)

@@ -1,0 +1,36 @@
+"""Event files in output/tensorboard."""
+
+import time
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import Row
+
+
+class TensorBoard:
+    def __init__(self, run: Run, first_step: int) -> None:
+        self.first_step = first_step
+        self._writer = EventFileWriter(str(run.output / "tensorboard"), max_queue_size=1000)
+        self._seen: set[tuple[int, str]] = set()
+        # This tells readers to forget what earlier attempts wrote from this step on.
+        start = SessionLog(status=SessionLog.START)
+        self._writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=start))
+
+    def log(self, row: Row) -> None:
+        keys = {(row["step"], name) for name in row if name != "step"}
+        values = [
+            Summary.Value(tag=name, simple_value=float("nan") if row[name] is None else row[name])
+            for _, name in sorted(keys - self._seen)
+        ]
+        self._seen = keys
+        event = Event(wall_time=time.time(), step=row["step"], summary=Summary(value=values))
+        self._writer.add_event(event)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def finish(self, outcome: str) -> None:
+        self._writer.close()

@@ -1,0 +1,1 @@
+"""Inside a rank: the session that any loop can use, and the built-in loop written on it."""

@@ -1,0 +1,138 @@
+"""Load batches so that their content depends on neither the workers nor an interruption."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from snaplaunch.runs.failures import AugmentationError, DataError, RunError
+from snaplaunch.training import seeding, workers
+from snaplaunch.training.group import Group
+from snaplaunch.training.order import SampleOrder
+
+Request = tuple[Sequence[int], Sequence[int]]  # the indices of a batch, and the epoch of each
+
+
+@dataclass(frozen=True)
+class Source:
+    """Makes a batch on request, with every sample under its own seed."""
+
+    dataset: Any
+    seed: int
+    augment: Callable[[Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dataset, IterableDataset) or not hasattr(self.dataset, "__len__"):
+            raise DataError(
+                f"{type(self.dataset).__name__} has no length and index. "
+                "For a stream, register a StatefulDataLoader in a loop of your own."
+            )
+
+    @property
+    def is_random(self) -> bool:
+        return self.augment is not None or not getattr(self.dataset, "deterministic", False)
+
+    def __getitem__(self, request: Request) -> Any:
+        dataset, augment, is_random = self.dataset, self.augment, self.is_random
+        samples, index = [], None
+        blame: type[RunError] = DataError
+        try:
+            for index, epoch in zip(*request, strict=True):
+                if is_random:
+                    seeding.seed_all(seeding.mix(seeding.SAMPLE, self.seed, epoch, index))
+                sample = dataset[index]
+                if augment:
+                    blame = AugmentationError
+                    sample = augment(sample)
+                    blame = DataError
+                samples.append(sample)
+            index = None
+            return (self.collate or default_collate)(samples)
+        except RunError:
+            raise
+        except Exception as error:
+            where = "while collating" if index is None else f"sample {index}"
+            raise blame(f"{type(error).__name__}: {error} ({where})") from error
+
+
+def load(
+    source: Source, requests: Iterable[Request], num_workers: int, device: torch.device
+) -> Generator[Any, None, None]:
+    """Yield the batches on the device. Close the generator to end its workers."""
+    on_cpu = device.type == "cpu"
+    if num_workers == 0:
+        guard = seeding.generators_restored if source.is_random else nullcontext
+        for request in requests:
+            with guard():
+                batch = source[request]
+            yield batch if on_cpu else to_device(batch, device)
+        return
+    loader: DataLoader[Any] = DataLoader(
+        source,  # type: ignore[arg-type]
+        sampler=requests,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=num_workers,
+        pin_memory=not on_cpu,
+        generator=torch.Generator(),  # or it would draw its base seed from the model's generator
+    )
+    iterator = workers.start(loader)
+    try:
+        for batch in iterator:
+            yield batch if on_cpu else to_device(batch, device)
+    finally:
+        workers.shut_down(iterator)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        # A copy from memory that is not pinned would wait for the GPU.
+        return (value.pin_memory() if value.is_cpu else value).to(device, non_blocking=True)
+    if isinstance(value, dict):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return value.to(device) if hasattr(value, "to") else value
+
+
+class Batches(Iterator[Any]):
+    """This rank's share of an endless stream of batches. Its whole state is one number."""
+
+    def __init__(self, source: Source, batch_size: int, num_workers: int, group: Group) -> None:
+        if len(source.dataset) == 0:
+            raise DataError("The training set is empty.")
+        if batch_size < 1 or batch_size % group.size:
+            raise ValueError(f"Cannot split batch_size={batch_size} across {group.size} ranks.")
+        self._source, self._batch_size, self._group = source, batch_size, group
+        self._position = 0
+        self._stream = load(source, self._requests(), num_workers, group.device)
+
+    def _requests(self) -> Iterator[Request]:
+        size, share = len(self._source.dataset), self._batch_size // self._group.size
+        order = SampleOrder(size, self._source.seed)
+        for start in itertools.count(self._position + self._group.rank * share, self._batch_size):
+            yield order.indices(start, share), [at // size for at in range(start, start + share)]
+
+    def __next__(self) -> Any:
+        batch = next(self._stream)
+        self._position += self._batch_size
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._position = state["position"]
+
+    def close(self) -> None:
+        self._stream.close()

@@ -1,0 +1,93 @@
+"""The process group, and the CPU channel over which ranks agree."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from snaplaunch.backends.slurm import Slurm
+from snaplaunch.runs.failures import SetupError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    local_rank: int = 0
+    size: int = 1
+
+
+def place_from(environment: Mapping[str, str]) -> Place:
+    """From torchrun's variables, which our agent sets too, or else from srun's."""
+    for names in (
+        ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS"),  # the last is set by srun alone
+    ):
+        if all(name in environment for name in names):
+            return Place(*(int(environment[name]) for name in names))
+    return Place()
+
+
+class Group:
+    def __init__(self, device: str | None, timeout: float) -> None:
+        place = place_from(os.environ)
+        self.rank, self.size = place.rank, place.size
+        self.device = _device(device, place.local_rank)
+        self._control: Any = None
+        self._started = self.size > 1 and not dist.is_initialized()
+        patience = timedelta(seconds=timeout)
+        if self._started:
+            _find_rank_zero()
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, rank=self.rank, world_size=self.size, timeout=patience)
+        if self.size > 1:
+            self._control = dist.new_group(backend="gloo", timeout=patience)
+
+    def highest(self, *values: int) -> list[int]:
+        """The largest of each value on any rank. It does not wait for the GPU."""
+        if self.size == 1:
+            return list(values)
+        mine = torch.tensor(values, dtype=torch.int32, device="cpu")
+        everyone = torch.empty(self.size * len(values), dtype=torch.int32, device="cpu")
+        # One exchange with each peer, where an all-reduce would go twice round the ring.
+        dist.all_to_all_single(everyone, mine.repeat(self.size), group=self._control)
+        return everyone.view(self.size, -1).amax(0).tolist()
+
+    def barrier(self) -> None:
+        self.highest(0)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def close(self) -> None:
+        if self._started:
+            dist.destroy_process_group()
+
+
+def _device(wanted: str | None, local_rank: int) -> torch.device:
+    if wanted == "cpu" or (wanted is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    visible = torch.cuda.device_count()
+    if visible == 0:
+        raise SetupError(f"device=cuda, but torch {torch.__version__} sees no GPU here.")
+    device = torch.device("cuda", local_rank % visible)  # srun may show each task only its own
+    torch.cuda.set_device(device)
+    return device
+
+
+def _find_rank_zero() -> None:
+    """srun names no meeting point, so derive one that every task of the step agrees on."""
+    environment = os.environ
+    if "SLURM_STEP_NODELIST" in environment and "MASTER_ADDR" not in environment:
+        environment["MASTER_ADDR"] = Slurm().hosts(environment["SLURM_STEP_NODELIST"])[0]
+        step = int(environment["SLURM_JOB_ID"]) * 16 + int(environment["SLURM_STEP_ID"])
+        environment.setdefault("MASTER_PORT", str(10000 + step % 10000))

@@ -1,0 +1,153 @@
+"""The built-in training loop."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from snaplaunch.config.validation import typed
+from snaplaunch.runs import variables
+from snaplaunch.runs.failures import MetricError, RunError
+from snaplaunch.training import parts
+from snaplaunch.training.batches import Source
+from snaplaunch.training.diagnosis import Blamed
+from snaplaunch.training.evaluation import Monitor, evaluate
+from snaplaunch.training.losses import LossWatch
+from snaplaunch.training.objective import Objective, Phase
+from snaplaunch.training.session import Session
+
+
+def train(session: Session) -> None:
+    phase = Phase()
+    try:
+        Trainer(session, phase).run()
+    except RunError:
+        raise
+    except Exception as error:
+        raise Blamed(phase.name, error) from error
+
+
+class Trainer:
+    def __init__(self, session: Session, phase: Phase) -> None:
+        self.session, self.phase = session, phase
+        self.settings = settings = typed(session.config).training
+        share, remainder = divmod(settings.batch_size, session.world_size)
+        self.micro_batch = int(
+            os.environ.get(variables.MICRO_BATCH) or settings.micro_batch_size or share
+        )
+        if remainder or share % self.micro_batch:
+            raise ValueError(f"Cannot split training.batch_size={settings.batch_size} evenly.")
+        self.passes = share // self.micro_batch
+
+        phase.name = "data"
+        self.data = parts.build_data(session.config["dataset"])
+        self.batches = session.batches(
+            self.data.train,
+            self.micro_batch * session.world_size,
+            num_workers=settings.num_workers,
+            augment=self.data.augment,
+            collate=getattr(self.data.train, "collate", None),
+        )
+
+        phase.name = "model"
+        self.model = parts.build_model(session.config["model"], self.data.train)
+        if settings.sync_batch_norm and session.device.type == "cuda" and session.world_size > 1:
+            self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+        parallel = session.parallel(
+            self.model, find_unused_parameters=settings.find_unused_parameters
+        )
+        self.parallel: Any = torch.compile(parallel) if settings.compile else parallel
+        session.register(model=self.model)
+
+        self.objective = Objective(settings, session.device, phase)
+        phase.name = "training"
+        self.optimizer = parts.build_optimizer(settings, self.model)
+        self.schedule = parts.Schedule(settings, self.optimizer)
+        self.scaler = (
+            torch.amp.GradScaler(session.device.type) if settings.precision == "fp16" else None
+        )
+        self.losses = LossWatch(settings.precision)
+        self.monitor = Monitor()
+        optional = {"schedule": self.schedule.scheduler, "scaler": self.scaler}
+        session.register(optimizer=self.optimizer, monitor=self.monitor)
+        session.register(per_rank=False, **{name: each for name, each in optional.items() if each})
+        if not session.resumed:  # the best of an `init_from` source is not this run's
+            self.monitor.load_state_dict(Monitor(validated_step=session.step).state_dict())
+
+    def run(self) -> None:
+        session, settings = self.session, self.settings
+        self.validate_if_due(session.step)  # one that a stop cut short
+        for step in session.steps(until=self.out_of_patience):
+            rate = self.schedule.before_step(step)
+            self.losses.add(step, self.take_step())
+            if self.is_due(step, settings.log_every):
+                losses = session.group.gather(self.losses.read(step))
+                session.log({"train/loss": sum(losses) / len(losses), "train/lr": rate})
+            self.validate_if_due(step)
+            self.phase.name = "error"
+        if self.out_of_patience() and session.rank == 0:
+            print(
+                f"Stopping early: {settings.monitor} has not improved in {settings.patience} validations."
+            )
+        session.save_weights(self.model)
+
+    def take_step(self) -> torch.Tensor:
+        phase, scaler, passes = self.phase, self.scaler, self.passes
+        total = None
+        for number in range(1, passes + 1):
+            phase.name = "data"
+            batch = next(self.batches)
+            with self.session.accumulating(self.parallel, sync=number == passes):
+                loss = self.objective.loss(self.parallel, batch)
+                phase.name = "training"
+                loss = loss / passes if passes > 1 else loss
+                torch.autograd.backward(scaler.scale(loss) if scaler else loss)
+            total = loss.detach() if total is None else total + loss.detach()
+
+        if self.settings.clip_grad_norm:
+            if scaler:
+                scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad_norm)
+        if scaler:
+            scaler.step(self.optimizer)
+            scaler.update()
+        else:
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.schedule.after_step()
+        assert total is not None
+        return total
+
+    def is_due(self, step: int, every: int | None) -> bool:
+        return step == self.settings.max_steps or bool(every and step % every == 0)
+
+    def out_of_patience(self) -> bool:
+        patience = self.settings.patience
+        return patience is not None and self.monitor.rounds_since_best >= patience
+
+    def validate_if_due(self, step: int) -> None:
+        session, settings, dataset = self.session, self.settings, self.data.validation
+        if (
+            dataset is None
+            or step <= self.monitor.validated_step
+            or not self.is_due(step, settings.val_every)
+        ):
+            return
+        self.losses.read(step)
+        self.phase.name = "data"
+        source = Source(dataset, settings.seed, collate=getattr(dataset, "collate", None))
+        with session.busy():
+            scores = evaluate(
+                session, self.model, self.objective, source, self.micro_batch, settings.num_workers
+            )
+            session.log(scores)
+            if settings.monitor not in scores:
+                found = ", ".join(scores) or "none, as its data set is empty"
+                raise MetricError(
+                    f"training.monitor={settings.monitor}, but validation gave {found}."
+                )
+            self.phase.name = "error"
+            self.schedule.after_validation(scores[settings.monitor])
+            if self.monitor.update(step, scores[settings.monitor], settings.monitor_mode):
+                session.save_weights(self.model, "best")

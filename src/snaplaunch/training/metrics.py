@@ -1,0 +1,69 @@
+"""metrics.jsonl: one line for each logged step, in one history across all attempts."""
+
+import json
+import math
+import mmap
+import time
+from collections.abc import Callable, Mapping
+from typing import BinaryIO
+
+from snaplaunch.runs.output import Output, Row, format_metrics, parse_row
+
+_PRINT_SECONDS = 2
+
+
+class MetricLog:
+    def __init__(self, output: Output, step: int | None) -> None:
+        """Drop the lines after `step`, or all of them: those steps will be taken again."""
+        self._file = output.metrics.open("a+b")
+        self._last, self._last_start = _cut_after(self._file, step)
+        self._pending: Row = {}
+        self._printed_at = -math.inf
+        self._names: set[str] = set()
+        self.listener: Callable[[Row], None] = lambda row: None
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        if self._pending and self._pending["step"] != step:
+            self.flush()
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self._pending |= {"step": step} | finite | {"step": step}
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        news, self._pending = self._pending, {}
+        if self._last.get("step") == news["step"]:  # as when a cut validation is redone
+            self._file.truncate(self._last_start)
+            self._last |= news
+        else:
+            self._last, self._last_start = news, self._file.seek(0, 2)
+        self._file.write(json.dumps(self._last).encode() + b"\n")
+        self._file.flush()
+        self.listener(news)
+        self._print(news)
+
+    def _print(self, row: Row) -> None:
+        """Show a line every few seconds, and any that has rarer metrics than the usual ones."""
+        self._names = self._names & row.keys() or set(row)
+        if time.monotonic() > self._printed_at + _PRINT_SECONDS or row.keys() - self._names:
+            self._printed_at = time.monotonic()
+            print(f"step {row['step']}  {format_metrics(row)}", flush=True)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _cut_after(file: BinaryIO, step: int | None) -> tuple[Row, int]:
+    """Truncate the file, and give its last row and where that starts."""
+    end, start, last = file.seek(0, 2), 0, None
+    if end and step is not None:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                row = parse_row(text[start:end])
+                if row and row["step"] <= step:
+                    last = row
+                    break
+                end = start
+    file.truncate(end if last else 0)
+    return last or {}, start

@@ -1,0 +1,152 @@
+"""A session's dealings with the output folder. Every rank has a recorder, but only rank 0 writes."""
+
+import math
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from snaplaunch.config.schema import Settings, as_list
+from snaplaunch.runs.failures import SetupError
+from snaplaunch.runs.output import Manifest, Output
+from snaplaunch.runs.refusal import Refusal
+from snaplaunch.training import checkpoints, weights
+from snaplaunch.training.group import Group
+from snaplaunch.training.metrics import MetricLog
+from snaplaunch.training.registry import Origin, Registry
+from snaplaunch.training.surroundings import Surroundings
+from snaplaunch.training.trackers import Trackers
+
+
+class Recorder:
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        settings: Settings,
+        group: Group,
+        checkpoint_every: int | None,
+    ) -> None:
+        training, run = settings.training, surroundings.run
+        self._group = group
+        every = training.checkpoint_every if checkpoint_every is None else checkpoint_every
+        self._intervals = [each for each in (every, training.milestone_every) if each]
+        self._seconds = 60 * (training.checkpoint_minutes or math.inf)
+        self._saved_at = time.monotonic()
+
+        self.output = Output(group.gather(surroundings.output)[0])
+        checkpoint = self._choose_checkpoint(surroundings)
+        origin = Origin()
+        if checkpoint:
+            origin = Origin.checkpoint(checkpoint, is_own=True)
+        elif run and run.init.is_dir():
+            origin = Origin.initial(run.init, settings.init_weights_only)
+        self._note_layout(origin.manifest)
+        self.resumed = origin.is_own
+        self.saved_step = origin.manifest.step if origin.manifest else 0
+        self.registry = Registry(origin, group, self._warn)
+
+        retention = checkpoints.Retention(training.keep_checkpoints, training.milestone_every)
+        self._writer = checkpoints.Writer(self.output, retention, self._check_claim)
+        self.metrics: MetricLog | None = None
+        self._trackers: Trackers | None = None
+        if group.rank == 0:
+            kept = self.saved_step if self.resumed else None
+            self.metrics = MetricLog(self.output, kept)
+            if run and settings.logger:
+                self._trackers = Trackers(
+                    as_list(settings.logger), run.path, -1 if kept is None else kept
+                )
+                self.metrics.listener = self._trackers.send
+            if run is None:
+                print(f"snaplaunch: writing to {self.output.path}", flush=True)
+
+    def _choose_checkpoint(self, surroundings: Surroundings) -> Path | None:
+        """Rank 0 chooses for all, so that they cannot see different folders."""
+        choice: Path | SetupError | None = None
+        self._claim = None
+        if self._group.rank == 0:
+            try:
+                self._claim = surroundings.claim()
+                self._check_claim()
+                self.output.path.mkdir(parents=True, exist_ok=True)
+                choice = checkpoints.newest_whole(self.output, self._warn)
+            except (SetupError, Refusal) as error:
+                choice = SetupError(str(error))
+        choice = self._group.gather(choice)[0]
+        if isinstance(choice, SetupError):
+            raise choice
+        return choice
+
+    def _check_claim(self) -> None:
+        if self._claim:
+            self._claim.check()
+
+    def _warn(self, text: str) -> None:
+        if self._group.rank == 0:
+            print(f"snaplaunch: warning: {text}", file=sys.stderr, flush=True)
+
+    def _note_layout(self, saved: Manifest | None) -> None:
+        threads = torch.get_num_threads()
+        if saved and saved.ranks != self._group.size:
+            change = f"{saved.ranks} ranks to {self._group.size}"
+        elif saved and saved.threads != threads and self._group.device.type == "cpu":
+            change = f"{saved.threads} threads a rank to {threads}"
+        else:
+            return
+        self._warn(
+            f"the layout changed from {change}. The sample order holds, but rounding differs."
+        )
+
+    def begin(self) -> None:
+        """There are steps to take, so final weights from before the run was extended are not final."""
+        final = self.output.weights("final")
+        if self._group.rank == 0 and self.resumed and final.exists():
+            final.rename(self.output.weights(f"final_at_{self.saved_step}"))
+
+    def end_step(self) -> bool:
+        """Write the step's metrics, and say whether the clock calls for a checkpoint."""
+        if self.metrics is None:
+            return False
+        self.metrics.flush()
+        self._writer.raise_if_failed()
+        return time.monotonic() > self._saved_at + self._seconds
+
+    def is_due(self, step: int) -> bool:
+        return any(step % interval == 0 for interval in self._intervals)
+
+    def save(self, step: int, *, final: bool, wait: bool) -> None:
+        self.settle()  # the last checkpoint must be out of the buffers before they are reused
+        if step != self.saved_step:
+            state, parameters = self.registry.snapshot(step)
+            if self._group.rank == 0:
+                manifest = Manifest(step, self._group.size, torch.get_num_threads(), 0, 0, final)
+                self._writer.start(state, manifest, parameters)
+        elif final and self._group.rank == 0 and self.output.checkpoint(step).is_dir():
+            self._writer.mark_final(step)
+        self.saved_step, self._saved_at = step, time.monotonic()
+        if wait:
+            self._writer.wait()
+            self._group.barrier()  # no rank leaves before the checkpoint is safe
+
+    def save_weights(self, model: nn.Module, name: str) -> None:
+        if self._group.rank == 0:
+            weights.write(model, self.output.weights(name), self._check_claim)
+
+    def settle(self) -> None:
+        if self.metrics:
+            self.metrics.flush()
+        self._writer.wait()
+
+    def close(self, outcome: str) -> None:
+        with suppress(Exception):  # after a failure, the first error is the one to report
+            self._writer.wait()
+        with suppress(Exception):
+            self.settle()
+            if self.metrics:
+                self.metrics.close()
+        self.registry.close()
+        if self._trackers:
+            self._trackers.close(outcome)

@@ -1,0 +1,41 @@
+"""Randomness as a function of where training is, so that no generator has to be saved."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_MASK = 2**64 - 1
+STEP, SAMPLE, ORDER, VALIDATION = range(4)  # keep the streams apart
+
+
+def mix(*numbers: int) -> int:
+    """Hash whole numbers to 64 bits, the same in every version of every library."""
+    state = 0
+    for number in numbers:
+        state = (state + number + 0x9E3779B97F4A7C15) & _MASK
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+        state ^= state >> 31
+    return state
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    random.seed(seed)
+    np.random.seed(seed & 0xFFFFFFFF)  # noqa: NPY002 (users' code draws from the global one)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed is many times slower
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+        torch.set_rng_state(cpu)

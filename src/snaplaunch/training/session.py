@@ -1,0 +1,219 @@
+"""The session: what a training loop needs from snaplaunch to be stopped and resumed exactly."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, SupportsFloat
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from snaplaunch.config.validation import typed
+from snaplaunch.runs.board import Board
+from snaplaunch.runs.evidence import RankRecord
+from snaplaunch.training import diagnosis, parallel, seeding
+from snaplaunch.training.batches import Batches, Source
+from snaplaunch.training.group import Group
+from snaplaunch.training.recorder import Recorder
+from snaplaunch.training.registry import Stateful
+from snaplaunch.training.surroundings import Surroundings
+from snaplaunch.training.workers import STOP_SIGNALS
+
+
+class Stopped(SystemExit):
+    """Leaves the loop and the program once the state is saved. `except Exception` lets it pass."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.status = 128 + signal_number
+        super().__init__(self.status)
+
+
+class Session:
+    """Use it as `with Session() as session:`, once, in the main thread of every rank.
+
+    Arguments that are left out come from the run's `training.*` keys. `output_dir` is for use
+    without the launcher, which otherwise gets a fresh folder.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int | None = None,
+        checkpoint_every: int | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._board = Board.inherited()
+        self._start_step = self._max_steps = self.step = 0
+        self._training = self._in_step = self.failure_recorded = False
+        self._post(busy=True)
+        self._cleanup = ExitStack()
+        self._listen_for_signals()
+
+        self._surroundings = Surroundings.find(output_dir)
+        self.config = self._surroundings.config
+        self._settings = settings = typed(self.config)
+        self._seed = settings.training.seed if seed is None else seed
+        if settings.training.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+
+        # The runner's watchdog must notice a hang before a collective's time-out does.
+        patience = 2 * max(settings.recovery.busy_seconds, settings.recovery.hang_seconds or 600)
+        self.group = Group(settings.device if self._surroundings.run else None, patience)
+        self.rank, self.world_size, self.device = (
+            self.group.rank,
+            self.group.size,
+            self.group.device,
+        )
+        self._recorder = Recorder(self._surroundings, settings, self.group, checkpoint_every)
+        self.output_dir: Path = self._recorder.output.path
+        self.resumed = self._recorder.resumed
+        self._start_step = self.step = self._recorder.saved_step
+        self._streams = 0
+        seeding.seed_all(self._seed, self.device)
+
+    def parallel(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
+        """Move a model to the device and, on several ranks, wrap it in DDP."""
+        return parallel.distribute(model, self.group, **ddp_options)
+
+    def accumulating(self, model: nn.Module, *, sync: bool) -> AbstractContextManager[Any]:
+        """Wrap forward and backward; gradients cross ranks only in the pass with `sync=True`."""
+        model = getattr(model, "_orig_mod", model)
+        return (
+            model.no_sync()
+            if not sync and isinstance(model, DistributedDataParallel)
+            else nullcontext()
+        )
+
+    def register(self, *, per_rank: bool = False, **things: Stateful) -> None:
+        """Save these in every checkpoint and, when resuming, restore them now."""
+        for name, thing in things.items():
+            self._recorder.registry.add(name, thing, per_rank)
+
+    def batches(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        num_workers: int = 0,
+        augment: Callable[[Any], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> Iterator[Any]:
+        """Endless shuffled batches on the device. `batch_size` counts the samples of all ranks."""
+        source = Source(dataset, self._seed + (self._streams << 32), augment, collate)
+        stream = Batches(source, batch_size, num_workers, self.group)
+        self._recorder.registry.add(f"batches/{self._streams}", stream, per_rank=False)
+        self._streams += 1
+        self._cleanup.callback(stream.close)
+        return stream
+
+    def steps(
+        self, max_steps: int | None = None, *, until: Callable[[], bool] | None = None
+    ) -> Iterator[int]:
+        """Count the steps that remain, from 1. Checkpoints and stops happen between them."""
+        self._max_steps = self._settings.training.max_steps if max_steps is None else max_steps
+        recorder, board, group = self._recorder, self._board, self.group
+        recorder.registry.seal()
+        stream = seeding.mix(seeding.STEP, self._seed, self.rank)
+        while True:
+            done = self.step >= self._max_steps or (until is not None and until())
+            stop, overdue = group.highest(board.stop_signal(), recorder.end_step())
+            if done or stop or overdue or recorder.is_due(self.step):
+                with self.busy():
+                    recorder.save(self.step, final=done, wait=bool(done or stop))
+            if done:
+                self._post(busy=True)
+                return
+            if stop:
+                raise Stopped(stop)
+            if not self._training:
+                self._training = True
+                recorder.begin()
+            self._post(busy=self.step == self._start_step)  # the first step compiles and warms up
+            self.step += 1
+            seeding.seed_all(seeding.mix(stream, self.step), self.device)
+            self._in_step = True
+            yield self.step
+            self._in_step = False
+
+    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+        """Add rank 0's values to this step's line of metrics.jsonl, and to the trackers."""
+        if self._recorder.metrics:
+            plain = {
+                name: float(v.detach() if isinstance(v, torch.Tensor) else v)
+                for name, v in values.items()
+            }
+            self._recorder.metrics.add(self.step, plain)
+
+    def save_weights(self, model: nn.Module, name: str = "final") -> None:
+        """Have rank 0 write `<name>.safetensors` to the output folder."""
+        with self.busy():
+            self._recorder.save_weights(parallel.unwrap(model), name)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Mark long work, such as an evaluation, so that it is not taken for a hang."""
+        was_busy = self._board.read().busy
+        self._post(busy=True)
+        yield
+        self._post(busy=was_busy)
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether this rank has been asked to stop; a reason to cut an evaluation short."""
+        return self._board.stop_signal() != 0
+
+    def check_stop(self) -> None:
+        """If any rank was asked to stop, save this step as complete and exit. All ranks call it."""
+        (stop,) = self.group.highest(self._board.stop_signal())
+        if stop:
+            with self.busy():
+                self._recorder.save(self.step, final=False, wait=True)
+            raise Stopped(stop)
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._post(busy=True)
+        clean_exit = isinstance(error, SystemExit) and not error.code and not self._in_step
+        if isinstance(error, Stopped):
+            outcome, failure = "interrupted", None
+        elif error is None or clean_exit:
+            outcome, failure = "finished", None
+            try:
+                self._recorder.settle()
+            except Exception as late:
+                self.__exit__(type(late), late, late.__traceback__)
+                raise
+        else:
+            outcome, failure = "failed", diagnosis.describe(error, self.rank)
+        run, attempt = self._surroundings.run, self._surroundings.attempt
+        if run and attempt is not None:
+            with suppress(OSError):  # the agent still has our exit status and stderr
+                record = RankRecord(outcome, self.step, time.time(), failure)
+                run.write_vital(run.attempt(attempt).rank_file(self.rank), record)
+                self.failure_recorded = failure is not None
+        self._recorder.close(outcome)
+        self._cleanup.close()
+        if failure is None:
+            self.group.close()
+        sys.stdout.flush()
+
+    def _post(self, busy: bool) -> None:
+        self._board.post(self._start_step, self.step, self._max_steps, self._training, busy)
+
+    def _listen_for_signals(self) -> None:
+        for number in STOP_SIGNALS:
+            before = signal.signal(number, lambda number, frame: self._board.request_stop(number))
+            if number == signal.SIGINT:  # the others may come again at any time, and must not kill
+                self._cleanup.callback(signal.signal, number, before)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -1,0 +1,45 @@
+"""Where a session finds its config and output: from the launcher, or by itself in a debugger."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from snaplaunch.backends.observer import alive_now
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.tree import Tree
+from snaplaunch.config.validation import defaults
+from snaplaunch.runs import variables
+from snaplaunch.runs.claim import Claim, take
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.owner import this_process
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    config: Tree
+    output: Path
+    run: Run | None  # None outside a run folder
+    attempt: int | None  # None if no runner started this process
+
+    @classmethod
+    def find(cls, output_dir: str | os.PathLike[str] | None) -> "Surroundings":
+        environment = os.environ
+        config, run = defaults(), None
+        if path := environment.get(variables.CONFIG):
+            config, run = read_frozen(Path(path)), Run(Path(path).parent)
+        if data := environment.get(variables.DATASET_PATH):
+            config["dataset"]["path"] = data
+        scratch = f"experiments/.scratch/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        output = Path(environment.get(variables.OUTPUT_DIR) or output_dir or scratch).absolute()
+        attempt = environment.get(variables.ATTEMPT)
+        is_run = run is not None and run.exists() and run.output.resolve() == output.resolve()
+        return cls(config, output, run if is_run else None, int(attempt) if attempt else None)
+
+    def claim(self) -> Claim | None:
+        """The runner's claim or, under torchrun or srun, one that lasts as long as this process."""
+        if self.run is None:
+            return None
+        if self.attempt is None:
+            return take(self.run.claims, this_process(), alive_now)
+        return Claim(self.run.claims / os.environ[variables.CLAIM])
