@@ -12,12 +12,12 @@ class Site:
     """Remembers its answers, since the trials of a sweep mostly ask the same."""
 
     def __init__(self) -> None:
-        self._partitions = functools.cache(lambda cluster: Slurm(cluster).partitions())
+        self.partitions = functools.cache(lambda cluster: Slurm(cluster).partitions())
         self._accepted: set[tuple[str, ...]] = set()
 
     def time_limit(self, options: Mapping[str, str], default_partition: str | None) -> int | None:
         """The limit that the job will have. Slurm would let one that is too long wait for ever."""
-        partitions = self._partitions(options.get("clusters"))
+        partitions = self.partitions(options.get("clusters"))
         wanted = options.get("partition", default_partition)
         names = (
             wanted.split(",")
@@ -57,6 +57,6 @@ class Site:
                 raise Refusal(
                     f"Slurm will not run a job with {' '.join(request)}:",
                     str(error),
-                    "Compare num_nodes, num_gpus and sbatch_args with `sinfo -o '%P %D %c %m %G %f'`.",
+                    "Compare the request with the nodes: sinfo -o '%P %D %c %m %G %f'",
                 ) from error
             self._accepted.add(request)

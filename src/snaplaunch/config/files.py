@@ -63,8 +63,8 @@ for _class in (_Loader, _Dumper):
 _Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
 _Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
 _Loader.add_constructor(f"{_TAG}map", _Loader.construct_plain_mapping)
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor(f"{_TAG}value", _Loader.construct_yaml_str)
+for _name in ("timestamp", "value"):  # a date and a lone `=` stay text
+    _Loader.add_constructor(f"{_TAG}{_name}", lambda loader, node: node.value)
 
 
 def read_mapping(path: Path) -> Tree:
@@ -113,13 +113,12 @@ def _check_limits(text: str) -> None:
                 opened.append((event.anchor, total))
                 sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
             total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            mark: Any = event.start_mark
             if len(opened) > MAX_DEPTH:
-                raise _TooMuch(
-                    problem=f"nested deeper than {MAX_DEPTH} levels", problem_mark=event.start_mark
-                )
+                raise _TooMuch(problem=f"nested deeper than {MAX_DEPTH} levels", problem_mark=mark)
             if total > MAX_VALUES:
                 problem = f"over {MAX_VALUES:,} keys and values, with aliases expanded"
-                raise _TooMuch(problem=problem, problem_mark=event.start_mark)
+                raise _TooMuch(problem=problem, problem_mark=mark)
     except _TooMuch:
         raise
     except yaml.YAMLError:

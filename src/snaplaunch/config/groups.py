@@ -68,7 +68,7 @@ class Groups:
     """The project's configs/ folder, if it has one, laid over ours."""
 
     def __init__(self, ours: Path, theirs: Path | None) -> None:
-        self.folders = [ours] if theirs in (None, ours) else [cast(Path, theirs), ours]
+        self.folders = [theirs, ours] if theirs and theirs != ours else [ours]
         self._composed: dict[tuple[str, ...], Composed] = {}
 
     def names(self) -> list[str]:

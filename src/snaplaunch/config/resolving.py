@@ -149,8 +149,12 @@ def _launch_value_keys(node: Any, cls: type = schema.Settings, prefix: str = "")
             yield from _launch_value_keys(value, hint, f"{key}.")
         elif hint == dict[str, schema.Scalar] and isinstance(value, dict):
             yield from (f"{key}.{inner}" for inner, item in value.items() if _may_be_target(item))
-        elif _may_be_target(value) and dict not in map(typing.get_origin, alternatives(hint)):
+        elif _may_be_target(value) and not _takes_mapping(hint):
             yield key
+
+
+def _takes_mapping(hint: Any) -> bool:
+    return any(typing.get_origin(option) is dict for option in alternatives(hint))
 
 
 def _may_be_target(value: Any) -> bool:

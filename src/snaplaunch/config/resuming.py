@@ -35,7 +35,7 @@ def resumed_config(
         raise Refusal(
             "A resumed run keeps its config, and these overrides would change it:",
             *refused,
-            "To go on from its checkpoint with other settings, launch a new run with init_from=RUN.",
+            "To go on from its checkpoint with other settings, launch a run with init_from=RUN.",
         )
     return after
 

@@ -24,7 +24,7 @@ def build(node: Tree, *, plain: bool = False, partial: bool = False) -> Any:
 
 
 def _protect(text: str) -> Any:
-    """Hydra would resolve `${...}` in a final value again, and no escape survives all its passes."""
+    """Hydra would resolve `${...}` in a final value again, and no escape survives that."""
     if "${" not in text:
         return text
     return {"_target_": f"{__name__}.{join_dollars.__name__}", "_args_": text.split("$")}

@@ -55,7 +55,7 @@ def merged(base: Any, top: Any) -> Any:
 
 def flatten(tree: Tree, whole: Callable[[Tree], bool] = lambda node: False) -> Tree:
     """The leaves by dotted key. A mapping for which `whole` holds counts as a leaf."""
-    leaves = {}
+    leaves: Tree = {}
     for key, value in tree.items():
         if isinstance(value, dict) and not whole(value):
             leaves |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value, whole).items()}

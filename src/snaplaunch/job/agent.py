@@ -1,4 +1,4 @@
-"""The agent: starts one node's ranks, passes word between them and the runner, and leaves nothing."""
+"""The agent: starts one node's ranks, speaks for them to the runner, and leaves no process."""
 
 import argparse
 import os

@@ -60,9 +60,10 @@ def rank_environment(
         variables.RUN_DIR: str(run.path),
         variables.CONFIG: str(run.config),
         variables.OUTPUT_DIR: str(run.output),
-        **({variables.INIT_FROM: str(file) for file in run.init.glob("weights*")}),
         **extra,
     }
+    if run.init.is_dir():
+        environment[variables.INIT_FROM] = str(next(run.init.glob("weights*"), run.init))
     added = {name for name in environment if name not in inherited or name.startswith("_SNAP")}
     return environment | {variables.ADDED: " ".join(sorted({*added, "PYTHONPATH"}))}
 

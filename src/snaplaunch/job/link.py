@@ -1,4 +1,4 @@
-"""What a link does for its chain: keeping it long enough, ending it, and learning why it stopped."""
+"""What a link does for its chain: growing it, ending it, and learning why it stopped."""
 
 import os
 import re

@@ -76,7 +76,8 @@ class Rank:
             pass_fds=[self.board.descriptor],
             preexec_fn=self._before_exec,  # noqa: PLW1509 (no other thread runs by now)
         )
-        assert self._process.stdout and self._process.stderr
+        assert self._process.stdout
+        assert self._process.stderr
         prefix = f"[rank {number}] ".encode() if number else b""
         self._stderr = Stream(self._process.stderr, prefix)
         self.streams = (Stream(self._process.stdout, prefix), self._stderr)

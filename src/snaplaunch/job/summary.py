@@ -28,7 +28,8 @@ def opening(run: Run, spec: JobSpec, attempt: Attempt) -> str:
         start = "starting from init_from"
     return (
         f"attempt {attempt.number}, {who}{requeued} on {','.join(attempt.hosts)}, "
-        f"{wording.count(spec.ranks, 'rank')}, {wording.count(spec.gpus_per_node, 'GPU')} per node, "
+        f"{wording.count(spec.ranks, 'rank')}, "
+        f"{wording.count(spec.gpus_per_node, 'GPU')} per node, "
         f"{start}, {datetime.fromtimestamp(attempt.started):%Y-%m-%d %H:%M:%S}"
     )
 

@@ -38,7 +38,7 @@ def cancel(runs: Sequence[Run], force: bool) -> list[Status]:
 
 def _cancel_jobs(statuses: Sequence[Status], observer: Observer, force: bool) -> None:
     """The job that is training is spared, since Slurm would give it only seconds to save."""
-    by_cluster = defaultdict(list)
+    by_cluster: dict[str | None, list[str]] = defaultdict(list)
     for status in statuses:
         submission, attempt = status.history.submission, status.history.open_attempt
         spared = (

@@ -26,7 +26,8 @@ from snaplaunch.runs.wording import some
 
 def make_plan(request: Request) -> Plan:
     project, resume = request.project, request.launch.resume
-    run, notes = None, []
+    run: Run | None = None
+    notes: list[str] = []
     if resume == "latest" and request.recipe:
         run, notes = _latest(request, request.recipe)
     elif resume:

@@ -19,7 +19,8 @@ def headline(plan: Plan) -> Iterator[str]:
         files, total = sum(len(each.files) for each in trees), sum(each.size for each in trees)
         commit = f" at commit {release.commit[:7]}" if release.commit else ""
         edits = " with uncommitted changes" if release.project.uncommitted else ""
-        yield f"Release: {count(files, 'file')}, {size(total)}, from {release.project.root}{commit}{edits}"
+        source = f"{release.project.root}{commit}{edits}"
+        yield f"Release: {count(files, 'file')}, {size(total)}, from {source}"
     if awaited := waiting.describe(plan.waits):
         yield f"Waits:   for {some(awaited)}"
 

@@ -32,7 +32,7 @@ _MAX_STEPS = "training.max_steps"
 
 
 class Resumption:
-    """A run, and the config that the typed overrides give it. It refuses those that may not apply."""
+    """A run, and the config that the typed overrides give it, if they may apply."""
 
     def __init__(self, status: Status, typed: Sequence[Override], composer: Composer) -> None:
         if status.problem:

@@ -2,10 +2,12 @@
 
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 
-from snaplaunch.backends import options, slurm
+from snaplaunch.backends import options
 from snaplaunch.backends.site import Site
+from snaplaunch.backends.slurm import SlurmError, installed
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.scripts import signal_name
 from snaplaunch.runs.refusal import Refusal
@@ -20,7 +22,24 @@ class Specs:
 
     def __init__(self, root: Path, print_only: bool) -> None:
         self._root, self._print_only = root, print_only
-        self._site = Site() if slurm.installed() else None
+
+    @cached_property
+    def _site(self) -> Site | None:
+        """None where `print_only` has no cluster to ask."""
+        site = Site()
+        try:
+            site.partitions(None)
+        except SlurmError as error:
+            if self._print_only:
+                return None
+            problem = (
+                f"Slurm does not answer: {error}" if installed() else "sbatch is not on the PATH."
+            )
+            raise Refusal(
+                f"slurm=true, but {problem}",
+                "Launch from a login node, or see the commands with print_only=true.",
+            ) from error
+        return site
 
     def job(self, settings: Settings, python: str, arguments: list[str]) -> JobSpec:
         built_in, given = settings.script is None, settings.env.variables
@@ -46,11 +65,6 @@ class Specs:
         )
 
     def _slurm(self, settings: Settings) -> SlurmSpec:
-        if self._site is None and not self._print_only:
-            raise Refusal(
-                "slurm=true, but sbatch is not on the PATH.",
-                "Launch from a login node, or see the commands with print_only=true.",
-            )
         requeues = settings.executor == "submitit"
         if found := re.search(r"\\|\n|%[jtaA]" if requeues else r"\\|\n", str(self._root)):
             raise Refusal(f"A job cannot log to {self._root}, because of the {found[0]!r} in it.")

@@ -105,7 +105,7 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
 
 
 def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
-    """The stored recipe under what was typed now. The trials that exist refuse what may not change."""
+    """The stored recipe under what was typed now. Existing trials refuse what may not change."""
     typed = {
         each.name: getattr(request.launch.sweep, each.name)
         for each in dataclasses.fields(Sweep)

@@ -43,7 +43,7 @@ def describe(waits: Waits) -> list[str]:
 
 
 def wait(plan: Plan) -> bool:
-    """Wait here for what Slurm cannot wait for. False if the planned runs were cancelled meanwhile."""
+    """Wait here for what Slurm cannot wait for. False if the plan's runs are cancelled first."""
     processes, runs = plan.waits.processes, plan.waits.runs
     next_look = 0.0
     while processes or runs:

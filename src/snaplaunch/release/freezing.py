@@ -71,7 +71,7 @@ def share(sweep: Run, trial: Run) -> None:
 
 def _own_files() -> dict[str, str]:
     """snaplaunch itself, so that an upgrade cannot change a queued job."""
-    files = {}
+    files: dict[str, str] = {}
     for prefix, top in {
         "": PACKAGE,
         "configs": shipped("configs"),

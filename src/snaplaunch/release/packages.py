@@ -53,6 +53,7 @@ def differences(before: Packages, after: Packages) -> list[str]:
 
 def editable_warning(names: Sequence[str]) -> str:
     return (
-        f"These editable packages are not frozen, so later edits would reach the run: {', '.join(names)}. "
+        f"These editable packages are not frozen, so later edits would reach the run: "
+        f"{', '.join(names)}. "
         f"To freeze them too, add 'env.packages_to_copy=[{','.join(names)}]'."
     )

@@ -54,7 +54,7 @@ class Repository:
         from git import Git
 
         command = ["git", "--no-optional-locks", *arguments]
-        status, output, error = Git(self.folder).execute(  # type: ignore[call-overload]
+        status, output, error = Git(self.folder).execute(
             command, with_extended_output=True, with_exceptions=False, stdout_as_string=False
         )
         if status not in (0, allow):

@@ -130,9 +130,10 @@ class _Tree:
                 child = f"{folder}/{entry.name}".lstrip("/")
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(child)
-                elif entry.name not in _NEVER and self.admits(child):
-                    if child in tracked or not _is_secret(child):
-                        yield child
+                elif entry.name in _NEVER or not self.admits(child):
+                    continue
+                elif child in tracked or not _is_secret(child):
+                    yield child
 
     def measure(self, names: Iterable[str]) -> tuple[dict[str, int], list[str]]:
         """The sizes of the files, and the symlinks that do not lead to a file."""
@@ -190,5 +191,5 @@ def _too_large(files: dict[str, int], rules: Rules) -> Refusal:
     return Refusal(
         f"{cause} Its largest paths:",
         *largest,
-        "Add them to .gitignore or env.symlinks_to_create, or list the code in env.objects_to_copy.",
+        "Add them to .gitignore or env.symlinks_to_create, or list code in env.objects_to_copy.",
     )

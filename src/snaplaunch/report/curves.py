@@ -17,7 +17,7 @@ class Curve:
         return (min if mode == "min" else max)(filter(math.isfinite, self.values), default=None)
 
     def thinned(self, buckets: int) -> "Curve":
-        """Keep the ends and, of each bucket, the lowest, the highest and a value that is missing."""
+        """Keep the ends, and each bucket's lowest, highest and first missing value."""
         total, values = len(self.values), self.values
         if total <= 2 * buckets:
             return self

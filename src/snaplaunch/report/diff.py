@@ -115,7 +115,7 @@ def _code(a: Side, b: Side) -> Iterator[str]:
         changes = (
             []
             if old is None or new is None
-            else list(difflib.unified_diff(old, new, *labels, lineterm=""))
+            else list(difflib.unified_diff(old, new, labels[0], labels[1], lineterm=""))
         )
         yield from changes or [f"{labels[0]} and {labels[1]} differ"]
 

@@ -56,7 +56,7 @@ def _axis(title: str, values: Sequence[Any]) -> dict[str, Any]:
 def curve_figures(ranking: Ranking) -> Iterator[Figure]:
     logged = {name: None for each in ranking.entries for name in each.curves}
     for metric in sorted(logged, key=lambda name: name != ranking.metric):
-        traces = [
+        traces: list[dict[str, Any]] = [
             {
                 "x": list(curve.steps),
                 "y": [
@@ -72,7 +72,7 @@ def curve_figures(ranking: Ranking) -> Iterator[Figure]:
             )
             if (curve := each.curves.get(metric))
         ]
-        peaks = [abs(y) for trace in traces for y in trace["y"] if y is not None]  # type: ignore[attr-defined]
+        peaks = [abs(y) for trace in traces for y in trace["y"] if y is not None]
         yield _figure(
             metric,
             traces,

@@ -56,7 +56,8 @@ def overview(statuses: Sequence[Status], observer: Observer) -> Iterator[str]:
     for position, (sweep, trials) in enumerate(groups.items()):
         states = Counter(each.state for each in trials).most_common()
         yield from [""] if singles or position else []
-        yield f"{sweep}: {count(len(trials), 'trial')}, {', '.join(f'{n} {state}' for state, n in states)}"
+        tally = ", ".join(f"{number} {state}" for state, number in states)
+        yield f"{sweep}: {count(len(trials), 'trial')}, {tally}"
         if len(trials) <= _MOST_TRIALS_SHOWN or len(trials) == len(statuses):
             yield from _trial_table(trials, observer)
 

@@ -65,7 +65,7 @@ class Status:
     def max_steps(self) -> int | None:
         if self.problem:
             return None
-        return self.history.submission.max_steps or (self.last and self.last.max_steps)
+        return self.history.submission.max_steps or (self.last.max_steps if self.last else None)
 
     @property
     def failure(self) -> Failure | None:

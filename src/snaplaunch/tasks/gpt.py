@@ -25,8 +25,8 @@ class Block(nn.Module):
         query, key, value = projected.permute(2, 0, 3, 1, 4)  # each is (batch, head, time, feature)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        update: torch.Tensor = self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))
-        return x.add(self.dropout(update))
+        x = x + self.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))))
+        return x
 
 
 class GPT(nn.Module):

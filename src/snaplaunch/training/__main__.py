@@ -1,4 +1,4 @@
-"""The built-in loop's entry point. Under torchrun or srun, name the run's experiment_config.yaml."""
+"""The built-in loop's entry point. Under torchrun or srun, give it experiment_config.yaml."""
 
 import os
 import sys

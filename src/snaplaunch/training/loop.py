@@ -88,7 +88,7 @@ class Trainer:
             self.phase.name = "error"
         if self.out_of_patience() and session.rank == 0:
             print(
-                f"Stopping early: {settings.monitor} has not improved in {settings.patience} validations."
+                f"Stopping early: no better {settings.monitor} in {settings.patience} validations."
             )
         session.save_weights(self.model)
 

@@ -37,7 +37,8 @@ class SampleOrder:
         while len(outside):
             values[outside] = self._feistel(values[outside], keys[outside])
             outside = outside[values[outside] >= self._size]
-        return values
+        permuted: Numbers = values
+        return permuted
 
     def _feistel(self, values: Numbers, keys: Numbers) -> Numbers:
         bits = self._half_bits

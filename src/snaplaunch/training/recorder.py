@@ -1,4 +1,4 @@
-"""A session's dealings with the output folder. Every rank has a recorder, but only rank 0 writes."""
+"""A session's dealings with the output folder. Every rank has a recorder; only rank 0 writes."""
 
 import math
 import sys
@@ -101,7 +101,7 @@ class Recorder:
         )
 
     def begin(self) -> None:
-        """There are steps to take, so final weights from before the run was extended are not final."""
+        """There are steps to take, so the final weights of a run that was extended step aside."""
         final = self.output.weights("final")
         if self._group.rank == 0 and self.resumed and final.exists():
             final.rename(self.output.weights(f"final_at_{self.saved_step}"))

@@ -74,7 +74,7 @@ class Registry:
         if per_rank and origin.per_rank:
             if len(origin.per_rank) != self._group.size:
                 raise SetupError(
-                    f"{name} was saved on each of {len(origin.per_rank)} ranks, so it needs as many."
+                    f"{name} was saved on each of {len(origin.per_rank)} ranks, and needs as many."
                 )
             saved = origin.per_rank[self._group.rank]
         if origin.is_own:

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses $(or $(JOBS),2) --dist worksteal
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: run setup lint test test-quick test-gpu cluster cluster-deps chaos bench
+
+run: .venv/installed ## Train the default experiment on 2 ranks
+	$(BIN)/python src/infra/launch.py procs_per_node=2 overwrite=true ignore_uncommitted_changes=true $(ARGS)
+
+setup: .venv/installed-dev ## Create .venv with the project, its extras and the development tools
+
+lint: setup
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/shellcheck .ci/run src/infra/*.sh tests/*.sh
+
+test: setup ## Everything that needs no GPU
+	@if ! command -v sbatch >/dev/null && [ -z "$(SUDO)" ] && [ -f /etc/debian_version ]; then \
+	  echo "No Slurm here: installing Debian's packages for the test cluster. No service is started."; \
+	  $(MAKE) --no-print-directory cluster-deps; \
+	fi
+	$(PYTEST) $(ARGS)
+
+test-quick: setup ## The tests that train nothing and need no cluster
+	$(PYTEST) -m 'not slow and not slurm and not gpu' $(ARGS)
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu $(ARGS)
+
+cluster: setup ## A three-node Slurm on loopback, until Ctrl-C (needs root)
+	$(BIN)/python -m tests.cluster
+
+cluster-deps:
+	$(SUDO) tests/install_packages.sh slurmctld slurmd slurm-client munge
+
+chaos: setup ## A seeded campaign of faults on the test cluster (needs root)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: .venv-bench/installed ## Measure snaplaunch beside its peers (needs root)
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv/installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(PIP) --editable '.[dev,tensorboard,wandb]'
+	@touch $@
+
+.venv-bench/installed: setup.cfg constraints.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable . --requirement benchmarks/requirements.txt
+	@touch $@
