@@ -1,4 +1,4 @@
-max_steps: 3000
+max_steps: 1500
 batch_size: 16
 lr: 2e-3
 warmup_steps: 100

@@ -37,8 +37,7 @@ class SampleOrder:
         while len(outside):
             values[outside] = self._feistel(values[outside], keys[outside])
             outside = outside[values[outside] >= self._size]
-        permuted: Numbers = values
-        return permuted
+        return values
 
     def _feistel(self, values: Numbers, keys: Numbers) -> Numbers:
         bits = self._half_bits
