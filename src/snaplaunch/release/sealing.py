@@ -18,7 +18,9 @@ def seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
 
     rules = {
         "frozen": {live: inside(copy) for live, copy in imports.frozen.items()},
-        "exempt": [os.path.realpath(each) for each in (str(root.path), str(run.output), *imports.linked)],
+        "exempt": [
+            os.path.realpath(each) for each in (str(root.path), str(run.output), *imports.linked)
+        ],
         "first": list(map(inside, imports.first)),
         "last": list(map(inside, imports.last)),
     }

@@ -25,8 +25,8 @@ class Block(nn.Module):
         query, key, value = projected.permute(2, 0, 3, 1, 4)  # each is (batch, head, time, feature)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        x = x + self.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))))
-        return x
+        hidden = functional.gelu(self.mlp_in(self.mlp_norm(x)))
+        return torch.add(x, self.dropout(self.mlp_out(hidden)))
 
 
 class GPT(nn.Module):
@@ -44,7 +44,7 @@ class GPT(nn.Module):
             if parameter.ndim == 2:
                 # Layers that write to the residual stream start smaller, so its size ignores depth.
                 scale = math.sqrt(2 * layers) if name.endswith("_out.weight") else 1
-                nn.init.normal_(parameter, std=0.02 / scale)
+                nn.init.normal_(parameter, std=0.5 / math.sqrt(width) / scale)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         """Logits as (batch, class, time), the shape that torch's cross-entropy takes."""

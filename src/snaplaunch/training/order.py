@@ -46,7 +46,7 @@ class SampleOrder:
         for number in range(_ROUNDS):
             noise = _scramble(keys + (right << np.uint64(8)) + np.uint64(number))
             left, right = right, (left + noise) & mask
-        return left << bits | right
+        return np.asarray(left << bits | right, np.uint64)
 
 
 def _scramble(values: Numbers) -> Numbers:

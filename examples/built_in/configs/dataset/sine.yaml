@@ -1,0 +1,3 @@
+name: sine
+_target_: curves.sine
+frequency: ${frequency}

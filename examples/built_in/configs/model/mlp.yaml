@@ -1,0 +1,3 @@
+name: mlp
+_target_: curves.mlp
+width: 32

@@ -1,0 +1,65 @@
+from tests.backends.test_chain import drain, wrap
+from tests.cluster import MAX_ARRAY_SIZE
+from tests.harness import PLAIN
+
+SWEEP = (PLAIN, "slurm=true", "-m")
+
+
+def most_at_once(trials):
+    spans = [(each["started"], each["ended"]) for trial in trials for each in trial.attempts]
+    return max(sum(start <= moment < end for start, end in spans) for moment, _ in spans)
+
+
+def test_arrays_split_at_the_sites_limit_and_by_resources_and_survive_preemption(project, cluster):
+    project.set("hold")
+    count = MAX_ARRAY_SIZE + 1
+    project.launch(
+        *SWEEP, f"training.seed=range({count})", "sbatch_args.mem=1G,2G", "sweep.max_parallel=3"
+    )
+    trials = project.run("sweep").trials
+    arrays = [trial.job_ids[0].partition("_")[0] for trial in trials]
+    assert sorted(map(arrays.count, set(arrays))) == [1, 1, MAX_ARRAY_SIZE, MAX_ARRAY_SIZE]
+    for trial in trials[:3]:
+        trial.wait_started()
+    assert [each["state"] for each in project.statuses()] == ["running"] * 3 + ["queued"] * (
+        2 * count - 3
+    )
+    cluster.preempt(trials[0].job_ids[0])
+    project.unset("hold")
+    trials[0].wait_for(lambda: cluster.hasten() or not cluster.queue(), "the sweep has ended")
+    assert {each["state"] for each in project.statuses()} == {"finished"}
+    assert [each["reason"] for each in trials[0].attempts] == ["preempted or requeued", ""]
+    assert most_at_once(trials) == 3
+
+
+def test_chained_trials_get_a_chain_each_within_max_parallel(project, cluster):
+    project.set("hold")
+    project.launch(
+        *SWEEP, "training.seed=range(5)", "job_sequence_length=2", "sweep.max_parallel=2"
+    )
+    trials = project.run("sweep").trials
+    assert len({job for trial in trials for job in trial.job_ids}) == 10
+    for trial in trials[:2]:
+        trial.wait_started()
+    project.unset("hold")
+    drain(cluster)
+    assert {each["state"] for each in project.statuses()} == {"finished"}
+    assert most_at_once(trials) == 2
+
+
+def test_at_the_submit_limit_it_says_what_was_queued_and_resume_sends_the_rest(project, cluster):
+    limit = (
+        "[[ $* =~ --array=0-([0-9]+) ]] && (( $(squeue -hr | wc -l) + BASH_REMATCH[1] >= 4 )) && "
+        '{ echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1; }'
+    )
+    project.set("hold")
+    result = project.launch(
+        *SWEEP, "training.seed=range(7)", env=wrap(project, "sbatch", limit), code=1
+    )
+    assert "Only 4 of 7 trials were queued" in result.err
+    sweep = project.run("sweep")
+    project.launch(f"resume={sweep.name}")
+    assert len(cluster.queue()) == 7
+    project.call("cancel", sweep.name)
+    drain(cluster)
+    assert {each["state"] for each in project.statuses()} == {"cancelled"}

@@ -1,0 +1,98 @@
+"""Real training on the real cluster, against an unbroken local run."""
+
+import itertools
+from contextlib import suppress
+
+import psutil
+import pytest
+
+pytestmark = pytest.mark.slow
+
+LONG = ("training.max_steps=150", "training.checkpoint_every=50", "training.val_every=50")
+FOUR_RANKS = ("slurm=true", "num_nodes=2", "procs_per_node=2", "sbatch_args.time=10", *LONG)
+
+
+def assert_exact(project, cluster, reference, repeats=False):
+    project.unset("pace")
+    run = project.run()
+    run.wait_for(lambda: cluster.hasten() or not cluster.queue(), "the run has ended")
+    assert run.status["state"] == "finished", run.log
+    assert run.weights == reference.weights
+    assert run.metrics == reference.metrics
+    for before, after in itertools.pairwise([] if repeats else run.attempts):
+        assert before["step"] == after["start_step"]
+
+
+def test_a_time_limit_a_preemption_and_a_scancel_repeat_no_step(project, cluster, unbroken):
+    project.set("pace", 0.6)
+    project.launch(*FOUR_RANKS, "job_sequence_length=4")
+    run = project.run()
+    run.wait_training(0)
+    cluster.call("scontrol", "update", f"JobId={run.job_ids[0]}", "TimeLimit=2")  # within the lead
+    run.wait_training(1)
+    cluster.preempt(run.job_ids[1])
+    run.wait_training(2)
+    cluster.call("scancel", run.job_ids[1])
+    run.wait_for(lambda: len(run.attempts) == 4, "the third link has started")
+    assert_exact(project, cluster, unbroken("procs_per_node=4", *LONG))
+    assert [each["reason"] for each in run.attempts] == [
+        "time limit",
+        "preempted or requeued",
+        "scancel",
+        "",
+    ]
+    assert (run.path / "slurm_1.log").read_text().count("resuming from step") == 2
+
+
+def test_submitit_requeues_itself_to_the_same_result(project, cluster, unbroken):
+    project.set("pace", 0.6)
+    project.launch(*FOUR_RANKS, "executor=submitit")
+    run = project.run()
+    (job,) = run.job_ids
+    run.wait_training(0)
+    cluster.call("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+    run.wait_for(lambda: cluster.queue().get(job) == "PENDING", "it has requeued itself")
+    cluster.call("scontrol", "update", f"JobId={job}", "TimeLimit=10", "StartTime=now")
+    run.wait_training(1)
+    cluster.preempt(job)
+    assert_exact(project, cluster, unbroken("procs_per_node=4", *LONG))
+    assert [each["reason"] for each in run.attempts] == ["time limit", "preempted or requeued", ""]
+
+
+def test_a_link_that_is_killed_outright_is_continued_from_its_last_checkpoint(
+    project, cluster, unbroken
+):
+    project.fault("model", "(CONTROL / 'there').touch(); time.sleep(600)", step=14, once=True)
+    project.launch("slurm=true", "job_sequence_length=2", "env.variables.OMP_NUM_THREADS=1")
+    run = project.run()
+    run.wait_for(
+        lambda: (project.control / "there").exists() and 10 in run.checkpoints, "it is in step 14"
+    )
+    cluster.call("scancel", "--full", "--signal=KILL", run.job_ids[0])
+    for process in project.processes():
+        with suppress(psutil.Error):
+            process.kill()
+    assert_exact(project, cluster, unbroken("env.variables.OMP_NUM_THREADS=1"), repeats=True)
+    assert run.attempts[-1]["start_step"] == 10
+
+
+def test_a_save_that_takes_most_of_the_grace_time_is_left_to_finish(project, cluster):
+    slow = (
+        "import time, torch, toy\nsave = torch.save\ndef slowly(*arguments):\n"
+        "    time.sleep(40)\n    save(*arguments)\ntorch.save = slowly\nNet = toy.Net"
+    )
+    project.write("slow.py", slow)
+    project.commit()
+    project.set("pace", 0.3)
+    project.launch(
+        "slurm=true",
+        "model._target_=slow.Net",
+        "sbatch_args.partition=graceful",
+        "procs_per_node=2",
+        *LONG,
+    )
+    run = project.run()
+    run.wait_training()
+    cluster.preempt(run.job_ids[0])
+    (attempt, *_) = run.attempts
+    assert (attempt["outcome"], run.checkpoints) == ("interrupted", [attempt["step"]])

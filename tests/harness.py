@@ -1,0 +1,255 @@
+"""A user's repository in a temporary folder, driven through the real command line."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import yaml
+
+from tests.cluster import wait_until
+
+ROOT = Path(__file__).resolve().parent.parent
+TOY = ROOT / "tests" / "toy"
+PLAIN = "script=plain.py"
+_KEPT = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "TMPDIR", "SLURM_CONF")
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    options = [*identity, "-c", "protocol.file.allow=always", "-c", "commit.gpgsign=false"]
+    return subprocess.check_output(
+        ["git", *options, *arguments], cwd=folder, text=True, stderr=subprocess.STDOUT
+    ).strip()
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+
+class Project:
+    def __init__(self, folder, template=TOY, name="project"):
+        self.path, self.control = folder / name, folder / f"{name}-control"
+        self.control.mkdir()
+        shutil.copytree(template, self.path) if template else self.path.mkdir()
+        self.program = [sys.executable, "-m", "snaplaunch"]
+        self.env = {name: os.environ[name] for name in _KEPT if name in os.environ}
+        self.env |= {"TOY_CONTROL": str(self.control)}
+        self.env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+        self._started = []
+        git(self.path, "init", "-q")
+        self.commit()
+
+    def write(self, name, text=""):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    def commit(self):
+        git(self.path, "add", "-A")
+        git(self.path, "commit", "-q", "--allow-empty", "-m", "work")
+        return git(self.path, "rev-parse", "--short=7", "HEAD")
+
+    def call(self, *arguments, code=0, env=None, cwd=None):
+        done = subprocess.run(
+            [*self.program, *map(str, arguments)],
+            cwd=cwd or self.path,
+            env=self.env | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        result = Result(done.returncode, done.stdout, done.stderr)
+        assert code in (None, result.code), f"exit status {result.code}:\n{result.text}"
+        return result
+
+    def launch(self, *arguments, **options):
+        return self.call("launch", *arguments, **options)
+
+    def refused(self, *arguments, **options):
+        """Launch, expect a refusal that has changed nothing, and give its text."""
+        before = self.listing()
+        result = self.launch(*arguments, code=2, **options)
+        assert "Traceback" not in result.text
+        assert self.listing() == before
+        return result.err
+
+    def listing(self):
+        return {
+            path
+            for path in self.path.rglob("*")
+            if ".git" not in path.parts
+            and "attempts" not in path.parts
+            and not path.name.startswith(".partial")
+        }
+
+    def start(self, *arguments, env=None):
+        """Launch in the background. `finish` gives the result."""
+        log = self.control / f"launch_{len(self._started)}.out"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [*self.program, "launch", *map(str, arguments)],
+                cwd=self.path,
+                env=self.env | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        process.log = log
+        self._started.append(process)
+        return process
+
+    def finish(self, process, code=0):
+        process.wait(240)
+        assert code in (None, process.returncode), (
+            f"{process.returncode}:\n{process.log.read_text()}"
+        )
+        return process.log.read_text()
+
+    def run(self, suffix="default"):
+        """The newest run or sweep with this exp_suffix, once it exists."""
+        found = wait_until(
+            lambda: list(self.path.glob(f"experiments/[!.]*_{suffix}-*")), f"{suffix} exists", 60
+        )
+        return RunFolder(
+            self, max(found, key=lambda path: (path / ".snaplaunch/identity.json").stat().st_mtime)
+        )
+
+    def statuses(self, *runs):
+        return json.loads(self.call("status", "--json", *runs).out)
+
+    def set(self, name, text=""):
+        (self.control / name).write_text(str(text))
+
+    def unset(self, name):
+        (self.control / name).unlink(missing_ok=True)
+
+    def fault(self, place, code, *, step=0, rank=None, once=False):
+        self.set(
+            "fault.json",
+            json.dumps({"place": place, "code": code, "step": step, "rank": rank, "once": once}),
+        )
+
+    def processes(self):
+        """Every process that descends from this project's commands, on any node."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if (
+                    process.environ().get("TOY_CONTROL") == str(self.control)
+                    and process.status() != psutil.STATUS_ZOMBIE
+                ):
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        for process in self._started:
+            process.wait()
+
+
+class RunFolder:
+    def __init__(self, project, path):
+        self.project, self.path, self.output = project, path, path / "output"
+        self.name = path.name
+
+    def record(self, name):
+        with suppress(FileNotFoundError):
+            return json.loads((self.path / ".snaplaunch" / name).read_text())
+        return {}
+
+    @property
+    def status(self):
+        (status,) = self.project.statuses(self.path)
+        return status
+
+    @property
+    def attempts(self):
+        return self.record("history.json")["attempts"]
+
+    @property
+    def job_ids(self):
+        return self.record("history.json")["submissions"][-1]["job_ids"]
+
+    @property
+    def config(self):
+        return yaml.safe_load((self.path / "experiment_config.yaml").read_text())
+
+    @property
+    def weights(self):
+        return (self.output / "final.safetensors").read_bytes()
+
+    @property
+    def metrics(self):
+        return _lines(self.output / "metrics.jsonl")
+
+    @property
+    def seen(self):
+        return _lines(self.output / "seen.jsonl")
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.output.glob("checkpoints/step_*"))
+
+    @property
+    def log(self):
+        return "".join(path.read_text() for path in sorted(self.path.glob("*.log")))
+
+    @property
+    def trials(self):
+        return [RunFolder(self.project, path) for path in sorted(self.path.glob("trials/[!.]*"))]
+
+    def ranks(self, attempt):
+        """The process id of each rank."""
+        folder = self.path / ".snaplaunch" / "attempts" / str(attempt)
+        nodes = [json.loads(path.read_text()) for path in folder.glob("node_*.json")]
+        return {view["rank"]: view["pid"] for node in nodes for view in node["ranks"]}
+
+    def wait_for(self, condition, what):
+        try:
+            return wait_until(condition, what)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}\n{self.log}") from None
+
+    def wait_training(self, attempt=0, steps=2):
+        """Wait until this attempt has taken some steps of its own."""
+
+        def is_training():
+            progress = self.record("progress.json")
+            taken = progress.get("step", 0) - progress.get("start_step", 0)
+            return progress.get("attempt") == attempt and taken >= steps
+
+        self.wait_for(is_training, f"attempt {attempt} trains")
+
+    def wait_started(self, count=1):
+        self.wait_for(lambda: len(self.seen) >= count, "the script has started")
+
+
+def _lines(path):
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+
+def isolate(folder):
+    """Keep commands from reaching any Slurm but a test cluster."""
+    (folder / "no-slurm.conf").touch()
+    for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH"))]:
+        del os.environ[name]
+    os.environ["SLURM_CONF"] = str(folder / "no-slurm.conf")

@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from snaplaunch.job.recovery import DONE, HAND_OVER, RESTART, SHRINK, Options, next_action
+from snaplaunch.runs.failures import ADVICE, Failure
+from snaplaunch.runs.owner import this_process
+from snaplaunch.runs.records import Attempt
+from snaplaunch.runs.spec import Recovery
+from snaplaunch.runs.state import GIVE_UP
+
+BLANK = Attempt(0, 0, this_process(), ["host"], 2, "log", 0, 0, 0, 0)
+flags = st.booleans()
+rules = st.builds(
+    Recovery,
+    enabled=flags,
+    shrink_micro_batch=flags,
+    max_restarts=st.integers(0, 4),
+    max_without_progress=st.integers(1, 4),
+)
+options = st.builds(Options, flags, flags, flags)
+
+
+def attempts(kinds=(*ADVICE, None), progressed=flags):
+    def build(kind, rank, step, progressed, lost):
+        failure = kind and Failure(kind, "", rank)
+        outcome = "failed" if kind else "interrupted"
+        return replace(
+            BLANK,
+            outcome=outcome,
+            failure=failure,
+            step=step,
+            progressed=progressed,
+            lost_allocation=lost,
+        )
+
+    return st.builds(
+        build, st.sampled_from(kinds), st.integers(0, 1), st.integers(0, 9), progressed, flags
+    )
+
+
+def play(endings, rules, can):
+    """The actions that a run gets, until one ends it."""
+    history = []
+    for ending in endings:
+        history.append(replace(ending, action=next_action([*history, ending], rules, can)))
+        if history[-1].action in (DONE, GIVE_UP):
+            break
+    return [each.action for each in history]
+
+
+@given(st.lists(attempts()), rules, options)
+def test_a_finished_run_is_done(earlier, rules, can):
+    assert next_action([*earlier, replace(BLANK, outcome="finished")], rules, can) == DONE
+
+
+@given(
+    st.lists(attempts()), attempts(sorted(ADVICE.keys() - {"oom", "hang", "node"})), rules, options
+)
+def test_an_exception_in_the_users_code_is_never_retried(earlier, last, rules, can):
+    assert next_action([*earlier, last], rules, can) == GIVE_UP
+
+
+@given(st.lists(attempts(("hang", "node", "oom", None)), max_size=20), rules, options)
+def test_restarts_are_bounded_and_need_permission(endings, rules, can):
+    actions = play(endings, rules, can)
+    assert actions.count(RESTART) <= (rules.max_restarts if rules.enabled and can.restart else 0)
+    assert SHRINK not in actions or (rules.enabled and rules.shrink_micro_batch and can.shrink)
+
+
+@given(st.lists(attempts(("hang", "node", None), st.just(False)), min_size=4), rules, flags)
+def test_a_chain_that_makes_no_progress_ends(endings, rules, restart):
+    actions = play(endings, rules, Options(restart, shrink=False, in_chain=True))
+    assert actions[-1] == GIVE_UP
+    assert len(actions) <= rules.max_without_progress
+
+
+@given(st.lists(attempts(("hang", "node", None), st.just(True)), min_size=1), rules, options)
+def test_a_run_that_makes_progress_is_never_given_up(endings, rules, can):
+    assert set(play(endings, replace(rules, enabled=True), can)) <= {RESTART, HAND_OVER}

@@ -1,0 +1,73 @@
+import signal
+
+import pytest
+
+from tests.harness import PLAIN
+
+
+def arguments(plan):
+    return plan.runs[0].spec.arguments
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("script_args=--epochs 3", ["--epochs", "3"]),
+        ("script_args=lr=0.1 --name 'a b'", ["lr=0.1", "--name", "a b"]),
+        ("script_args=[--lr,${training.lr},'a b',true]", ["--lr", "0.01", "a b", "true"]),
+        ("script_args='--lr ${training.lr}'", ["--lr", "0.01"]),
+    ],
+)
+def test_script_args_is_a_string_or_a_list(plan, line, words):
+    assert arguments(plan(PLAIN, line)) == ["plain.py", *words]
+
+
+def test_a_module_runs_from_the_release(project):
+    project.write("src/pkg/train.py", "print('module at', __file__)")
+    project.commit()
+    assert f"module at {project.path}/experiments/" in project.launch("script=pkg.train").out
+
+
+def test_paths_typed_in_a_subfolder_lead_into_the_release(project, plan, monkeypatch):
+    project.write("sub/train.py")
+    monkeypatch.chdir(project.write("sub/small.yaml").parent)
+    planned = plan("script=train.py", f"script_args=--config=small.yaml {project.path}/toy.py")
+    assert arguments(planned) == ["sub/train.py", "--config=sub/small.yaml", "toy.py"]
+
+
+def test_a_path_that_the_release_lacks_gets_a_warning(project, plan):
+    project.write(".gitignore", "data\n")
+    project.write("data/train.csv")
+    lines = [PLAIN, "script_args=--data data/train.csv"]
+    assert "'env.symlinks_to_create=[data/train.csv]'" in plan(*lines).notes[0]
+    assert plan(*lines, "env.symlinks_to_create=[data]").notes == []
+
+
+def test_any_exit_after_a_request_to_stop_is_an_interruption(project):
+    project.write(
+        "polite.py", "import signal, sys\nsignal.signal(15, lambda *_: sys.exit(0))\nimport plain"
+    )
+    project.commit()
+    project.set("hold")
+    launch = project.start("script=polite.py")
+    project.run().wait_started()
+    launch.send_signal(signal.SIGTERM)
+    project.finish(launch, 143)
+    assert project.run().status["state"] == "interrupted"
+
+
+def test_a_launch_from_inside_a_run_is_a_run_of_its_own(project):
+    inner = [*project.program, "launch", PLAIN, "exp_suffix=inner", "procs_per_node=2"]
+    project.write(
+        "outer.py",
+        f"import subprocess\nsubprocess.run({inner}, cwd={str(project.path)!r}, check=True)",
+    )
+    project.commit()
+    project.launch("script=outer.py")
+    run = project.run("inner")
+    assert sorted(each["env"]["RANK"] for each in run.seen) == ["0", "1"]
+    assert all(
+        str(project.run().path) not in value
+        for value in run.seen[0]["env"].values()
+        if value != run.seen[0]["env"].get("OLDPWD")
+    )

@@ -1,0 +1,129 @@
+import itertools
+import os
+import signal
+import subprocess
+
+from tests.cluster import wait_until
+from tests.harness import PLAIN, RunFolder
+
+ONE_AT_A_TIME = "sweep.max_parallel=1"
+
+
+def states(project, sweep):
+    return {
+        each["name"].split("args_")[1][0]: each["state"] for each in project.statuses(sweep.name)
+    }
+
+
+def test_trials_share_two_devices_and_one_failure_stops_no_other(project):
+    project.set("fail_c")
+    project.set("hold")
+    lines = ["-m", PLAIN, "script_args=a,b,c,d,e", "num_gpus=1", "device=cpu"]
+    launch = project.start(*lines, env={"CUDA_VISIBLE_DEVICES": "5,7"})
+    sweep = project.run("sweep")
+    for trial in sweep.trials[:2]:
+        trial.wait_started()
+    assert list(states(project, sweep).values()) == ["running"] * 2 + ["queued"] * 3
+    assert [each.seen[0]["env"]["CUDA_VISIBLE_DEVICES"] for each in sweep.trials[:2]] == ["5", "7"]
+    project.unset("hold")
+    assert "told to fail" in project.finish(launch, 1)
+    assert states(project, sweep) == {**dict.fromkeys("abde", "finished"), "c": "failed"}
+
+    for device in "57":
+        spans = sorted(
+            (each.attempts[0]["started"], each.attempts[0]["ended"])
+            for each in sweep.trials
+            if each.seen[0]["env"]["CUDA_VISIBLE_DEVICES"] == device
+        )
+        assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
+
+
+def test_resuming_starts_only_the_failed_and_the_new_on_the_frozen_code(project):
+    project.set("fail_d")
+    project.set("hold_e")
+    first = project.start("-m", PLAIN, "script_args=a,b,c,d,e", ONE_AT_A_TIME)
+    sweep = project.run("sweep")
+    sweep.trials[-1].wait_started()
+    project.unset("fail_d")
+    project.write("plain.py", "raise SystemExit('new code')")
+    project.write("configs/model/net.yaml", "name: net\nwidth: 1")
+    project.commit()
+    output = project.launch(PLAIN, "script_args=f,e,d,c,b,a", "resume=latest", "-m").out
+    assert "3 finished, 1 running" in output
+    assert [len(each.seen) for each in sweep.trials] == [1, 1, 1, 2, 1, 1]
+    assert sweep.trials[-1].config["model"]["width"] == 600
+    assert "training.lr: 0.01 -> 0.5" in project.refused(f"resume={sweep.name}", "training.lr=0.5")
+    project.unset("hold_e")
+    project.finish(first, 1)
+    assert set(states(project, sweep).values()) == {"finished"}
+
+
+def test_raising_sweep_trials_adds_to_a_random_search(project):
+    project.launch(PLAIN, "sweep.trials=2", "training.lr=interval(0.0,1.0)")
+    sweep = project.run("sweep")
+    project.launch(f"resume={sweep.name}", "sweep.trials=3")
+    assert [len(each.seen) for each in sweep.trials] == [1, 1, 1]
+
+
+def test_ctrl_c_stops_every_trial_and_a_moved_sweep_resumes(project, tmp_path):
+    project.set("hold")
+    launch = project.start("-m", PLAIN, "script_args=a,b,c", "sweep.max_parallel=2")
+    sweep = project.run("sweep")
+    for trial in sweep.trials[:2]:
+        trial.wait_started()
+    os.killpg(launch.pid, signal.SIGINT)
+    assert "2 interrupted, 1 not started" in project.finish(launch, 130)
+    assert project.processes() == []
+    project.unset("hold")
+    moved = RunFolder(project, sweep.path.rename(tmp_path / "moved"))
+    project.launch(f"resume={moved.path}")
+    assert [len(each.seen) for each in moved.trials] == [2, 2, 1]
+
+
+def test_cancel_stops_a_whole_sweep_and_status_shows_only_what_differs(project):
+    project.set("hold")
+    launch = project.start("-m", PLAIN, "script_args=a,b", "training.seed=choice(3)", ONE_AT_A_TIME)
+    sweep = project.run("sweep")
+    sweep.trials[0].wait_started()
+    project.call("cancel", sweep.name)
+    project.finish(launch, 143)
+    header, *rows = project.call("status", sweep.name).out.splitlines()[1:]
+    assert header.split() == ["TRIAL", "script_args", "STATE"]
+    assert [row.split()[1:] for row in rows] == [["a", "cancelled"], ["b", "cancelled"]]
+    assert sweep.trials[1].seen == []
+
+
+def test_killing_the_queue_leaves_no_trial_running(project):
+    project.set("hold")
+    launch = project.start("-m", PLAIN, "script_args=a,b", ONE_AT_A_TIME)
+    project.run("sweep").trials[0].wait_started()
+    launch.kill()
+    wait_until(lambda: not project.processes(), "all have ended", 30)
+    assert set(states(project, project.run("sweep")).values()) == {"interrupted"}
+
+
+def test_a_run_freezes_now_and_starts_when_the_awaited_have_ended(project):
+    project.set("hold_first")
+    first = project.start(PLAIN, "script_args=first")
+    project.run().wait_started()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        second = project.start(
+            PLAIN, "exp_suffix=next", f"wait_for=[{process.pid},{project.run().name}]"
+        )
+        waiting = project.run("next")
+        project.write("plain.py", "raise SystemExit('new code')")
+        project.unset("hold_first")
+        project.finish(first)
+        assert (waiting.status["state"], waiting.seen) == ("queued", [])
+        with open(f"/proc/{second.pid}/maps") as maps:
+            assert "torch" not in maps.read()
+        process.stdin.close()  # it stays a zombie until this block ends
+        project.finish(second)
+    assert len(waiting.seen) == 1
+
+
+def test_a_waiting_run_can_be_cancelled(project):
+    launch = project.start(PLAIN, f"wait_for={os.getpid()}")
+    project.call("cancel", project.run().name)
+    project.finish(launch, 143)
+    assert (project.run().status["state"], project.run().seen) == ("cancelled", [])

@@ -1,0 +1,102 @@
+import shutil
+
+import pytest
+
+from snaplaunch.runs.refusal import Refusal
+from tests.harness import Project, git
+
+
+@pytest.fixture
+def released(project, plan):
+    before = set(plan().release.project.files)
+    return lambda *lines: set(plan(*lines).release.project.files) - before
+
+
+def test_the_release_is_what_is_on_disk_by_gits_rules(project, plan, released):
+    project.write(".gitignore", "*.log\n*.so\n_version.py\n")
+    project.write("pkg/__init__.py")
+    project.write("gone.py")
+    project.commit()
+    (project.path / "gone.py").unlink()
+    for name in (
+        "new.py",
+        "a.log",
+        "pkg/_version.py",
+        "pkg/sub/fast.so",
+        "pkg/b.log",
+        "loose.so",
+        ".env",
+    ):
+        project.write(name)
+    assert released() == {
+        ".gitignore",
+        "pkg/__init__.py",
+        "new.py",
+        "pkg/_version.py",
+        "pkg/sub/fast.so",
+    }
+    assert plan().release.project.uncommitted == ["gone.py", "new.py"]
+
+
+@pytest.mark.parametrize("in_git", [True, False])
+def test_environments_and_old_runs_are_never_released(project, released, in_git):
+    if not in_git:
+        shutil.rmtree(project.path / ".git")
+    for name in (
+        "env/pyvenv.cfg",
+        "env/lib/a.py",
+        "conda/conda-meta/x",
+        "experiments/x/a.py",
+        "old/run/.snaplaunch/x",
+        "old/run/a.py",
+        ".env",
+    ):
+        project.write(name)
+    assert released() == set()
+
+
+def test_submodules_are_released(project, released, tmp_path):
+    library = Project(tmp_path, template=None, name="library")
+    library.write("lib.py")
+    library.commit()
+    git(project.path, "submodule", "add", str(library.path), "vendor")
+    project.commit()
+    assert released() == {".gitmodules", "vendor/lib.py"}
+
+
+def test_objects_to_copy_is_the_whole_list(project, plan):
+    project.write("unrelated.py")
+    release = plan("env.objects_to_copy=[toy.py,configs/model]").release.project
+    assert (set(release.files), release.uncommitted) == ({"toy.py", "configs/model/net.yaml"}, [])
+
+
+def test_a_release_past_a_limit_is_refused_with_its_largest_paths(project, plan):
+    with project.write("dumps/huge.bin").open("wb") as file:
+        file.truncate(5 * 10**9)
+    with pytest.raises(Refusal, match=r"5.0 GB, over 1000 MB.*\n +5.0 GB  dumps/huge.bin"):
+        plan()
+    for number in range(30):
+        project.write(f"dumps/{number}.png")
+    with pytest.raises(Refusal, match=r"over 20 files.*\n +\d+ files  dumps"):
+        plan("env.max_release_files=20")
+    assert plan("env.symlinks_to_create=[dumps]").release.project.size < 100_000
+
+
+def test_it_works_in_a_worktree_behind_a_symlink_from_a_subfolder(
+    project, plan, tmp_path, monkeypatch
+):
+    git(project.path, "worktree", "add", str(tmp_path / "tree"))
+    (tmp_path / "link").symlink_to(tmp_path / "tree")
+    monkeypatch.chdir(tmp_path / "link" / "configs" / "model")
+    planned = plan(f"script={tmp_path}/link/plain.py")
+    assert planned.root.path.parent == tmp_path / "tree" / "experiments"
+    assert planned.runs[0].spec.arguments == ["plain.py"]
+
+
+@pytest.mark.parametrize("has_repository", [True, False])
+def test_with_no_commit_a_run_is_called_nogit_and_nothing_is_asked(project, has_repository):
+    shutil.rmtree(project.path / ".git")
+    if has_repository:
+        git(project.path, "init")
+    project.launch("script=plain.py")
+    assert project.run().name.endswith("-nogit")

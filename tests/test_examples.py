@@ -1,0 +1,202 @@
+"""The examples, each as a user's own repository, with snaplaunch installed from its wheel."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import pytest
+
+from tests.backends.test_chain import drain
+from tests.harness import ROOT, git
+
+pytestmark = pytest.mark.slow
+
+TWO_NODES = ("slurm=true", "num_nodes=2", "job_sequence_length=3")
+LIGHTNING = (
+    "script=train.py",
+    "script_args=--nodes ${num_nodes} --devices ${procs_per_node} --epochs ${training.max_steps}",
+)
+
+
+def install(folder, requirement):
+    """A new environment that holds snaplaunch, and borrows every other package from this one."""
+    venv.create(folder, symlinks=True)
+    python = folder / "bin" / "python"
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ["--quiet", "--no-deps", "--no-build-isolation", "--ignore-installed"]
+    subprocess.run([python, "-m", "pip", "install", *options, requirement], check=True, cwd=folder)
+    return [str(folder / "bin" / "snaplaunch")]
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """A repository with the files of this one, as they are on disk."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in ("src", "configs"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    git(folder, "init")
+    git(folder, "add", ".")
+    git(folder, "commit", "-m", "all")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wheel(checkout):
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", checkout],
+        check=True,
+        capture_output=True,
+    )
+    return next(checkout.glob("dist/*.whl"))
+
+
+@pytest.fixture(scope="session")
+def program(wheel, tmp_path_factory):
+    return install(tmp_path_factory.mktemp("installed"), wheel)
+
+
+@pytest.fixture
+def example(project, program):
+    """Turn the project into a copy of an example, or with None into an empty folder."""
+
+    def example(name):
+        shutil.rmtree(project.path)
+        project.program = program
+        if name is None:
+            project.path.mkdir()
+        else:
+            shutil.copytree(ROOT / "examples" / name, project.path)
+            git(project.path, "init")
+            project.commit()
+
+    return example
+
+
+def test_the_wheel_has_one_top_level_name_and_every_file(checkout, wheel):
+    homes = {
+        "src/snaplaunch/": "snaplaunch/",
+        "src/infra/": "snaplaunch/infra/",
+        "configs/": "snaplaunch/configs/",
+    }
+    files = git(checkout, "ls-files").splitlines()
+    expected = {
+        new + name.removeprefix(old)
+        for name in files
+        for old, new in homes.items()
+        if name.startswith(old)
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+
+
+def test_the_wheel_trains_the_default_experiment_in_an_empty_folder(project, example):
+    example(None)
+    project.launch("training.max_steps=30", "training.warmup_steps=5")
+    run = project.run()
+    assert run.name == "pydoc_gpt_default-nogit"
+    assert run.metrics[-1]["val/loss"] < run.metrics[0]["train/loss"]
+
+
+def test_an_install_from_a_git_url_runs_the_main_job(project, example, checkout, tmp_path):
+    example(None)
+    project.program = install(tmp_path / "from-git", f"git+file://{checkout}")
+    project.launch("training.max_steps=2", "model.width=16")
+    assert project.run().status["state"] == "finished"
+
+
+def test_init_writes_a_working_start_and_overwrites_nothing(project, example):
+    example(None)
+    project.call("init")
+    project.write("configs/model/starter.yaml", "name: mine\n_target_: starter.network\nwidth: 16")
+    assert "kept   configs/model/starter.yaml" in project.call("init").out
+    project.launch()
+    assert project.run().name == "points_mine_default-nogit"
+    assert project.run().metrics[-1]["val/loss"] < 0.2
+
+
+@pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.slurm)])
+def finish(request, project):
+    """Train to the end on two ranks: on this machine, or on two nodes."""
+    cluster = request.getfixturevalue("cluster") if request.param == "slurm" else None
+
+    def finish(*lines):
+        project.launch(*lines, *(TWO_NODES if cluster else ["procs_per_node=2"]))
+        if cluster:
+            drain(cluster)
+        assert project.run().status["state"] == "finished", project.run().log
+        return project.run()
+
+    return finish
+
+
+def test_a_torchrun_script_runs_unchanged(example, finish):
+    example("torchrun")
+    run = finish("script=train.py", "script_args=--epochs 3")
+    assert "epoch 2 on 2 ranks" in run.log
+    assert (run.output / "model.pt").exists()
+
+
+def test_a_hydra_application_runs_unchanged(example, finish):
+    example("hydra_app")
+    run = finish("script=train.py", "script_args=lr=0.2 hydra.run.dir=output")
+    assert "lr 0.2 reached 3.000" in (run.output / "train.log").read_text()
+
+
+def test_the_built_in_loop_trains_a_projects_own_model(example, finish):
+    example("built_in")
+    run = finish("frequency=2")
+    assert run.config["dataset"]["frequency"] == 2
+    assert run.metrics[-1]["val/error"] < 0.1
+
+
+def test_a_lightning_script_runs_unchanged(project, example):
+    example("lightning")
+    assert (
+        "from epoch 0 on 2 ranks"
+        in project.launch(*LIGHTNING, "training.max_steps=2", "procs_per_node=2").out
+    )
+
+
+def test_a_lightning_script_continues_from_its_own_checkpoint_in_the_next_link(
+    project, example, cluster
+):
+    example("lightning")
+    project.launch(*LIGHTNING, *TWO_NODES, "training.max_steps=150")
+    run = project.run()
+    run.wait_for((run.output / "last.ckpt").exists, "Lightning has saved")
+    cluster.call("scancel", run.job_ids[0])
+    drain(cluster)
+    assert [each["outcome"] for each in run.attempts] == ["interrupted", "finished"]
+    assert "on 2 ranks" in (second := (run.path / "slurm_1.log").read_text())
+    assert "from epoch 0 " not in second
+
+
+@pytest.mark.parametrize(("name", "steps"), [("gan", 200), ("stream", 800)])
+def test_a_loop_of_ones_own_resumes_to_the_same_bytes(project, example, cluster, name, steps):
+    example(name)
+    lines = ["script=train.py", f"training.max_steps={steps}", "env.variables.OMP_NUM_THREADS=1"]
+    project.launch(*lines, "procs_per_node=2", "exp_suffix=whole")
+    project.launch(*lines, *TWO_NODES)
+    run = project.run()
+    run.wait_for(lambda: run.metrics, "it trains")
+    cluster.call("scancel", run.job_ids[0])
+    drain(cluster)
+    first, second = run.attempts
+    assert 0 < first["step"] == second["start_step"] < steps
+    assert (run.weights, run.metrics) == (
+        project.run("whole").weights,
+        project.run("whole").metrics,
+    )
+
+
+def test_a_loop_of_ones_own_runs_under_plain_python(project, example, program):
+    example("stream")
+    python = program[0].replace("bin/snaplaunch", "bin/python")
+    subprocess.run([python, "train.py"], cwd=project.path, env=project.env, check=True)
+    assert len(list(project.path.glob("experiments/.scratch/*/final.safetensors"))) == 1

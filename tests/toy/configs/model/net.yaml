@@ -1,0 +1,3 @@
+name: net
+_target_: toy.Net
+width: 600 # over one megabyte, so DDP has several buckets
