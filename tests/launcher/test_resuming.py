@@ -70,7 +70,7 @@ def test_resources_and_intervals_apply_and_are_recorded(project, stopped):
     ("line", "difference"),
     [
         ("training.lr=0.1", "training.lr: 0.5 -> 0.1"),
-        ("model=gpt", "model.width: 600 -> 128"),
+        ("model=convnet", "model.width: 600 -> 32"),
         ("+new=1", r"new: \(absent\) -> 1"),
         ("script_args=y", "script_args: x -> y"),
     ],

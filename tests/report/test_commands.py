@@ -40,10 +40,16 @@ def swept(tmp_path_factory):
         f"if seed == 9: raise ValueError({MARKUP!r} + os.environ['TOKEN'])"
     )
     project.fault("model", act, step=13)
-    project.write("study.json", json.dumps({"experiments": {
-        name: {"training.seed": seed, "+note": MARKUP if seed == 9 else name, "+token": "${oc.env:TOKEN}" + name}
+    experiments = {
+        name: {
+            "training.seed": seed,
+            "+note": MARKUP if seed == 9 else name,
+            "+token": "${secret}" + name,
+        }
         for name, seed in {"a": 100, "b": 2, "stopped": 10, "broken": 9}.items()
-    }, "common_args": {"+bare_token": "${oc.env:TOKEN}", "model.width": 16}}))  # fmt: skip
+    }
+    common = {"+secret": "${oc.env:TOKEN}", "model.width": 16}
+    project.write("study.json", json.dumps({"common_args": common, "experiments": experiments}))
     project.commit()
     project.launch("series=study.json", env={"TOKEN": "hunter2"}, code=1)
     project.launch(PLAIN, "exp_suffix=damaged")

@@ -86,7 +86,9 @@ def _axis(
 ) -> Axis:
     sweep = parsed.value()
     if isinstance(sweep, types.IntervalSweep):
-        low, high = sorted((sweep.start or 0, sweep.end or 0))
+        assert sweep.start is not None
+        assert sweep.end is not None
+        low, high = sorted((sweep.start, sweep.end))
         log = "log" in sweep.tags
         if log and low <= 0:
             raise Refusal(f"{line}: a log interval must lie above 0.")
