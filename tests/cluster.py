@@ -98,8 +98,8 @@ def _free_ports(count):
 
 
 class Cluster:
-    def __init__(self, extra_config=""):
-        self._extra_config = extra_config
+    def __init__(self, max_array_size=MAX_ARRAY_SIZE):
+        self._max_array_size = max_array_size
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -118,10 +118,10 @@ class Cluster:
     def _write_files(self):
         folder, (port, *node_ports) = self.folder, _free_ports(1 + len(NODES))
         host = socket.gethostname().partition(".")[0]
-        text = _CONFIG.format(host=host, port=port, folder=folder, max_array_size=MAX_ARRAY_SIZE)
-        self.config.write_text(
-            text + "".join(map(_NODE.format, NODES, node_ports)) + self._extra_config
+        text = _CONFIG.format(
+            host=host, port=port, folder=folder, max_array_size=self._max_array_size
         )
+        self.config.write_text(text + "".join(map(_NODE.format, NODES, node_ports)))
         for name in (
             "state",
             "disk",

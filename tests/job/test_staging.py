@@ -55,4 +55,4 @@ def test_data_that_we_did_not_stage_is_never_replaced(source, tmp_path):
 
 def test_a_variable_that_the_node_lacks_is_named():
     with pytest.raises(Refusal, match=r"uses \$NO_SUCH_DISK"):
-        expand("$NO_SUCH_DISK/data")
+        expand("${HOME}/$NO_SUCH_DISK/data", {"HOME": "/home"})

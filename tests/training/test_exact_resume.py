@@ -130,3 +130,17 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_never_to_step_zero(project, 
     assert "Falling back to step 10" in output
     assert_same(run, unbroken())
     assert not list(run.output.glob("checkpoints/.partial-*"))
+
+
+def test_a_loader_worker_that_hangs_at_its_fork_costs_no_sample(project, unbroken):
+    hang_once = (
+        "def hang():\n"
+        "    if not (CONTROL / 'hung').exists():\n"
+        "        (CONTROL / 'hung').touch()\n"
+        "        time.sleep(600)\n"
+        "os.register_at_fork(after_in_child=hang)"
+    )
+    project.fault("start", hang_once)
+    project.launch("training.num_workers=2")
+    assert (project.control / "hung").exists()
+    assert_same(project.run(), unbroken())

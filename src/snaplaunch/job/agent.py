@@ -80,7 +80,7 @@ class Agent:
             return path
         if not self.under_srun:  # nothing is staged on a workstation
             return path if os.path.exists(path) else source
-        target = staging.expand(path)
+        target = staging.expand(path, {**os.environ, **self.spec.variables})
         copied: Future[bool] = Future()
 
         def stage() -> None:

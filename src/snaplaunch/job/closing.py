@@ -31,7 +31,7 @@ def close(
     lost_allocation = vanished
     ended_by_slurm = vanished or any(stop.signal == signal.SIGTERM for stop in stops)
     if attempt.owner.job_id and (ended_by_slurm or (noticed and noticed.kind == "node")):
-        account, loss = why_slurm_ended(attempt)
+        account, loss = why_slurm_ended(run, attempt)
         reason = account if account and (not stops or reason == "SIGTERM") else reason
         noticed = loss or noticed
         lost_allocation = lost_allocation or loss is not None

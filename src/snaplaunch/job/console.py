@@ -1,6 +1,7 @@
 """The runner's output: to the log, and for a local run to the terminal too."""
 
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from snaplaunch.runs import wording
 from snaplaunch.runs.records import Progress
 
 _CLEAR_LINE = b"\r\x1b[K"
+_WARNING = re.compile(rb"(?m)^snaplaunch: warning: .*\n")
 
 
 class Console:
@@ -25,7 +27,9 @@ class Console:
     def write(self, data: bytes, *, essential: bool = False) -> None:
         if self._log is not None:
             write_all(self._log, data)
-        if data and (essential or not self._quiet):
+        if self._quiet and not essential:
+            data = b"".join(_WARNING.findall(data))
+        if data:
             write_all(1, _CLEAR_LINE * self._bar_shown + data)
             self._bar_shown, self._mid_line = False, not data.endswith(b"\n")
 
@@ -34,8 +38,8 @@ class Console:
             b"\n" * self._mid_line + f"{wording.printable(text)}\n".encode(), essential=essential
         )
 
-    def note(self, text: str, *, essential: bool = False) -> None:
-        self.say(f"snaplaunch: {text}", essential=essential)
+    def note(self, text: str) -> None:
+        self.say(f"snaplaunch: {text}")
 
     def show(self, progress: Progress) -> None:
         if self._draws and progress.max_steps and not self._mid_line:

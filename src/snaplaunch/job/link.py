@@ -78,13 +78,15 @@ class Link:
                 self.slurm.update(job_id, ExcNodeList=excluded)
 
 
-def why_slurm_ended(attempt: Attempt) -> tuple[str | None, Failure | None]:
+def why_slurm_ended(run: Run, attempt: Attempt) -> tuple[str | None, Failure | None]:
     """Slurm's account of a job that it is ending or has ended: a reason, or a failure."""
     job = Observer().job_of(attempt.owner)
     states = Slurm(attempt.owner.cluster).node_states()
     down = [host for host in attempt.hosts if re.match(r"down|fail|.*\*", states.get(host, ""))]
+    down = down or _failed_nodes_in_log(run, attempt)  # it may be back already
     if down or (job and job.state == "NODE_FAIL"):
-        return None, Failure("node", "the node went down", host=down[0] if down else None)
+        # Where srun did not live to name the node, it was on that node, which is the first.
+        return None, Failure("node", "the node went down", host=(down or attempt.hosts)[0])
     if job is None:
         return None, None
     if job.state == "OUT_OF_MEMORY":
@@ -94,3 +96,14 @@ def why_slurm_ended(attempt: Attempt) -> tuple[str | None, Failure | None]:
     if job.state == "PREEMPTED" or job.restart_count > attempt.owner.restart_count:
         return "preempted or requeued", None
     return ("scancel" if job.state in ("CANCELLED", "COMPLETING") else None), None
+
+
+def _failed_nodes_in_log(run: Run, attempt: Attempt) -> list[str]:
+    try:
+        with (run.path / attempt.log).open("rb") as log:
+            log.seek(max(0, log.seek(0, 2) - 16384))
+            text = log.read().decode(errors="replace")
+    except OSError:
+        return []
+    own_part = text.rpartition(f"snaplaunch: attempt {attempt.number}, ")[2]
+    return re.findall(r"srun: error: Node failure on ([\w.-]+)", own_part)

@@ -145,7 +145,7 @@ class Runner:
             self._tend_chain()
             self.run.set_reserve()
             for warning in preflight.check(self.run, self.spec, self.history):
-                self.console.note(f"warning: {warning}", essential=True)
+                self.console.note(f"warning: {warning}")
             if not self._stops():
                 private = {
                     variables.CLAIM: self.claim.path.name,

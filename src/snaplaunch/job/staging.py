@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,11 +27,14 @@ class Staged:
     time: float
 
 
-def expand(path: str) -> Path:
-    for name in re.findall(r"\$\{?([A-Za-z_]\w*)", path):
-        if not os.environ.get(name):
+def expand(path: str, environment: Mapping[str, str]) -> Path:
+    def value(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if not environment.get(name):
             raise Refusal(f"dataset.path={path} uses ${name}, which is not set on this node.")
-    return Path(os.path.expandvars(path)).absolute()
+        return environment[name]
+
+    return Path(re.sub(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})", value, path)).absolute()
 
 
 def stage(source: Path, target: Path) -> bool:

@@ -61,27 +61,33 @@ class Source:
 
 
 def load(
-    source: Source, requests: Iterable[Request], num_workers: int, device: torch.device
+    source: Source,
+    requests: Callable[[], Iterable[Request]],
+    num_workers: int,
+    device: torch.device,
 ) -> Generator[Any, None, None]:
     """Yield the batches on the device. Close the generator to end its workers."""
     on_cpu = device.type == "cpu"
     if num_workers == 0:
         guard = seeding.generators_restored if source.is_random else nullcontext
-        for request in requests:
+        for request in requests():
             with guard():
                 batch = source[request]
             yield batch if on_cpu else to_device(batch, device)
         return
-    loader: DataLoader[Any] = DataLoader(
-        source,  # type: ignore[arg-type]
-        sampler=requests,
-        batch_size=None,
-        collate_fn=_unchanged,
-        num_workers=num_workers,
-        pin_memory=not on_cpu,
-        generator=torch.Generator(),  # or it would draw its base seed from the model's generator
-    )
-    iterator = workers.start(loader)
+
+    def make_loader() -> DataLoader[Any]:
+        return DataLoader(
+            source,  # type: ignore[arg-type]
+            sampler=requests(),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=num_workers,
+            pin_memory=not on_cpu,
+            generator=torch.Generator(),  # or it would draw a seed from the model's generator
+        )
+
+    iterator = workers.start(make_loader)
     try:
         for batch in iterator:
             yield batch if on_cpu else to_device(batch, device)
@@ -115,7 +121,7 @@ class Batches(Iterator[Any]):
             raise ValueError(f"Cannot split batch_size={batch_size} across {group.size} ranks.")
         self._source, self._batch_size, self._group = source, batch_size, group
         self._position = 0
-        self._stream = load(source, self._requests(), num_workers, group.device)
+        self._stream = load(source, self._requests, num_workers, group.device)
 
     def _requests(self) -> Iterator[Request]:
         size, share = len(self._source.dataset), self._batch_size // self._group.size

@@ -39,7 +39,7 @@ def evaluate(
     model.eval()
     with (
         torch.no_grad(),
-        closing(batches.load(source, requests, num_workers, session.device)) as stream,
+        closing(batches.load(source, lambda: requests, num_workers, session.device)) as stream,
     ):
         for chunk, batch in zip(chunks, stream, strict=True):
             if session.stop_requested:

@@ -4,14 +4,18 @@ A worker that died of it would make its rank raise, perhaps in the middle of the
 The price is that they must be ended explicitly, since Python's own clean-up relies on SIGTERM.
 """
 
+import multiprocessing
 import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.synchronize import Semaphore
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_START_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,31 @@ class IgnoreStopSignals:
             self.then(worker)
 
 
-def start(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Start workers with the signals blocked, to cover the time until they ignore them."""
-    loader.worker_init_fn = IgnoreStopSignals(loader.worker_init_fn)
+def start(make_loader: Callable[[], DataLoader[Any]]) -> Iterator[Any]:
+    """Start the workers, and start them again if one hangs before it has done anything.
+
+    A child deadlocks if another thread held a lock at the fork. With Python 3.11, the threads of a
+    process group take such a lock just after each collective.
+    """
+    if multiprocessing.get_start_method() != "fork":
+        return _iterate(make_loader(), None)
+    patience = _START_SECONDS
+    while True:
+        loader, awake = make_loader(), multiprocessing.Semaphore(0)
+        iterator = _iterate(loader, partial(_release, awake))
+        if all(awake.acquire(timeout=patience) for _ in range(loader.num_workers)):
+            return iterator
+        shut_down(iterator)
+        patience *= 2
+
+
+def _release(semaphore: Semaphore, worker: int) -> None:
+    semaphore.release()
+
+
+def _iterate(loader: DataLoader[Any], on_start: Callable[[int], None] | None) -> Iterator[Any]:
+    """The signals are blocked to cover the time until the workers ignore them."""
+    loader.worker_init_fn = IgnoreStopSignals(on_start)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return iter(loader)

@@ -1,0 +1,2 @@
+name: noise
+_target_: work.noise

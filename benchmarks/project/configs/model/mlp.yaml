@@ -1,0 +1,2 @@
+name: mlp
+_target_: work.mlp

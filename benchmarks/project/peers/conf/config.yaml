@@ -1,0 +1,3 @@
+lr: 0.001
+dora:
+  git_save: true
