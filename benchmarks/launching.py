@@ -13,6 +13,7 @@ import psutil
 from benchmarks.measuring import LAUNCH, Bench, medians, row
 from snaplaunch.release.freezing import shipped
 from tests.cluster import wait_until
+from tests.harness import git
 
 HYDRA = [sys.executable, "peers/hydra_app.py"]
 SUBMIT = [*LAUNCH, "slurm=true", "num_gpus=1", "sbatch_args.time=10"]
@@ -44,7 +45,7 @@ def submit_32(bench: Bench) -> Iterator[str]:
     wrapper.parent.mkdir()
     wrapper.write_text(f'#!/bin/sh\n{shutil.which("sbatch")} "$@" && date +%s.%N >{stamp}\n')
     wrapper.chmod(0o755)
-    sweep = ["-m", "training.seed=range(32)"]
+    sweep = ["-m", "++training.seed=range(32)"]
 
     def hydra() -> float:
         bench.reset()
@@ -95,6 +96,7 @@ def freeze(bench: Bench) -> Iterator[str]:
         path.write_text(" ".join(chance.choices(words, k=1111)))
     time.sleep(1)  # git reads again any file that is as young as its index
     bench.commit()
+    git(bench.project, "gc", "--quiet")  # as in any repository that was cloned
 
     def seconds(who: str) -> float:
         return float(bench.output([sys.executable, "-m", "peers.freeze", who]).split()[-1])
@@ -124,7 +126,8 @@ def first_step(bench: Bench) -> Iterator[str]:
     ours, theirs = medians(9, lambda: seconds(launch), lambda: seconds(torchrun))
     yield row("Launch to first step, 2 ranks", ours, "torchrun", theirs, 1)
     for role, size in memory.items():
-        yield f"| Peak memory of the {role} | {size:.0f} MB | | | 60 MB | {'yes' if size < 60 else 'no'} |"
+        met = "yes" if size < 60 else "no"
+        yield f"| Peak memory of the {role} | {size:.0f} MB | | | 60 MB | {met} |"
 
 
 def _peak_megabytes(pid: int) -> float:

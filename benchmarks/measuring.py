@@ -73,4 +73,8 @@ def row(
 ) -> str:
     ratio = ours / theirs
     verdict = "| |" if target is None else f"{target:g} | {'yes' if ratio <= target else 'no'} |"
-    return f"| {work} | {ours:.3g} {unit} | {peer} {theirs:.3g} {unit} | {ratio:.2f} | {verdict}"
+    return f"| {work} | {_figure(ours)} {unit} | {peer} {_figure(theirs)} {unit} | {ratio:.2f} | {verdict}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:.3g}" if value < 999 else f"{value:.0f}"

@@ -59,7 +59,7 @@ def checkpoint_pause(bench: Bench) -> Iterator[str]:
         times["first"],
         "a blocking save",
         times["blocking"],
-        None,
+        0.2,
         "ms",
     )
 

@@ -11,16 +11,16 @@ import torch
 from snaplaunch import Session
 
 times = defaultdict(list)
-with Session(checkpoint_every=1) as session:
+with Session(checkpoint_every=3) as session:
     model = torch.nn.ParameterList(torch.randn(2_500_000) for _ in range(50))
     session.register(model=model)
     step_ended = 0.0
-    for step in session.steps(9):
-        if step > 1:
-            times["first" if step == 2 else "later"].append(time.perf_counter() - step_ended)
-            while not (session.output_dir / f"checkpoints/step_{step - 1}").exists():
-                time.sleep(0.05)
-            time.sleep(1)  # and for the oldest checkpoint to be pruned
+    for step in session.steps(22):
+        if step % 3 == 1 and step > 1:
+            times["first" if step == 4 else "later"].append(time.perf_counter() - step_ended)
+        elif step % 3 == 2:
+            time.sleep(4)  # training goes on, and the background work ends
+        elif step % 3 == 0:
             start = time.perf_counter()
             with open(f"blocking_{step}.pt", "wb") as file:
                 torch.save(model.state_dict(), file)

@@ -69,6 +69,15 @@ class Writer:
         if self._in_flight and self._in_flight.done():
             self.wait()
 
+    def warm(self, buffers: Sequence[torch.Tensor]) -> None:
+        """Touch fresh memory now, since that can take longer than the copy and the write."""
+
+        def touch() -> None:
+            for buffer in buffers:
+                buffer.zero_()
+
+        self._in_flight = self._thread.submit(touch)
+
     def start(
         self, state: dict[str, Any], manifest: Manifest, weights: Sequence[torch.Tensor]
     ) -> None:

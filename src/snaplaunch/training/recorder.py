@@ -106,6 +106,11 @@ class Recorder:
         if self._group.rank == 0 and self.resumed and final.exists():
             final.rename(self.output.weights(f"final_at_{self.saved_step}"))
 
+    def prepare(self) -> None:
+        """Get ready for the first checkpoint. An optimizer has its state only after a step."""
+        if self._group.rank == 0:
+            self._writer.warm(self.registry.reserve())
+
     def end_step(self) -> bool:
         """Write the step's metrics, and say whether the clock calls for a checkpoint."""
         if self.metrics is None:

@@ -111,6 +111,11 @@ class Registry:
                 f"Nothing was registered to take the saved {', '.join(origin.shared)}."
             )
 
+    def reserve(self) -> list[torch.Tensor]:
+        """The buffers that rank 0's snapshots will use."""
+        states = {name: thing.state_dict() for name, thing in self._shared.items()}
+        return list(self._snapshotter.reserve(states, ()))
+
     def snapshot(self, step: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
         """The state and, among it, the parameters. All ranks call this; rank 0 gets the result."""
         mine = self._copy(self._per_rank)

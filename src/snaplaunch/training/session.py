@@ -127,6 +127,8 @@ class Session:
             if done or stop or overdue or recorder.is_due(self.step):
                 with self.busy():
                     recorder.save(self.step, final=done, wait=bool(done or stop))
+            elif self.step == self._start_step + 1:
+                recorder.prepare()
             if done:
                 self._post(busy=True)
                 return

@@ -1,7 +1,7 @@
 """Copy state so that it can be written while training goes on, and read with `weights_only`."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,14 @@ class Snapshotter:
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def reserve(self, value: Any, path: tuple[Any, ...]) -> Iterator[torch.Tensor]:
+        """Allocate the buffers for a copy of `value`, without touching their memory."""
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            yield self._buffer(value, path)
+        elif isinstance(value, Mapping):
+            for key, item in value.items():
+                yield from self.reserve(item, (*path, key))
 
     def copy(self, value: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(value, torch.Tensor):
@@ -50,11 +58,14 @@ class Snapshotter:
     def _tensor(self, tensor: torch.Tensor, path: tuple[Any, ...]) -> torch.Tensor:
         if tensor.layout != torch.strided:
             return tensor.to("cpu", copy=True)
+        return self._buffer(tensor, path).copy_(tensor, non_blocking=tensor.is_cuda)
+
+    def _buffer(self, tensor: torch.Tensor, path: tuple[Any, ...]) -> torch.Tensor:
         buffer = self._buffers.get(path)
         if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
             buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
             self._buffers[path] = buffer
-        return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+        return buffer
 
 
 def revive(value: Any) -> Any:
