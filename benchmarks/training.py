@@ -30,8 +30,8 @@ def gpt_step(bench: Bench) -> Iterator[str]:
         "steps",
         *lines,
         "training.batch_size=16",
-        "training.max_steps=40",
-        "script_args=40",
+        "training.max_steps=100",
+        "script_args=20",
         "procs_per_node=2",
     )
     yield row(

@@ -52,11 +52,16 @@ class Group:
         """The largest of each value on any rank. It does not wait for the GPU."""
         if self.size == 1:
             return list(values)
-        mine = torch.tensor(values, dtype=torch.int32, device="cpu")
-        everyone = torch.empty(self.size * len(values), dtype=torch.int32, device="cpu")
-        # One exchange with each peer, where an all-reduce would go twice round the ring.
-        dist.all_to_all_single(everyone, mine.repeat(self.size), group=self._control)
-        return everyone.view(self.size, -1).amax(0).tolist()
+        numbers = torch.tensor(values, dtype=torch.int32, device="cpu")
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self._control)
+        return numbers.tolist()
+
+    def mean(self, value: float) -> float:
+        if self.size == 1:
+            return value
+        total = torch.tensor(value, dtype=torch.float64, device="cpu")
+        dist.all_reduce(total, group=self._control)
+        return total.item() / self.size
 
     def barrier(self) -> None:
         self.highest(0)

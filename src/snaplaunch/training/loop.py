@@ -82,8 +82,8 @@ class Trainer:
             rate = self.schedule.before_step(step)
             self.losses.add(step, self.take_step())
             if self.is_due(step, settings.log_every):
-                losses = session.group.gather(self.losses.read(step))
-                session.log({"train/loss": sum(losses) / len(losses), "train/lr": rate})
+                loss = session.group.mean(self.losses.read(step))
+                session.log({"train/loss": loss, "train/lr": rate})
             self.validate_if_due(step)
             self.phase.name = "error"
         if self.out_of_patience() and session.rank == 0:

@@ -18,6 +18,7 @@ from snaplaunch.config.validation import typed
 from snaplaunch.runs.board import Board
 from snaplaunch.runs.evidence import RankRecord
 from snaplaunch.training import diagnosis, parallel, seeding
+from snaplaunch.training.agreement import Agreement
 from snaplaunch.training.batches import Batches, Source
 from snaplaunch.training.group import Group
 from snaplaunch.training.recorder import Recorder
@@ -118,12 +119,12 @@ class Session:
     ) -> Iterator[int]:
         """Count the steps that remain, from 1. Checkpoints and stops happen between them."""
         self._max_steps = self._settings.training.max_steps if max_steps is None else max_steps
-        recorder, board, group = self._recorder, self._board, self.group
+        recorder, board, agreement = self._recorder, self._board, Agreement(self.group)
         recorder.registry.seal()
         stream = seeding.mix(seeding.STEP, self._seed, self.rank)
         while True:
             done = self.step >= self._max_steps or (until is not None and until())
-            stop, overdue = group.highest(board.stop_signal(), recorder.end_step())
+            stop, overdue = agreement.vote(board.stop_signal(), recorder.end_step())
             if done or stop or overdue or recorder.is_due(self.step):
                 with self.busy():
                     recorder.save(self.step, final=done, wait=bool(done or stop))
