@@ -73,7 +73,8 @@ def row(
 ) -> str:
     ratio = ours / theirs
     verdict = "| |" if target is None else f"{target:g} | {'yes' if ratio <= target else 'no'} |"
-    return f"| {work} | {_figure(ours)} {unit} | {peer} {_figure(theirs)} {unit} | {ratio:.2f} | {verdict}"
+    figures = f"{_figure(ours)} {unit} | {peer} {_figure(theirs)} {unit}"
+    return f"| {work} | {figures} | {ratio:.2f} | {verdict}"
 
 
 def _figure(value: float) -> str:

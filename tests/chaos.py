@@ -103,7 +103,9 @@ class Saboteur:
     def set_node_down(self):
         attempt = self._attempt
         node = self._chance.choice(attempt["hosts"])
+        doomed = self._project.processes()
         self._cluster.set_node(node, "down")
+        psutil.wait_procs(doomed, 60)  # Slurm's own delay covers this, but `hasten` skips that
         self._run.wait_for(
             lambda: self._cluster.hasten() or self._attempt["number"] > attempt["number"],
             "the run has left the node",

@@ -16,6 +16,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from snaplaunch.job.processes import signal_at_parents_death
+
 NODES = ("node1", "node2", "node3")
 MAX_ARRAY_SIZE = 8
 _PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
@@ -40,7 +42,7 @@ TaskPlugin=task/none
 ProctrackType=proctrack/pgid
 KillWait=20
 MessageTimeout=30
-ReturnToService=2
+ReturnToService=0
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
@@ -146,7 +148,12 @@ class Cluster:
 
         def start(*command):
             daemon = subprocess.Popen(
-                command, env=self._environment, stdout=log, stderr=log, start_new_session=True
+                command,
+                env=self._environment,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=lambda: signal_at_parents_death(signal.SIGKILL),  # noqa: PLW1509
             )
             stack.callback(daemon.wait)
             stack.callback(daemon.kill)

@@ -234,3 +234,12 @@ def test_training_cmd_continues_a_run_whose_folder_was_moved(project, tmp_path):
 
 def test_quiet_says_nothing_but_the_end(project):
     assert project.launch(PLAIN, "quiet=true").text.startswith("Finished")
+
+
+def test_an_ascii_locale_can_launch_a_config_with_other_letters(project):
+    project.write("names.yaml", "script_args: Zoë\n")
+    project.commit()
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    project.launch(PLAIN, "config_file=names.yaml", env=ascii_only)
+    assert project.run().config["script_args"] == "Zoë"
+    assert project.run().status["state"] == "finished"

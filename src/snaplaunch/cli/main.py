@@ -1,6 +1,7 @@
 """The `snaplaunch` command."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -80,6 +81,8 @@ def _command(argv: Sequence[str]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = _command(argv)
     arguments = _parser(command).parse_intermixed_args(argv[1:])
     for number in (signal.SIGTERM, signal.SIGHUP):  # leave as an exception does, tidying up

@@ -85,7 +85,7 @@ def _write_run(planned: PlannedRun, draft: Run, undo: ExitStack) -> None:
     if birth.init:
         copy_origin(birth.init, draft)
     draft.config.write_text(to_yaml(planned.config.tree), encoding="utf-8")
-    draft.command.write_bytes(os.fsencode(training_command(planned)))
+    draft.command.write_bytes(training_command(planned).encode(errors="surrogateescape"))
     draft.command.chmod(draft.command.stat().st_mode | 0o111)
     draft.identity_file.write_text(encode_record(birth.identity))
     draft.launch_file.write_text(encode_record(birth.recipe))
