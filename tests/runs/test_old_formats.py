@@ -21,10 +21,7 @@ def test_a_run_of_an_earlier_release_is_listed_and_resumed(project, archive):
     for command in ("logs", "verify", "compare", "report"):
         project.call(command, status["name"])
 
-    python_first = {"PATH": f"{project.program[0].rpartition('/')[0]}:{project.env['PATH']}"}
-    assert (
-        "resuming from step 7" in project.launch(f"resume={status['name']}", env=python_first).out
-    )
+    assert "resuming from step 7" in project.launch(f"resume={status['name']}").out
     run = project.run("fixture")
     assert [row["step"] for row in run.metrics] == list(range(1, 13))
     resumed, unbroken = (

@@ -64,7 +64,7 @@ class _Executor(SlurmExecutor):
 
     def __init__(self, run: Run, spec: SlurmSpec, sbatch: Sequence[str], held: HeldJobs) -> None:
         path = f'PYTHONPATH={shlex.quote(str(run.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-        python = f"{path} exec {shlex.quote(sys.executable)}"
+        python = f"SUBMITIT_LOG_LEVEL=WARNING {path} exec {shlex.quote(sys.executable)}"
         super().__init__(run.submitit, spec.max_num_timeout, python=python)
         self._sbatch, self._held = sbatch, held
 

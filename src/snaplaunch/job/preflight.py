@@ -17,13 +17,14 @@ from snaplaunch.runs.storage import read_if_whole, write_record
 def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:
     """Yield warnings, and refuse an attempt that could not keep the promise."""
     check_checkpoints(run, history)
-    root = run.release_root()
-    if changed := changed_files(root.path, read_release(run).hashes):
-        problem = f"The release is not as it was launched: {wording.some(changed)}."
+    try:
+        check_release(run)
+    except Refusal as refusal:
         if not spec.allow_changed_release:
-            raise Refusal(problem, "Restore the files, or resume with allow_changed_release=true.")
-        yield problem
+            raise
+        yield str(refusal).partition("\n")[0]
 
+    root = run.release_root()
     now = packages.installed(spec.python, {**os.environ, **spec.variables})
     before = read_if_whole(root.packages_file, packages.Packages)
     if before is None:  # the launcher could not know what before_train_commands would activate
@@ -32,6 +33,14 @@ def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:
             yield packages.editable_warning(live)
     elif differences := packages.differences(before, now):
         yield f"Installed packages have changed since the launch: {wording.some(differences, 10)}."
+
+
+def check_release(run: Run) -> None:
+    if changed := changed_files(run.release_root().path, read_release(run).hashes):
+        raise Refusal(
+            f"The release is not as it was launched: {wording.some(changed)}.",
+            "Restore the files, or resume with allow_changed_release=true.",
+        )
 
 
 def check_checkpoints(run: Run, history: History) -> None:

@@ -34,8 +34,11 @@ def carry_out(plan: Plan) -> int:
     questions.settle(plan)
 
     submits_now = plan.on_slurm and not waiting.describe(plan.waits)
+    replaces = questions.replaces_a_run(plan)
     with written(plan):
-        _tell(plan, *headline(plan))
+        _tell(
+            plan, *headline(plan), *[f"The run that was there is now in {plan.trash}."] * replaces
+        )
         if submits_now:
             return _submit(plan)
     if not waiting.wait(plan):

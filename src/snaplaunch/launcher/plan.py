@@ -30,7 +30,6 @@ class PlannedRun:
     spec: JobSpec
     history: History  # with this launch as its last submission
     birth: Birth | None = None  # None for a resume
-    history_before: History | None = None  # None for a new run
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Plan the next submission of a run that exists."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,8 @@ from snaplaunch.config.composing import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resuming import resumed_config
-from snaplaunch.config.tree import differences
-from snaplaunch.job.preflight import check_checkpoints
+from snaplaunch.config.tree import differences, under
+from snaplaunch.job.preflight import check_checkpoints, check_release
 from snaplaunch.launcher import checks
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.plan import PlannedRun
@@ -82,35 +83,49 @@ class Resumption:
         return state not in LIVE and (state != "finished" or extended)
 
     def plan(self, specs: Specs) -> PlannedRun:
-        run, settings, before = self.run, self.config.settings, self.run.history()
+        self._check()
+        run, settings, old = self.run, self.config.settings, self.run.spec()
+        spec = specs.job(settings, self._python(old), self._arguments(old))
+        history = self.status.history.submitted(
+            on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=self._news()
+        )
+        if "training.micro_batch_size" in self.changed:
+            history = replace(history, micro_batch_cap=None)
+        if spec.slurm and installed() and (nodes := excluded_nodes(history, spec.slurm, Slurm())):
+            options = {**spec.slurm.sbatch_options, "exclude": nodes}
+            spec = replace(spec, slurm=replace(spec.slurm, sbatch_options=options))
+        return PlannedRun(run, self.config, spec, history)
+
+    def _check(self) -> None:
+        run, settings = self.run, self.config.settings
         check_checkpoints(run, self.status.history)
         checks.check(self.config, resuming=True)
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
         if _MAX_STEPS in self.changed and last < saved:
             raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
-        if not settings.allow_changed_release:
-            root = run.release_root().path
-            if root == run.path and (changed := changed_files(root, read_release(run).hashes)):
-                raise Refusal(
-                    f"The release is not as it was launched: {some(changed)}.",
-                    "Restore the files, or resume with allow_changed_release=true.",
-                )
+        if not settings.allow_changed_release and run.release_root() == run:
+            check_release(run)  # the trials of a sweep leave this to their attempts
 
-        old = run.spec()
-        spec = specs.job(settings, old.python, self._arguments(old))
-        recorded = [str(each) for each in self._typed if each.key in self.changed]
-        history = before.submitted(
-            on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=recorded
-        )
-        if (
-            value_of("training.micro_batch_size", self._typed)
-            and "training.micro_batch_size" in self.changed
-        ):
-            history = replace(history, micro_batch_cap=None)
-        if spec.slurm and installed() and (nodes := excluded_nodes(history, spec.slurm, Slurm())):
-            options = {**spec.slurm.sbatch_options, "exclude": nodes}
-            spec = replace(spec, slurm=replace(spec.slurm, sbatch_options=options))
-        return PlannedRun(run, self.config, spec, history, history_before=before)
+    def _news(self) -> list[str]:
+        """The typed overrides that changed something, by themselves or as a group or a file."""
+        indirect = ("config_file", *self._recipe.hydra["runtime"]["choices"])
+        return [
+            str(each)
+            for each in self._typed
+            if any(under(key, [each.key]) for key in self.changed)
+            or (self.changed and each.key in indirect and each not in self._recipe.overrides)
+        ]
+
+    def _python(self, old: JobSpec) -> str:
+        """The launcher's interpreter was only a default, so another may take over if it is gone."""
+        if os.path.isabs(old.python) and not os.path.exists(old.python):
+            if self.config.settings.env.python_bin:
+                raise Refusal(
+                    f"The run's interpreter {old.python} is gone.", "Restore it, or use init_from."
+                )
+            self.notes.append(f"{old.python} is gone, so the run continues with {sys.executable}.")
+            return sys.executable
+        return old.python
 
     def _arguments(self, old: JobSpec) -> list[str]:
         if "script_args" not in self.changed:

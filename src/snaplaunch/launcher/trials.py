@@ -98,6 +98,11 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
         nursery = Nursery(frozen_places(root, sweep.base), specs)
         runs += _plan_new(root, new, sweep, composer, nursery)
         notes += [f"warning: {each}" for each in nursery.warnings]
+    if len({each.spec.slurm is None for each in runs}) > 1:
+        raise Refusal(
+            "Some of these trials last ran on Slurm, and some here.",
+            "Add slurm=true or slurm=false.",
+        )
     if left_alone:
         counts = ", ".join(f"{number} {state}" for state, number in left_alone.items())
         notes.append(f"Trials left as they are: {counts}.")

@@ -64,7 +64,10 @@ def _write_resumed(plan: Plan, undo: ExitStack) -> None:
             continue
         run = each.run
         with take(run.claims, this_process(), alive_now, _PATIENCE):
-            if run.history() != each.history_before:
+            now = run.history()
+            if now.submissions != each.history.submissions[:-1] or len(now.attempts) != len(
+                each.history.attempts
+            ):
                 raise Refusal(f"{run.path.name} was started by another command just now.")
             _replace(run.config, to_yaml(each.config.tree), undo)
             _replace(run.spec_file, encode_record(each.spec), undo)
