@@ -1,4 +1,4 @@
-# The groups, and the defaults that depend on other keys.
+# The groups, and the defaults that depend on other keys. `experiment=NAME` is laid over them all.
 # `launch.py --cfg job` shows every key, and docs/configuration.md explains them.
 defaults:
   - _self_
@@ -6,7 +6,6 @@ defaults:
   - model: gpt
   - dataset: pydoc
   - training: default
-  - experiment: null
 
 experiment_name: ${dataset.name}_${model.name}_${exp_suffix}
 git_hash: ${snaplaunch.git_hash:${env.project_path}}

@@ -93,7 +93,7 @@ class Project:
             path
             for path in self.path.rglob("*")
             if ".git" not in path.parts
-            and "attempts" not in path.parts
+            and not {"attempts", "progress.json"} & set(path.parts)
             and not path.name.startswith(".partial")
         }
 

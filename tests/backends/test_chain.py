@@ -106,7 +106,7 @@ def test_every_link_runs_what_was_submitted_whichever_are_cancelled_by_hand(proj
     project.write("words.yaml", "broken")
     first, second, third, _ = run.job_ids
     cluster.call("scancel", second)
-    status = project.call("status", run.name).out
+    status = project.call("status", third).out
     assert f"job {first} running, time left" in status
     assert f"job {third} waits: Dependency" in status
     assert "nothing was started" in project.launch(f"resume={run.name}").out

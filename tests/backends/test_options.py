@@ -72,7 +72,7 @@ def test_use_qos_takes_the_account_from_the_environment(sbatch, monkeypatch):
     ("lines", "message"),
     [
         ("sbatch_args.ntasks=8", "clashes"),
-        ("sbatch_args.dep=afterok:1", "clashes with snaplaunch's own --dependency"),
+        ("sbatch_args.dep=afterok:1", "clashes with how snaplaunch handles --dependency"),
         ("srun_args.output=x", "clashes"),
         ("sbatch_args.time=1h", "not a Slurm time"),
         ("sbatch_args.time=2 signal_lead_seconds=60", "does not fit"),

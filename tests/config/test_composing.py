@@ -123,6 +123,11 @@ def test_paths_become_absolute_against_the_callers_folder(project, plan, monkeyp
         ("resume=nothing", "There is no run nothing"),
         ("init_from=nothing", "There is no run nothing"),
         ("wait_for=nothing", "There is no run nothing"),
+        ("training.optimizer.lr=0.5", "would hide training.lr"),
+        ("training.monitor=val/acc", "validation gives val/loss"),
+        ("init_from=toy.py", "neither a .safetensors file"),
+        ("init_weights_only=true", "needs init_from"),
+        ("+env.slurm=true", "@package _global_"),
         ("justaword", "key=value"),
     ],
 )
@@ -150,3 +155,19 @@ def test_values_from_the_environment_are_marked_however_indirect(plan, monkeypat
     monkeypatch.setitem(os.environ, "TOKEN", "hunter2")
     lines = ["+a=${oc.env:TOKEN}", "+b=x${a}", "+c=plain", "env.variables.KEY=1"]
     assert plan(*lines).runs[0].birth.identity.masked == ["a", "b", "env.variables.KEY"]
+
+
+@pytest.mark.parametrize("header", ["# @package _global_\n", ""])
+def test_an_experiment_wins_over_the_projects_config(project, config, header):
+    project.write(
+        "configs/experiment/quick.yaml",
+        header + "defaults: [override /model: gpt]\ntraining: {lr: 0.3}",
+    )
+    tree = config("experiment=quick")
+    assert (tree["training"]["lr"], tree["model"]["name"]) == (0.3, "gpt")
+    assert config("experiment=quick", "model=convnet")["model"]["name"] == "convnet"
+    assert config("experiment=null")["training"]["lr"] == 0.01
+
+
+def test_slurms_options_without_slurm_get_a_warning(plan):
+    assert "without slurm=true" in plan("sbatch_args.time=10").notes[0]

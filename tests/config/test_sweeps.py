@@ -78,3 +78,15 @@ def test_the_shipped_series_composes(plan):
 def test_a_bad_sweep_is_refused_whole(plan, lines, message):
     with pytest.raises(Refusal, match=message):
         plan(*lines.split())
+
+
+def test_a_range_of_floats_names_the_trials_that_a_list_would(plan):
+    assert names(plan("-m", "training.lr=range(0.1,0.45,0.1)")) == names(
+        plan("-m", "training.lr=0.1,0.2,0.3,0.4")
+    )
+
+
+def test_a_sweep_that_never_reaches_the_script_gets_a_warning(plan):
+    lines = ["-m", "script=plain.py", "training.lr=0.1,0.2"]
+    assert "the very same command" in plan(*lines).notes[0]
+    assert plan(*lines, "script_args=${training.lr}").notes == []

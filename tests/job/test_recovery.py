@@ -79,3 +79,13 @@ def test_a_chain_that_makes_no_progress_ends(endings, rules, restart):
 @given(st.lists(attempts(("hang", "node", None), st.just(True)), min_size=1), rules, options)
 def test_a_run_that_makes_progress_is_never_given_up(endings, rules, can):
     assert set(play(endings, replace(rules, enabled=True), can)) <= {RESTART, HAND_OVER}
+
+
+def test_one_fault_in_start_up_after_another_in_training_is_no_repeat():
+    lost = replace(BLANK, outcome="failed", failure=Failure("node", "killed", 1), step=54)
+    can = Options(restart=True, shrink=False, in_chain=True)
+    assert play([replace(lost, progressed=True), lost, lost], Recovery(), can) == [
+        RESTART,
+        RESTART,
+        GIVE_UP,
+    ]

@@ -15,6 +15,7 @@ def arguments(plan):
         ("script_args=--epochs 3", ["--epochs", "3"]),
         ("script_args=lr=0.1 --name 'a b'", ["lr=0.1", "--name", "a b"]),
         ("script_args=[--lr,${training.lr},'a b',true]", ["--lr", "0.01", "a b", "true"]),
+        ("script_args=[007,1.10,$HOME]", ["007", "1.10", "$HOME"]),
         ("script_args='--lr ${training.lr}'", ["--lr", "0.01"]),
     ],
 )

@@ -127,3 +127,29 @@ def test_a_waiting_run_can_be_cancelled(project):
     project.call("cancel", project.run().name)
     project.finish(launch, 143)
     assert (project.run().status["state"], project.run().seen) == ("cancelled", [])
+
+
+def test_a_resumed_series_may_gain_experiments_but_not_change_them(project):
+    def write(experiments):
+        project.write("study.yaml", f"common_args: {PLAIN}\nexperiments: {experiments}")
+        project.commit()
+
+    write("{a: script_args=a}")
+    project.launch("series=study.yaml")
+    write("{a: script_args=changed, b: script_args=b}")
+    assert "but a has changed" in project.refused("series=study.yaml", "resume=latest")
+    write("{a: script_args=a, b: script_args=b}")
+    project.launch("series=study.yaml", "resume=latest")
+    assert [[seen["argv"] for seen in each.seen] for each in project.run("study").trials] == [
+        [["a"]],
+        [["b"]],
+    ]
+
+
+def test_init_from_cannot_wait_for_its_source(project):
+    project.set("hold")
+    project.start(PLAIN)
+    run = project.run()
+    run.wait_started()
+    lines = [f"init_from={run.output}/seen.jsonl", f"wait_for={run.name}"]
+    assert "copied at launch" in project.refused(PLAIN, "exp_suffix=next", *lines)

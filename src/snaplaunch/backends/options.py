@@ -39,7 +39,9 @@ def chosen(section: str, given: Mapping[str, Value], defaults: Mapping[str, str]
             raise Refusal(f"{section}.{key}: use the option's long name.")
         for ours, way_out in _CLASHES.items():
             if ours.startswith(name):  # Slurm takes abbreviations
-                raise Refusal(f"{section}.{key} clashes with snaplaunch's own --{ours}.", way_out)
+                raise Refusal(
+                    f"{section}.{key} clashes with how snaplaunch handles --{ours}.", way_out
+                )
         options[name] = "" if value is True else str(value)
     return options
 

@@ -57,6 +57,8 @@ class Site:
                 raise Refusal(
                     f"Slurm will not run a job with {' '.join(request)}:",
                     str(error),
-                    "Compare the request with the nodes: sinfo -o '%P %D %c %m %G %f'",
+                    ""
+                    if "option" in str(error)
+                    else "See the nodes with: sinfo -o '%P %D %c %m %G %f'",
                 ) from error
             self._accepted.add(request)

@@ -9,6 +9,7 @@ from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.wording import say
 
 _STARTER = PACKAGE / "tasks" / "starter"
+_CHOICES = " model=starter dataset=starter training=starter"
 
 
 def init(arguments: Namespace) -> int:
@@ -17,7 +18,7 @@ def init(arguments: Namespace) -> int:
         target = Path(source.relative_to(_STARTER))
         if os.path.lexists(target):
             say(f"kept   {target}")
-            choices = " model=starter dataset=starter" if target.name == "config.yaml" else choices
+            choices = _CHOICES if target.name == "config.yaml" else choices
             continue
         try:
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from snaplaunch import __version__
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.wording import say
 
-_RUN = "a name, a unique prefix or a path"
+_RUN = "a name, a unique prefix, a path or a job id"
 _COMMANDS = {
     "launch": "compose a config, freeze the code and train",
     "status": "show all runs, a sweep's trials, or one run's attempts",
@@ -84,7 +84,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     command = _command(argv)
-    arguments = _parser(command).parse_intermixed_args(argv[1:])
+    parser = _parser(command)
+    arguments, unknown = parser.parse_known_intermixed_args(argv[1:])
+    if unknown:
+        hint = " Give key=value pairs, and a script's own options in script_args='...'."
+        parser.error(f"there is no option {unknown[0]}.{hint if command == 'launch' else ''}")
     for number in (signal.SIGTERM, signal.SIGHUP):  # leave as an exception does, tidying up
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))

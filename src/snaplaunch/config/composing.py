@@ -35,6 +35,8 @@ class Config:
 
     @classmethod
     def checked(cls, resolved: Tree) -> "Config":
+        if isinstance(arguments := resolved.get("script_args"), float | bool):  # `${training.lr}`
+            resolved = {**resolved, "script_args": [arguments]}
         return cls({k: v for k, v in validated(resolved).items() if k not in LAUNCH_KEYS})
 
     @cached_property

@@ -48,6 +48,11 @@ def parse(
         is_switch = name == "resume" and isinstance(value, bool)
         if isinstance(value, int | float) and wants_text(name) and not is_switch:
             value = line.partition("=")[2].strip()
+        elif isinstance(value, list) and wants_text(name):
+            words = line.partition("=")[2].strip()[1:-1].split(",")
+            if len(words) == len(value):  # so that 1.10 stays 1.10 in a list too
+                pairs = zip(value, map(str.strip, words), strict=True)
+                value = [word if type(item) in (int, float) else item for item, word in pairs]
         overrides.append(Override.of(key, value))
     return overrides, axes
 
@@ -65,10 +70,17 @@ def _parse_line(line: str) -> types.Override:
         return _parser().parse_overrides([line])[0]
     except (HydraException, RecursionError) as error:
         if not equals or not re.fullmatch(r"[+~]*[\w.@/$-]+", key, re.ASCII):
-            raise Refusal(f"Cannot read {line!r}. An override has the form key=value.") from error
+            raise Refusal(
+                f"Cannot read {line!r}. An override has the form key=value.",
+                "A script's own arguments go in script_args='...'.",
+            ) from error
         if key == "script_args" and not value.startswith("["):  # full of `=`, and always text
             return _parser().parse_overrides([_quoted(line)])[0]
-        reason = str(error).partition("\n")[0]
+        if value.endswith(","):
+            raise Refusal(
+                f"{line} ends in a comma. Put no space between its values.", quoting_advice(line)
+            ) from error
+        reason = str(error).partition("\n")[0].partition(" expecting ")[0]
         raise Refusal(f"Hydra cannot parse {line}: {reason}", quoting_advice(line)) from error
 
 
@@ -98,6 +110,8 @@ def _axis(
         values = sweep.filter(options_of(parsed.key_or_group))
     elif isinstance(sweep, types.RangeSweep):
         values = sweep.range() if sweep.step else []
+        if not isinstance(values, range):  # 0.1 + 0.2 is the same trial as 0.3
+            values = (float(f"{value:.12g}") for value in values)
     else:
         values = map(_plain, parsed.sweep_iterator())
     if not isinstance(values, range):  # a huge range costs nothing, and can still be drawn from

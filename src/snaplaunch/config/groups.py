@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -24,8 +24,9 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from snaplaunch.config.files import MAX_BYTES, parse_mapping
-from snaplaunch.config.overrides import Override
+from snaplaunch.config.files import MAX_BYTES, parse_mapping, read_mapping
+from snaplaunch.config.overrides import Override, value_of
+from snaplaunch.config.schema import as_list
 from snaplaunch.config.text import read_text
 from snaplaunch.config.tree import Tree
 from snaplaunch.runs.refusal import Refusal, did_you_mean
@@ -51,6 +52,8 @@ class _ForgivingFiles(FileConfigSource):
             raise Refusal(f"{path}: {error}") from error
         if header["package"] == "_group_":  # Hydra 1.0's spelling of the default
             header["package"] = None
+        if config_path.startswith("experiment/"):  # it would do nothing anywhere else
+            header["package"] = header["package"] or "_global_"
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 
@@ -106,7 +109,7 @@ class Groups:
 
     def _compose(self, choices: Sequence[Override]) -> Composed:
         # A group that the defaults list lacks needs a `+`, and one that it has must not get one.
-        lines = {choice.key: _line(choice) for choice in choices}
+        lines = {choice.key: _line(choice) for choice in [*self._implied(choices), *choices]}
         while True:
             try:
                 with warnings.catch_warnings():
@@ -119,10 +122,20 @@ class Groups:
             except MissingConfigException as error:
                 raise self._missing(error) from error
             except (HydraException, OmegaConfBaseException, ValueError) as error:
-                absent = [key for key, line in lines.items() if f"list use +{line}" in str(error)]
-                if not absent:
+                absent = [key for key in lines if f"list use +{key}=" in str(error)]
+                if not absent or lines[absent[0]].startswith("+"):
                     raise Refusal("Cannot compose the config:", str(error)) from error
                 lines[absent[0]] = f"+{lines[absent[0]]}"
+
+    def _implied(self, choices: Sequence[Override]) -> Iterator[Override]:
+        """An experiment's choices of groups, which Hydra would let lose to config.yaml's."""
+        for name in as_list(value_of("experiment", choices)):
+            files = (folder / "experiment" / f"{name}.yaml" for folder in self.folders)
+            file = next(filter(Path.is_file, files), None)
+            for entry in as_list(read_mapping(file).get("defaults")) if file else ():
+                for key, option in entry.items() if isinstance(entry, dict) else ():
+                    if key.startswith("override /"):
+                        yield Override(key.removeprefix("override /"), option)
 
     @functools.cached_property
     def _loader(self) -> ConfigLoaderImpl:

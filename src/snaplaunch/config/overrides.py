@@ -96,7 +96,9 @@ def unknown_key(key: str, known: Tree) -> Refusal:
     name = key.rpartition(".")[2]
     elsewhere = [each for each in keys if each.rpartition(".")[2] == name]
     suggestion = f"Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, keys)
-    if under(key, schema.CLOSED):
+    if under(key, schema.CLOSED) and name in known:
+        way_out = "To set it from a group's file, start that file with `# @package _global_`."
+    elif under(key, schema.CLOSED):
         way_out = "Keys of your own go at the top level, or under model or dataset."
     else:
         way_out = f"To add a key of your own, write +{key}."

@@ -62,7 +62,8 @@ def _unresolved(error: OmegaConfBaseException) -> Refusal:
     key, cause = error.full_key, str(error).partition("\n")[0]
     if isinstance(error, MissingMandatoryValue):
         return Refusal(f"{key} has no value.", f"Give it one: {key}=...")
-    hint = "For the shell's ${NAME}, write $NAME or \\${NAME}." if "not found" in cause else ""
+    for_shell = str(key).startswith(("env.before_train_commands", "dataset.path"))
+    hint = "For the shell's ${NAME}, write $NAME or \\${NAME}." if for_shell else ""
     return Refusal(f"Cannot resolve {key or 'the config'}: {cause}", hint)
 
 

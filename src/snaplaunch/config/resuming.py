@@ -35,7 +35,7 @@ def resumed_config(
         raise Refusal(
             "A resumed run keeps its config, and these overrides would change it:",
             *refused,
-            "To go on from its checkpoint with other settings, launch a run with init_from=RUN.",
+            "Launch a new run under another exp_suffix, with init_from=RUN to keep the progress.",
         )
     return after
 

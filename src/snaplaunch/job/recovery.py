@@ -52,8 +52,8 @@ def _without_progress(attempts: Sequence[Attempt]) -> int:
 
 
 def _repeats(attempts: Sequence[Attempt]) -> bool:
-    """Whether the last attempt failed as the one before did, and came no further."""
-    if len(attempts) < 2 or attempts[-1].progressed or attempts[-1].step > attempts[-2].step:
+    """Whether the last two attempts failed alike and saved nothing, the second no further on."""
+    if _without_progress(attempts) < 2 or attempts[-1].step > attempts[-2].step:
         return False
-    before, last = attempts[-2].failure, attempts[-1].failure
+    before, last = (each.failure for each in attempts[-2:])
     return bool(before and last and (before.kind, before.rank) == (last.kind, last.rank))

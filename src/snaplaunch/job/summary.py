@@ -26,6 +26,8 @@ def opening(run: Run, spec: JobSpec, attempt: Attempt) -> str:
     )
     if not attempt.start_step and run.init.exists():
         start = "starting from init_from"
+    elif not attempt.start_step and attempt.number and not spec.built_in:
+        start = "starting the script again"  # it may resume from a checkpoint of its own
     return (
         f"attempt {attempt.number}, {who}{requeued} on {','.join(attempt.hosts)}, "
         f"{wording.count(spec.ranks, 'rank')}, "

@@ -77,6 +77,15 @@ def _check_built_in(config: Config) -> None:
             raise Refusal(f"{section}._target_ is not set, and there is no script to run instead.")
     if config.settings.script_args or config.settings.script_signal:
         raise Refusal("script_args and script_signal are for a script. Name one: script=train.py")
+    training = config.settings.training
+    if training.optimizer.get("lr", training.lr) != training.lr:
+        raise Refusal("training.optimizer.lr would hide training.lr. Set the rate in training.lr.")
+    scores = ["val/loss", *(f"val/{name}" for name, node in training.metrics.items() if node)]
+    if training.loss and training.monitor not in scores:
+        raise Refusal(
+            f"training.monitor={training.monitor}, but validation gives {', '.join(scores)}.",
+            "Choose one of those, or add the metric under training.metrics.",
+        )
 
 
 def _check_batch(settings: Settings) -> None:

@@ -112,7 +112,7 @@ def _run_trials(plan: Plan) -> int:
     if states["finished"] == len(plan.runs):
         _tell(plan, f"Rank them with: snaplaunch compare {name}")
         return 0
-    say(f"See `snaplaunch status {name}`, and continue with `snaplaunch launch resume={name}`.")
+    say(f"See `snaplaunch status {name}`. To try the rest again, on the same code: resume={name}")
     if queue.signal:
         return 128 + queue.signal
     return _CANCELLED if states["finished"] + states["cancelled"] == len(plan.runs) else 1

@@ -14,9 +14,15 @@ from snaplaunch.runs.storage import read_record
 
 def find_origin(settings: Settings, cwd: Path) -> Path | None:
     if settings.init_from is None:
+        if settings.init_weights_only:
+            raise Refusal("init_weights_only=true needs init_from.")
         return None
     path = absolute(settings.init_from, cwd)
     if path.is_file():
+        if settings.script is None and not _holds_weights(path):
+            raise Refusal(
+                f"init_from: {path} is neither a .safetensors file nor one of torch.save."
+            )
         return path
     if not (path / STATE_FILE).exists():
         path = _newest_checkpoint(catalog.find(settings.init_from, Path(settings.experiments_dir)))
@@ -29,6 +35,11 @@ def find_origin(settings: Settings, cwd: Path) -> Path | None:
     return path
 
 
+def _holds_weights(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix == ".safetensors" or file.read(2).startswith((b"PK", b"\x80"))
+
+
 def _newest_checkpoint(source: Run) -> Path:
     output = Output(source.output)
     for step in reversed(output.checkpoint_steps()):
@@ -36,7 +47,7 @@ def _newest_checkpoint(source: Run) -> Path:
             return output.checkpoint(step)
     raise Refusal(
         f"init_from: {source.path} has no whole checkpoint.",
-        "Name a run or a trial that has one, or a weights file.",
+        "Name a run or a trial that has one, or a file. To start afresh, leave init_from out.",
     )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from snaplaunch.backends.observer import status_now
 from snaplaunch.config.composing import Recipe
+from snaplaunch.config.tree import under
 from snaplaunch.launcher import checks
 from snaplaunch.launcher.contents import contents_of, warnings_about
 from snaplaunch.launcher.interpreter import Interpreter
@@ -22,6 +23,8 @@ from snaplaunch.runs.records import Identity
 from snaplaunch.runs.refusal import Refusal, nearest
 from snaplaunch.runs.storage import read_if_whole
 from snaplaunch.runs.wording import some
+
+_SLURM_KEYS = ("sbatch_args", "srun_args", "executor", "use_qos")
 
 
 def make_plan(request: Request) -> Plan:
@@ -46,7 +49,15 @@ def make_plan(request: Request) -> Plan:
         foreign = project.composer.groups.foreign_config
         if foreign and plan.runs[0].spec.built_in:
             notes.append(f"{foreign} is not used, because its defaults do not list `snaplaunch`.")
-    waits, ended = waits_of(plan, project.cwd)
+    if (
+        not plan.on_slurm
+        and plan.release
+        and any(under(each.key, _SLURM_KEYS) for each in request.overrides)
+    ):
+        notes.append(
+            "warning: without slurm=true this trains here, and Slurm's options do nothing."
+        )
+    waits, ended = waits_of(plan)
     return replace(plan, waits=waits, notes=list(dict.fromkeys([*notes, *plan.notes, *ended])))
 
 
@@ -99,10 +110,10 @@ def _resume(request: Request, run: Run) -> Plan:
 
     unapplied = f"Not applied: {some(resumption.changed)}." if resumption.changed else ""
     if status.state == "finished":
-        at = (
-            f", at step {status.step}. To train on, raise training.max_steps" if status.step else ""
-        )
-        return Plan(run, request.launch, [], notes=[f"Already finished{at}. {unapplied}".strip()])
+        at = f", at step {status.step}" if status.step else ""
+        hint = "To train on, raise training.max_steps." if resumption.can_extend else ""
+        note = " ".join(filter(None, [f"Already finished{at}.", unapplied, hint]))
+        return Plan(run, request.launch, [], notes=[note])
     where = f"{name} is {status.whereabouts}, so nothing was started."
     if status.state == "unknown":
         raise Refusal(where, f"If you know that it has ended: snaplaunch cancel --force {name}")

@@ -82,6 +82,11 @@ class Resumption:
         state = self.status.state
         return state not in LIVE and (state != "finished" or extended)
 
+    @property
+    def can_extend(self) -> bool:
+        """Whether it was training.max_steps that ended the run."""
+        return self.status.step == self._before.settings.training.max_steps
+
     def plan(self, specs: Specs) -> PlannedRun:
         self._check()
         run, settings, old = self.run, self.config.settings, self.run.spec()
@@ -145,7 +150,9 @@ def checkout_note(run: Run) -> list[str]:
     project = Path(release.project)
     if not project.is_dir() or not (changed := changed_files(project, hashes)):
         return []
+    has_saved = bool(Output(run.output).checkpoint_steps())
+    keep = f", with init_from={run.path.name} to keep its progress" if has_saved else ""
     return [
         f"The checkout differs from the run's frozen code: {some(changed, 3)}. "
-        f"To continue on today's code, launch with init_from={run.path.name}."
+        f"To use today's code, launch a new run{keep}."
     ]

@@ -47,7 +47,10 @@ def program_of(settings: Settings, places: Places, interpreter: Interpreter) -> 
     else:
         start = [_file(script, places)]
     placed = [_placed(word, places) for word in _words(settings)]
-    return Program([*start, *(word for word, _ in placed)], [text for _, text in placed if text])
+    warnings = [text for _, text in placed if text]
+    if (folder := places.in_project(".")) not in (".", None):
+        warnings.append(f"the script starts at the top of the release, not in {folder}/.")
+    return Program([*start, *(word for word, _ in placed)], warnings)
 
 
 def signal_name(typed: str | None) -> str | None:
@@ -72,7 +75,8 @@ def _file(script: str, places: Places) -> str:
         path = places.project / script
     if not path.is_file():
         neighbours = (str(Path(script).with_name(each.name)) for each in path.parent.glob("*.py"))
-        raise Refusal(f"There is no script {path}.", did_you_mean(script, neighbours))
+        hint = "Its arguments go in script_args." if " " in script else ""
+        raise Refusal(f"There is no script {path}.", hint or did_you_mean(script, neighbours))
     if path.suffix == ".sh":
         raise Refusal(
             f"script={script} must be Python. Shell lines go in env.before_train_commands."
@@ -100,13 +104,16 @@ def _module(module: str, places: Places, interpreter: Interpreter) -> str:
 def _placed(word: str, places: Places) -> tuple[str, str]:
     """An argument as the ranks need it, and a warning if it names a path that they will miss."""
     option, equals, value = word.rpartition("=")
+    if re.match(r"~/|\$\{?SNAPLAUNCH_", value):
+        return word, f"no shell expands {value} in script_args. Use an interpolation or a path."
     path = absolute(value, places.cwd)
     if value in ("", ".") or not os.path.exists(path):
         return word, ""
     name = places.in_project(value)
     if name and places.released(name):
         if os.path.isfile(path) and (os.path.isabs(value) or "." in value or "/" in value):
-            return option + equals + name, ""
+            note = f"{value} in script_args now means its frozen copy." * os.path.isabs(value)
+            return option + equals + name, note
         if places.cwd == places.project or os.path.isabs(value):
             return word, ""
         way_out = f"In the release it is {name}."

@@ -34,6 +34,7 @@ from snaplaunch.runs.records import Identity
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import LIVE, status_of
 from snaplaunch.runs.storage import read_record
+from snaplaunch.runs.wording import some
 
 _SHARED = (
     *LAUNCH_KEYS,
@@ -62,6 +63,13 @@ def plan_new_sweep(request: Request, base: Recipe) -> Plan:
     nursery = Nursery(places, Specs(root.path, request.launch.print_only))
     runs = _plan_new(root, named, sweep, composer, nursery)
     notes = [f"warning: {each}" for each in (*warnings_about(release), *nursery.warnings)]
+    if not runs[0].spec.built_in and len({repr(each.spec) for each in runs}) < len(runs):
+        notes.append(
+            "warning: some trials run the very same command. Unless the script reads its config, "
+            "pass it the swept keys, as in 'script_args=--lr ${training.lr}'."
+        )
+    if sweep.sweep.trials and len(runs) < sweep.sweep.trials:
+        notes.append(f"There are only {len(runs)} distinct points to draw.")
     identity = Identity(root.path.name, name, time.time(), is_sweep=True)
     return Plan(root, request.launch, runs, release, sweep, identity, notes=notes)
 
@@ -111,6 +119,17 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
 
 def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
     """The stored recipe under what was typed now. Existing trials refuse what may not change."""
+    new, old = request.series, stored.series
+    edited = [
+        name
+        for name in old.experiments
+        if new.experiments.get(name, old.experiments[name]) != old.experiments[name]
+    ]
+    if new.experiments and (edited or new.common != old.common):
+        raise Refusal(
+            f"A series keeps its settings, but {some(edited or ['common_args'])} has changed.",
+            "Give a changed experiment a new name, or launch a new sweep under another exp_suffix.",
+        )
     typed = {
         each.name: getattr(request.launch.sweep, each.name)
         for each in dataclasses.fields(Sweep)
@@ -120,7 +139,7 @@ def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
         typed["trials"] = request.launch.sweep.trials
     ours = ("experiments_dir", "env.project_path", "config_file", *LAUNCH_KEYS)
     news = [each for each in request.overrides if not under(each.key, ours)]
-    kept = [each for each in stored.base.overrides if each.key not in {new.key for new in news}]
+    kept = [each for each in stored.base.overrides if each.key not in {other.key for other in news}]
     return SweepRecipe(
         replace(stored.base, overrides=[*kept, *news]),
         [axis.line for axis in request.axes] or stored.axes,
@@ -146,7 +165,8 @@ def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
     varying = [Override.of(axis.key, None) for axis in axes]
     for each in (*varying, *(o for name in experiments for o in sweep.series.experiments[name])):
         if under(each.key, _SHARED):
-            raise Refusal(f"{each.key} cannot differ between the trials of a sweep.")
+            hint = f"For a list, write '{each.key}=[a,b]'."
+            raise Refusal(f"{each.key} cannot differ between the trials of a sweep.", hint)
     return {trial_name(point.values): point for point in points(axes, experiments, sweep.sweep)}
 
 

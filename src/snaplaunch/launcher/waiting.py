@@ -13,9 +13,10 @@ from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import LIVE, status_of
 
 
-def waits_of(plan: Plan, cwd: Path) -> tuple[Waits, list[str]]:
+def waits_of(plan: Plan) -> tuple[Waits, list[str]]:
     """What is still alive among the awaited, and a note on each that is not."""
     waits, notes, observer = Waits([], [], []), [], Observer()
+    origins = [each.birth.init for each in plan.runs if each.birth and each.birth.init]
     for item in map(str, as_list(plan.launch.wait_for) if plan.runs else []):
         if item.isascii() and item.isdigit():
             if int(item) in (0, os.getpid()):
@@ -23,7 +24,7 @@ def waits_of(plan: Plan, cwd: Path) -> tuple[Waits, list[str]]:
             if process_alive(process := owner_of(int(item))):
                 waits.processes.append(process)
             else:
-                notes.append(f"There is no process {item} to wait for.")
+                notes.append(f"There is no process {item} to wait for. For a job, name its run.")
             continue
         entry = catalog.find(item, Path(plan.runs[0].config.settings.experiments_dir))
         statuses = (status_of(run, observer) for run in catalog.runs_in(entry))
@@ -31,6 +32,11 @@ def waits_of(plan: Plan, cwd: Path) -> tuple[Waits, list[str]]:
         if not live:
             notes.append(f"{entry.path.name} has already ended.")
         for status in live:
+            if any(origin.is_relative_to(status.run.output) for origin in origins):
+                raise Refusal(
+                    f"init_from is copied at launch, so it cannot wait for {item} to end.",
+                    f"Launch when it has: snaplaunch logs -f {item} && snaplaunch launch ...",
+                )
             if plan.on_slurm and (jobs := observer.live_jobs(status.history.submission)):
                 waits.job_ids.extend(job.id for job in jobs)
             else:

@@ -9,7 +9,7 @@ from snaplaunch.config.composing import Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.resolving import masked_keys
-from snaplaunch.config.tree import ABSENT, Tree, differences
+from snaplaunch.config.tree import Tree, differences
 from snaplaunch.launcher.contents import contents_of
 from snaplaunch.launcher.project import Project
 from snaplaunch.release import packages
@@ -83,7 +83,7 @@ def diff(a: Side, b: Side) -> Iterator[str]:
     mask = a.mask | b.mask
     known = a.packages and b.packages and packages.differences(a.packages, b.packages)
     sections = {
-        "Config": [f"cannot be composed: {b.problem}"] if b.problem else list(_config(a, b, mask)),
+        "Config": [f"cannot be composed: {b.problem}"] if b.problem else list(_config(a, b)),
         "Packages": ["not on record yet"] if known is None else known or [],
         "Code": list(_code(a, b)),
     }
@@ -93,14 +93,10 @@ def diff(a: Side, b: Side) -> Iterator[str]:
         yield from (f"  {mask.text(line)}" for line in lines)
 
 
-def _config(a: Side, b: Side, mask: Mask) -> Iterator[str]:
-    for key, pair in differences(a.config, b.config).items():
+def _config(a: Side, b: Side) -> Iterator[str]:
+    for key, (old, new) in differences(a.config, b.config).items():
         if key not in NAMING:
-            old, new = (
-                show(mask.value(key, value)) if value is not ABSENT else "(absent)"
-                for value in pair
-            )
-            yield f"{key}: {old} -> {new}"
+            yield f"{key}: {show(a.mask.value(key, old))} -> {show(b.mask.value(key, new))}"
 
 
 def _code(a: Side, b: Side) -> Iterator[str]:

@@ -121,9 +121,10 @@ def _jobs(status: Status, observer: Observer) -> Iterator[str]:
         yield "Slurm does not answer"
     for job in jobs or ():
         if job.pending:
-            yield f"job {job.id} waits: {job.reason}"
+            yield f"job {job.id} waits: {'its turn' if job.reason == 'None' else job.reason}"
         else:
-            yield f"job {job.id} {job.state.lower()}, time left {job.time_left}"
+            left = f", time left {job.time_left}" if job.time_left[:1].isdigit() else ""
+            yield f"job {job.id} {job.state.lower()}{left}"
 
 
 def detail(status: Status, observer: Observer) -> Iterator[str]:

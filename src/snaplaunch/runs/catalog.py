@@ -1,10 +1,12 @@
 """Find runs and sweeps in `experiments_dir`. The folder itself is the only index."""
 
+import re
 from pathlib import Path
 
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.records import History
 from snaplaunch.runs.refusal import Refusal, did_you_mean
-from snaplaunch.runs.storage import names_in
+from snaplaunch.runs.storage import names_in, read_if_whole
 from snaplaunch.runs.wording import some
 
 
@@ -20,11 +22,16 @@ def runs_in(entry: Run) -> list[Run]:
 
 
 def find(reference: str, experiments_dir: Path) -> Run:
-    """The run, sweep or trial with this path, name or unique prefix."""
+    """The run, sweep or trial with this path, name, unique prefix or job id."""
     for path in (Path(reference).expanduser(), experiments_dir / reference):
         if reference and Run(path).meta.is_dir():
             return Run(path.resolve())
     top = {entry.path.name: entry for entry in entries(experiments_dir)}
+    if re.fullmatch(r"[0-9_]+", reference) and not _matching(reference, top):
+        for run in (run for entry in top.values() for run in runs_in(entry)):
+            history = read_if_whole(run.history_file, History) or History()
+            if any(reference in each.job_ids for each in history.submissions):
+                return Run(run.path.resolve())
     head, _, tail = reference.rstrip("/").partition("/")
     if tail and _matching(head, top):
         trials = {

@@ -3,20 +3,21 @@
 import re
 from dataclasses import dataclass
 
+_ANEW = "Launch the fix as a new run; init_from=RUN takes over a checkpoint."
 ADVICE = {
     "oom": "Resume with a smaller training.micro_batch_size or more memory, "
     "or with recovery.shrink_micro_batch=true.",
     "data": "Check dataset.path and the sample that the traceback names.",
-    "augmentation": "Try dataset.augment on that sample, mend it, and continue with init_from.",
-    "model": "Check the model's settings and input shapes, then continue with init_from.",
-    "metric": "Check training.metrics and training.monitor, then continue with init_from.",
-    "training": "Check the loss, optimizer and schedule, then continue with init_from.",
-    "diverged": "Continue with init_from and a lower training.lr, or set training.clip_grad_norm.",
+    "augmentation": f"Try dataset.augment on that sample. {_ANEW}",
+    "model": f"Check the model's settings and input shapes. {_ANEW}",
+    "metric": f"Check training.metrics and training.monitor. {_ANEW}",
+    "training": f"Check the loss, optimizer and schedule. {_ANEW}",
+    "diverged": f"Lower training.lr, or set training.clip_grad_norm. {_ANEW}",
     "hang": "Read the stacks to see where the ranks wait. If steps are only slow, "
     "resume with a higher recovery.hang_seconds.",
     "node": "A process or a node was lost. Resume, with sbatch_args.exclude if one host recurs.",
     "setup": "Mend the environment (interpreter, packages, paths, disk space), then resume.",
-    "error": "Read the traceback. A run keeps its code, so continue a fix with init_from.",
+    "error": "Read the traceback. A run keeps its code, so launch the fix as a new run.",
 }
 
 _CONSEQUENCE = re.compile(
@@ -64,7 +65,8 @@ class Failure:
     def headline(self) -> str:
         rank = "" if self.rank is None else f" in rank {self.rank}"
         host = f" on {self.host}" if self.host else ""
-        first_line = self.message.strip().partition("\n")[0]
+        # A line that ends in a colon only announces the next.
+        first_line = re.sub(r":\s*\n\s*", ": ", self.message.strip(), count=1).partition("\n")[0]
         return f"{self.kind}{rank}{host}: {first_line}"
 
     def explanation(self) -> str:

@@ -91,7 +91,9 @@ class Status:
     def whereabouts(self) -> str:
         submission = self.history.submission
         if self.state != "queued" and (attempt := self.history.open_attempt):
-            return f"{self.state} as {attempt.owner}, at step {attempt.step}"
+            return f"{self.state} as {attempt.owner}" + f", at step {attempt.step}" * bool(
+                attempt.step
+            )
         if submission.job_ids:
             return f"{self.state} as job {', '.join(submission.job_ids)}"
         return f"{self.state} in {submission.owner}"

@@ -106,6 +106,9 @@ class Registry:
     def seal(self) -> None:
         """Training begins, so let go of the loaded state."""
         origin, self._origin = self._origin, None
+        things = [*self._shared.values(), *self._per_rank.values()]
+        if origin and not any(isinstance(thing, nn.Module) for thing in things):
+            self._warn("no model is registered, so checkpoints hold no weights. See `register`.")
         if origin and origin.shared and not origin.shared.keys() & self._shared.keys():
             raise SetupError(
                 f"Nothing was registered to take the saved {', '.join(origin.shared)}."

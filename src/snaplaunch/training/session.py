@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from snaplaunch.config.validation import typed
 from snaplaunch.runs.board import Board
 from snaplaunch.runs.evidence import RankRecord
+from snaplaunch.runs.failures import MetricError
 from snaplaunch.training import diagnosis, parallel, seeding
 from snaplaunch.training.agreement import Agreement
 from snaplaunch.training.batches import Batches, Source
@@ -148,11 +149,9 @@ class Session:
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Add rank 0's values to this step's line of metrics.jsonl, and to the trackers."""
         if self._recorder.metrics:
-            plain = {
-                name: float(v.detach() if isinstance(v, torch.Tensor) else v)
-                for name, v in values.items()
-            }
-            self._recorder.metrics.add(self.step, plain)
+            self._recorder.metrics.add(
+                self.step, {name: _number(name, v) for name, v in values.items()}
+            )
 
     def save_weights(self, model: nn.Module, name: str = "final") -> None:
         """Have rank 0 write `<name>.safetensors` to the output folder."""
@@ -220,3 +219,10 @@ class Session:
             if number == signal.SIGINT:  # the others may come again at any time, and must not kill
                 self._cleanup.callback(signal.signal, number, before)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _number(name: str, value: SupportsFloat) -> float:
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise MetricError(f"Cannot log {name}, which is not a single number.") from error

@@ -1,11 +1,8 @@
 # Extends snaplaunch's config. `snaplaunch launch --cfg job` shows every key.
+# Values that you add below win over the groups' files, and lose to `experiment=NAME`.
 defaults:
   - snaplaunch
   - _self_
   - override model: starter
   - override dataset: starter
-
-training:
-  max_steps: 500
-  batch_size: 64
-  lr: 1e-2
+  - override training: starter

@@ -1,0 +1,3 @@
+max_steps: 500
+batch_size: 64
+lr: 1e-2
