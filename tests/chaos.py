@@ -106,10 +106,13 @@ class Saboteur:
         doomed = self._project.processes()
         self._cluster.set_node(node, "down")
         psutil.wait_procs(doomed, 60)  # Slurm's own delay covers this, but `hasten` skips that
-        self._run.wait_for(
-            lambda: self._cluster.hasten() or self._attempt["number"] > attempt["number"],
-            "the run has left the node",
-        )
+        # A runner that is lost with its node cannot stop avoiding the only other one.
+        avoided = self._cluster.job(attempt["owner"]["job_id"])["ExcNodeList"]
+        if node != attempt["hosts"][0] or avoided == "(null)":
+            self._run.wait_for(
+                lambda: self._cluster.hasten() or self._attempt["number"] > attempt["number"],
+                "the run has left the node",
+            )
         self._cluster.set_node(node, "resume")
 
     def truncate_checkpoint(self):

@@ -1,7 +1,9 @@
 """Chains on the real cluster, with a script that starts in milliseconds."""
 
+import os
 import shlex
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -387,3 +389,25 @@ def test_a_node_that_keeps_failing_the_run_is_avoided(project, cluster):
     run.wait_started(3)
     assert [each["failure"]["kind"] for each in run.attempts[:2]] == ["node", "node"]
     assert run.seen[-1]["host"] != "node1"
+
+
+def test_an_avoided_node_is_used_again_when_the_others_do_not_suffice(project, cluster):
+    project.set("hold")
+    project.launch(*CHAIN, "num_nodes=2", "sbatch_args.no_requeue=true")
+    run = project.run()
+    for attempt in range(2):
+        run.wait_started(2 * attempt + 2)
+        os.kill(run.wait_for(lambda at=attempt: run.ranks(at), "it reports")[0], signal.SIGKILL)
+    run.wait_started(6)
+    assert [each["hosts"] for each in run.attempts] == [["node1", "node2"]] * 2 + [
+        ["node2", "node3"]
+    ]
+
+    project.call("cancel", run.name)
+    project.launch("resume=latest")
+    run.wait_started(8)
+    assert run.attempts[-1]["hosts"] == ["node2", "node3"]
+
+    cluster.set_node("node3", "down")
+    run.wait_started(10)
+    assert run.attempts[-1]["hosts"] == ["node1", "node2"]

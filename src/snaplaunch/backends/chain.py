@@ -1,6 +1,7 @@
 """Chains of dependent sbatch jobs: their command lines, and submitting them whole."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from snaplaunch.runs.records import History, Submission
 from snaplaunch.runs.spec import SlurmSpec
 
 _FAILURES_TO_AVOID_A_NODE = 2
+_OUT_OF_SERVICE = re.compile(r"down|drain|fail|future|inval|maint|unknown|\*")
 
 
 def sbatch(options: Mapping[str, str], folder: Path, log: str, after: Sequence[str]) -> list[str]:
@@ -88,7 +90,10 @@ def all_or_nothing(
 
 
 def excluded_nodes(history: History, spec: SlurmSpec, slurm: Slurm) -> str | None:
-    """An `--exclude` list with the nodes that failed this run repeatedly, if it can spare them."""
+    """The user's `--exclude` list, with the nodes that keep failing this run and can be spared.
+
+    None if the run has no such node. The answer shrinks again when other nodes go out of service.
+    """
     failures = (attempt.failure for attempt in history.attempts)
     counts = Counter(each.host for each in failures if each and each.kind == "node" and each.host)
     bad = [host for host, count in counts.most_common() if count >= _FAILURES_TO_AVOID_A_NODE]
@@ -96,7 +101,9 @@ def excluded_nodes(history: History, spec: SlurmSpec, slurm: Slurm) -> str | Non
     if not bad or "nodelist" in options:
         return None
     excluded = slurm.hosts(options.get("exclude", ""))
-    usable = slurm.node_states(options.get("partition")).keys() - set(excluded)
-    spare = max(0, len(usable) - int(options["nodes"]))
-    avoided = [host for host in bad if host in usable][:spare]
-    return ",".join([*excluded, *avoided]) if avoided else None
+    states = slurm.node_states(options.get("partition"))
+    working = {host for host, state in states.items() if not _OUT_OF_SERVICE.search(state)}
+    for host in bad:
+        if host in states and len(working - {*excluded, host}) >= int(options["nodes"]):
+            excluded.append(host)
+    return ",".join(dict.fromkeys(excluded))

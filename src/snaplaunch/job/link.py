@@ -73,7 +73,7 @@ class Link:
         self.slurm.cancel(later)
 
     def avoid_bad_nodes(self, history: History) -> None:
-        if excluded := chain.excluded_nodes(history, self.spec, self.slurm):
+        if (excluded := chain.excluded_nodes(history, self.spec, self.slurm)) is not None:
             for job_id in (self.job_id, *self.successors(history)):  # ours may have been requeued
                 self.slurm.update(job_id, ExcNodeList=excluded)
 

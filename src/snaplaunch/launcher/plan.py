@@ -30,6 +30,7 @@ class PlannedRun:
     spec: JobSpec
     history: History  # with this launch as its last submission
     birth: Birth | None = None  # None for a resume
+    exclude: str | None = None  # nodes to avoid just now; kept out of the spec, which links read
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.backends.chain import excluded_nodes
-from snaplaunch.backends.slurm import Slurm, installed
+from snaplaunch.backends.slurm import Slurm
 from snaplaunch.config.composing import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.overrides import Override, value_of
@@ -96,10 +96,8 @@ class Resumption:
         )
         if "training.micro_batch_size" in self.changed:
             history = replace(history, micro_batch_cap=None)
-        if spec.slurm and installed() and (nodes := excluded_nodes(history, spec.slurm, Slurm())):
-            options = {**spec.slurm.sbatch_options, "exclude": nodes}
-            spec = replace(spec, slurm=replace(spec.slurm, sbatch_options=options))
-        return PlannedRun(run, self.config, spec, history)
+        exclude = excluded_nodes(history, spec.slurm, Slurm()) if spec.slurm else None
+        return PlannedRun(run, self.config, spec, history, exclude=exclude)
 
     def _check(self) -> None:
         run, settings = self.run, self.config.settings

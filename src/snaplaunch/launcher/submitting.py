@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from snaplaunch.backends import arrays, chain, slurm
@@ -29,8 +29,10 @@ class Batch:
 
     @property
     def spec(self) -> SlurmSpec:
-        assert self.runs[0].spec.slurm
-        return self.runs[0].spec.slurm
+        spec, exclude = self.runs[0].spec.slurm, self.runs[0].exclude
+        assert spec
+        avoiding = {"exclude": exclude} if exclude else {}
+        return replace(spec, sbatch_options=spec.sbatch_options | avoiding)
 
 
 def batches(plan: Plan) -> list[Batch]:
