@@ -17,7 +17,7 @@ def _milliseconds(bench: Bench, script: str, *lines: str) -> dict[str, float]:
 
 
 def mlp_step(bench: Bench) -> Iterator[str]:
-    times = _milliseconds(bench, "steps", "training.max_steps=1000", "script_args=25 lightning")
+    times = _milliseconds(bench, "steps", "training.max_steps=1000", "script_args=25")
     work = "A step of a 32-64-10 MLP"
     yield row(work, times["snaplaunch"], "a bare loop", times["bare"], 1.15, "ms")
     yield row(work, times["snaplaunch"], "Lightning", times["lightning"], None, "ms")
@@ -30,8 +30,8 @@ def gpt_step(bench: Bench) -> Iterator[str]:
         "steps",
         *lines,
         "training.batch_size=16",
-        "training.max_steps=100",
-        "script_args=20",
+        "training.max_steps=1500",
+        "script_args=by_step",
         "procs_per_node=2",
     )
     yield row(

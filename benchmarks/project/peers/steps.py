@@ -1,6 +1,6 @@
 """Take turns between the built-in loop and a bare one, on the run's model and data.
 
-Arguments: the number of rounds, and `lightning` to time that too.
+The argument is `by_step`, or else a number of rounds of whole runs, which Lightning joins.
 """
 
 import itertools
@@ -10,7 +10,10 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -18,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from snaplaunch import Session
 from snaplaunch.config.files import read_frozen
-from snaplaunch.training import parts, seeding
+from snaplaunch.training import agreement, parts, seeding
 from snaplaunch.training.loop import Trainer
 from snaplaunch.training.objective import Phase
 
@@ -44,19 +47,15 @@ class Clock:
         return (self.times[steps - 1] - self.times[1]) / (steps - 2)
 
 
-def snaplaunch() -> float:
+@contextmanager
+def built_in_loop() -> Iterator[Trainer]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SNAPLAUNCH_OUTPUT_DIR"] = folder
         with Session() as session:
-            trainer = Trainer(session, Phase())
-            clock = Clock(trainer.model)
-            trainer.run()
-    return clock.per_step()
+            yield Trainer(session, Phase())
 
 
-def bare() -> float:
-    model = parts.build_model(config["model"], data)
-    clock = Clock(model)
+def bare_loop(model: nn.Module) -> Iterator[None]:
     model = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     optimizer = torch.optim.AdamW(model.parameters())
     for step, (inputs, targets) in enumerate(itertools.islice(loader, steps)):
@@ -64,6 +63,21 @@ def bare() -> float:
         nn.functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
         optimizer.zero_grad()
+        yield
+
+
+def snaplaunch() -> float:
+    with built_in_loop() as trainer:
+        clock = Clock(trainer.model)
+        trainer.run()
+    return clock.per_step()
+
+
+def bare() -> float:
+    model = parts.build_model(config["model"], data)
+    clock = Clock(model)
+    for _ in bare_loop(model):
+        pass
     return clock.per_step()
 
 
@@ -85,13 +99,40 @@ def lightning() -> float:
     return clock.per_step()
 
 
+def by_run(rounds: int) -> dict[str, list[float]]:
+    times = defaultdict(list)
+    for turn in range(rounds):
+        for contender in [snaplaunch, bare, lightning][:: -1 if turn % 2 else 1]:
+            times[contender.__name__].append(contender())
+    return times
+
+
+def by_step() -> dict[str, list[float]]:
+    """For long steps: from one run to the next, a machine drifts by more than the difference.
+
+    These are means, so that what the built-in loop does only now and then counts too.
+    """
+    peer = bare_loop(parts.build_model(config["model"], data))
+    ends, theirs = [], []
+
+    def take_turn(*_: object) -> None:
+        start = time.perf_counter()
+        next(peer)
+        ends.append(time.perf_counter())
+        theirs.append(ends[-1] - start)
+
+    # The ranks vote by the clock, which must stand still during the other loop's steps.
+    agreement.time = SimpleNamespace(monotonic=lambda: time.monotonic() - sum(theirs))
+    with built_in_loop() as trainer:
+        trainer.optimizer.register_step_post_hook(take_turn)
+        trainer.run()
+    both, bare_alone = ends[-1] - ends[1], sum(theirs[2:])
+    return {"snaplaunch": [(both - bare_alone) / (steps - 2)], "bare": [bare_alone / (steps - 2)]}
+
+
 if ranks > 1:
     torch.distributed.init_process_group("gloo")
 del os.environ["_SNAPLAUNCH_BOARD"]  # these sessions are not the run's own
-contenders = [snaplaunch, bare, *([lightning] if "lightning" in sys.argv else [])]
-times = defaultdict(list)
-for turn in range(int(sys.argv[1])):
-    for contender in contenders[:: -1 if turn % 2 else 1]:
-        times[contender.__name__].append(contender())
+times = by_step() if sys.argv[1] == "by_step" else by_run(int(sys.argv[1]))
 if rank == 0:
     Path("times.json").write_text(json.dumps(times))
