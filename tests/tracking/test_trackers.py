@@ -106,6 +106,6 @@ def test_a_tracker_that_fails_or_stalls_never_stops_training(project, tmp_path):
 
 def test_a_missing_extra_is_refused_at_launch(project, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
-    assert "snaplaunch[wandb]" in project.refused(
+    assert "bare/bin/python -m pip install wandb" in project.refused(
         PLAIN, "logger=wandb", f"env.python_bin={tmp_path}/bare/bin/python"
     )

@@ -57,5 +57,5 @@ class Interpreter:
             if self.lacks(logger):
                 raise Refusal(
                     f"logger={logger} needs a package that {self.command} lacks.",
-                    f"Install it: pip install 'snaplaunch[{logger}]'",
+                    f"Install it: {self.command} -m pip install {logger}",
                 )
