@@ -2,6 +2,7 @@ import csv
 import html
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -120,7 +121,8 @@ class TestASweep:
         (tmp_path / "copy.html").write_text(path.read_text() + PROBE)
         options = [
             "--headless",
-            "--no-sandbox",
+            *(["--no-sandbox"] if os.geteuid() == 0 else []),  # or it does not start as root
+            "--disable-background-networking",
             "--disable-gpu",
             f"--user-data-dir={tmp_path}/profile",
             "--host-resolver-rules=MAP * ~NOTFOUND",
