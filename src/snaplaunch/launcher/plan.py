@@ -69,6 +69,12 @@ class Plan:
         return any(each.spec.slurm for each in self.runs)
 
     @property
+    def origins(self) -> list[Path]:
+        """What the new runs copy for `init_from`, each once."""
+        births = (each.birth for each in self.runs if each.birth)
+        return list(dict.fromkeys(birth.init for birth in births if birth.init))
+
+    @property
     def max_parallel(self) -> int | None:
         return self.sweep.sweep.max_parallel if self.sweep else None
 

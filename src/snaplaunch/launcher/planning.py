@@ -49,14 +49,10 @@ def make_plan(request: Request) -> Plan:
         foreign = project.composer.groups.foreign_config
         if foreign and plan.runs[0].spec.built_in:
             notes.append(f"{foreign} is not used, because its defaults do not list `snaplaunch`.")
-    if (
-        not plan.on_slurm
-        and plan.release
-        and any(under(each.key, _SLURM_KEYS) for each in request.overrides)
-    ):
-        notes.append(
-            "warning: without slurm=true this trains here, and Slurm's options do nothing."
-        )
+        if not plan.on_slurm and any(under(each.key, _SLURM_KEYS) for each in request.overrides):
+            notes.append(
+                "warning: without slurm=true this trains here, and Slurm's options do nothing."
+            )
     waits, ended = waits_of(plan)
     return replace(plan, waits=waits, notes=list(dict.fromkeys([*notes, *plan.notes, *ended])))
 

@@ -21,8 +21,8 @@ def headline(plan: Plan) -> Iterator[str]:
         edits = " with uncommitted changes" if release.project.uncommitted else ""
         source = f"{release.project.root}{commit}{edits}"
         yield f"Release: {count(files, 'file')}, {size(total)}, from {source}"
-    for origin in dict.fromkeys(each.birth.init for each in plan.runs if each.birth):
-        yield from [f"From:    {origin}"] if origin else []
+    for origin in plan.origins:
+        yield f"From:    {origin}"
     if awaited := waiting.describe(plan.waits):
         yield f"Waits:   for {some(awaited)}"
 

@@ -112,8 +112,8 @@ def _placed(word: str, places: Places) -> tuple[str, str]:
     name = places.in_project(value)
     if name and places.released(name):
         if os.path.isfile(path) and (os.path.isabs(value) or "." in value or "/" in value):
-            note = f"{value} in script_args now means its frozen copy." * os.path.isabs(value)
-            return option + equals + name, note
+            note = f"{value} in script_args now means its frozen copy."
+            return option + equals + name, note if os.path.isabs(value) else ""
         if places.cwd == places.project or os.path.isabs(value):
             return word, ""
         way_out = f"In the release it is {name}."

@@ -16,6 +16,7 @@ from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resolving import Context, literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
+from snaplaunch.config.series import Series
 from snaplaunch.config.sweeps import Point, points, trial_name
 from snaplaunch.config.tree import under
 from snaplaunch.launcher import checks
@@ -119,17 +120,6 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
 
 def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
     """The stored recipe under what was typed now. Existing trials refuse what may not change."""
-    new, old = request.series, stored.series
-    edited = [
-        name
-        for name in old.experiments
-        if new.experiments.get(name, old.experiments[name]) != old.experiments[name]
-    ]
-    if new.experiments and (edited or new.common != old.common):
-        raise Refusal(
-            f"A series keeps its settings, but {some(edited or ['common_args'])} has changed.",
-            "Give a changed experiment a new name, or launch a new sweep under another exp_suffix.",
-        )
     typed = {
         each.name: getattr(request.launch.sweep, each.name)
         for each in dataclasses.fields(Sweep)
@@ -139,13 +129,28 @@ def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
         typed["trials"] = request.launch.sweep.trials
     ours = ("experiments_dir", "env.project_path", "config_file", *LAUNCH_KEYS)
     news = [each for each in request.overrides if not under(each.key, ours)]
-    kept = [each for each in stored.base.overrides if each.key not in {other.key for other in news}]
+    retyped = {each.key for each in news}
+    kept = [each for each in stored.base.overrides if each.key not in retyped]
     return SweepRecipe(
         replace(stored.base, overrides=[*kept, *news]),
         [axis.line for axis in request.axes] or stored.axes,
-        request.series if request.series.experiments else stored.series,
+        _updated_series(stored.series, request.series),
         replace(stored.sweep, **typed),
     )
+
+
+def _updated_series(old: Series, new: Series) -> Series:
+    if not new.experiments:
+        return old
+    edited = [
+        name for name, was in old.experiments.items() if new.experiments.get(name, was) != was
+    ]
+    if edited or new.common != old.common:
+        raise Refusal(
+            f"A series keeps its settings, but {some(edited or ['common_args'])} has changed.",
+            "Give a changed experiment a new name, or launch a new sweep under another exp_suffix.",
+        )
+    return new
 
 
 def _frozen_composer(root: Run, base: Recipe) -> Composer:

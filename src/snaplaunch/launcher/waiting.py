@@ -16,7 +16,7 @@ from snaplaunch.runs.state import LIVE, status_of
 def waits_of(plan: Plan) -> tuple[Waits, list[str]]:
     """What is still alive among the awaited, and a note on each that is not."""
     waits, notes, observer = Waits([], [], []), [], Observer()
-    origins = [each.birth.init for each in plan.runs if each.birth and each.birth.init]
+    origins = plan.origins
     for item in map(str, as_list(plan.launch.wait_for) if plan.runs else []):
         if item.isascii() and item.isdigit():
             if int(item) in (0, os.getpid()):

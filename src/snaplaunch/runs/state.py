@@ -91,9 +91,8 @@ class Status:
     def whereabouts(self) -> str:
         submission = self.history.submission
         if self.state != "queued" and (attempt := self.history.open_attempt):
-            return f"{self.state} as {attempt.owner}" + f", at step {attempt.step}" * bool(
-                attempt.step
-            )
+            at = f", at step {attempt.step}" if attempt.step else ""
+            return f"{self.state} as {attempt.owner}{at}"
         if submission.job_ids:
             return f"{self.state} as job {', '.join(submission.job_ids)}"
         return f"{self.state} in {submission.owner}"
