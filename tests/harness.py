@@ -52,6 +52,11 @@ class Project:
         git(self.path, "init", "-q")
         self.commit()
 
+    @property
+    def path_with_python(self):
+        """A PATH on which `python` is this interpreter."""
+        return os.pathsep.join([os.path.dirname(sys.executable), self.env["PATH"]])
+
     def write(self, name, text=""):
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)

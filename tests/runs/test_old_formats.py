@@ -6,29 +6,77 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.cluster import wait_until
 from tests.harness import ROOT
 
-FIXTURES = sorted(ROOT.glob("tests/fixtures/format_*.tar.gz"))
+
+def unpack(project, name):
+    """Put a fixture among the project's runs, try every command that reads it, and list it."""
+    experiments = project.path / "experiments"
+    experiments.mkdir()
+    archive = ROOT / "tests" / "fixtures" / f"{name}.tar.gz"
+    subprocess.run(["tar", "-xzf", archive], cwd=experiments, check=True)
+    statuses = project.statuses()
+    for command in ("status", "logs", "verify", "compare", "report"):
+        project.call(command, statuses[0]["name"])
+    return statuses
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("archive", FIXTURES, ids=lambda path: path.name)
-def test_a_run_of_an_earlier_release_is_listed_and_resumed(project, archive):
-    (project.path / "experiments").mkdir()
-    subprocess.run(["tar", "-xzf", archive], cwd=project.path / "experiments", check=True)
-    (status,) = project.statuses()
+def starts(run):
+    return (run.output / "starts.txt").read_text().split()
+
+
+def assert_resumes_at_step_7(project, archive, suffix):
+    (status,) = unpack(project, archive)
     assert (status["state"], status["step"], status["max_steps"]) == ("interrupted", 7, 12)
-    for command in ("logs", "verify", "compare", "report"):
-        project.call(command, status["name"])
-
     assert "resuming from step 7" in project.launch(f"resume={status['name']}").out
-    run = project.run("fixture")
+    run = project.run(suffix)
     assert [row["step"] for row in run.metrics] == list(range(1, 13))
     resumed, unbroken = (
         safetensors.torch.load_file(run.output / f"{name}.safetensors")
         for name in ("final", "unbroken")
     )
     torch.testing.assert_close(resumed, unbroken)  # another machine may round differently
+    return run
 
+
+@pytest.mark.slow
+def test_a_run_of_the_built_in_loop_resumes_and_serves_as_init_from(project):
+    run = assert_resumes_at_step_7(project, "format_1", "fixture")
     project.launch(f"init_from={run.output}/checkpoints/step_7", "model.width=8", "exp_suffix=heir")
     assert project.run("heir").metrics[0]["step"] == 8
+
+
+@pytest.mark.slow
+def test_a_sessions_run_resumes(project):
+    assert_resumes_at_step_7(project, "format_1_session", "session")
+
+
+def test_a_scripts_run_resumes(project):
+    (status,) = unpack(project, "format_1_script")
+    assert status["state"] == "interrupted"
+    project.launch(f"resume={status['name']}", env={"PATH": project.path_with_python})
+    run = project.run("script")
+    assert (run.status["state"], starts(run)) == ("finished", ["c", "c"])
+
+
+def test_a_run_under_submitit_resumes_on_slurm(project, cluster):
+    (status,) = unpack(project, "format_1_submitit")
+    assert (status["state"], status["job_ids"]) == ("interrupted", ["2"])
+    project.launch(f"resume={status['name']}")
+    wait_until(lambda: not cluster.queue(), "the queue is empty")
+    run = project.run("submitit")
+    assert (run.status["state"], starts(run)) == ("finished", ["c", "c"])
+
+
+@pytest.mark.parametrize("on_slurm", [False, pytest.param(True, marks=pytest.mark.slurm)])
+def test_a_sweep_resumes_its_unfinished_trials(project, request, on_slurm):
+    cluster = on_slurm and request.getfixturevalue("cluster")
+    states = [each["state"] for each in unpack(project, "format_1_sweep")]
+    assert states == ["finished", "failed", "interrupted", "unknown"]  # it waited on another host
+    sweep = project.run("sweep")
+    project.call("cancel", "--force", sweep.trials[-1].path)
+    project.launch(f"resume={sweep.name}", f"slurm={on_slurm}")
+    wait_until(lambda: not cluster or not cluster.queue(), "the queue is empty")
+    assert [each["state"] for each in project.statuses()] == ["finished"] * 4
+    assert ["".join(starts(each)) for each in sweep.trials] == ["a", "bb", "cc", "d"]
