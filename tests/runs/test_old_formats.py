@@ -70,13 +70,13 @@ def test_a_run_under_submitit_resumes_on_slurm(project, cluster):
 
 
 @pytest.mark.parametrize("on_slurm", [False, pytest.param(True, marks=pytest.mark.slurm)])
-def test_a_sweep_resumes_its_unfinished_trials(project, request, on_slurm):
+def test_a_sweep_resumes_its_unfinished_trials_and_gains_one(project, request, on_slurm):
     cluster = on_slurm and request.getfixturevalue("cluster")
     states = [each["state"] for each in unpack(project, "format_1_sweep")]
     assert states == ["finished", "failed", "interrupted", "unknown"]  # it waited on another host
     sweep = project.run("sweep")
     project.call("cancel", "--force", sweep.trials[-1].path)
-    project.launch(f"resume={sweep.name}", f"slurm={on_slurm}")
+    project.launch(f"resume={sweep.name}", "-m", "script_args=a,b,c,d,e", f"slurm={on_slurm}")
     wait_until(lambda: not cluster or not cluster.queue(), "the queue is empty")
-    assert [each["state"] for each in project.statuses()] == ["finished"] * 4
-    assert ["".join(starts(each)) for each in sweep.trials] == ["a", "bb", "cc", "d"]
+    assert [each["state"] for each in project.statuses()] == ["finished"] * 5
+    assert ["".join(starts(each)) for each in sweep.trials] == ["a", "bb", "cc", "d", "e"]

@@ -138,8 +138,8 @@ class Resumption:
 
 
 def frozen_places(run: Run, recipe: Recipe) -> Places:
-    project = Path(read_release(run).project)
-    return Places(Path(recipe.cwd), project, lambda name: os.path.exists(run.path / name))
+    project, root = Path(read_release(run).project), run.release_root().path
+    return Places(Path(recipe.cwd), project, lambda name: os.path.exists(root / name), root)
 
 
 def checkout_note(run: Run) -> list[str]:

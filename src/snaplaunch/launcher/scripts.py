@@ -28,6 +28,14 @@ class Places:
     cwd: Path
     project: Path
     released: Callable[[str], bool]
+    frozen: Path | None = None  # the release, once it is written; the checkout may be gone by now
+
+    def on_disk(self, typed: str) -> Path:
+        """Where to look at what a typed path names."""
+        name = self.in_project(typed)
+        if self.frozen and name and self.released(name):
+            return self.frozen / name
+        return absolute(typed, self.cwd)
 
     def in_project(self, typed: str) -> str | None:
         path = absolute(typed, self.cwd)
@@ -42,7 +50,7 @@ def program_of(settings: Settings, places: Places, interpreter: Interpreter) -> 
     if script is None:
         return Program(["-m", "snaplaunch.training"])
     is_module = re.fullmatch(r"[\w.]+", script) and not script.endswith((".py", ".sh"))
-    if is_module and not absolute(script, places.cwd).is_file():
+    if is_module and not places.on_disk(script).is_file():
         start = ["-m", _module(script, places, interpreter)]
     else:
         start = [_file(script, places)]
@@ -71,9 +79,10 @@ def _words(settings: Settings) -> list[str]:
 
 def _file(script: str, places: Places) -> str:
     path = absolute(script, places.cwd)
-    if not path.exists() and (places.project / script).is_file():
-        path = places.project / script
-    if not path.is_file():
+    from_top = places.project / script
+    if not places.on_disk(script).exists() and places.on_disk(str(from_top)).is_file():
+        path = from_top
+    if not places.on_disk(str(path)).is_file():
         neighbours = (str(Path(script).with_name(each.name)) for each in path.parent.glob("*.py"))
         hint = "Its arguments go in script_args." if " " in script else ""
         raise Refusal(f"There is no script {path}.", hint or did_you_mean(script, neighbours))
@@ -106,7 +115,7 @@ def _placed(word: str, places: Places) -> tuple[str, str]:
     option, equals, value = word.rpartition("=")
     if re.match(r"~/|\$\{?SNAPLAUNCH_", value):
         return word, f"no shell expands {value} in script_args. Use an interpolation or a path."
-    path = absolute(value, places.cwd)
+    path = places.on_disk(value)
     if value in ("", ".") or not os.path.exists(path):
         return word, ""
     name = places.in_project(value)
