@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -85,6 +87,11 @@ class Project:
     def launch(self, *arguments, **options):
         return self.call("launch", *arguments, **options)
 
+    def follow(self, text, **options):
+        """Run the last command that a message advises."""
+        *_, advised = re.findall(r"(?m): snaplaunch (.*)$", text)
+        return self.call(*shlex.split(advised), **options)
+
     def refused(self, *arguments, **options):
         """Launch, expect a refusal that has changed nothing, and give its text."""
         before = self.listing()
@@ -102,7 +109,7 @@ class Project:
             and not path.name.startswith(".partial")
         }
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, env=None, stdout=None):
         """Launch in the background. `finish` gives the result."""
         log = self.control / f"launch_{len(self._started)}.out"
         with log.open("w") as file:
@@ -111,7 +118,7 @@ class Project:
                 cwd=self.path,
                 env=self.env | (env or {}),
                 stdin=subprocess.DEVNULL,
-                stdout=file,
+                stdout=stdout or file,
                 stderr=file,
                 start_new_session=True,
             )

@@ -33,7 +33,7 @@ def launch(arguments: Namespace) -> int:
         return 0
     request = read_request(arguments.overrides, arguments.multirun)
     if not arguments.cfg:
-        return carry_out(make_plan(request))
+        return carry_out(make_plan(request), arguments.terminal)
     if request.recipe is None:
         raise Refusal("A resumed run keeps its config, which is in its experiment_config.yaml.")
     resolved = request.project.composer.config(request.recipe).tree if arguments.resolve else None

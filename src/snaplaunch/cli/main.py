@@ -6,11 +6,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from snaplaunch import __version__
 from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.wording import say
+from snaplaunch.runs.terminal import decoupled
+from snaplaunch.runs.wording import os_error, say
 
 _RUN = "a name, a unique prefix, a path or a job id"
 _COMMANDS = {
@@ -92,11 +94,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):  # leave as an exception does, tidying up
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    if command not in ("launch", "cancel"):
+        return _call(command, arguments)
+    with decoupled() as arguments.terminal, suppress(KeyboardInterrupt):
+        status = _call(command, arguments)
+        if status < 128:  # all is done, so a pager may take its time
+            arguments.terminal.drain(None)
+        return status
+    return 128 + signal.SIGINT
+
+
+def _call(command: str, arguments: argparse.Namespace) -> int:
     try:
         module = import_module(
             f"snaplaunch.cli.{command if command in ('launch', 'init') else 'watch'}"
         )
         status: int = getattr(module, command)(arguments)
+        sys.stdout.flush()
         return status
     except Refusal as refusal:
         say(str(refusal), to_stderr=True)
@@ -104,5 +118,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `snaplaunch logs | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        say(os_error(error), to_stderr=True)
+        return 2

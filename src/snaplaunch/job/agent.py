@@ -12,7 +12,7 @@ from pathlib import Path
 
 from snaplaunch.job import processes, staging
 from snaplaunch.job.environment import Layout, rank_environment
-from snaplaunch.job.rank import Rank, write_all
+from snaplaunch.job.rank import Rank
 from snaplaunch.runs import variables
 from snaplaunch.runs.evidence import Address, NodeRecord, Stop
 from snaplaunch.runs.failures import Failure
@@ -20,6 +20,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.owner import hostname
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.storage import read_record, write_record
+from snaplaunch.runs.terminal import write_all
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
 _STACK_WAIT = 1

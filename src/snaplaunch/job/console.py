@@ -3,12 +3,13 @@
 import os
 import re
 import shutil
+import sys
 import time
 from pathlib import Path
 
-from snaplaunch.job.rank import write_all
 from snaplaunch.runs import wording
 from snaplaunch.runs.records import Progress
+from snaplaunch.runs.terminal import write_all
 
 _CLEAR_LINE = b"\r\x1b[K"
 _WARNING = re.compile(rb"(?m)^snaplaunch: warning: .*\n")
@@ -16,21 +17,22 @@ _WARNING = re.compile(rb"(?m)^snaplaunch: warning: .*\n")
 
 class Console:
     def __init__(self, log: Path | None, quiet: bool) -> None:
-        """Under Slurm there is no `log` to open, because stdout is the log."""
-        self._log = (
-            None if log is None else os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        )
+        """Under Slurm there is no `log` to open and no terminal, because stdout is the log."""
+        self._log = 1
+        self._has_terminal = log is not None
+        if log:
+            self._log = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._quiet = quiet
         self._draws = not quiet and os.isatty(1) and os.environ.get("TERM") != "dumb"
         self._bar_shown = self._mid_line = False
 
     def write(self, data: bytes, *, essential: bool = False) -> None:
-        if self._log is not None:
-            write_all(self._log, data)
+        write_all(self._log, data)
         if self._quiet and not essential:
             data = b"".join(_WARNING.findall(data))
         if data:
-            write_all(1, _CLEAR_LINE * self._bar_shown + data)
+            if self._has_terminal:
+                sys.stdout.buffer.write(_CLEAR_LINE * self._bar_shown + data)
             self._bar_shown, self._mid_line = False, not data.endswith(b"\n")
 
     def say(self, text: str, *, essential: bool = False) -> None:
@@ -44,7 +46,9 @@ class Console:
     def show(self, progress: Progress) -> None:
         if self._draws and progress.max_steps and not self._mid_line:
             columns = shutil.get_terminal_size().columns
-            write_all(1, _CLEAR_LINE + bar(progress, progress.max_steps, columns).encode())
+            sys.stdout.buffer.write(
+                _CLEAR_LINE + bar(progress, progress.max_steps, columns).encode()
+            )
             self._bar_shown = True
 
 

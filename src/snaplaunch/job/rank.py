@@ -6,7 +6,6 @@ import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import IO
 
 from snaplaunch.job.processes import oom_kills, signal_at_parents_death
@@ -15,6 +14,7 @@ from snaplaunch.runs.board import Board
 from snaplaunch.runs.evidence import RankView, Stop
 from snaplaunch.runs.owner import process_info
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.terminal import write_all
 
 _TAIL_BYTES = 16384
 _SCRIPT_GRACE = 60  # seconds from a script's own signal to SIGTERM, when it must stop
@@ -51,13 +51,6 @@ class Stream:
     def since(self, total: int) -> str:
         count = self.total - total
         return self.tail[-count:].decode(errors="replace") if count else ""
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    """Nobody reading, or no room for the log, is no reason to stop training."""
-    with suppress(OSError):
-        while data:
-            data = data[os.write(descriptor, data) :]
 
 
 class Rank:

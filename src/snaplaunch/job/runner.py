@@ -15,7 +15,7 @@ from snaplaunch.job.closing import close
 from snaplaunch.job.console import Console
 from snaplaunch.job.link import Link
 from snaplaunch.job.supervision import Supervisor
-from snaplaunch.runs import variables
+from snaplaunch.runs import advice, variables, wording
 from snaplaunch.runs.claim import ClaimLost
 from snaplaunch.runs.evidence import CANCELLED, TIME_LIMIT, Stop
 from snaplaunch.runs.failures import Failure
@@ -25,6 +25,7 @@ from snaplaunch.runs.owner import hostname
 from snaplaunch.runs.records import Attempt, History
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import GIVE_UP
+from snaplaunch.runs.terminal import decoupled
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -43,6 +44,15 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def main(argv: list[str], signals: list[int]) -> int:
     arguments = _parse(argv)
     signals[:0] = [signal.Signals[name] for name in arguments.signal]
+    with decoupled() as terminal:
+        status = _start(arguments, signals)
+        # The run is free by now, so a pager may take its time over the last lines.
+        while status < 128 and not signals and not terminal.drain():
+            pass
+    return status
+
+
+def _start(arguments: argparse.Namespace, signals: list[int]) -> int:
     setup_output = b""
     if arguments.setup_log:
         setup_output = arguments.setup_log.read_bytes()
@@ -67,6 +77,10 @@ def main(argv: list[str], signals: list[int]) -> int:
     except (Refusal, ClaimLost) as error:
         print(f"snaplaunch: {error}", file=sys.stderr)
         return 2 if isinstance(error, Refusal) else 1
+    except OSError as error:
+        print(f"snaplaunch: {wording.os_error(error, run.path)}", file=sys.stderr)
+        print(f"Mend that, then: {advice.resume(run)}", file=sys.stderr)
+        return 1
 
 
 class Runner:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from collections import Counter
 from typing import NoReturn
 
@@ -17,12 +16,13 @@ from snaplaunch.runs import variables
 from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import Status
+from snaplaunch.runs.terminal import Terminal
 from snaplaunch.runs.wording import count, say
 
 _CANCELLED = 128 + signal.SIGTERM
 
 
-def carry_out(plan: Plan) -> int:
+def carry_out(plan: Plan, terminal: Terminal) -> int:
     """Give the exit status. For one local run, this process becomes its runner instead."""
     for note in plan.notes:
         say(note, to_stderr=note.startswith("warning:"))
@@ -46,7 +46,10 @@ def carry_out(plan: Plan) -> int:
         return _CANCELLED
     if plan.on_slurm:
         return _submit(plan)
-    return _run_trials(plan) if plan.sweep else _become_runner(plan.runs[0], plan.launch.quiet)
+    if plan.sweep:
+        return _run_trials(plan)
+    terminal.drain()
+    _become_runner(plan.runs[0], plan.launch.quiet)
 
 
 def _tell(plan: Plan, *lines: str) -> None:
@@ -57,7 +60,6 @@ def _tell(plan: Plan, *lines: str) -> None:
 def _become_runner(planned: PlannedRun, quiet: bool) -> NoReturn:
     """With no process in between, signals and the exit status are the run's own."""
     command = local.command(planned.run, planned.history.submission.number, quiet)
-    sys.stdout.flush()
     os.execvpe(command[0], command, variables.callers_own(os.environ))
 
 

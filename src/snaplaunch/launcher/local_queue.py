@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from snaplaunch.backends import local
@@ -37,9 +38,18 @@ class LocalQueue:
         self.signal = 0
 
     def run(self, on_start: Callable[[PlannedRun], None], on_end: Callable[[Status], None]) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
-                signal.signal(number, lambda number, frame: setattr(self, "signal", number))
+        with ExitStack() as handlers:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+                    handlers.callback(signal.signal, number, signal.signal(number, self._note))
+            self._serve(on_start, on_end)
+
+    def _note(self, number: int, frame: object) -> None:
+        self.signal = number
+
+    def _serve(
+        self, on_start: Callable[[PlannedRun], None], on_end: Callable[[Status], None]
+    ) -> None:
         told = False
         while self._running or (self._waiting and not self.signal):
             while self._waiting and not self.signal and self._fits(self._waiting[0]):
@@ -70,6 +80,6 @@ class LocalQueue:
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,  # it is all in the trial's log
-            preexec_fn=lambda: signal_at_parents_death(signal.SIGTERM),  # noqa: PLW1509 (no threads)
+            preexec_fn=lambda: signal_at_parents_death(signal.SIGTERM),  # noqa: PLW1509 (it takes no lock)
         )
         return _Started(planned, gpus, process)

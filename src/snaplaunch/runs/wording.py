@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 MASK = "***"
 """What stands for a secret."""
@@ -55,3 +56,9 @@ def some(items: Sequence[str], limit: int = 5) -> str:
     """The first few items, and how many were left out."""
     shown = ", ".join(items[:limit])
     return f"{shown} and {len(items) - limit:,} more" if len(items) > limit else shown
+
+
+def os_error(error: OSError, place: Path | None = None) -> str:
+    """An error of the system in one line. `place` stands in if it names no file."""
+    path = str(error.filename or place or "").partition("/.partial-")[0]
+    return f"{error.strerror or error}: {path[:300]}" if path else str(error.strerror or error)

@@ -1,0 +1,92 @@
+"""Standard output and error for the commands that act on a run.
+
+A reader that stalls or has gone must not decide what happens to the run, so a thread does the
+writing, and what cannot be delivered is dropped.
+"""
+
+import io
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
+
+_MOST_BYTES = 16_000_000  # that wait for the reader
+_GAP = b"\nsnaplaunch: output that was not read in time is left out here. The log has it.\n"
+_BRIEF = 1  # seconds that a process which is leaving waits for its reader
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """Write as much as can be written. No reader, or no room, is no reason to stop training."""
+    with suppress(OSError):
+        while data:
+            data = data[os.write(descriptor, data) :]
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[int, bytes]] = deque()  # the first is being written
+        self._size = 0
+        self._changed = threading.Condition()
+        threading.Thread(target=self._deliver, daemon=True).start()
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        with self._changed:
+            if self._size > _MOST_BYTES:
+                self._waiting = deque([self._waiting[0], (descriptor, _GAP)])
+                self._size = len(self._waiting[0][1]) + len(_GAP)
+            self._waiting.append((descriptor, data))
+            self._size += len(data)
+            self._changed.notify_all()
+
+    def drain(self, seconds: float | None = _BRIEF) -> bool:
+        """Wait for the reader to take everything, and say whether it has."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._waiting, seconds)
+
+    def _deliver(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting)
+                descriptor, data = self._waiting[0]
+            write_all(descriptor, data)
+            with self._changed:
+                self._waiting.popleft()
+                self._size -= len(data)
+                self._changed.notify_all()
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, terminal: Terminal, descriptor: int) -> None:
+        self._terminal, self.name = terminal, descriptor
+
+    def writable(self) -> bool:
+        return True
+
+    def isatty(self) -> bool:
+        return os.isatty(self.name)
+
+    def write(self, data: Any) -> int:
+        self._terminal.write(self.name, bytes(data))
+        return len(data)
+
+
+@contextmanager
+def decoupled() -> Iterator[Terminal]:
+    """In this block, writing to `sys.stdout` and `sys.stderr` neither waits nor fails."""
+    # After `>&-`, the next file that we opened would become our output.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+    terminal = Terminal()
+    out, err = (
+        io.TextIOWrapper(_Stream(terminal, each), errors="backslashreplace", write_through=True)
+        for each in (1, 2)
+    )
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield terminal
+    finally:
+        terminal.drain()
