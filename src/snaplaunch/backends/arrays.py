@@ -6,6 +6,7 @@ from pathlib import Path
 from snaplaunch.backends.chain import sbatch
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.records import Submission
+from snaplaunch.runs.storage import publishing, sync
 
 
 def array_command(
@@ -32,9 +33,8 @@ def array_command(
 def write_table(table: Path, tasks: Sequence[tuple[Run, Submission]]) -> None:
     """One line for each task, which slurm_job_proxy.sh reads."""
     table.parent.mkdir(exist_ok=True)
-    table.write_text(
-        "".join(
-            f"{trial.path.name} {submission.number} {trial.slurm_log(submission.first_log).name}\n"
-            for trial, submission in tasks
-        )
-    )
+    with publishing(table) as partial, partial.open("w") as file:
+        for trial, submission in tasks:
+            log = trial.slurm_log(submission.first_log)
+            print(trial.path.name, submission.number, log.name, file=file)
+    sync(table.parent.parent)

@@ -3,8 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from snaplaunch.backends.slurm import Slurm, SlurmError, flags
@@ -69,24 +69,45 @@ class HeldJobs:
 
 @contextmanager
 def all_or_nothing(
-    folder: Path, cluster: str | None, keep: Sequence[str] = ()
+    folder: Path,
+    cluster: str | None,
+    keep: Sequence[str] = (),
+    no_return: Callable[[], None] = lambda: None,
 ) -> Iterator[HeldJobs]:
-    """Release the jobs that the block submits for `folder`, or cancel them all if it fails."""
+    """Release the jobs that the block submits for `folder`, or cancel them all if it fails.
+
+    `no_return` is called once jobs may outlive this call: before their release, which can take
+    effect and still report a failure, or when there is no proof that they were cancelled.
+    """
     held = HeldJobs(Slurm(cluster))
     try:
         yield held
-        held.slurm.release(held.ids)
+        no_return()
     except BaseException:
-        # sbatch can queue a job and still report a time-out, so look for what it left.
-        queue = held.slurm.queue(os.getuid()) or {}
-        strays = [
-            job.id
-            for job in queue.values()
-            if job.folder == str(folder) and job.reason == "JobHeldUser" and job.id not in keep
-        ]
-        with suppress(SlurmError):  # what stays is held, and would find itself unrecorded
-            held.slurm.cancel(list(dict.fromkeys([*held.ids, *strays])))
+        withdrawn = False
+        try:
+            withdrawn = _withdraw(held, folder, keep)
+        finally:
+            if not withdrawn:
+                no_return()
         raise
+    held.slurm.release(held.ids)
+
+
+def _withdraw(held: HeldJobs, folder: Path, keep: Sequence[str]) -> bool:
+    """Cancel the jobs, and say whether none can be left."""
+    # sbatch can queue a job and still report a time-out, so look for what it left.
+    queue = held.slurm.queue(os.getuid())
+    unreported = [
+        job.id
+        for job in (queue or {}).values()
+        if job.folder == str(folder) and job.is_ours and job.held and job.id not in keep
+    ]
+    try:
+        held.slurm.cancel(list(dict.fromkeys([*held.ids, *unreported])))
+    except SlurmError:
+        return False
+    return queue is not None
 
 
 def excluded_nodes(history: History, spec: SlurmSpec, slurm: Slurm) -> str | None:

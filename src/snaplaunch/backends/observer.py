@@ -1,8 +1,11 @@
 """Tell who is alive, from this host's processes and one call of squeue."""
 
+from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 from snaplaunch.backends.slurm import Job, Slurm
+from snaplaunch.runs.claim import Claim, holders, take
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.owner import Alive, Owner, process_alive
 from snaplaunch.runs.records import Submission
@@ -14,6 +17,7 @@ class Observer:
 
     def __init__(self) -> None:
         self._queues: dict[tuple[int, str | None], dict[str, Job] | None] = {}
+        self._by_folder: dict[tuple[int, str | None], dict[Path, list[Job]]] = {}
 
     def _queue(self, uid: int, cluster: str | None) -> dict[str, Job] | None:
         if (uid, cluster) not in self._queues:
@@ -55,6 +59,25 @@ class Observer:
         jobs = self.live_jobs(submission)
         return None if jobs is None else bool(jobs)
 
+    def job_folders(self, submission: Submission) -> list[Path]:
+        return [Path(job.folder) for job in self.live_jobs(submission) or []]
+
+    def jobs_of(self, status: Status) -> list[Job] | None:
+        """A run's live jobs. A copy has none, whatever its history says."""
+        return [] if status.original else self.live_jobs(status.history.submission)
+
+    def jobs_in(self, entry: Run, uid: int, cluster: str | None) -> list[Job]:
+        """The live jobs that would start a run or sweep at this path, on its record or not."""
+        if (uid, cluster) not in self._by_folder:
+            index = self._by_folder[uid, cluster] = defaultdict(list)
+            for job in (self._queue(uid, cluster) or {}).values():
+                if job.is_ours and not job.ended:
+                    folder = Path(job.folder).resolve()
+                    index[folder].append(job)
+                    if folder.parent.name == "trials":
+                        index[folder.parent.parent].append(job)
+        return self._by_folder[uid, cluster].get(entry.path.resolve(), [])
+
 
 def alive_now(owner: Owner) -> Alive:
     return Observer().alive(owner)
@@ -62,3 +85,14 @@ def alive_now(owner: Owner) -> Alive:
 
 def status_now(run: Run) -> Status:
     return status_of(run, Observer())
+
+
+def claim_run(run: Run, me: Owner, patience: float) -> Claim:
+    """Claim a run. A copy need not wait for a holder that came along from its original."""
+
+    def alive(holder: Owner) -> Alive:
+        verdict = alive_now(holder)
+        original = verdict is not False and status_now(run).original
+        return False if original and holder in holders(original.claims) else verdict
+
+    return take(run.claims, me, alive, patience)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from snaplaunch.runs import variables
+from snaplaunch.runs.folder import META
 from snaplaunch.runs.refusal import Refusal
 
 _ENDED = {
@@ -27,6 +28,7 @@ _HARMFUL = re.compile(
     r"|SBATCH_(ARRAY_INX|WAIT|ERROR|GPUS\w*|GRES)"
     r"|(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
 )
+_SEPARATOR = "\x1f"  # between squeue's columns, since paths may hold any printable one
 _NEEDED = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"}
 
 
@@ -43,6 +45,8 @@ class Job:
     reason: str
     dependency: str
     folder: str
+    command: str
+    cluster: str | None
 
     @property
     def ended(self) -> bool:
@@ -51,6 +55,15 @@ class Job:
     @property
     def pending(self) -> bool:
         return self.state in ("PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT")
+
+    @property
+    def held(self) -> bool:
+        return self.pending and self.reason == "JobHeldUser"
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it would start the run or sweep in its folder, unlike a user's own job there."""
+        return self.command.startswith(f"{self.folder}/{META}/")
 
 
 def installed() -> bool:
@@ -114,17 +127,28 @@ class Slurm:
 
     def queue(self, uid: int) -> dict[str, Job] | None:
         """A user's jobs, those that ended lately too. None if Slurm does not answer."""
-        columns = "JobArrayID:|,State:|,RestartCnt:|,TimeLeft:|,Reason:|,Dependency:|,WorkDir:"
+        names = ("JobArrayID", "State", "RestartCnt", "TimeLeft", "Reason", "Dependency", "WorkDir")
+        columns = "".join(f"{name}:{_SEPARATOR}," for name in names) + "Command:"
         options = ["--noheader", "--all", "--array", "--states=all", f"--user={uid}"]
         output = self.try_call(["squeue", *options, f"--Format={columns}"])
         if output is None:
             return None
-        rows = ([cell.strip() for cell in line.split("|", 6)] for line in output.splitlines())
-        return {
-            row[0]: Job(row[0], row[1], int(row[2]), *row[3:])
-            for row in rows
-            if len(row) == 7 and row[2].isdigit()
-        }
+        rows = (line.split(_SEPARATOR) for line in output.split("\n"))
+        jobs = {}
+        for row in (row for row in rows if len(row) == 8 and row[2].isdigit()):
+            job_id, state, restarts, time_left, reason, dependency, folder, command = row
+            jobs[job_id] = Job(
+                job_id,
+                state,
+                int(restarts),
+                time_left,
+                reason,
+                dependency,
+                folder,
+                command,
+                self.cluster,
+            )
+        return jobs
 
     def cancel(self, job_ids: Sequence[str]) -> None:
         if job_ids:  # last first, so that no link is set free by the end of its predecessor

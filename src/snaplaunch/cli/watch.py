@@ -9,9 +9,10 @@ from snaplaunch.cli.targets import Targets
 from snaplaunch.launcher import cancelling
 from snaplaunch.report import listing, verification
 from snaplaunch.report.logs import story
+from snaplaunch.report.next_steps import next_steps
 from snaplaunch.runs import catalog
 from snaplaunch.runs.state import LIVE
-from snaplaunch.runs.wording import say
+from snaplaunch.runs.wording import count, say
 
 
 def status(arguments: Namespace) -> int:
@@ -25,6 +26,7 @@ def status(arguments: Namespace) -> int:
         say(*listing.detail(statuses[0], targets.observer))
     else:
         say(*listing.overview(statuses, targets.observer))
+        say(*next_steps(statuses, targets.observer, named=bool(targets.references)))
     return 0
 
 
@@ -47,20 +49,25 @@ def logs(arguments: Namespace) -> int:
 
 def cancel(arguments: Namespace) -> int:
     runs = [run for entry in Targets(arguments).named("cancel") for run in catalog.runs_in(entry)]
-    stopped = cancelling.cancel(runs, arguments.force)
-    for each in stopped:
+    result = cancelling.cancel(runs, arguments.force)
+    say(*(f"warning: {each}" for each in result.warnings[:5]), to_stderr=True)
+    for each in result.stopped:
         saved = (
             f"; step {each.last.saved_step} is saved" if each.last and each.last.saved_step else ""
         )
         say(f"{each.identity.name}: {each.state}{saved}")
-    if not stopped:
+    if result.strays:
+        say(f"Cancelled {count(result.strays, 'job')} that an earlier command had left behind.")
+    elif not result.stopped:
         say("It was neither running nor queued.")
-    if any(each.state in LIVE for each in stopped):
+    states = {each.state for each in result.stopped}
+    if "queued" in states:
+        say("It is still queued. Mend the cause above, and cancel again.")
+    elif states & set(LIVE):
         say(
             "It was asked to stop, but has not been seen to. To end it without a save, add --force."
         )
-        return 1
-    return 0
+    return 1 if states & set(LIVE) else 0
 
 
 def verify(arguments: Namespace) -> int:

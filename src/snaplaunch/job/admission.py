@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass, replace
 
-from snaplaunch.backends.observer import alive_now, status_now
-from snaplaunch.runs.claim import Claim, take
+from snaplaunch.backends.observer import claim_run, status_now
+from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.owner import Owner, current_job, this_process
 from snaplaunch.runs.records import History
@@ -36,7 +36,7 @@ def admit(run: Run, submission: int | None, is_link: bool) -> Admission:
     use_srun = is_link or _fills_allocation(run)
 
     _checked_history(run, submission, me)  # first without the claim, to change nothing in vain
-    claim = take(run.claims, me, alive_now, _LINK_PATIENCE if is_link else _LOCAL_PATIENCE)
+    claim = claim_run(run, me, _LINK_PATIENCE if is_link else _LOCAL_PATIENCE)
     try:
         return Admission(claim, me, _checked_history(run, submission, me), use_srun)
     except BaseException:
@@ -71,7 +71,7 @@ def _checked_history(run: Run, submission: int | None, me: Owner) -> History:
         if status.state in LIVE:
             raise Refusal(f"This run is {status.whereabouts}.")
         return history.submitted(
-            on_slurm=False, max_steps=history.submission.max_steps, overrides=[]
+            on_slurm=False, max_steps=history.submission.max_steps, overrides=[], folder=run.path
         )
     recorded = me.job_id is None or me.job_id in history.submission.job_ids
     if submission != history.submission.number or not recorded:

@@ -3,25 +3,34 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from snaplaunch.backends import chain
 from snaplaunch.backends.observer import Observer
-from snaplaunch.backends.slurm import Slurm
+from snaplaunch.backends.slurm import Job, Slurm, SlurmError
 from snaplaunch.runs.evidence import TIME_LIMIT
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.owner import Owner
 from snaplaunch.runs.records import Attempt, History
 from snaplaunch.runs.spec import SlurmSpec
+
+_SCANCEL = "scancel"
 
 
 @dataclass(frozen=True)
 class Link:
     run: Run
     spec: SlurmSpec
-    job_id: str
+    owner: Owner
     slurm: Slurm
+    unreleased: list[str] = field(default_factory=list)  # successors that Slurm kept held
+
+    @property
+    def job_id(self) -> str:
+        assert self.owner.job_id
+        return self.owner.job_id
 
     def successors(self, history: History) -> list[str]:
         """The later links that are still in the queue, or all of them if Slurm does not say."""
@@ -36,16 +45,28 @@ class Link:
             return
         submission = history.submission
         later = self.successors(history)
+        if owed := [each for each in later if each in self.unreleased]:
+            self.slurm.release(owed)
+        self.unreleased.clear()
         if not later and len(submission.job_ids) < self.spec.max_links:
+            if self._is_cancelled():  # along with its successor, as by `scancel --user`
+                return
             command = chain.link_command(
                 self.run, self.spec, submission, len(submission.job_ids), [self.job_id]
             )
             with chain.all_or_nothing(self.run.path, submission.cluster) as held:
                 later = [held.submit(command)]
+                if self._is_cancelled():
+                    raise SlurmError("This link was cancelled.")
                 record(history.with_jobs(later, submission.cluster))
+                self.unreleased.extend(later)
+            self.unreleased.clear()
             if "mail-type" in self.spec.sbatch_options:
                 self.slurm.update(self.job_id, MailType="NONE")
         self._pass_on_waiters(later, own=submission.job_ids)
+
+    def _is_cancelled(self) -> bool:
+        return _account(Observer().job_of(self.owner), self.owner) == _SCANCEL
 
     def _pass_on_waiters(self, later: list[str], own: list[str]) -> None:
         """Jobs that wait for this run must also wait for the links that it has gained."""
@@ -70,7 +91,10 @@ class Link:
             if user := self.spec.sbatch_options.get("mail-user"):
                 mail["MailUser"] = user
             self.slurm.update(self.job_id, **mail)
-        self.slurm.cancel(later)
+        # With any successor that was queued but not recorded, and so would stay held.
+        here = Observer().jobs_in(self.run, self.owner.uid, self.slurm.cluster)
+        strays = [job.id for job in here if job.held and job.id not in later]
+        self.slurm.cancel([*later, *strays])
 
     def avoid_bad_nodes(self, history: History) -> None:
         if (excluded := chain.excluded_nodes(history, self.spec, self.slurm)) is not None:
@@ -87,15 +111,20 @@ def why_slurm_ended(run: Run, attempt: Attempt) -> tuple[str | None, Failure | N
     if down or (job and job.state == "NODE_FAIL"):
         # Where srun did not live to name the node, it was on that node, which is the first.
         return None, Failure("node", "the node went down", host=(down or attempt.hosts)[0])
-    if job is None:
-        return None, None
-    if job.state == "OUT_OF_MEMORY":
+    if job and job.state == "OUT_OF_MEMORY":
         return None, Failure("oom", "Slurm killed the job for lack of memory")
+    return _account(job, attempt.owner), None
+
+
+def _account(job: Job | None, owner: Owner) -> str | None:
+    """Why Slurm is ending a job, if it is and no failure is to blame."""
+    if job is None or job.reason == "NodeDown":
+        return None
     if job.state == "TIMEOUT" or job.reason == "TimeLimit":
-        return TIME_LIMIT, None
-    if job.state == "PREEMPTED" or job.restart_count > attempt.owner.restart_count:
-        return "preempted or requeued", None
-    return ("scancel" if job.state in ("CANCELLED", "COMPLETING") else None), None
+        return TIME_LIMIT
+    if job.state == "PREEMPTED" or job.restart_count > owner.restart_count:
+        return "preempted or requeued"
+    return _SCANCEL if job.state in ("CANCELLED", "COMPLETING") else None
 
 
 def _failed_nodes_in_log(run: Run, attempt: Attempt) -> list[str]:

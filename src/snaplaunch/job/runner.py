@@ -92,7 +92,7 @@ class Runner:
         self.slurm = Slurm(submission.cluster)
         self.link = None
         if job_id and self.spec.slurm:
-            self.link = Link(run, self.spec.slurm, job_id, self.slurm)
+            self.link = Link(run, self.spec.slurm, self.owner, self.slurm)
             self.log = run.slurm_log(submission.first_log + submission.job_ids.index(job_id))
         else:
             self.log = run.next_local_log()
@@ -118,7 +118,11 @@ class Runner:
         if not (orphan := self.history.open_attempt):
             return None
         attempt = close(self.run, self.spec, orphan.at(self.run.progress()), vanished=True)
-        if attempt.submission != self.history.submission.number:
+        submission = self.history.submission
+        is_extended = any("training.max_steps=" in each for each in submission.overrides)
+        if attempt.outcome == "finished" and not is_extended:  # all but the record of it was done
+            attempt = replace(attempt, submission=submission.number)
+        if attempt.submission != submission.number:
             self._record(self.history.with_attempt(attempt))
             return None
         attempt = self._decide(attempt)
@@ -162,7 +166,7 @@ class Runner:
                 self.console.note(f"warning: {warning}")
             if not self._stops():
                 private = {
-                    variables.CLAIM: self.claim.path.name,
+                    variables.CLAIM: str(self.claim.token),
                     variables.MICRO_BATCH: str(attempt.micro_batch_size or ""),
                 }
                 supervisor.watch(self.use_srun, {**os.environ, **private})

@@ -1,10 +1,9 @@
 """The lines that open and close an attempt in its log."""
 
-import shlex
 from datetime import datetime
 
 from snaplaunch.job import recovery
-from snaplaunch.runs import wording
+from snaplaunch.runs import advice, wording
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output, format_metrics
@@ -48,7 +47,7 @@ def closing(run: Run, attempt: Attempt) -> str:
         saved = f" Step {attempt.saved_step} is saved." if attempt.saved_step else ""
         lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
         if not attempt.owner.job_id:
-            lines.append(f"  Continue with resume=latest, or: bash {shlex.quote(str(run.command))}")
+            lines.append(f"  Continue it with: {advice.resume(run)}")
     return "\n".join(filter(None, lines))
 
 

@@ -1,10 +1,14 @@
 """Stop runs: by asking them to save, or by force."""
 
+import os
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
+from snaplaunch.backends import unsettled
 from snaplaunch.backends.observer import Observer
 from snaplaunch.backends.slurm import Slurm, SlurmError
 from snaplaunch.job import recovery
@@ -12,46 +16,91 @@ from snaplaunch.job.closing import close
 from snaplaunch.runs.claim import seize
 from snaplaunch.runs.evidence import CANCELLED
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import this_process
+from snaplaunch.runs.owner import process_alive, this_process
 from snaplaunch.runs.state import LIVE, Status, status_of
-from snaplaunch.runs.wording import say
+from snaplaunch.runs.storage import sync
+from snaplaunch.runs.wording import os_error
 
 _PATIENCE = {"running": 300, "unknown": 15}  # seconds to wait for a run in this state to save
 
 
-def cancel(runs: Sequence[Run], force: bool) -> list[Status]:
-    """Stop those that are live, and give how each stands afterwards."""
-    observer = Observer()
+@dataclass
+class Cancellation:
+    stopped: list[Status] = field(default_factory=list)  # how those that were live stand now
+    strays: int = 0  # jobs that earlier commands had left behind
+    warnings: list[str] = field(default_factory=list)
+
+
+def cancel(runs: Sequence[Run], force: bool) -> Cancellation:
+    result, observer = Cancellation(), Observer()
     statuses = [status_of(run, observer) for run in runs]
     live = [each for each in statuses if each.state in LIVE and not each.problem]
-    for status in live:  # the runner watches for this, and so does any link that starts anyway
-        status.run.cancel_marker(status.history.submission.number).touch()
-    _cancel_jobs(live, observer, force)
+    doomed: dict[Slurm, list[str]] = defaultdict(list)
+    for status in live:
+        is_marked = _mark(status, result)
+        if not is_marked:
+            _signal_runner(status)
+        slurm = Slurm(status.history.submission.cluster)
+        doomed[slurm] += _job_ids(status, observer, spare_training=is_marked and not force)
+    try:
+        for slurm, ids in doomed.items():
+            slurm.cancel(ids)
+        result.strays = _cancel_strays(statuses, force)
+    except SlurmError as error:
+        result.warnings.append(f"scancel failed, so cancel again when Slurm answers: {error}")
+
     if force:
         for run in runs:
             _free(run)
     else:
         _wait(live)
     observer = Observer()
-    return [status_of(each.run, observer) for each in live]
+    result.stopped = [status_of(each.run, observer) for each in live]
+    return result
 
 
-def _cancel_jobs(statuses: Sequence[Status], observer: Observer, force: bool) -> None:
-    """The job that is training is spared, since Slurm would give it only seconds to save."""
-    by_cluster: dict[str | None, list[str]] = defaultdict(list)
+def _mark(status: Status, result: Cancellation) -> bool:
+    """Leave the word that the runner watches for, as does any link that starts anyway."""
+    marker = status.run.cancel_marker(status.history.submission.number)
+    try:
+        marker.touch()
+        sync(marker.parent)
+    except PermissionError:
+        raise
+    except OSError as error:
+        result.warnings.append(f"{os_error(error, status.run.path)}.")
+        return marker.exists()
+    return True
+
+
+def _signal_runner(status: Status) -> None:
+    attempt = status.history.open_attempt
+    if attempt and not attempt.owner.job_id and process_alive(attempt.owner):
+        with suppress(ProcessLookupError):
+            os.kill(attempt.owner.pid, signal.SIGTERM)
+
+
+def _job_ids(status: Status, observer: Observer, spare_training: bool) -> list[str]:
+    """Slurm would give the job that is training only seconds to save, so that may be spared."""
+    attempt, jobs = status.history.open_attempt, observer.jobs_of(status)
+    spared = attempt.owner.job_id if spare_training and attempt and status.state != "queued" else ""
+    ids = status.history.submission.job_ids if jobs is None else [job.id for job in jobs]
+    return [each for each in ids if each != spared]
+
+
+def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:
+    observer, by_entry = Observer(), defaultdict(list)
     for status in statuses:
-        submission, attempt = status.history.submission, status.history.open_attempt
-        spared = (
-            attempt.owner.job_id if attempt and status.state != "queued" and not force else None
-        )
-        jobs = observer.live_jobs(submission)
-        ids = submission.job_ids if jobs is None else [job.id for job in jobs]
-        by_cluster[submission.cluster] += [each for each in ids if each != spared]
-    for cluster, ids in by_cluster.items():
-        try:
-            Slurm(cluster).cancel(ids)
-        except SlurmError as error:
-            say(f"warning: scancel failed, but the jobs will do nothing: {error}", to_stderr=True)
+        by_entry[status.run.release_root()].append(status_of(status.run, observer))
+    jobs = [
+        job
+        for entry, known in by_entry.items()
+        for job in unsettled.stray_jobs(entry, known, observer)
+    ]
+    for damaged in (each for each in statuses if each.problem and force):  # it names no job
+        jobs += observer.jobs_in(damaged.run, os.getuid(), None)
+    unsettled.cancel(jobs)
+    return len(jobs)
 
 
 def _wait(statuses: Sequence[Status]) -> None:

@@ -5,19 +5,20 @@ import signal
 from collections import Counter
 from typing import NoReturn
 
-from snaplaunch.backends import local
+from snaplaunch.backends import local, unsettled
+from snaplaunch.backends.observer import Observer
 from snaplaunch.backends.slurm import SlurmError
 from snaplaunch.launcher import questions, submitting, waiting
 from snaplaunch.launcher.local_queue import LocalQueue
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.preview import headline, preview
-from snaplaunch.launcher.writing import written
-from snaplaunch.runs import variables
+from snaplaunch.launcher.writing import Undo, written
+from snaplaunch.runs import advice, catalog, variables
 from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.state import Status
+from snaplaunch.runs.state import Status, status_of
 from snaplaunch.runs.terminal import Terminal
-from snaplaunch.runs.wording import count, say
+from snaplaunch.runs.wording import count, os_error, say
 
 _CANCELLED = 128 + signal.SIGTERM
 
@@ -26,30 +27,44 @@ def carry_out(plan: Plan, terminal: Terminal) -> int:
     """Give the exit status. For one local run, this process becomes its runner instead."""
     for note in plan.notes:
         say(note, to_stderr=note.startswith("warning:"))
+    if plan.launch.print_only:
+        say(*preview(plan) if plan.runs else ())
+        return 0
+    if plan.runs:
+        questions.settle(plan)
+    _settle_jobs(plan)
     if not plan.runs:
         return 0
-    if plan.launch.print_only:
-        say(*preview(plan))
-        return 0
-    questions.settle(plan)
 
     submits_now = plan.on_slurm and not waiting.describe(plan.waits)
     replaces = questions.replaces_a_run(plan)
-    with written(plan):
-        _tell(
-            plan, *headline(plan), *[f"The run that was there is now in {plan.trash}."] * replaces
-        )
+    with written(plan) as undo:
+        _tell(plan, *headline(plan))
+        if replaces:
+            _tell(plan, f"The run that was there is now in {plan.trash}.")
         if submits_now:
-            return _submit(plan)
+            return _submit(plan, undo)
     if not waiting.wait(plan):
         say("Cancelled while it was waiting.")
         return _CANCELLED
     if plan.on_slurm:
-        return _submit(plan)
+        return _submit(plan, undo)
     if plan.sweep:
         return _run_trials(plan)
     terminal.drain()
     _become_runner(plan.runs[0], plan.launch.quiet)
+
+
+def _settle_jobs(plan: Plan) -> None:
+    """Finish with the jobs that earlier commands left behind for this folder."""
+    observer = Observer()
+    known = [status_of(run, observer) for run in catalog.runs_in(plan.root)]
+    if strays := unsettled.stray_jobs(plan.root, known, observer, on_slurm=plan.on_slurm):
+        unsettled.cancel(strays)
+        say(f"Cancelled {count(len(strays), 'job')} that an earlier command had left behind.")
+    if plan.held_jobs:
+        unsettled.release(plan.held_jobs)
+        say(f"Released {count(len(plan.held_jobs), 'held job')}.")
 
 
 def _tell(plan: Plan, *lines: str) -> None:
@@ -59,31 +74,36 @@ def _tell(plan: Plan, *lines: str) -> None:
 
 def _become_runner(planned: PlannedRun, quiet: bool) -> NoReturn:
     """With no process in between, signals and the exit status are the run's own."""
+    planned.check_current()
     command = local.command(planned.run, planned.history.submission.number, quiet)
     os.execvpe(command[0], command, variables.callers_own(os.environ))
 
 
-def _submit(plan: Plan) -> int:
+def _submit(plan: Plan, undo: Undo) -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the jobs outlive the terminal anyway
     sent: list[tuple[PlannedRun, list[str]]] = []
     try:
-        for each in submitting.submit(plan):
+        for each in submitting.submit(plan, undo.give_up):
             sent.append(each)  # one at a time, to know what was queued if Slurm refuses the rest
-    except (SlurmError, KeyboardInterrupt, SystemExit) as error:
-        if not sent and isinstance(error, SlurmError):
-            raise Refusal(
-                "Slurm did not take the job, and nothing is left queued:", str(error)
-            ) from error
-        if not sent:
+    except (SlurmError, OSError, KeyboardInterrupt, SystemExit) as error:
+        cause = os_error(error, plan.root.path) if isinstance(error, OSError) else str(error)
+        is_signal = not isinstance(error, Exception)
+        if undo.is_possible and is_signal:
             raise
+        if undo.is_possible:
+            raise Refusal(
+                "It could not be submitted, and nothing is left queued:", cause
+            ) from error
+        part = f"Only {len(sent)} of {count(len(plan.runs), 'trial')} were queued."
         say(*_job_lines(plan, sent))
         say(
-            f"Only {len(sent)} of {count(len(plan.runs), 'trial')} were queued. {error}",
-            f"Send the rest later with: snaplaunch launch resume={plan.root.path.name}",
+            f"{part if sent else 'Submitting was cut short.'} {'' if is_signal else cause}".strip(),
+            f"Nothing is lost. Complete it with: {advice.resume(plan.root)}",
             to_stderr=True,
         )
         return 1
     say(*_job_lines(plan, sent))
-    _tell(plan, f"Watch it with: snaplaunch status {plan.root.path.name}")
+    _tell(plan, f"Watch it with: {advice.command('status', plan.root)}")
     return 0
 
 
@@ -109,12 +129,14 @@ def _run_trials(plan: Plan) -> int:
     queue = LocalQueue(plan)
     queue.run(lambda planned: _tell(plan, f"starting {planned.run.path.name}"), on_end)
     states["not started"] = len(plan.runs) - states.total()
-    name = plan.root.path.name
     say(f"Trials: {', '.join(f'{n} {state}' for state, n in states.items() if n)}.")
     if states["finished"] == len(plan.runs):
-        _tell(plan, f"Rank them with: snaplaunch compare {name}")
+        _tell(plan, f"Rank them with: {advice.command('compare', plan.root)}")
         return 0
-    say(f"See `snaplaunch status {name}`. To try the rest again, on the same code: resume={name}")
+    say(
+        f"See why with: {advice.command('status', plan.root)}",
+        f"Try the rest again, on the same code, with: {advice.resume(plan.root)}",
+    )
     if queue.signal:
         return 128 + queue.signal
     return _CANCELLED if states["finished"] + states["cancelled"] == len(plan.runs) else 1

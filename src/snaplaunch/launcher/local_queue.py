@@ -53,8 +53,10 @@ class LocalQueue:
         told = False
         while self._running or (self._waiting and not self.signal):
             while self._waiting and not self.signal and self._fits(self._waiting[0]):
-                on_start(self._waiting[0])
-                self._running.append(self._start(self._waiting.popleft()))
+                planned = self._waiting.popleft()
+                if planned.is_current():
+                    on_start(planned)
+                    self._running.append(self._start(planned))
             time.sleep(0.05)
             if self.signal and not told:
                 told = True

@@ -51,6 +51,6 @@ class Nursery:
             stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
             output = Path(storage, f"{run.path.name}-{stamp}")
         history = History().submitted(
-            on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[]
+            on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[], folder=run.path
         )
         return PlannedRun(run, config, spec, history, Birth(identity, recipe, output, origin))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from snaplaunch.backends.slurm import Job
 from snaplaunch.config.composing import Config, Recipe
 from snaplaunch.config.schema import Launch, Sweep
 from snaplaunch.config.series import Series
@@ -10,7 +11,9 @@ from snaplaunch.release.freezing import Contents
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.owner import Owner
 from snaplaunch.runs.records import History, Identity
+from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.storage import read_if_whole
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,15 @@ class PlannedRun:
     history: History  # with this launch as its last submission
     birth: Birth | None = None  # None for a resume
     exclude: str | None = None  # nodes to avoid just now; kept out of the spec, which links read
+
+    def is_current(self) -> bool:
+        """Whether the folder, once written, still holds this run with this submission last."""
+        history = read_if_whole(self.run.history_file, History)
+        return history is not None and history.submissions[-1:] == [self.history.submission]
+
+    def check_current(self) -> None:
+        if not self.is_current():
+            raise Refusal(f"{self.run.path} was moved, deleted or started by another command.")
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,7 @@ class Plan:
     sweep: SweepRecipe | None = None
     sweep_identity: Identity | None = None  # for a new sweep
     live_job_ids: list[str] = field(default_factory=list)  # of a resumed sweep's other trials
+    held_jobs: list[Job] = field(default_factory=list)  # of an earlier command, to be released
     waits: Waits = Waits()
     notes: list[str] = field(default_factory=list)  # said even under `quiet`
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.backends.observer import status_now
+from snaplaunch.backends.observer import Observer
+from snaplaunch.backends.unsettled import held_jobs
 from snaplaunch.config.composing import Recipe
 from snaplaunch.config.tree import under
 from snaplaunch.launcher import checks
@@ -17,10 +18,11 @@ from snaplaunch.launcher.scripts import Places
 from snaplaunch.launcher.specs import Specs
 from snaplaunch.launcher.trials import plan_new_sweep, plan_resumed_sweep
 from snaplaunch.launcher.waiting import waits_of
-from snaplaunch.runs import catalog
+from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.records import Identity
 from snaplaunch.runs.refusal import Refusal, nearest
+from snaplaunch.runs.state import status_of
 from snaplaunch.runs.storage import read_if_whole
 from snaplaunch.runs.wording import some
 
@@ -98,7 +100,8 @@ def _resume(request: Request, run: Run) -> Plan:
     name = run.path.name
     if request.is_sweep:
         raise Refusal(f"{name} is a single run, so it cannot be resumed as a sweep.")
-    status = status_now(run)
+    observer = Observer()
+    status = status_of(run, observer)
     resumption = Resumption(status, request.overrides, request.project.composer)
     if resumption.is_wanted:
         planned = resumption.plan(Specs(run.path, request.launch.print_only))
@@ -112,7 +115,9 @@ def _resume(request: Request, run: Run) -> Plan:
         return Plan(run, request.launch, [], notes=[note])
     where = f"{name} is {status.whereabouts}, so nothing was started."
     if status.state == "unknown":
-        raise Refusal(where, f"If you know that it has ended: snaplaunch cancel --force {name}")
+        way_out = f"If you know that it has ended: {advice.command('cancel --force', run)}"
+        raise Refusal(where, way_out)
     if unapplied or not status.history.submission.on_slurm:
-        raise Refusal(where, unapplied, f"To stop it first: snaplaunch cancel {name}")
-    return Plan(run, request.launch, [], notes=[where])
+        raise Refusal(where, unapplied, f"To stop it first: {advice.command('cancel', run)}")
+    held = held_jobs(status, observer)
+    return Plan(run, request.launch, [], held_jobs=held, notes=[] if held else [where])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from snaplaunch.backends.observer import Observer
 from snaplaunch.launcher.plan import Plan
-from snaplaunch.runs import catalog, wording
+from snaplaunch.runs import advice, catalog, wording
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import LIVE, status_of
 from snaplaunch.runs.storage import names_in
@@ -50,10 +50,10 @@ def check_replaceable(plan: Plan) -> None:
         raise Refusal(f"{root.path} exists and is not a run. Move it, or choose another name.")
     for status in (status_of(run, observer) for run in catalog.runs_in(root)):
         if status.state in LIVE and not status.problem:
-            force = "--force " if status.state == "unknown" else ""
+            cancel = "cancel --force" if status.state == "unknown" else "cancel"
             raise Refusal(
                 f"{status.run.path} already exists, and is {status.whereabouts}.",
-                f"Choose another exp_suffix, or stop it: snaplaunch cancel {force}{root.path.name}",
+                f"Choose another exp_suffix, or stop it: {advice.command(cancel, root)}",
             )
 
 

@@ -92,7 +92,10 @@ class Resumption:
         run, settings, old = self.run, self.config.settings, self.run.spec()
         spec = specs.job(settings, self._python(old), self._arguments(old))
         history = self.status.history.submitted(
-            on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=self._news()
+            on_slurm=settings.slurm,
+            max_steps=spec.max_steps,
+            overrides=self._news(),
+            folder=run.path,
         )
         if "training.micro_batch_size" in self.changed:
             history = replace(history, micro_batch_cap=None)

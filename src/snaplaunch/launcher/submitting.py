@@ -87,13 +87,16 @@ class Dispatcher:
         return result
 
 
-def submit(plan: Plan) -> Iterator[tuple[PlannedRun, list[str]]]:
-    """Yield each run with its job ids, once they are on record and free to start."""
+def submit(plan: Plan, no_return: Callable[[], None]) -> Iterator[tuple[PlannedRun, list[str]]]:
+    """Yield each run with its job ids, once they are on record and free to start.
+
+    `no_return` is called as soon as a job may be left in the queue.
+    """
     dispatcher, pending = Dispatcher(plan), deque(batches(plan))
     while pending:
         batch = pending.popleft()
         try:
-            yield from _submit_whole(plan, batch, dispatcher)
+            yield from _submit_whole(plan, batch, dispatcher, no_return)
         except SlurmError as error:
             if len(batch.runs) == 1 or not _SUBMIT_LIMIT.search(str(error)):
                 raise
@@ -104,14 +107,14 @@ def submit(plan: Plan) -> Iterator[tuple[PlannedRun, list[str]]]:
 
 
 def _submit_whole(
-    plan: Plan, batch: Batch, dispatcher: Dispatcher
+    plan: Plan, batch: Batch, dispatcher: Dispatcher, no_return: Callable[[], None]
 ) -> list[tuple[PlannedRun, list[str]]]:
     first = batch.runs[0]
     if batch.table:
         tasks = [(each.run, each.history.submission) for each in batch.runs]
         arrays.write_table(plan.root.arrays / batch.table, tasks)
     folder = plan.root.path if batch.table else first.run.path
-    with chain.all_or_nothing(folder, None, keep=plan.live_job_ids) as held:
+    with chain.all_or_nothing(folder, None, plan.live_job_ids, no_return) as held:
         sbatch: Sbatch = held.submit
         if batch.spec.executor == "submitit":
             from snaplaunch.backends import requeuing
@@ -122,6 +125,7 @@ def _submit_whole(
         sent = list(zip(batch.runs, dispatcher.send(batch, sbatch), strict=True))
         # These runs are `queued` in our name and their jobs are held, so nobody else writes them.
         for each, ids in sent:
+            each.check_current()
             history = each.history.with_jobs(ids, held.slurm.cluster)
-            write_record(each.run.history_file, history, durable=not batch.table)
+            write_record(each.run.history_file, history)
     return sent

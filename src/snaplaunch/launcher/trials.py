@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.backends.observer import Observer
+from snaplaunch.backends.unsettled import held_jobs
 from snaplaunch.config import grammar
 from snaplaunch.config.composing import Composer, Config, Recipe
 from snaplaunch.config.grammar import Axis
@@ -86,7 +87,7 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
         existing = {name: trial for name, trial in existing.items() if name in named}
 
     observer, specs = Observer(), Specs(root.path, request.launch.print_only)
-    runs, notes, live_jobs = [], checkout_note(root), []
+    runs, notes, live_jobs, held = [], checkout_note(root), [], []
     left_alone: Counter[str] = Counter()
     for name, trial in existing.items():
         status = status_of(trial, observer)
@@ -101,7 +102,8 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
                 left_alone[status.state] += 1
         notes += resumption.notes
         if status.state in LIVE:
-            live_jobs += [job.id for job in observer.live_jobs(status.history.submission) or []]
+            live_jobs += [job.id for job in observer.jobs_of(status) or []]
+            held += held_jobs(status, observer)
 
     if new := {name: point for name, point in named.items() if name not in existing}:
         nursery = Nursery(frozen_places(root, sweep.base), specs)
@@ -115,7 +117,9 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
     if left_alone:
         counts = ", ".join(f"{number} {state}" for state, number in left_alone.items())
         notes.append(f"Trials left as they are: {counts}.")
-    return Plan(root, request.launch, runs, sweep=sweep, live_job_ids=live_jobs, notes=notes)
+    return Plan(
+        root, request.launch, runs, sweep=sweep, live_job_ids=live_jobs, held_jobs=held, notes=notes
+    )
 
 
 def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:

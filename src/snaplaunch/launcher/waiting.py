@@ -37,7 +37,7 @@ def waits_of(plan: Plan) -> tuple[Waits, list[str]]:
                     f"init_from is copied at launch, so it cannot wait for {item} to end.",
                     f"Launch when it has: snaplaunch logs -f {item} && snaplaunch launch ...",
                 )
-            if plan.on_slurm and (jobs := observer.live_jobs(status.history.submission)):
+            if plan.on_slurm and (jobs := observer.jobs_of(status)):
                 waits.job_ids.extend(job.id for job in jobs)
             else:
                 waits.runs.append(status.run)
@@ -58,6 +58,8 @@ def wait(plan: Plan) -> bool:
         time.sleep(0.2)
         processes = [each for each in processes if process_alive(each)]
         if time.monotonic() >= next_look:
+            if not any(each.is_current() for each in plan.runs):
+                plan.runs[0].check_current()
             observer = Observer()
             statuses = [status_of(run, observer) for run in runs]
             runs = [each.run for each in statuses if each.state in LIVE and not each.problem]

@@ -1,13 +1,13 @@
 """Put a plan's files in place, whole or not at all."""
 
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.backends.observer import alive_now
+from snaplaunch.backends.observer import claim_run
 from snaplaunch.config.files import to_yaml
 from snaplaunch.launcher.command import training_command
 from snaplaunch.launcher.origin import copy_origin
@@ -15,28 +15,56 @@ from snaplaunch.launcher.plan import Birth, Plan, PlannedRun
 from snaplaunch.launcher.questions import check_replaceable, replaces_a_run
 from snaplaunch.release.freezing import freeze, share
 from snaplaunch.runs import catalog
-from snaplaunch.runs.claim import Claim, Claimed, take
+from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.owner import this_process
 from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import encode_record, hidden_twin, names_in, publishing
+from snaplaunch.runs.storage import (
+    abandoned_in,
+    discard,
+    encode_record,
+    hidden_twin,
+    names_in,
+    publishing,
+    sync,
+    sync_tree,
+)
+from snaplaunch.runs.wording import os_error
 
 _PATIENCE = 5  # seconds, for a runner that has recorded its end and is about to let go
 
 
+@dataclass
+class Undo:
+    """What would take a launch back, for as long as that is possible."""
+
+    steps: ExitStack
+    clean_up: ExitStack  # what is done at the end either way
+    is_possible: bool = True
+
+    def give_up(self) -> None:
+        self.steps.pop_all()
+        self.is_possible = False
+
+
 @contextmanager
-def written(plan: Plan) -> Iterator[None]:
-    """Write the plan's runs, as `queued`, and take that back if the block fails."""
-    with ExitStack() as undo:
+def written(plan: Plan) -> Iterator[Undo]:
+    """Write the plan's runs durably, as `queued`, and take that back if the block fails."""
+    with ExitStack() as clean_up, ExitStack() as steps:
+        undo = Undo(steps, clean_up)
         try:
-            _write_new(plan, undo) if plan.release else _write_resumed(plan, undo)
+            _remove_leftovers(plan)
+            if plan.release:
+                _write_new(plan, undo)
+            else:
+                _write_resumed(plan, undo)
         except OSError as error:
-            raise Refusal(f"Cannot write {plan.root.path}: {error}") from error
-        yield
-        undo.pop_all()
+            raise Refusal(f"Cannot write {plan.root.path}: {os_error(error)}") from error
+        yield undo
+        undo.give_up()
 
 
-def _write_new(plan: Plan, undo: ExitStack) -> None:
+def _write_new(plan: Plan, undo: Undo) -> None:
     assert plan.release
     root = plan.root
     _prepare_parent(root.path.parent)
@@ -51,38 +79,45 @@ def _write_new(plan: Plan, undo: ExitStack) -> None:
                 folder.meta.mkdir(parents=True)
                 share(draft, folder)
             _write_run(each, folder, undo)
+        sync_tree(draft.path)
         if replaces_a_run(plan):
             _move_to_trash(plan, undo)
 
 
-def _write_resumed(plan: Plan, undo: ExitStack) -> None:
+def _write_resumed(plan: Plan, undo: Undo) -> None:
+    if plan.sweep:
+        _replace({plan.root.launch_file: encode_record(plan.sweep)}, undo)
     for each in plan.runs:
         if each.birth:
             with _building(each.run, undo) as draft:
                 share(plan.root, draft)
                 _write_run(each, draft, undo)
+                sync_tree(draft.path)
             continue
         run = each.run
-        with take(run.claims, this_process(), alive_now, _PATIENCE):
+        with claim_run(run, this_process(), _PATIENCE):
             now = run.history()
             if now.submissions != each.history.submissions[:-1] or len(now.attempts) != len(
                 each.history.attempts
             ):
                 raise Refusal(f"{run.path.name} was started by another command just now.")
-            _replace(run.config, to_yaml(each.config.tree), undo)
-            _replace(run.spec_file, encode_record(each.spec), undo)
-            _replace(run.history_file, encode_record(each.history), undo)
-    if plan.sweep:
-        _replace(plan.root.launch_file, encode_record(plan.sweep), undo)
+            # The history goes first: if we are killed, it shows a submission that never started.
+            texts = {
+                run.history_file: encode_record(each.history),
+                run.config: to_yaml(each.config.tree),
+                run.spec_file: encode_record(each.spec),
+            }
+            _replace(texts, undo)
 
 
-def _write_run(planned: PlannedRun, draft: Run, undo: ExitStack) -> None:
+def _write_run(planned: PlannedRun, draft: Run, undo: Undo) -> None:
     birth: Birth | None = planned.birth
     assert birth
     if birth.output:
-        birth.output.mkdir(parents=True)
-        undo.callback(_remove_if_empty, birth.output)
         draft.output.symlink_to(birth.output)
+        undo.steps.callback(_remove_if_empty, birth.output)
+        birth.output.mkdir(parents=True)
+        sync(birth.output.parent)
     else:
         draft.output.mkdir()
     if birth.init:
@@ -97,61 +132,80 @@ def _write_run(planned: PlannedRun, draft: Run, undo: ExitStack) -> None:
 
 
 @contextmanager
-def _building(run: Run, undo: ExitStack) -> Iterator[Run]:
+def _building(run: Run, undo: Undo) -> Iterator[Run]:
     """Yield a hidden folder, which becomes `run` if the block succeeds."""
     draft = Run(hidden_twin(run.path))
-    undo.callback(shutil.rmtree, draft.path, ignore_errors=True)
+    undo.steps.callback(discard, draft.path)
     draft.meta.mkdir(parents=True)
-    claim = take(draft.claims, this_process(), alive_now)
     yield draft
     try:
         draft.path.rename(run.path)
     except OSError as error:
+        if not run.path.exists():
+            raise
         raise Refusal(f"{run.path} was created by another command just now.") from error
-    undo.callback(run.path.rename, draft.path)
-    Claim(run.claims / claim.path.name).release()
+    undo.steps.callback(run.path.rename, draft.path)
+    sync(run.path.parent)
 
 
 def _prepare_parent(folder: Path) -> None:
-    """Make the folder that holds the runs, and clear it of what killed launches have left."""
-    if not folder.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
-    for draft in map(Run, folder.glob(".partial-*")):
-        if any(name.isdigit() for name in names_in(draft.claims)):
-            with suppress(Claimed, OSError):
-                take(draft.claims, this_process(), alive_now)
-                for run in catalog.runs_in(draft):
-                    _remove_if_empty(run.output.resolve())
-                shutil.rmtree(draft.path)
+    """Make the folder that holds the runs, and have git ignore it unless it holds other things."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if all(name.startswith(".partial-") for name in names_in(folder)):
+        with publishing(folder / ".gitignore") as partial:
+            partial.write_text("*\n")
+        sync(folder.parent)
 
 
-def _move_to_trash(plan: Plan, undo: ExitStack) -> None:
+def _remove_leftovers(plan: Plan) -> None:
+    """Remove the half-written files and folders of commands that were killed."""
+    root = plan.root
+    folders = [root.path.parent, root.trials, root.arrays]
+    for run in dict.fromkeys([root, *(each.run for each in plan.runs)]):
+        folders += [run.path, run.meta, run.claims, *run.meta.glob("attempts/*")]
+    for leftover in (each for folder in folders for each in abandoned_in(folder)):
+        for run in catalog.runs_in(Run(leftover)):
+            _remove_if_empty(run.output.resolve())
+        discard(leftover)
+
+
+def _move_to_trash(plan: Plan, undo: Undo) -> None:
     old = plan.root.path
     target = plan.trash / f"{old.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     with ExitStack() as held:
         claims = [
-            held.enter_context(take(run.claims, this_process(), alive_now, _PATIENCE))
+            held.enter_context(claim_run(run, this_process(), _PATIENCE))
             for run in catalog.runs_in(plan.root)
         ]
         check_replaceable(plan)
         target.parent.mkdir(exist_ok=True)
         old.rename(target)
-        undo.callback(target.rename, old)
+        undo.steps.callback(target.rename, old)
     for claim in claims:
-        Claim(target / claim.path.relative_to(old)).release()
+        Claim(target / claim.token.relative_to(old)).release()
 
 
-def _replace(path: Path, text: str, undo: ExitStack) -> None:
-    before = path.read_bytes()
-    if text.encode() != before:
-        _publish(path, text.encode())
-        undo.callback(_publish, path, before)
+def _replace(texts: dict[Path, str], undo: Undo) -> None:
+    """Replace files in this order. All is written first, so that undoing needs no free space."""
+    staged = []
+    for path, text in texts.items():
+        before, after = path.read_bytes(), text.encode(errors="surrogateescape")
+        if after != before:
+            staged.append((path, _stage(path, before, undo), _stage(path, after, undo)))
+    for path, old, new in staged:
+        undo.steps.callback(old.replace, path)
+        new.replace(path)
+    for folder in {path.parent for path, _, _ in staged}:
+        sync(folder)
 
 
-def _publish(path: Path, data: bytes) -> None:
-    with publishing(path) as partial:
-        partial.write_bytes(data)
+def _stage(path: Path, data: bytes, undo: Undo) -> Path:
+    twin = hidden_twin(path)
+    undo.clean_up.callback(discard, twin)
+    twin.touch(path.stat().st_mode & 0o777 | 0o200)
+    twin.write_bytes(data)
+    sync(twin)
+    return twin
 
 
 def _remove_if_empty(folder: Path) -> None:

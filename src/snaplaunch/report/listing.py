@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from snaplaunch.backends.observer import Observer
+from snaplaunch.report.next_steps import next_steps
 from snaplaunch.report.tables import table
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.output import Output, format_metrics
@@ -116,7 +117,7 @@ def _note(status: Status, observer: Observer) -> str:
 
 
 def _jobs(status: Status, observer: Observer) -> Iterator[str]:
-    jobs = observer.live_jobs(status.history.submission)
+    jobs = observer.jobs_of(status)
     if jobs is None:
         yield "Slurm does not answer"
     for job in jobs or ():
@@ -146,8 +147,9 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield "  Recovery shrank the micro-batch, so the weights differ from an unbroken run's."
     if status.state in LIVE:
         yield from (f"  {line}" for line in list(_jobs(status, observer)) or [status.whereabouts])
-    if status.state == "unknown":
-        yield "  If you know that it has ended, free it with `snaplaunch cancel --force`."
+    if status.original:
+        yield f"  It is a copy of {status.original.path}, which is live."
+    yield from (f"  {line}" for line in next_steps([status], observer, named=True))
     if status.history.attempts:
         yield ""
         yield from table([_attempt_row(each, status) for each in status.history.attempts])

@@ -2,16 +2,26 @@
 
 Claims are numbered folders, and the highest number holds. Taking over means creating the next
 number, which exactly one contender can do. A writer that finds a higher number has lost.
+
+A claim holds a file with a random name, its token. If the run is moved or deleted and another
+takes its path, the number may come again, but the token will not.
 """
 
-import shutil
+import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.runs.owner import Alive, Liveness, Owner
 from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import hidden_twin, names_in, read_if_whole, write_record
+from snaplaunch.runs.storage import (
+    discard,
+    encode_record,
+    hidden_twin,
+    names_in,
+    read_if_whole,
+)
 
 
 class Claimed(Refusal):
@@ -32,18 +42,31 @@ class ClaimLost(RuntimeError):
 
 @dataclass(frozen=True)
 class Claim:
-    path: Path
+    token: Path
+
+    def in_place(self) -> bool:
+        """Whether the folder at this path is still the one that was claimed."""
+        try:
+            self.token.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return self.token.name in names_in(self.token.parent)
+        except OSError:
+            pass  # no answer is no news
+        return True
 
     def held(self) -> bool:
-        return _newest(self.path.parent) == int(self.path.name)
+        numbered = self.token.parent
+        return self.in_place() and _newest(numbered.parent) == int(numbered.name)
 
     def check(self) -> None:
+        if not self.in_place():
+            raise ClaimLost("The run's folder was moved or deleted, so this attempt has ended.")
         if not self.held():
             raise ClaimLost("This attempt no longer holds the run, so it writes nothing more.")
 
     def release(self) -> None:
-        if self.path.exists():
-            (self.path / "released").touch()
+        with suppress(FileNotFoundError):  # a rename works on a full disk too
+            self.token.rename(self.token.with_name("released"))
 
     def __enter__(self) -> "Claim":
         return self
@@ -59,8 +82,9 @@ def take(folder: Path, me: Owner, alive: Liveness, patience: float = 0) -> Claim
     while True:
         newest = _newest(folder)
         if newest >= 0 and "released" not in names_in(folder / str(newest)):
-            holder = read_if_whole(folder / str(newest) / "owner.json", Owner)
-            verdict = alive(holder) if holder else None
+            record = folder / str(newest) / "owner.json"
+            holder = read_if_whole(record, Owner)
+            verdict = alive(holder) if holder else _alive_without_record(record)
             if verdict is not False:
                 if time.monotonic() >= deadline:
                     raise Claimed(holder, verdict)
@@ -78,20 +102,35 @@ def seize(folder: Path, me: Owner) -> Claim:
     return claim
 
 
+def holders(folder: Path) -> list[Owner]:
+    """Everyone who has ever claimed `folder`."""
+    found = (read_if_whole(record, Owner) for record in folder.glob("*/owner.json"))
+    return [owner for owner in found if owner]
+
+
+def _alive_without_record(record: Path) -> Alive:
+    """A claim appears whole, so an empty record proves that its owner's machine went down."""
+    with suppress(OSError):
+        if not record.read_bytes().strip(b"\0"):
+            return False
+    return None
+
+
 def _newest(folder: Path) -> int:
     return max((int(name) for name in names_in(folder) if name.isdigit()), default=-1)
 
 
 def _create(path: Path, me: Owner) -> Claim | None:
     path.parent.mkdir(exist_ok=True)
-    partial = hidden_twin(path)
+    partial, token = hidden_twin(path), os.urandom(8).hex()
     partial.mkdir()
     try:
-        write_record(partial / "owner.json", me, durable=False)
+        (partial / "owner.json").write_text(encode_record(me))
+        (partial / token).touch()
         partial.rename(path)  # fails if `path` exists, since a claim is never empty
     except OSError:
-        shutil.rmtree(partial)
+        discard(partial)
         if path.exists():
             return None
         raise
-    return Claim(path)
+    return Claim(path / token)

@@ -105,6 +105,21 @@ class Run:
         """The folder that holds this run's release: itself, or its sweep."""
         return Run(self.code.resolve().parent.parent)
 
+    def is_same_folder(self, other: "Run") -> bool:
+        """By the inode alone, because two mounts of one file system differ in their device."""
+        return self.meta.stat().st_ino == other.meta.stat().st_ino
+
+    def is_copy_of(self, other: "Run") -> bool:
+        """Whether another folder holds this very run. After a move, there is none."""
+        try:
+            return (
+                other != self
+                and not self.is_same_folder(other)
+                and self.identity_file.read_bytes() == other.identity_file.read_bytes()
+            )
+        except OSError:
+            return False
+
     def set_reserve(self) -> None:
         """Keep a little disk space back, so that a full disk can still be reported."""
         self.reserve.write_bytes(bytes(256 * 1024))

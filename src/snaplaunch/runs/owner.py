@@ -2,6 +2,7 @@
 
 import functools
 import os
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -99,3 +100,23 @@ def process_alive(owner: Owner) -> Alive:
         return None
     info = process_info(owner.pid)
     return info is not None and info.start_time == owner.start_time
+
+
+def process_tag() -> str:
+    """A word for this process that fits in a file's name."""
+    return ".".join(map(str, (*_machine_tags(), os.getpid())))
+
+
+def tag_alive(tag: str) -> Alive:
+    """Whether the process with this tag lives. A reused id errs on the side of yes."""
+    host, boot, namespace = _machine_tags()
+    match tag.split("."):
+        case [its_host, its_boot, _, _] if its_host == host and its_boot != boot:
+            return False
+        case [*machine, pid] if machine == [host, boot, namespace] and pid.isdecimal():
+            return process_info(int(pid)) is not None
+    return None
+
+
+def _machine_tags() -> list[str]:
+    return [f"{zlib.crc32(os.fsencode(each)):x}" for each in (hostname(), *_kernel())]

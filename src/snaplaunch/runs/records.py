@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from snaplaunch.runs.failures import Failure
@@ -34,6 +35,7 @@ class Submission:
     job_ids: list[str] = field(default_factory=list)
     cluster: str | None = None
     first_log: int = 0
+    folder: str | None = None  # where the run was at the time
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,12 @@ class History:
         return self.attempts[-1] if self.attempts and self.attempts[-1].outcome is None else None
 
     def submitted(
-        self, *, on_slurm: bool, max_steps: int | None, overrides: list[str]
+        self,
+        *,
+        on_slurm: bool,
+        max_steps: int | None,
+        overrides: list[str],
+        folder: Path | None = None,
     ) -> "History":
         """This history with a new submission, made by this process."""
         first_log = sum(len(each.job_ids) for each in self.submissions)
@@ -130,6 +137,7 @@ class History:
             max_steps=max_steps,
             overrides=overrides,
             first_log=first_log,
+            folder=str(folder) if folder else None,
         )
         return replace(self, submissions=[*self.submissions, new])
 

@@ -1,6 +1,7 @@
 """A run's state, as a pure function of its history and of who is still alive."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 from snaplaunch.runs.failures import Failure
@@ -21,6 +22,21 @@ class Witness(Protocol):
     def alive(self, owner: Owner) -> Alive: ...
 
     def has_jobs(self, submission: Submission) -> Alive: ...
+
+    def job_folders(self, submission: Submission) -> list[Path]: ...
+
+
+class _Nobody:
+    """The witness for a copy: whatever lives is the original's."""
+
+    def alive(self, owner: Owner) -> Alive:
+        return False
+
+    def has_jobs(self, submission: Submission) -> Alive:
+        return False
+
+    def job_folders(self, submission: Submission) -> list[Path]:
+        return []
 
 
 def state_of(history: History, cancelled: bool, witness: Witness) -> str:
@@ -52,6 +68,7 @@ class Status:
     history: History
     state: str
     problem: str | None = None  # why the records could not be read
+    original: Run | None = None  # set for a copy of a run that is live in another folder
 
     @property
     def last(self) -> Attempt | None:
@@ -110,6 +127,20 @@ def status_of(run: Run, witness: Witness, identity: Identity | None = None) -> S
         return Status(run, identity or nameless, History(), "unknown", str(error))
     if attempt := history.open_attempt:
         history = history.with_attempt(attempt.at(run.progress()))
-    state = state_of(history, run.cancel_marker(history.submission.number).exists(), witness)
-    name = f"{run.path.parent.parent.name}/" if run.path.parent.name == "trials" else ""
-    return Status(run, replace(identity, name=name + run.path.name), history, state)
+    cancelled = run.cancel_marker(history.submission.number).exists()
+    state, original = state_of(history, cancelled, witness), None
+    if state in LIVE and (original := _original(run, history.submission, witness)):
+        state = state_of(history, cancelled, _Nobody())
+    in_sweep = run.path.parent.name == "trials" and Run(run.path.parent.parent).meta.is_dir()
+    name = f"{run.path.parent.parent.name}/" if in_sweep else ""
+    return Status(run, replace(identity, name=name + run.path.name), history, state, None, original)
+
+
+def _original(run: Run, submission: Submission, witness: Witness) -> Run | None:
+    """The run that this one was copied from since the submission, if it is still there."""
+    if submission.folder:
+        places = [Path(submission.folder)]
+    else:  # not every runner records it. An array's jobs work in the sweep's folder.
+        folders = witness.job_folders(submission)
+        places = [*folders, *(Run(folder).trials / run.path.name for folder in folders)]
+    return next(filter(run.is_copy_of, map(Run, places)), None)

@@ -1,14 +1,18 @@
 """Files that are whole or absent, on a shared file system too."""
 
 import dataclasses
+import errno
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from snaplaunch.runs.decoding import decode
+from snaplaunch.runs.owner import process_tag, tag_alive
 from snaplaunch.runs.refusal import Refusal
 
 T = TypeVar("T")
@@ -16,22 +20,59 @@ T = TypeVar("T")
 FORMAT = 1
 """The version of every record. See docs/run-folder.md before raising it."""
 
+_PARTIAL = ".partial-"
+_DAY = 24 * 3600
+
 
 class Unreadable(Refusal):
     """A record that is damaged, or that a newer snaplaunch wrote."""
 
 
 def hidden_twin(path: Path) -> Path:
-    """A fresh name beside `path` that no listing shows."""
-    return path.with_name(f".partial-{os.urandom(6).hex()}")
+    """A fresh name beside `path` that no listing shows, and that tells which process made it."""
+    return path.with_name(f"{_PARTIAL}{process_tag()}-{os.urandom(4).hex()}")
+
+
+def abandoned_in(folder: Path) -> Iterator[Path]:
+    """The hidden twins in a folder whose maker has ended or, for lack of proof, that are old."""
+    for name in names_in(folder):
+        if name.startswith(_PARTIAL):
+            alive = tag_alive(name.split("-")[1])
+            with suppress(FileNotFoundError):
+                is_old = (folder / name).lstat().st_mtime < time.time() - _DAY
+                if alive is False or (alive is None and is_old):
+                    yield folder / name
+
+
+def discard(path: Path) -> None:
+    """Remove a file or folder that nothing needs, as far as that is possible."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # as from a file system that cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
+
+
+def sync_all(paths: Iterable[Path]) -> None:
+    """Make many files and folders durable. Side by side, they share the disk's flushes."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(sync, paths))
+
+
+def sync_tree(top: Path) -> None:
+    paths = (Path(folder, name) for folder, _, names in os.walk(top) for name in ("", *names))
+    sync_all(path for path in paths if not path.is_symlink())
 
 
 @contextmanager
@@ -44,8 +85,10 @@ def publishing(path: Path, *, durable: bool = True) -> Iterator[Path]:
             sync(partial)
         partial.replace(path)
     except BaseException:
-        partial.unlink(missing_ok=True)
+        discard(partial)
         raise
+    if durable:
+        sync(path.parent)
 
 
 def encode_record(record: Any) -> str:

@@ -42,4 +42,4 @@ class Surroundings:
             return None
         if self.attempt is None:
             return take(self.run.claims, this_process(), alive_now)
-        return Claim(self.run.claims / os.environ[variables.CLAIM])
+        return Claim(Path(os.environ[variables.CLAIM]))

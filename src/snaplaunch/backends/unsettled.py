@@ -1,0 +1,80 @@
+"""Jobs that a command left behind when it was cut short, or when Slurm was away.
+
+Jobs are submitted held, recorded, and then released. So a *held* job is on record and lacks only
+its release, and a *stray* is one that no live submission has on record. A stray never trains, but
+if it is held it stays in the queue for ever.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from snaplaunch.backends.observer import Observer
+from snaplaunch.backends.slurm import Job, Slurm
+from snaplaunch.runs import catalog
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.state import LIVE, Status, status_of
+
+
+def held_jobs(status: Status, observer: Observer) -> list[Job]:
+    """A queued run's jobs that nobody is going to release."""
+    jobs = observer.jobs_of(status) if status.state == "queued" else None
+    held = [job for job in jobs or [] if job.held]
+    return held if held and not observer.alive(status.history.submission.owner) else []
+
+
+def stray_jobs(
+    entry: Run, known: Sequence[Status], observer: Observer, *, on_slurm: bool = False
+) -> list[Job]:
+    """The strays of a run or sweep, or of one that used to have its path.
+
+    `known` are statuses of some of its runs. They, and `on_slurm`, tell which queues to look in.
+    """
+    submissions = (each for status in known for each in status.history.submissions)
+    queues = {(each.owner.uid, each.cluster) for each in submissions if each.on_slurm}
+    if on_slurm:
+        queues.add((os.getuid(), None))
+    jobs = [job for queue in queues for job in observer.jobs_in(entry, *queue) if job.pending]
+    if not _unneeded(jobs, known, observer):
+        return []
+    # The records are read after the queue, so that a job is never newer than they are.
+    runs = catalog.runs_in(entry) if entry.meta.is_dir() else []
+    statuses = [status_of(run, observer) for run in runs]
+    if any(map(_may_be_submitting, statuses)):
+        return []
+    return _unneeded(jobs, statuses, observer)
+
+
+def _unneeded(jobs: list[Job], statuses: Sequence[Status], observer: Observer) -> list[Job]:
+    needed: set[str] = set()
+    for status in (each for each in statuses if each.state in LIVE and not each.problem):
+        needed.update(status.history.submission.job_ids)
+        if not all(job.pending for job in observer.jobs_of(status) or []):
+            # A running link may be queueing its successor just now.
+            folder = os.path.realpath(status.run.path)
+            needed.update(job.id for job in jobs if os.path.realpath(job.folder) == folder)
+    return [job for job in jobs if job.id not in needed]
+
+
+def _may_be_submitting(status: Status) -> bool:
+    if status.problem:
+        return True
+    submission = status.history.submission
+    return status.state in LIVE and submission.on_slurm and not submission.job_ids
+
+
+def cancel(jobs: Iterable[Job]) -> None:
+    for slurm, ids in _by_cluster(jobs).items():
+        slurm.cancel(ids)
+
+
+def release(jobs: Iterable[Job]) -> None:
+    for slurm, ids in _by_cluster(jobs).items():
+        slurm.release(ids)
+
+
+def _by_cluster(jobs: Iterable[Job]) -> dict[Slurm, list[str]]:
+    groups = defaultdict(list)
+    for job in sorted(jobs, key=lambda each: int(each.id.partition("_")[0])):
+        groups[Slurm(job.cluster)].append(job.id)
+    return groups

@@ -1,0 +1,46 @@
+"""What `status` advises about runs that will not end by themselves."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from snaplaunch.backends.observer import Observer
+from snaplaunch.backends.unsettled import held_jobs, stray_jobs
+from snaplaunch.runs import advice
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.state import Status
+from snaplaunch.runs.wording import count
+
+
+def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -> Iterator[str]:
+    """Jobs that were left behind are always told of, and the rest for runs that were `named`."""
+    by_entry: dict[Run, list[Status]] = defaultdict(list)
+    for status in statuses:
+        is_trial = "/" in status.identity.name
+        by_entry[Run(status.run.path.parent.parent) if is_trial else status.run].append(status)
+    for entry, known in by_entry.items():
+        subject = known[0].run if len(known) == 1 else entry
+        states = {each.state for each in known if not each.problem}
+        name = subject.path.name
+        if strays := stray_jobs(entry, known, observer):
+            left = (
+                f"A command that was cut short left {count(len(strays), 'job')} of {name} queued."
+            )
+            if states & {"interrupted", "queued"}:
+                yield f"{left} Put that right and go on with: {advice.resume(subject)}"
+            else:
+                yield f"{left} Clear up with: {advice.command('cancel', subject)}"
+        elif held := [job for each in known for job in held_jobs(each, observer)]:
+            cause = f"{name} waits for ever, with {count(len(held), 'job')} held."
+            yield f"{cause} Release with: {advice.resume(subject)}"
+        elif named and "unknown" in states:
+            command = advice.command("cancel --force", subject)
+            yield f"If you know that it has ended, free it with: {command}"
+        elif named and ("interrupted" in states or (len(known) == 1 and _can_go_on(known[0]))):
+            yield f"Continue it with: {advice.resume(subject)}"
+
+
+def _can_go_on(status: Status) -> bool:
+    """Whether a resume may help, as it cannot with a fault in the frozen code."""
+    if status.failure:
+        return "new run" not in status.failure.advice
+    return status.state == "cancelled"
