@@ -1,5 +1,6 @@
 import functools
 import os
+import subprocess
 
 import pytest
 from hypothesis import settings
@@ -90,3 +91,13 @@ def unbroken(tmp_path_factory):
         return project.run()
 
     return unbroken
+
+
+@pytest.fixture
+def small_disk(tmp_path, need):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", disk], check=False)
+    need(mount.returncode and "this test needs root, to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

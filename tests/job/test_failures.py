@@ -205,16 +205,6 @@ def test_the_kernels_kill_under_a_real_memory_limit_is_oom(project, memory_limit
     )
 
 
-@pytest.fixture
-def small_disk(tmp_path, need):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", disk], check=False)
-    need(mount.returncode and "this test needs root, to mount a tmpfs")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
 def test_a_full_disk_is_named_and_costs_no_checkpoint(project, small_disk, unbroken):
     (project.path / "experiments").symlink_to(small_disk)
     lines = ["ignore_uncommitted_changes=true"]

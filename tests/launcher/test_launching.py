@@ -4,6 +4,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 
@@ -11,10 +13,11 @@ from tests.cluster import wait_until
 from tests.harness import PLAIN, ROOT, RunFolder
 
 
-def on_terminal(project, answer, *arguments):
+def on_terminal(project, answer, *arguments, after="", pause=0):
+    """Launch in the foreground of a terminal, and type `answer` a `pause` after this prompt."""
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
-        [*project.program, "launch", *arguments],
+        ["setsid", "--ctty", *project.program, "launch", *arguments],
         cwd=project.path,
         env=project.env,
         stdin=theirs,
@@ -22,14 +25,14 @@ def on_terminal(project, answer, *arguments):
         stderr=theirs,
     )
     os.close(theirs)
-    os.write(ours, answer.encode())
     output = b""
-    with open(ours, "rb", buffering=0) as terminal:
-        try:
-            while block := terminal.read(4096):
-                output += block
-        except OSError:  # how a terminal says that the other end has closed
-            pass
+    with open(ours, "r+b", buffering=0) as terminal, suppress(OSError):  # once it has closed
+        while after.encode() not in output:
+            output += terminal.read(4096)
+        time.sleep(pause)
+        terminal.write(answer.encode())
+        while block := terminal.read(4096):
+            output += block
     return process.wait(), output.decode()
 
 

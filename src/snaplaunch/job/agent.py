@@ -7,19 +7,22 @@ import socket
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from snaplaunch.job import processes, staging
 from snaplaunch.job.environment import Layout, rank_environment
+from snaplaunch.job.exchange import Exchange
 from snaplaunch.job.rank import Rank
 from snaplaunch.runs import variables
-from snaplaunch.runs.evidence import Address, NodeRecord, Stop
+from snaplaunch.runs.claim import Claim
+from snaplaunch.runs.evidence import Address, NodeRecord, Stop, record_name
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.owner import hostname
+from snaplaunch.runs.paths import with_paths_moved
 from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import read_record, write_record
 from snaplaunch.runs.terminal import write_all
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
@@ -43,7 +46,10 @@ def main(argv: list[str], signals: list[int]) -> int:
 class Agent:
     def __init__(self, run: Run, attempt: int, under_srun: bool, signals: list[int]) -> None:
         self.run, self.spec, self.signals = run, run.spec(), signals
-        self.attempt, self.folder = attempt, run.attempt(attempt)
+        self.attempt = attempt
+        claim = Claim(Path(os.environ[variables.CLAIM]))
+        self.folder = Exchange(run.attempt(attempt).path, claim, partial(write_all, 2))
+        self.from_runner = [0]  # empty once that has closed
         self.under_srun = under_srun
         nodes = self.spec.nodes if under_srun else 1
         node = int(os.environ["SLURM_PROCID"]) if under_srun else 0
@@ -51,6 +57,7 @@ class Agent:
         self.interval = 0.5 if under_srun else 0.1  # go easy on a shared file system
         self.parent = os.getppid()
         self.ranks: list[Rank] = []
+        self.threads: int | None = None
         self.port_holder = socket.socket()
 
     def serve(self) -> None:
@@ -71,9 +78,7 @@ class Agent:
         for stream in (stream for rank in self.ranks for stream in rank.streams):
             stream.pump()  # the last output
             stream.pump()  # and the end of it
-        self.run.write_vital(
-            self.folder.node_file(self.layout.node), self._record(failure, ended=True)
-        )
+        self._report(failure, ended=True)
 
     def _data_path(self) -> str | None:
         path, source = self.spec.dataset_path, self.spec.dataset_source
@@ -110,28 +115,48 @@ class Agent:
             self.port_holder.close()
         if self.layout.nodes == 1:
             return Address("127.0.0.1", port)
-        write_record(self.folder.ready_file(self.layout.node), Address(hostname(), port))
-        everyone = {self.folder.ready_file(node).name for node in range(self.layout.nodes)}
-        while not everyone <= self.folder.names():
+        self.folder.post(record_name("ready", self.layout.node), Address(hostname(), port))
+        everyone = [record_name("ready", node) for node in range(self.layout.nodes)]
+        while not (
+            self.folder.names() >= set(everyone)
+            and (first := self.folder.read(everyone[0], Address))
+        ):
             self._check_wanted()
             time.sleep(self.interval / 5)
-        return read_record(self.folder.ready_file(0), Address)
+        return first
+
+    def _listen(self) -> bool:
+        """Take in what the runner could not write, and say whether there was anything."""
+        if not select.select(self.from_runner, [], [], 0)[0]:
+            return False
+        if data := os.read(0, 1 << 16):
+            self.folder.receive(data)
+        else:
+            self.from_runner.clear()
+        return bool(data)
 
     def _check_wanted(self) -> None:
-        if self._stops() or self.folder.names() & {"abort", "hang"} or os.getppid() != self.parent:
+        self._listen()
+        is_over = self.folder.names() & {"abort", "hang", "kill"} or os.getppid() != self.parent
+        if is_over or self._stops():
             raise _Interrupted
 
     def _start_ranks(self, data_path: str | None, address: Address) -> None:
         spec = self.spec
         extra = {variables.ATTEMPT: str(self.attempt)}
-        arguments = spec.arguments
+        moves = {spec.folder: str(self.run.path)} if spec.folder else {}
         if spec.dataset_path and data_path:
-            extra[variables.DATASET_PATH] = data_path
-            arguments = [each.replace(spec.dataset_path, data_path) for each in arguments]
+            extra[variables.DATASET_PATH] = moves[spec.dataset_path] = data_path
+        command = [spec.python, *(with_paths_moved(word, moves) for word in spec.arguments)]
+        given = {name: with_paths_moved(value, moves) for name, value in spec.variables.items()}
+        spec = replace(spec, variables=given)
+        keyboard = int(os.environ.pop(variables.KEYBOARD, "0")) or None
         for local_rank in range(self.layout.ranks_per_node):
             environment = rank_environment(self.run, spec, self.layout, local_rank, address, extra)
+            threads = environment["OMP_NUM_THREADS"]
+            self.threads = int(threads) if threads.isdecimal() else None
             number = self.layout.rank(local_rank)
-            self.ranks.append(Rank(number, spec, [spec.python, *arguments], environment))
+            self.ranks.append(Rank(number, spec, command, environment, keyboard))
 
     def _supervise(self) -> None:
         next_look = 0.0
@@ -143,12 +168,22 @@ class Agent:
             if os.getppid() != self.parent:  # the runner was killed, so the run is free to be taken
                 return
             now = time.monotonic()
+            if self._listen():
+                next_look = now
+            if now >= next_look and "kill" in self.folder.names():
+                return
+            # Slurm signals the ranks too, so one that has just ended may have done so for that.
+            running = [rank for rank in self.ranks if rank.ended is None]
+            for rank in running:
+                rank.poll()
             if self.signals or now >= next_look:
                 for stop in self._stops():
-                    for rank in self.ranks:
+                    for rank in (each for each in running if self.signals or not each.ended):
                         rank.tell(stop)
             # A rank that was told to stop may exit as it likes; its peers may still be saving.
-            failed = [rank for rank in self.ranks if rank.poll() and rank.told_at is None]
+            failed = [
+                rank for rank in self.ranks if rank.ended and rank.poll() and not rank.told_at
+            ]
             if failed and not abort_at:
                 self.folder.flag("abort")
                 abort_at = now
@@ -177,10 +212,11 @@ class Agent:
             return [*stops, Stop.by_signal(number)]
         return stops
 
-    def _record(self, failure: Failure | None = None, *, ended: bool = False) -> NodeRecord:
-        views = [rank.view() for rank in self.ranks]
-        return NodeRecord(self.layout.node, hostname(), os.getpid(), views, failure, ended)
-
-    def _report(self) -> None:
-        with suppress(OSError):
-            write_record(self.folder.node_file(self.layout.node), self._record(), durable=False)
+    def _report(self, failure: Failure | None = None, *, ended: bool = False) -> None:
+        for rank in self.ranks if ended else ():
+            name = record_name("rank", rank.number)
+            if (record := rank.record()) and name not in self.folder.names():
+                self.folder.post(name, record)
+        node, views = self.layout.node, [rank.view() for rank in self.ranks]
+        report = NodeRecord(node, hostname(), os.getpid(), views, failure, ended, self.threads)
+        self.folder.post(record_name("node", node), report)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from snaplaunch.backends.local import nvidia_smi
 from snaplaunch.job.link import why_slurm_ended
 from snaplaunch.job.verdict import Evidence, judge
-from snaplaunch.runs.evidence import TIME_LIMIT
+from snaplaunch.runs.evidence import TIME_LIMIT, AttemptFolder
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
@@ -23,9 +23,10 @@ def close(
     noticed: Failure | None = None,
     *,
     vanished: bool = False,
+    folder: AttemptFolder | None = None,
 ) -> Attempt:
     """`vanished` is for an attempt whose runner did not live to close it."""
-    folder = run.attempt(attempt.number)
+    folder = folder or run.attempt(attempt.number)
     stops = folder.stops()
     reason = stops[0].reason if stops else "its runner vanished"
     lost_allocation = vanished
@@ -65,6 +66,7 @@ def close(
         failure=failure,
         progressed=progressed,
         lost_allocation=lost_allocation,
+        threads=next((node.threads for node in evidence.nodes), None),
     )
 
 
@@ -72,4 +74,5 @@ def _wrote_output(run: Run, since: float) -> bool:
     files = (
         os.path.join(folder, name) for folder, _, names in os.walk(run.output) for name in names
     )
-    return any(os.lstat(file).st_mtime > since for file in files)
+    ours = str(run.writer_file)
+    return any(file != ours and os.lstat(file).st_mtime > since for file in files)

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from snaplaunch.runs import wording
@@ -25,6 +26,12 @@ class Console:
         self._quiet = quiet
         self._draws = not quiet and os.isatty(1) and os.environ.get("TERM") != "dumb"
         self._bar_shown = self._mid_line = False
+
+    def has_keyboard(self) -> bool:
+        """Whether we are in the foreground of a terminal, so that what is typed is for us."""
+        with suppress(OSError):
+            return self._has_terminal and not self._quiet and os.tcgetpgrp(0) == os.getpgrp()
+        return False
 
     def write(self, data: bytes, *, essential: bool = False) -> None:
         write_all(self._log, data)

@@ -51,12 +51,13 @@ def rank_environment(
 ) -> dict[str, str]:
     inherited = os.environ
     shared = shared_environment(run, spec, inherited)
-    threads = max(1, _cores(inherited) // layout.ranks_per_node)
+    cores = max(1, _cores(inherited) // layout.ranks_per_node)
+    threads = shared.get("OMP_NUM_THREADS") or inherited.get(variables.THREADS) or str(cores)
     environment = {
-        **_defaults(run, spec, layout, shared.get("OMP_NUM_THREADS", str(threads))),
+        **_defaults(run, spec, layout, threads),
         **shared,
         **_as_torchrun(run, layout, local_rank, address),
-        **(_as_srun(layout, local_rank, threads) if "SLURM_JOB_ID" in inherited else {}),
+        **(_as_srun(layout, local_rank, cores) if "SLURM_JOB_ID" in inherited else {}),
         variables.RUN_DIR: str(run.path),
         variables.CONFIG: str(run.config),
         variables.OUTPUT_DIR: str(run.output),

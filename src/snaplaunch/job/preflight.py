@@ -1,7 +1,10 @@
 """What each attempt checks before it starts the ranks."""
 
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from snaplaunch.release import packages
 from snaplaunch.release.manifest import changed_files, read_release
@@ -11,12 +14,16 @@ from snaplaunch.runs.output import Output
 from snaplaunch.runs.records import History
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.storage import read_if_whole, write_record
+from snaplaunch.runs.storage import publishing, read_if_whole, write_record
 
 
 def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:
     """Yield warnings, and refuse an attempt that could not keep the promise."""
     check_checkpoints(run, history)
+    check_own_output(run, [each.folder for each in history.submissions])
+    if run.output.is_symlink() and history.submissions[0].folder != str(run.path):
+        with publishing(run.writer_file) as partial:  # for copies that were made after a move
+            partial.write_bytes(os.fsencode(run.path))
     try:
         check_release(run)
     except Refusal as refusal:
@@ -53,3 +60,20 @@ def check_checkpoints(run: Run, history: History) -> None:
             f"This run had saved step {saved}, but {output.checkpoints} holds no checkpoint now.",
             "Restore it, or start again with overwrite=true or another exp_suffix.",
         )
+
+
+def check_own_output(run: Run, earlier_places: Iterable[str | None]) -> None:
+    """Refuse a copy whose link to `env.symlink_output` leads to its original's output."""
+    if not run.output.is_symlink():
+        return
+    places = set(filter(None, earlier_places))
+    with suppress(OSError):
+        places.add(os.fsdecode(run.writer_file.read_bytes()))
+    storage = run.output.resolve()
+    for other in (Run(Path(place)) for place in places):
+        if run.is_copy_of(other) and other.output.resolve() == storage:
+            link, target = shlex.quote(str(run.output)), shlex.quote(str(storage))
+            raise Refusal(
+                f"{run.path} and {other.path} are copies of one run, and share one output.",
+                f"Give this one its own, then resume: rm {link} && cp -a {target} {link}",
+            )

@@ -1,30 +1,34 @@
 """One rank's process, as its agent handles it."""
 
+import json
 import os
 import re
 import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import IO
 
 from snaplaunch.job.processes import oom_kills, signal_at_parents_death
 from snaplaunch.runs import variables
 from snaplaunch.runs.board import Board
-from snaplaunch.runs.evidence import RankView, Stop
+from snaplaunch.runs.decoding import decode
+from snaplaunch.runs.evidence import RankRecord, RankView, Stop
 from snaplaunch.runs.owner import process_info
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.terminal import write_all
 
 _TAIL_BYTES = 16384
 _SCRIPT_GRACE = 60  # seconds from a script's own signal to SIGTERM, when it must stop
+_PROMPT = re.compile(rb"(?i)(\(pdb\+*\)|pdb>|>>>|\]:) $")
 
 
 class Stream:
     """Passes a rank's output on in whole lines, so that ranks do not cut into each other."""
 
-    def __init__(self, pipe: IO[bytes], prefix: bytes) -> None:
-        self._pipe, self._prefix = pipe, prefix
+    def __init__(self, pipe: IO[bytes], prefix: bytes, shows_prompts: bool) -> None:
+        self._pipe, self._prefix, self._shows_prompts = pipe, prefix, shows_prompts
         self._unfinished = b""
         self.total = 0
         self.tail = b""
@@ -42,6 +46,9 @@ class Stream:
         self.closed = not data
         self.total += len(data)
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
+        if self._shows_prompts:
+            write_all(1, data)
+            return
         *lines, self._unfinished = re.split(rb"(?<=\n)|(?<=\r)(?!\n)", self._unfinished + data)
         if self._unfinished and (self.closed or len(self._unfinished) > _TAIL_BYTES):
             lines.append(self._unfinished + b"\n")
@@ -55,15 +62,21 @@ class Stream:
 
 class Rank:
     def __init__(
-        self, number: int, spec: JobSpec, command: Sequence[str], environment: Mapping[str, str]
+        self,
+        number: int,
+        spec: JobSpec,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        keyboard: int | None,
     ) -> None:
+        """`keyboard` is the descriptor of the user's terminal, for a debugger."""
         self.number, self._spec = number, spec
         self.board = Board.create()
         self._oom_kills_before = oom_kills()
         self._process = subprocess.Popen(
             command,
             env={**environment, variables.BOARD: str(self.board.descriptor)},
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL if keyboard is None else keyboard,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=[self.board.descriptor],
@@ -72,8 +85,10 @@ class Rank:
         assert self._process.stdout
         assert self._process.stderr
         prefix = f"[rank {number}] ".encode() if number else b""
-        self._stderr = Stream(self._process.stderr, prefix)
-        self.streams = (Stream(self._process.stdout, prefix), self._stderr)
+        self._has_keyboard = keyboard is not None
+        self._stdout = Stream(self._process.stdout, prefix, self._has_keyboard)
+        self._stderr = Stream(self._process.stderr, prefix, self._has_keyboard)
+        self.streams = (self._stdout, self._stderr)
         self.told_at: float | None = None
         self.ended: float | None = None
         self._sent: set[int] = set()
@@ -94,8 +109,6 @@ class Rank:
 
     def tell(self, stop: Stop) -> None:
         """Pass on a request to stop. It is safe to repeat."""
-        if self.ended:
-            return
         self.board.request_stop(stop.signal)
         named = self._spec.script_signal
         listens = self._spec.built_in or self.board.read().ticks > 0
@@ -115,7 +128,10 @@ class Rank:
             self._process.send_signal(number)
 
     def dump_stack(self) -> None:
+        if self.poll() is not None:
+            return
         self._stack_from = self._stderr.total
+        self._killed = True  # it may take even these signals for a reason to exit
         self._send_once(signal.SIGURG)
         self._send_once(signal.SIGCONT)
 
@@ -126,6 +142,12 @@ class Rank:
             gentle = not force and not self._spec.built_in and not self.board.read().ticks
             self._send_once(signal.SIGTERM if gentle else signal.SIGKILL)
 
+    def record(self) -> RankRecord | None:
+        """What its session said as it ended."""
+        with suppress(ValueError):
+            return decode(RankRecord, json.loads(self.board.last_word()))
+        return None
+
     def view(self) -> RankView:
         info = None if self.ended else process_info(self._process.pid)
         return RankView(
@@ -134,6 +156,8 @@ class Rank:
             post=self.board.read(),
             output_bytes=sum(stream.total for stream in self.streams),
             suspended=bool(info and info.state == "T"),
+            in_debugger=self._has_keyboard and bool(_PROMPT.search(self._stdout.tail[-16:])),
+            will_stop=self.board.will_stop(),
             told_to_stop=self.told_at is not None,
             killed_by_agent=self._killed,
             oom_killed=self._oom_killed,

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from snaplaunch.runs.owner import hostname
 from snaplaunch.runs.records import Attempt, History
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import GIVE_UP
+from snaplaunch.runs.storage import discard
 from snaplaunch.runs.terminal import decoupled
 
 
@@ -97,8 +99,18 @@ class Runner:
         else:
             self.log = run.next_local_log()
         self.console = Console(None if self.link else self.log, quiet)
+        self.stop_signal: int = signal.SIGTERM
 
     def serve(self, setup_output: bytes, setup_failure: Refusal | None) -> int:
+        try:
+            return self._leave(self._make_attempts(setup_output, setup_failure))
+        except ClaimLost:
+            if self.link and not self.claim.in_place():  # they would start whatever is here next
+                with suppress(SlurmError):
+                    self.slurm.cancel(self.link.successors(self.history))
+            raise
+
+    def _make_attempts(self, setup_output: bytes, setup_failure: Refusal | None) -> Attempt:
         attempt = self._take_over()
         while attempt is None or attempt.action in (recovery.RESTART, recovery.SHRINK):
             attempt = self._open_attempt()
@@ -106,7 +118,7 @@ class Runner:
             setup_output = b""
             attempt = self._decide(self._train(attempt, setup_failure))
             self.console.say(summary.closing(self.run, attempt), essential=True)
-        return self._leave(attempt)
+        return attempt
 
     def _record(self, history: History) -> None:
         self.claim.check()
@@ -148,15 +160,14 @@ class Runner:
             max_steps=self.spec.max_steps,
             micro_batch_size=self.spec.shrunk_micro_batch(self.history.micro_batch_cap),
         )
+        self.claim.check()
         self.run.attempt(attempt.number).path.mkdir(parents=True, exist_ok=True)
         self._record(self.history.with_attempt(attempt))
         self.console.note(summary.opening(self.run, self.spec, attempt))
         return attempt
 
     def _train(self, attempt: Attempt, setup_failure: Refusal | None) -> Attempt:
-        supervisor = Supervisor(
-            self.run, self.spec, attempt, self.console, self._stops, self.claim.held
-        )
+        supervisor = Supervisor(self.run, self.spec, attempt, self.console, self._stops, self.claim)
         try:
             if setup_failure and not self.signals:
                 raise setup_failure
@@ -168,6 +179,7 @@ class Runner:
                 private = {
                     variables.CLAIM: str(self.claim.token),
                     variables.MICRO_BATCH: str(attempt.micro_batch_size or ""),
+                    variables.THREADS: str(self._threads_so_far() or ""),
                 }
                 supervisor.watch(self.use_srun, {**os.environ, **private})
         except (Refusal, OSError) as error:
@@ -175,9 +187,18 @@ class Runner:
                 supervisor.noticed = Failure(
                     "setup", str(error), host=hostname(), details=str(error).partition("\n")[2]
                 )
+        self.claim.check()
+        folder = supervisor.folder
         for stop in self._stops():
-            self.run.attempt(attempt.number).request_stop(stop)
-        return close(self.run, self.spec, supervisor.attempt, supervisor.noticed)
+            folder.request_stop(stop)
+        self.stop_signal = next((stop.signal for stop in folder.stops()), self.stop_signal)
+        return close(self.run, self.spec, supervisor.attempt, supervisor.noticed, folder=folder)
+
+    def _threads_so_far(self) -> int | None:
+        """On the CPU the number of threads decides the rounding, so a run keeps it."""
+        earlier = [each for each in self.history.attempts if each.threads]
+        keeps = earlier and self.spec.device == "cpu" and earlier[-1].ranks == self.spec.ranks
+        return earlier[-1].threads if keeps else None
 
     def _stops(self) -> list[Stop]:
         stops = [
@@ -223,12 +244,12 @@ class Runner:
         if self.link:
             try:
                 self.link.grow(self.history, self._record)
-            except SlurmError as error:
+            except (SlurmError, OSError) as error:
                 self.console.note(f"warning: could not queue the next link: {error}")
             self.link.avoid_bad_nodes(self.history)
 
     def _leave(self, attempt: Attempt) -> int:
-        self.run.reserve.unlink(missing_ok=True)
+        discard(self.run.reserve)
         goes_on = attempt.action == recovery.HAND_OVER and not self.run.is_cancelled(
             attempt.submission
         )
@@ -247,5 +268,4 @@ class Runner:
             return 1
         if self.link and goes_on and self.link.successors(self.history):
             return 0  # this link has done its part
-        stops = self.run.attempt(attempt.number).stops()
-        return 128 + (stops[0].signal if stops else signal.SIGTERM)
+        return 128 + self.stop_signal

@@ -48,7 +48,7 @@ def closing(run: Run, attempt: Attempt) -> str:
         lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
         if not attempt.owner.job_id:
             lines.append(f"  Continue it with: {advice.resume(run)}")
-    return "\n".join(filter(None, lines))
+    return "\n".join(filter(None, [attempt.trouble, *lines]))
 
 
 def no_progress(limit: int) -> Failure:

@@ -8,14 +8,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.backends.slurm import flags
 from snaplaunch.job import processes
 from snaplaunch.job.console import Console
+from snaplaunch.job.exchange import Exchange
 from snaplaunch.job.watchdog import Watchdog
+from snaplaunch.runs import variables
+from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.evidence import NodeRecord, Stop
 from snaplaunch.runs.failures import Failure, kind_from_text
 from snaplaunch.runs.folder import Run
@@ -23,9 +26,11 @@ from snaplaunch.runs.output import Output
 from snaplaunch.runs.records import Attempt, Progress
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.storage import write_record
+from snaplaunch.runs.terminal import write_all
 
 _START_UP_GRACE = 3  # seconds after which ranks that are still starting have nothing to save
 _AGENT_PATIENCE = 30  # seconds that agents get to end once they are told to
+_CLAIM_INTERVAL = 0.1  # seconds; less than a launch needs to put another run at this path
 _LOST_TASK = re.compile(rb"(?m)^srun: error: (\S+): tasks? [\d,-]+: (.*)$")
 
 
@@ -42,7 +47,7 @@ def srun_command(spec: JobSpec) -> list[str]:
         "kill-on-bad-exit": "0",
         "wait": "0",
         "export": "ALL",
-        "input": "none",
+        "input": "all",
         "unbuffered": "",
     }
     if spec.slurm:
@@ -59,11 +64,12 @@ class Supervisor:
     attempt: Attempt
     console: Console
     requests: Callable[[], list[Stop]]
-    still_ours: Callable[[], bool]
+    claim: Claim
     noticed: Failure | None = None
 
     def __post_init__(self) -> None:
-        self._folder = self.run.attempt(self.attempt.number)
+        self.folder = Exchange(self.run.attempt(self.attempt.number).path, self.claim, self._send)
+        self._agents: subprocess.Popen[bytes] | None = None
         self._watchdog = Watchdog(self.spec)
         self._stop_since: float | None = None
         self._abort_since: float | None = None
@@ -72,64 +78,95 @@ class Supervisor:
     def watch(self, use_srun: bool, environment: Mapping[str, str]) -> None:
         older = processes.descendants(os.getpid())  # such as the `tee` that reads our output
         processes.adopt_orphans()
-        agents = subprocess.Popen(
-            agent_command(self.run, self.spec, self.attempt.number, use_srun),
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=not use_srun,  # Ctrl-C comes to the runner alone
-        )
+        agents = self._agents = self._start_agents(use_srun, environment)
         assert agents.stdout
-        pipe = agents.stdout.fileno()
+        assert agents.stderr
+        readers: dict[int, Callable[[bytes], None]] = {
+            agents.stdout.fileno(): self.console.write,
+            agents.stderr.fileno(): self._take_errors,
+        }
         interval = 1 if use_srun else 0.2
-        last_look = time.monotonic()
+        last_look = last_check = time.monotonic()
         try:
             while agents.poll() is None:
-                self._pump(pipe, 0.05)
-                if (now := time.monotonic()) >= last_look + interval:
+                _pump(readers, 0.05)
+                now = time.monotonic()
+                if now >= last_check + _CLAIM_INTERVAL:
+                    last_check = now
+                    if not self.claim.in_place():
+                        self._kill_ranks(now)
+                if now >= last_look + interval:
                     self._look(now, now - last_look)
                     last_look = now
                 if self._abort_since and now > self._abort_since + _AGENT_PATIENCE:
                     agents.kill()
         finally:
             processes.kill_descendants(spare=older)
-        while self._pump(pipe, 0):
+        while _pump(readers, 0):
             pass
-        agents.stdout.close()
-        nodes = self._folder.node_records()
+        self._agents = None
+        with agents:  # closes the pipes
+            self.claim.check()
+        nodes = self.folder.node_records()
         self._take_progress(nodes)
-        if agents.returncode and not self._folder.stops():
+        if agents.returncode and not self.folder.stops():
             self.noticed = self.noticed or self._lost_agent(agents.returncode, nodes)
 
-    def _pump(self, pipe: int, timeout: float) -> bool:
-        if not select.select([pipe], [], [], timeout)[0]:
-            return False
-        data = os.read(pipe, 1 << 20)
-        if not data:
-            time.sleep(timeout / 10)
+    def _start_agents(
+        self, use_srun: bool, environment: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        with ExitStack() as stack:
+            inherited = []
+            if self.spec.ranks == 1 and not use_srun and self.console.has_keyboard():
+                inherited.append(keyboard := os.dup(0))
+                stack.callback(os.close, keyboard)
+                environment = {**environment, variables.KEYBOARD: str(keyboard)}
+            agents = subprocess.Popen(
+                agent_command(self.run, self.spec, self.attempt.number, use_srun),
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=inherited,
+                start_new_session=not use_srun,  # Ctrl-C comes to the runner alone
+            )
+        assert agents.stdin
+        os.set_blocking(agents.stdin.fileno(), False)
+        return agents
+
+    def _send(self, message: bytes) -> None:
+        if self._agents and self._agents.stdin:
+            write_all(self._agents.stdin.fileno(), message)
+
+    def _take_errors(self, data: bytes) -> None:
+        data = self.folder.receive(data, pass_on=True)
         self.console.write(data)
         if b"srun: " in data or b"slurmstepd: " in data:
             self._slurm_said = (self._slurm_said + data)[-4096:]
-            if _LOST_TASK.search(data) and not self._folder.stops():
-                self._folder.flag("abort")
-        return bool(data)
+            if _LOST_TASK.search(data) and not self.folder.stops():
+                self.folder.flag("abort")
+
+    def _kill_ranks(self, now: float) -> None:
+        """The run is no longer ours, so its ranks must not even save."""
+        self.folder.post("kill")
+        self._abort_since = self._abort_since or now
 
     def _look(self, now: float, elapsed: float) -> None:
+        if not self.claim.held():
+            self._kill_ranks(now)
+            return
         for stop in self.requests():
-            self._folder.request_stop(stop)
-        nodes = self._folder.node_records()
+            self.folder.request_stop(stop)
+        nodes = self.folder.node_records()
         self.console.show(self._take_progress(nodes))
         if self._abort_since:
             return
-        if stops := self._folder.stops():
+        if stops := self.folder.stops():
             self._follow_stop(stops[-1], nodes, now)
-        if not self.still_ours():
-            self._folder.flag("abort")
-        elif hang := self._watchdog.check(nodes, elapsed):
+        if hang := self._watchdog.check(nodes, elapsed):
             self.noticed = hang
-            self._folder.flag("hang")
-        if self._folder.names() & {"abort", "hang"}:
+            self.folder.flag("hang")
+        if self.folder.names() & {"abort", "hang"}:
             self._abort_since = now
 
     def _follow_stop(self, stop: Stop, nodes: Sequence[NodeRecord], now: float) -> None:
@@ -139,10 +176,11 @@ class Supervisor:
             self.console.note(f"asked to stop ({stop.reason}).{hint}")
         views = [view for node in nodes for view in node.ranks]
         starting = all(
-            (self.spec.built_in or view.has_session) and not view.post.training for view in views
+            (self.spec.built_in or view.has_session) and not (view.post.training or view.will_stop)
+            for view in views
         )
         if views and starting and now > self._stop_since + _START_UP_GRACE:
-            self._folder.flag("abort")
+            self.folder.flag("abort")
 
     def _take_progress(self, nodes: Sequence[NodeRecord]) -> Progress:
         attempt = self.attempt
@@ -157,10 +195,17 @@ class Supervisor:
             training_since=attempt.training_since or (time.time() if posts else None),
         )
         self.attempt = attempt.at(progress)
-        if self.still_ours():
-            with suppress(OSError):
+        try:
+            if self.claim.in_place():
                 write_record(self.run.progress_file, progress, durable=False)
+        except OSError as error:
+            self._note_trouble(f"Cannot write to {self.run.path}: {error.strerror}.")
         return progress
+
+    def _note_trouble(self, text: str) -> None:
+        if not self.attempt.trouble:
+            self.attempt = replace(self.attempt, trouble=text)
+            self.console.note(f"warning: {text} Training goes on.")
 
     def _lost_agent(self, status: int, nodes: Sequence[NodeRecord]) -> Failure:
         said = self._slurm_said.decode(errors="replace")
@@ -176,3 +221,14 @@ class Supervisor:
             reason = said.strip().partition("\n")[0] or "see the log"
             return replace(failure, kind="setup", message=f"the agents could not start: {reason}")
         return failure
+
+
+def _pump(readers: dict[int, Callable[[bytes], None]], timeout: float) -> bool:
+    """Give each reader what has come through its pipe, and say whether anything has."""
+    ready = select.select(list(readers), [], [], timeout if readers else timeout / 10)[0]
+    for pipe in ready:
+        if data := os.read(pipe, 1 << 20):
+            readers[pipe](data)
+        else:
+            del readers[pipe]
+    return bool(ready)

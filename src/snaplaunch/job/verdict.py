@@ -58,7 +58,7 @@ def _finished_ranks(evidence: Evidence) -> list[int]:
 
     def finished(rank: int) -> bool:
         view, record = views.get(rank), evidence.records.get(rank)
-        clean_exit = view is not None and view.exit_code == 0
+        clean_exit = view is not None and view.exit_code == 0 and not view.killed_by_agent
         if record:  # a script may have work left after its session
             return record.outcome == "finished" and (evidence.built_in or clean_exit)
         return (

@@ -38,6 +38,8 @@ class Watchdog:
     def _limit(self, views: Sequence[RankView]) -> float | None:
         rules = self._spec.recovery
         strict = rules.hang_seconds or _HANG_SECONDS
+        if any(view.in_debugger for view in views):
+            return None
         if any(view.suspended for view in views):
             return strict
         if self._spec.built_in or any(view.has_session for view in views):

@@ -12,8 +12,8 @@ from snaplaunch.config.composing import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resuming import resumed_config
-from snaplaunch.config.tree import differences, under
-from snaplaunch.job.preflight import check_checkpoints, check_release
+from snaplaunch.config.tree import differences, map_text, under
+from snaplaunch.job.preflight import check_checkpoints, check_own_output, check_release
 from snaplaunch.launcher import checks
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.plan import PlannedRun
@@ -23,6 +23,7 @@ from snaplaunch.release.freezing import import_roots
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.paths import with_paths_moved
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import LIVE, Status
@@ -41,7 +42,11 @@ class Resumption:
         self.status, self.run = status, status.run
         self.notes: list[str] = []
         self._recipe = read_record(self.run.launch_file, Recipe)
-        self._before = Config(read_frozen(self.run.config))
+        frozen = read_frozen(self.run.config)
+        self._home = frozen["project_release_dir"]
+        has_moved = os.path.realpath(self._home) != os.path.realpath(self.run.path)
+        self._moves = {self._home: str(self.run.path)} if has_moved else {}
+        self._before = Config(map_text(frozen, self._moved))
         self._typed = [each for each in typed if not self._undoes_extension(each)]
 
         earlier = (line for each in status.history.submissions for line in each.overrides)
@@ -51,6 +56,10 @@ class Resumption:
         self.config = resumed_config(self._before.tree, self._recipe, self._typed, pinned, composer)
         self.changed = list(differences(self._before.tree, self.config.tree))
         self._note_config_file(composer)
+
+    def _moved(self, text: str) -> str:
+        """A run that was moved or copied must not write where it was before."""
+        return with_paths_moved(text, self._moves)
 
     def _undoes_extension(self, override: Override) -> bool:
         """Repeating the original command must work after a later one has raised max_steps."""
@@ -105,6 +114,8 @@ class Resumption:
     def _check(self) -> None:
         run, settings = self.run, self.config.settings
         check_checkpoints(run, self.status.history)
+        places = [each.folder for each in self.status.history.submissions]
+        check_own_output(run, [self._home, *places])
         checks.check(self.config, resuming=True)
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
         if _MAX_STEPS in self.changed and last < saved:
@@ -135,7 +146,7 @@ class Resumption:
 
     def _arguments(self, old: JobSpec) -> list[str]:
         if "script_args" not in self.changed:
-            return old.arguments
+            return list(map(self._moved, old.arguments))
         places = frozen_places(self.run, self._recipe)
         return program_of(self.config.settings, places, Interpreter(old.python, None)).arguments
 

@@ -61,6 +61,7 @@ class Specs:
             script_signal=signal_name(settings.script_signal),
             allow_changed_release=settings.allow_changed_release,
             recovery=settings.recovery,
+            folder=settings.project_release_dir,
             slurm=self._slurm(settings) if settings.slurm else None,
         )
 

@@ -1,5 +1,6 @@
 """`snaplaunch status`: many runs as a table, one run in detail, and either as JSON."""
 
+import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -147,6 +148,10 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield "  Recovery shrank the micro-batch, so the weights differ from an unbroken run's."
     if status.state in LIVE:
         yield from (f"  {line}" for line in list(_jobs(status, observer)) or [status.whereabouts])
+    if status.last and status.last.trouble:
+        yield f"  {status.last.trouble}"
+    elif status.state in LIVE and not shutil.disk_usage(status.run.path).free:
+        yield "  The disk that holds this folder is full, so the step and the log lag behind."
     if status.original:
         yield f"  It is a copy of {status.original.path}, which is live."
     yield from (f"  {line}" for line in next_steps([status], observer, named=True))

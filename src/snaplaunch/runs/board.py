@@ -7,6 +7,7 @@ import mmap
 import os
 import struct
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 
 from snaplaunch.runs import variables
@@ -14,6 +15,8 @@ from snaplaunch.runs import variables
 _MAGIC = b"snaplaunch-board"
 _POST = struct.Struct("qqqq??")
 _STOP_AT = len(_MAGIC) + _POST.size
+_HEEDS_AT = _STOP_AT + 1
+_SIZE = _HEEDS_AT + 1  # a rank's last word follows
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,14 @@ class Post:
 class Board:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        self._memory = mmap.mmap(descriptor, _STOP_AT + 1)
+        self._memory = mmap.mmap(descriptor, _SIZE)
         self._ticks = 0
 
     @classmethod
     def create(cls) -> "Board":
-        with tempfile.TemporaryFile(buffering=0) as file:
-            file.write(_MAGIC.ljust(_STOP_AT + 1, b"\0"))
+        memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # a disk may be full
+        with tempfile.TemporaryFile(buffering=0, dir=memory) as file:
+            file.write(_MAGIC.ljust(_SIZE, b"\0"))
             return cls(os.dup(file.fileno()))
 
     @classmethod
@@ -64,3 +68,18 @@ class Board:
     def stop_signal(self) -> int:
         """The signal behind the request to stop, or 0 if there is none."""
         return self._memory[_STOP_AT]
+
+    def promise_to_stop(self) -> None:
+        """Say that this rank is past start-up, and will end by itself when it is asked to stop."""
+        self._memory[_HEEDS_AT] = 1
+
+    def will_stop(self) -> bool:
+        return bool(self._memory[_HEEDS_AT])
+
+    def leave(self, last_word: str) -> None:
+        """Hand the agent this rank's record, in case its file could not be written."""
+        with suppress(OSError):
+            os.pwrite(self.descriptor, last_word.encode(), _SIZE)
+
+    def last_word(self) -> bytes:
+        return os.pread(self.descriptor, os.fstat(self.descriptor).st_size, _SIZE)

@@ -1,13 +1,17 @@
 """The folder of one attempt, where runner, agents and ranks leave word for each other."""
 
+import re
 import signal
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from snaplaunch.runs.board import Post
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.storage import names_in, read_if_whole, write_record
+
+T = TypeVar("T")
 
 TIME_LIMIT = "time limit"
 CANCELLED = "cancelled"
@@ -45,6 +49,8 @@ class RankView:
     post: Post = Post()
     output_bytes: int = 0
     suspended: bool = False
+    in_debugger: bool = False
+    will_stop: bool = False  # by itself, when it is asked to
     told_to_stop: bool = False
     killed_by_agent: bool = False
     oom_killed: bool = False
@@ -66,6 +72,7 @@ class NodeRecord:
     ranks: list[RankView] = field(default_factory=list)
     failure: Failure | None = None
     ended: bool = False
+    threads: int | None = None  # of each rank
 
 
 @dataclass(frozen=True)
@@ -74,50 +81,51 @@ class Address:
     port: int
 
 
-@dataclass(frozen=True)
 class AttemptFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     def names(self) -> set[str]:
         return set(names_in(self.path))
 
-    def flag(self, name: str) -> None:
-        """Raise `abort` (end all ranks now) or `hang` (dump their stacks first)."""
+    def read(self, name: str, cls: type[T]) -> T | None:
+        return read_if_whole(self.path / name, cls)
+
+    def post(self, name: str, record: Any = None) -> None:
         with suppress(OSError):
-            (self.path / name).touch()
+            write_record(self.path / name, record, durable=False)
+
+    def flag(self, name: str) -> None:
+        """Raise `abort` (end all ranks), `hang` (dump their stacks first) or `kill` (at once)."""
+        if name not in self.names():
+            self.post(name)
 
     def request_stop(self, stop: Stop) -> None:
         name = "warning.json" if stop.is_warning else "stop.json"
         if name not in self.names():
-            with suppress(OSError):  # whoever asks will ask again
-                write_record(self.path / name, stop, durable=False)
+            self.post(name, stop)
 
     def stops(self) -> list[Stop]:
         """The requests so far, the warning first."""
         names = self.names()
-        found = (
-            read_if_whole(self.path / name, Stop)
-            for name in ("warning.json", "stop.json")
-            if name in names
-        )
+        found = (self.read(name, Stop) for name in ("warning.json", "stop.json") if name in names)
         return [stop for stop in found if stop]
 
     def rank_file(self, rank: int) -> Path:
-        return self.path / f"rank_{rank}.json"
-
-    def node_file(self, node: int) -> Path:
-        return self.path / f"node_{node}.json"
-
-    def ready_file(self, node: int) -> Path:
-        return self.path / f"ready_{node}.json"
+        return self.path / record_name("rank", rank)
 
     def rank_records(self) -> dict[int, RankRecord]:
-        found = {
-            int(path.stem.removeprefix("rank_")): read_if_whole(path, RankRecord)
-            for path in self.path.glob("rank_*.json")
-        }
-        return {rank: record for rank, record in found.items() if record}
+        return self._numbered("rank", RankRecord)
 
     def node_records(self) -> list[NodeRecord]:
-        found = (read_if_whole(path, NodeRecord) for path in self.path.glob("node_*.json"))
-        return sorted((record for record in found if record), key=lambda record: record.node)
+        return list(self._numbered("node", NodeRecord).values())
+
+    def _numbered(self, kind: str, cls: type[T]) -> dict[int, T]:
+        matches = (re.fullmatch(rf"{kind}_(\d+)\.json", name) for name in self.names())
+        found = {int(match[1]): self.read(match[0], cls) for match in matches if match}
+        return {number: record for number in sorted(found) if (record := found[number])}
+
+
+def record_name(kind: str, number: int) -> str:
+    """`kind` is `rank`, `node`, or `ready` for a node's address."""
+    return f"{kind}_{number}.json"

@@ -20,6 +20,12 @@ ADVICE = {
     "error": "Read the traceback. A run keeps its code, so launch the fix as a new run.",
 }
 
+_ADVICE_BY_WORDS = {  # for errors that the advice of their kind would not mend
+    "BdbQuit": "A debugger needs the terminal. Launch from one, with one rank, "
+    "and without slurm=true, quiet=true or a sweep.",
+    " in the release. The checkout has ": f"Have git track that file. {_ANEW}",
+}
+
 _CONSEQUENCE = re.compile(
     r"Connection (closed|reset) by peer|connection closed|Dist(Network|Backend|Store)Error"
     r"|nccl(Remote|System)Error|NCCL error|NCCL communicator was aborted"
@@ -54,7 +60,8 @@ class Failure:
 
     @property
     def advice(self) -> str:
-        return ADVICE.get(self.kind, ADVICE["error"])
+        special = (advice for words, advice in _ADVICE_BY_WORDS.items() if words in self.message)
+        return next(special, ADVICE.get(self.kind, ADVICE["error"]))
 
     @property
     def is_consequence(self) -> bool:

@@ -41,6 +41,7 @@ class Run:
     config = _Entry("experiment_config.yaml")
     output = _Entry("output")
     trials = _Entry("trials")
+    writer_file = _Entry("output/.snaplaunch-writer")
 
     meta = _Entry(META)
     identity_file = _Entry(f"{META}/identity.json")

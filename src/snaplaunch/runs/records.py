@@ -76,6 +76,8 @@ class Attempt:
     lost_allocation: bool = False
     action: str | None = None  # what the recovery policy chose next
     micro_batch_size: int | None = None
+    threads: int | None = None  # of each rank
+    trouble: str = ""  # what went wrong beside the training, such as a full disk
 
     @property
     def ending(self) -> str:

@@ -46,6 +46,7 @@ class JobSpec:
     allow_changed_release: bool = False
     recovery: Recovery = Recovery()
     slurm: SlurmSpec | None = None
+    folder: str | None = None  # the run's, as `arguments` and `variables` may name it
 
     @property
     def ranks(self) -> int:

@@ -92,7 +92,8 @@ def publishing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 
 def encode_record(record: Any) -> str:
-    return json.dumps({"format": FORMAT, **dataclasses.asdict(record)}, indent=1) + "\n"
+    fields = {} if record is None else dataclasses.asdict(record)
+    return json.dumps({"format": FORMAT, **fields}, indent=1) + "\n"
 
 
 def write_record(path: Path, record: Any, *, durable: bool = True) -> None:

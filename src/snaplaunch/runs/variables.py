@@ -16,6 +16,8 @@ CLAIM = "_SNAPLAUNCH_CLAIM"
 BOARD = "_SNAPLAUNCH_BOARD"
 MICRO_BATCH = "_SNAPLAUNCH_MICRO_BATCH"
 CORES = "_SNAPLAUNCH_CORES"  # a trial's share of this machine
+THREADS = "_SNAPLAUNCH_THREADS"  # of each rank in the attempt before
+KEYBOARD = "_SNAPLAUNCH_KEYBOARD"  # a descriptor of the user's terminal
 SEAL = "_SNAPLAUNCH_SEAL"
 ADDED = "_SNAPLAUNCH_ADDED"  # the names of all variables that the agent set
 

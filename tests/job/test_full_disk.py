@@ -1,0 +1,91 @@
+"""The run folder's disk fills up while the run trains, and its output is elsewhere."""
+
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.cluster import Cluster, obstacle
+
+SAVER = """\
+import os, signal, sys, time
+def note(name):
+    open(f"output/{name}_{os.environ['RANK']}", "w").close()
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(note("saved")))
+note("started")
+while True:
+    print("working")
+    time.sleep(0.1)
+"""
+
+
+def fill(disk, inodes=False):
+    subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True, check=False)
+    if inodes:
+        subprocess.run(["mount", "-o", "remount,nr_inodes=2000", disk], check=True)
+        command = "for n in $(seq 2000); do : >$n || break; done"
+        subprocess.run(command, shell=True, cwd=disk, capture_output=True, check=False)
+
+
+@pytest.fixture
+def lines(project, small_disk, tmp_path):
+    project.write("saver.py", SAVER)
+    project.write(".gitignore", "experiments\n")
+    project.commit()
+    (project.path / "experiments").symlink_to(small_disk)
+    return [f"env.symlink_output={tmp_path}/scratch"]
+
+
+def assert_healthy_until_it_is_stopped(run, disk, ranks, stop, inodes=False):
+    run.wait_for(lambda: len(list(run.output.glob("started_*"))) == ranks, "it has started")
+    fill(disk, inodes)
+    time.sleep(5)  # longer than recovery.hang_seconds
+    assert "is full" in run.project.call("status", run.name).out
+    stop()
+    run.wait_for(lambda: not run.project.processes(), "it has ended")
+    assert len(list(run.output.glob("saved_*"))) == ranks
+    assert [each["outcome"] for each in run.attempts] == ["interrupted"]
+    assert "No space left on device" in run.project.call("status", run.name).out
+
+
+@pytest.mark.parametrize("how", ["signal", "cancel", "cancel with no inode left"])
+def test_a_script_is_not_taken_for_hung_and_still_saves(project, small_disk, lines, how):
+    launch = project.start("script=saver.py", "procs_per_node=2", "recovery.hang_seconds=2", *lines)
+    run = project.run()
+    stop = launch.terminate if how == "signal" else lambda: project.call("cancel", run.name)
+    assert_healthy_until_it_is_stopped(run, small_disk, 2, stop, "inode" in how)
+    assert f"Cannot write to {run.path.resolve()}: No space" in project.finish(launch, 143)
+
+
+@pytest.mark.slurm
+def test_so_it_is_on_two_nodes(project, small_disk, lines, need):
+    need(obstacle())
+    with Cluster() as cluster:  # its nodes see only the disks that are mounted when it starts
+        project.env["SLURM_CONF"] = str(cluster.config)
+        layout = ("slurm=true", "num_nodes=2", "procs_per_node=4")
+        project.launch("script=saver.py", "recovery.hang_seconds=3", *layout, *lines)
+        run = project.run()
+        assert_healthy_until_it_is_stopped(
+            run, small_disk, 8, lambda: project.call("cancel", run.name)
+        )
+
+
+@pytest.mark.slow
+def test_the_built_in_loop_saves_at_a_stop_and_can_finish(project, small_disk, lines, unbroken):
+    project.set("pace", 0.3)
+    launch = project.start(*lines)
+    run = project.run()
+    run.wait_training()
+    fill(small_disk)
+    launch.send_signal(signal.SIGTERM)
+    assert "is saved" in project.finish(launch, 143)
+    assert run.checkpoints[-1] == run.status["step"] < 20
+
+    (small_disk / "filler").unlink()
+    launch = project.start("resume=latest")
+    run.wait_training(attempt=1)
+    fill(small_disk)
+    project.unset("pace")
+    project.finish(launch)
+    assert (run.status["state"], run.weights) == ("finished", unbroken().weights)
