@@ -1,9 +1,10 @@
 import shutil
+import subprocess
 
 import pytest
 
 from snaplaunch.runs.refusal import Refusal
-from tests.harness import Project, git
+from tests.harness import PLAIN, Project, git
 
 
 @pytest.fixture
@@ -100,3 +101,47 @@ def test_with_no_commit_a_run_is_called_nogit_and_nothing_is_asked(project, has_
         git(project.path, "init")
     project.launch("script=plain.py")
     assert project.run().name.endswith("-nogit")
+
+
+@pytest.mark.parametrize("in_git", [True, False])
+def test_untracked_key_files_are_left_out_with_advice_that_brings_one_in(project, plan, in_git):
+    keys = [".envrc", ".netrc", "certs/server.pem", "id_rsa", "prod.env"]
+    for name in (*keys, "environment.py", "id_rsa_notes/a.txt"):
+        project.write(name, "text")
+    if not in_git:
+        shutil.rmtree(project.path / ".git")
+    planned = plan()
+    assert planned.release.project.key_files == keys
+    assert planned.release.project.files.keys() >= {"environment.py", "id_rsa_notes/a.txt"}
+    assert not planned.release.project.files.keys() & set(keys)
+    (warning,) = planned.notes
+    project.launch(PLAIN, warning.split("'")[1], "ignore_uncommitted_changes=true")
+    assert (project.run().path / ".envrc").read_text() == "text"
+    if in_git:
+        git(project.path, "add", "id_rsa")
+        assert "id_rsa" in plan().release.project.files
+
+
+def test_copies_are_no_more_readable_than_their_sources(project):
+    project.write("private/open.txt")
+    project.write("secret.yaml", "+word: a").chmod(0o600)
+    project.commit()
+    (project.path / "private").chmod(0o700)
+    project.write("secret.yaml", "+word: swordfish")
+    project.launch("-m", PLAIN, "script_args=a,b", "ignore_uncommitted_changes=true")
+    project.launch(PLAIN, "config_file=secret.yaml", "ignore_uncommitted_changes=true")
+    experiments = project.path / "experiments"
+    files = [path for path in experiments.rglob("*") if path.is_file()]
+    closed = [path for path in files if b"swordfish" in path.read_bytes()]
+    closed += experiments.rglob("private")
+    assert {path.name for path in closed} >= {"uncommitted.diff", "launch.json", "private"}
+    assert [path for path in closed if path.stat().st_mode & 0o077] == []
+
+
+@pytest.mark.parametrize("redirection", [">nohup.out 2>&1", ">notes.txt", "| tee notes.txt"])
+def test_a_launchs_own_output_and_older_logs_are_no_uncommitted_change(project, redirection):
+    project.write("yesterday.log", "text")
+    shell = ["bash", "-o", "pipefail", "-c", f'"$@" {redirection}', "bash"]
+    command = [*shell, *project.program, "launch", PLAIN]
+    subprocess.run(command, cwd=project.path, env=project.env, check=True)
+    assert not {"nohup.out", "notes.txt"} & project.run().record("release.json")["hashes"].keys()

@@ -20,6 +20,9 @@ def main() -> int:
         return agent.main(sys.argv[2:], signals)
     from snaplaunch.job import runner
 
+    if sys.argv[1] == "prepare":
+        return runner.prepare(sys.argv[2])
+
     return runner.main(sys.argv[2:], signals)
 
 

@@ -19,6 +19,7 @@ _THREAD_CAPS = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+_TO_CHECKOUT = ("OLDPWD", "GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,11 @@ class Layout:
 
 def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     """What every process that uses the project's interpreter gets."""
-    environment = {**inherited, **spec.variables}
+    environment = {name: value for name, value in inherited.items() if name not in _TO_CHECKOUT}
+    environment |= {"PWD": str(run.path), "GIT_CEILING_DIRECTORIES": str(run.path.parent)}
+    if "SLURM_SUBMIT_DIR" in environment:
+        environment["SLURM_SUBMIT_DIR"] = str(run.path)
+    environment |= spec.variables
     return environment | seal_variables(run, environment)
 
 

@@ -43,7 +43,7 @@ def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:
 
 
 def check_release(run: Run) -> None:
-    if changed := changed_files(run.release_root().path, read_release(run).hashes):
+    if changed := changed_files(run.tree_root().path, read_release(run).hashes):
         raise Refusal(
             f"The release is not as it was launched: {wording.some(changed)}.",
             "Restore the files, or resume with allow_changed_release=true.",

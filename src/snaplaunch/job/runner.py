@@ -16,6 +16,7 @@ from snaplaunch.job.closing import close
 from snaplaunch.job.console import Console
 from snaplaunch.job.link import Link
 from snaplaunch.job.supervision import Supervisor
+from snaplaunch.release import tree
 from snaplaunch.runs import advice, variables, wording
 from snaplaunch.runs.claim import ClaimLost
 from snaplaunch.runs.evidence import CANCELLED, TIME_LIMIT, Stop
@@ -52,6 +53,13 @@ def main(argv: list[str], signals: list[int]) -> int:
         while status < 128 and not signals and not terminal.drain():
             pass
     return status
+
+
+def prepare(folder: str) -> int:
+    """What env.before_train_commands need in place. The attempt tries again, and reports."""
+    with suppress(OSError, Refusal):
+        tree.prepare(Run(Path(folder)))
+    return 0
 
 
 def _start(arguments: argparse.Namespace, signals: list[int]) -> int:
@@ -173,6 +181,7 @@ class Runner:
                 raise setup_failure
             self._tend_chain()
             self.run.set_reserve()
+            tree.prepare(self.run)
             for warning in preflight.check(self.run, self.spec, self.history):
                 self.console.note(f"warning: {warning}")
             if not self._stops():
@@ -250,6 +259,7 @@ class Runner:
 
     def _leave(self, attempt: Attempt) -> int:
         discard(self.run.reserve)
+        tree.tidy(self.run)
         goes_on = attempt.action == recovery.HAND_OVER and not self.run.is_cancelled(
             attempt.submission
         )

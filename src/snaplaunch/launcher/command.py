@@ -1,6 +1,10 @@
 """The text of training_cmd.sh, in which every way of starting a run ends."""
 
+import functools
+import os
+import re
 import shlex
+import subprocess
 import sys
 import textwrap
 
@@ -16,10 +20,10 @@ _HEAD = """\
 snaplaunch_run=$(CDPATH='' cd -- "$(dirname -- "${{BASH_SOURCE[0]}}")" && pwd -P)
 snaplaunch_python={python}
 [[ -x $snaplaunch_python ]] || snaplaunch_python=python3 # the runner needs no package
+snaplaunch_main=$snaplaunch_run/{meta}/code/snaplaunch/job/__main__.py
 
 snaplaunch_runner() {{
-  exec "$snaplaunch_python" -I -S "$snaplaunch_run/{meta}/code/snaplaunch/job/__main__.py" \\
-    runner "$snaplaunch_run" "$@"
+  exec "$snaplaunch_python" -I -S "$snaplaunch_main" runner "$snaplaunch_run" "$@"
 }}
 """
 
@@ -38,13 +42,30 @@ trap 'snaplaunch_options+=(--signal SIGTERM)' TERM
 trap 'snaplaunch_options+=(--signal SIGUSR1)' USR1
 trap 'snaplaunch_start --setup-failed "$?" "$snaplaunch_command"' EXIT
 
+# A command that fails in a block of lines ends it, as under `set -e`. Functions and sourced files
+# keep their own rules.
+snaplaunch_in_block='snaplaunch_status=$? snaplaunch_failed=$BASH_COMMAND
+((${{#BASH_SOURCE[@]}} > 1)) ||
+  {{ snaplaunch_command=$snaplaunch_failed; exit $snaplaunch_status; }}'
+
 cd -- "$snaplaunch_run" || exit
-for snaplaunch_command in \\
+unset GIT_DIR GIT_WORK_TREE GIT_COMMON_DIR GIT_INDEX_FILE
+export GIT_CEILING_DIRECTORIES=${{snaplaunch_run%/*}} # git must not find the checkout around us
+{prepare}for snaplaunch_command in \\
 {commands}; do
-  eval "$snaplaunch_command" || exit
+  if [[ $snaplaunch_command == *$'\\n'* ]]; then
+    trap "$snaplaunch_in_block" ERR
+    eval "$snaplaunch_command"
+    trap - ERR
+  else
+    eval "$snaplaunch_command" || exit
+  fi
 done
 snaplaunch_start
 """
+
+_PREPARE = '"$snaplaunch_python" -I -S "$snaplaunch_main" prepare "$snaplaunch_run"\n'
+_PLAIN_END = '\nsnaplaunch_runner "$@"\n'
 
 
 def training_command(planned: PlannedRun) -> str:
@@ -54,6 +75,42 @@ def training_command(planned: PlannedRun) -> str:
         python=shlex.quote(sys.executable),
         meta=META,
     )
-    if commands := as_list(planned.config.settings.env.before_train_commands):
-        return head + _SETUP.format(commands=" \\\n".join(f"  {shlex.quote(c)}" for c in commands))
-    return head + '\nsnaplaunch_runner "$@"\n'
+    blocks = as_list(planned.config.settings.env.before_train_commands)
+    commands = [f"  {shlex.quote(each)}" for block in blocks for each in _commands_in(block)]
+    if not commands:
+        return head + _PLAIN_END
+    prepare = _PREPARE if planned.prepares else ""
+    return head + _SETUP.format(prepare=prepare, commands=" \\\n".join(commands))
+
+
+def is_whole(script: bytes) -> bool:
+    """Whether a training_cmd.sh still has its last line. Without that, bash would just exit."""
+    return bool(re.search(rb'(?m)^(snaplaunch_runner "\$@"|snaplaunch_start)$', script))
+
+
+@functools.cache
+def _commands_in(block: str) -> list[str]:
+    """Split lines of shell into whole commands, so that each can fail as an item of a list does."""
+    if "\n" not in block:
+        return [block]
+    commands, lines = [], []
+    for line in block.split("\n"):
+        lines.append(line)
+        command = "\n".join(lines)
+        if not line.endswith("\\") and _is_complete(command):
+            # `[ -f x ] && source x` is a condition, and no failure if it does not hold.
+            is_condition = re.match(r"\s*(\[\[?|test) .*&&", command)
+            commands.append(f"{command}\n:" if is_condition else command)
+            lines = []
+    return [each for each in (*commands, "\n".join(lines)) if each.strip()]
+
+
+def _is_complete(command: str) -> bool:
+    parsed = subprocess.run(
+        ["bash", "-n"],
+        input=os.fsencode(command),
+        capture_output=True,
+        env={"PATH": os.environ.get("PATH", os.defpath)},  # a bad locale would get a warning too
+        check=False,
+    )
+    return not parsed.returncode and not parsed.stderr  # an open here-document only warns

@@ -1,7 +1,9 @@
 """What a new release holds, from the `env.*` keys."""
 
+import glob
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from snaplaunch.config.schema import Settings
@@ -12,6 +14,7 @@ from snaplaunch.release.packages import Packages, editable_warning
 from snaplaunch.release.selection import Rules, select
 from snaplaunch.runs.folder import is_reserved
 from snaplaunch.runs.refusal import Refusal, did_you_mean
+from snaplaunch.runs.wording import some
 
 RELEASE_KEYS = (
     "project_path",
@@ -36,6 +39,7 @@ def contents_of(settings: Settings, packages: Packages | None) -> Contents:
     ]
     outputs = [settings.experiments_dir, env.symlink_output, env.torch_extensions_dir]
     excluded = [path for path in outputs if path and Path(path).resolve() != root]
+    excluded += _our_output_files()
     limits = (env.max_release_mb, env.max_release_files)
 
     project = select(root, Rules(only, linked, excluded, *limits))
@@ -49,9 +53,29 @@ def contents_of(settings: Settings, packages: Packages | None) -> Contents:
 def warnings_about(contents: Contents) -> Iterator[str]:
     for name in contents.project.displaced:
         yield f"{name} is left out of the release, because a run folder needs that name for itself."
+    if keys := contents.project.key_files:
+        yield (
+            f"Left out of the release, as untracked files that may hold keys: {some(keys)}. If the "
+            f"run needs one, have git track it, or link it: 'env.symlinks_to_create=[{keys[0]}]'."
+        )
     frozen = [str(tree.root) for tree in (contents.project, *contents.added.values())]
     if contents.packages and (live := contents.packages.unfrozen(frozen)):
         yield editable_warning(live)
+
+
+def _our_output_files() -> list[str]:
+    """Where this command's output goes, as after `> nohup.out` or `| tee`."""
+
+    def opened(pattern: str) -> Iterator[tuple[str, str]]:
+        for link in glob.glob(f"/proc/{pattern}"):
+            with suppress(OSError):
+                yield link.split("/")[2], os.readlink(link)
+
+    ours = [target for _, target in opened("self/fd/[12]")]
+    pipes = {target for target in ours if target.startswith("pipe:")}
+    readers = [pid for pid, target in opened("[0-9]*/fd/0") if target in pipes] if pipes else []
+    theirs = [target for pid in readers for _, target in opened(f"{pid}/fd/*")]
+    return [path for path in (*ours, *theirs) if os.path.isfile(path)]
 
 
 def _inside(root: Path, key: str, name: str) -> str:

@@ -37,7 +37,8 @@ class Nursery:
         spec = self.specs.job(settings, interpreter.command, program.arguments)
         self.warnings.extend([*program.warnings, *likely_typos(config.tree)])
 
-        origin = find_origin(settings, self.places.cwd)
+        frozen = self.places.frozen
+        origin = find_origin(settings, self.places.cwd, Run(frozen) if frozen else None)
         identity = Identity(
             name=run.path.name,
             experiment_name=settings.experiment_name,

@@ -1,10 +1,12 @@
 """`init_from`: the checkpoint or the weights that a new run starts from."""
 
-import shutil
+import hashlib
+import os
 from pathlib import Path
 
 from snaplaunch.config.resolving import absolute
 from snaplaunch.config.schema import Settings
+from snaplaunch.release.copying import copy
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import MANIFEST_FILE, STATE_FILE, Manifest, Output, damage
@@ -12,12 +14,15 @@ from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.storage import read_record
 
 
-def find_origin(settings: Settings, cwd: Path) -> Path | None:
+def find_origin(settings: Settings, cwd: Path, root: Run | None) -> Path | None:
+    """`root` is the sweep that a trial joins, which may have a copy already."""
     if settings.init_from is None:
         if settings.init_weights_only:
             raise Refusal("init_weights_only=true needs init_from.")
         return None
     path = absolute(settings.init_from, cwd)
+    if root and (copied := shared_copy(root, settings)).is_dir():
+        path = next(copied.glob("weights*"), copied)
     if path.is_file():
         if settings.script is None and not _holds_weights(path):
             raise Refusal(
@@ -51,12 +56,19 @@ def _newest_checkpoint(source: Run) -> Path:
     )
 
 
-def copy_origin(origin: Path, run: Run) -> None:
+def shared_copy(sweep: Run, settings: Settings) -> Path:
+    """Where a sweep keeps its one copy for all trials with this `init_from`."""
+    name = hashlib.sha256(os.fsencode(settings.init_from or "")).hexdigest()[:12]
+    return sweep.meta / f"init_{name}"
+
+
+def copy_origin(origin: Path, target: Path) -> None:
     """The source may prune its checkpoint at any time, so the run keeps a copy."""
+    target.mkdir()
     if origin.is_file():
-        run.init.mkdir()
-        shutil.copyfile(origin, run.init / f"weights{origin.suffix}")
+        copy(origin, target / f"weights{origin.suffix}")
         return
-    shutil.copytree(origin, run.init)
-    if problem := damage(run.init):
+    for name in (MANIFEST_FILE, STATE_FILE):
+        copy(origin / name, target / name)
+    if problem := damage(target):
         raise Refusal(f"init_from: the checkpoint {origin} is damaged: {problem}.")

@@ -34,6 +34,7 @@ class PlannedRun:
     history: History  # with this launch as its last submission
     birth: Birth | None = None  # None for a resume
     exclude: str | None = None  # nodes to avoid just now; kept out of the spec, which links read
+    prepares: bool = True  # as in the release's record; false for the runners of some old ones
 
     def is_current(self) -> bool:
         """Whether the folder, once written, still holds this run with this submission last."""

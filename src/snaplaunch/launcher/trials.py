@@ -107,7 +107,9 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
 
     if new := {name: point for name, point in named.items() if name not in existing}:
         nursery = Nursery(frozen_places(root, sweep.base), specs)
-        runs += _plan_new(root, new, sweep, composer, nursery)
+        prepares = read_release(root).prepares
+        added = _plan_new(root, new, sweep, composer, nursery)
+        runs += [replace(each, prepares=prepares) for each in added]
         notes += [f"warning: {each}" for each in nursery.warnings]
     if len({each.spec.slurm is None for each in runs}) > 1:
         raise Refusal(

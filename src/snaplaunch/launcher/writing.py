@@ -10,13 +10,14 @@ from pathlib import Path
 from snaplaunch.backends.observer import claim_run
 from snaplaunch.config.files import to_yaml
 from snaplaunch.launcher.command import training_command
-from snaplaunch.launcher.origin import copy_origin
+from snaplaunch.launcher.origin import copy_origin, shared_copy
 from snaplaunch.launcher.plan import Birth, Plan, PlannedRun
 from snaplaunch.launcher.questions import check_replaceable, replaces_a_run
-from snaplaunch.release.freezing import freeze, share
+from snaplaunch.release.freezing import freeze
+from snaplaunch.release.tree import build_tree, link_to_sweep
 from snaplaunch.runs import catalog
 from snaplaunch.runs.claim import Claim
-from snaplaunch.runs.folder import Run
+from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.owner import this_process
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.storage import (
@@ -77,7 +78,9 @@ def _write_new(plan: Plan, undo: Undo) -> None:
             folder = Run(draft.path / each.run.path.relative_to(root.path))
             if plan.sweep:
                 folder.meta.mkdir(parents=True)
-                share(draft, folder)
+                _join_sweep(each, folder, draft, undo)
+            elif each.birth and each.birth.init:
+                copy_origin(each.birth.init, folder.init)
             _write_run(each, folder, undo)
         sync_tree(draft.path)
         if replaces_a_run(plan):
@@ -90,7 +93,9 @@ def _write_resumed(plan: Plan, undo: Undo) -> None:
     for each in plan.runs:
         if each.birth:
             with _building(each.run, undo) as draft:
-                share(plan.root, draft)
+                _join_sweep(each, draft, plan.root, undo)
+                if not each.prepares:
+                    build_tree(draft)
                 _write_run(each, draft, undo)
                 sync_tree(draft.path)
             continue
@@ -110,6 +115,19 @@ def _write_resumed(plan: Plan, undo: Undo) -> None:
             _replace(texts, undo)
 
 
+def _join_sweep(planned: PlannedRun, trial: Run, sweep: Run, undo: Undo) -> None:
+    link_to_sweep(trial)
+    if planned.birth and planned.birth.init:
+        shared = shared_copy(sweep, planned.config.settings)
+        if not shared.exists():
+            partial = hidden_twin(shared)
+            undo.clean_up.callback(discard, partial)
+            copy_origin(planned.birth.init, partial)
+            sync_tree(partial)
+            partial.rename(shared)
+        trial.init.symlink_to(f"../../../{META}/{shared.name}")
+
+
 def _write_run(planned: PlannedRun, draft: Run, undo: Undo) -> None:
     birth: Birth | None = planned.birth
     assert birth
@@ -120,8 +138,6 @@ def _write_run(planned: PlannedRun, draft: Run, undo: Undo) -> None:
         sync(birth.output.parent)
     else:
         draft.output.mkdir()
-    if birth.init:
-        copy_origin(birth.init, draft)
     draft.config.write_text(to_yaml(planned.config.tree), encoding="utf-8")
     draft.command.write_bytes(training_command(planned).encode(errors="surrogateescape"))
     draft.command.chmod(draft.command.stat().st_mode | 0o111)

@@ -1,16 +1,16 @@
 """Copy a release into a folder."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.release.copying import copy, make_folders
 from snaplaunch.release.manifest import Imports, Release
 from snaplaunch.release.packages import Packages
 from snaplaunch.release.repository import Repository
 from snaplaunch.release.selection import Selection
-from snaplaunch.runs.folder import META, Run, is_reserved
-from snaplaunch.runs.storage import write_record
+from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.storage import encode_record
 
 PACKAGE = Path(__file__).resolve().parent.parent
 ADDED = f"{META}/editable"
@@ -44,29 +44,31 @@ def freeze(contents: Contents, folder: Run) -> None:
         for name, target in tree.symlinks.items()
     }
 
-    for parent in {os.path.dirname(name) for name in (*sources, *symlinks)}:
-        (folder.path / parent).mkdir(parents=True, exist_ok=True)
-    hashes = {name: _copy(source, f"{folder.path}/{name}") for name, source in sources.items()}
+    folders = {prefix.rstrip("/"): str(tree.root) for prefix, tree in trees.items()}
+    make_folders(folder.path, [*sources, *symlinks], lambda name: _source_of(name, folders))
+    hashes = {name: copy(source, f"{folder.path}/{name}") for name, source in sources.items()}
     for name, target in symlinks.items():
         (folder.path / name).symlink_to(target)
 
+    imports = _imports(trees)
     release = Release(
-        str(project.root), contents.commit, project.uncommitted, _imports(trees), symlinks, hashes
+        str(project.root), contents.commit, project.uncommitted, imports, symlinks, hashes, True
     )
-    write_record(folder.release_file, release, durable=False)
+    folder.release_file.write_text(encode_record(release))
     if contents.packages:
-        write_record(folder.packages_file, contents.packages, durable=False)
+        folder.packages_file.write_text(encode_record(contents.packages))
+    repository = Repository(project.root)
+    if contents.commit:
+        repository.write_stand_in(folder.git, contents.commit, has_all_files=project.is_whole)
     if project.uncommitted:
-        folder.diff_file.write_bytes(Repository(project.root).diff())
+        folder.diff_file.touch(0o600)  # some of the edited files may be private
+        folder.diff_file.write_bytes(repository.diff())
 
 
-def share(sweep: Run, trial: Run) -> None:
-    """Give a trial its sweep's release, through links that survive a move of the sweep."""
-    for name in os.listdir(sweep.path):
-        if not is_reserved(name) and not name.startswith(".partial-"):
-            (trial.path / name).symlink_to(f"../../{name}")
-    for shared in (trial.code, trial.release_file):
-        shared.symlink_to(f"../../../{META}/{shared.name}")
+def _source_of(name: str, folders: dict[str, str]) -> str | None:
+    """The live folder that a folder of the release comes from. Ours come from none."""
+    prefix = "/".join(name.split("/")[:3]) if name.split("/")[0] == META else ""
+    return f"{folders[prefix]}/{name.removeprefix(prefix)}" if prefix in folders else None
 
 
 def _own_files() -> dict[str, str]:
@@ -84,18 +86,6 @@ def _own_files() -> dict[str, str]:
             )
             files |= {f"{inside}/{name}": f"{folder}/{name}" for name in names}
     return files
-
-
-def _copy(source: str, target: str) -> str:
-    """Copy a file read-only, and hash the very bytes that were written."""
-    digest = hashlib.sha256()
-    with open(source, "rb", buffering=0) as reader:
-        mode = os.fstat(reader.fileno()).st_mode & 0o555 | 0o400
-        with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as writer:
-            while block := reader.read(1 << 16):
-                digest.update(block)
-                writer.write(block)
-    return digest.hexdigest()
 
 
 def import_roots(root: Path) -> list[Path]:

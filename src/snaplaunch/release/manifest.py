@@ -26,6 +26,7 @@ class Release:
     imports: Imports
     symlinks: dict[str, str]
     hashes: dict[str, str] = field(default_factory=dict)  # SHA-256, by path in the release
+    prepares: bool = False  # whether its runner has the `prepare` step, which builds a trial's tree
 
 
 def read_release(run: Run) -> Release:

@@ -5,12 +5,15 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.runs.folder import META
 from snaplaunch.runs.refusal import Refusal
 
 
 def checkout_root(folder: Path) -> Path | None:
     """The top of the git checkout or worktree that holds `folder`."""
     for candidate in (folder, *folder.parents):
+        if (candidate / META).is_dir():  # a run, whose .git is only a stand-in
+            continue
         if (candidate / ".git").is_file() or (candidate / ".git" / "HEAD").is_file():
             return candidate
     return None
@@ -44,6 +47,38 @@ class Repository:
     def diff(self) -> bytes:
         arguments = ("--no-ext-diff", "--no-color", "--relative", "--submodule=diff")
         return self._git("diff", *arguments, "HEAD") + b"\n"
+
+    def write_stand_in(self, target: Path, commit: str, *, has_all_files: bool) -> None:
+        """Write a small repository that stays at this commit, and borrows the checkout's objects.
+
+        Unless the release has all of the checkout's files, it is bare: it knows no work tree.
+        """
+        common, branch = self._lines(
+            "rev-parse", "--git-common-dir", "--symbolic-full-name", "HEAD"
+        )
+        source = (self.folder / common).resolve()
+        refs = self._lines("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+        is_detached = branch == "HEAD"
+        config = f"[core]\nbare={not has_all_files}\n[status]\nshowUntrackedFiles=no\n"
+        if len(commit) == 64:
+            config += "[core]\nrepositoryFormatVersion=1\n[extensions]\nobjectFormat=sha256\n"
+        files = {
+            "HEAD": [commit if is_detached else f"ref: {branch}"],
+            "packed-refs": refs if is_detached else [f"{commit} {branch}", *refs],
+            "objects/info/alternates": [str(source / "objects")],
+            "config": [config],
+        }
+        if (source / "shallow").exists():
+            files["shallow"] = (source / "shallow").read_text().split()
+        for folder in ("refs", "objects/info"):
+            (target / folder).mkdir(parents=True)
+        for name, lines in files.items():
+            (target / name).write_bytes(os.fsencode("".join(f"{line}\n" for line in lines)))
+        if has_all_files:
+            self._git(f"--git-dir={target}", "read-tree", commit)
+
+    def _lines(self, *arguments: str) -> list[str]:
+        return os.fsdecode(self._git(*arguments)).splitlines()
 
     def _paths(self, *arguments: str) -> list[str]:
         return [os.fsdecode(path) for path in self._git(*arguments).split(b"\0") if path]

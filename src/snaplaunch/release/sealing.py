@@ -11,10 +11,10 @@ from snaplaunch.runs.folder import Run
 
 def seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
     imports = read_release(run).imports
-    root = run.release_root()
+    root, tree = run.release_root(), run.tree_root()
 
     def inside(path: str) -> str:
-        return os.path.normpath(root.path / path)
+        return os.path.normpath(tree.path.resolve() / path)
 
     rules = {
         "frozen": {live: inside(copy) for live, copy in imports.frozen.items()},

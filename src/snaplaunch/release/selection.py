@@ -2,19 +2,26 @@
 
 import functools
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snaplaunch.release.repository import Repository
+from snaplaunch.release.repository import Repository, checkout_root
 from snaplaunch.runs import wording
 from snaplaunch.runs.folder import META, is_reserved
 from snaplaunch.runs.refusal import Refusal
 
 _NEVER = {".git", "__pycache__", ".trash"}
 _MARKERS = ("pyvenv.cfg", "conda-meta", META)  # a folder with one of these is not source
+_KEY_FILE = re.compile(
+    r"(^|/)(\.env(rc|\.[^/]*)?|[^/]*\.(env|pem|key|p12|pfx|ppk|keytab)|id_(rsa|dsa|ecdsa|ed25519)\w*"
+    r"|[._]netrc|\.(pypirc|npmrc|pgpass|s3cfg|git-credentials)|(credentials|kaggle)\.json"
+    r"|\.(ssh|aws|gnupg)/.*)$"
+)
+_LOGS = (".log", ".out", ".err")  # an untracked one is no change to the code
 _IMPORTABLE = (".py", ".so", ".pyd")
 
 
@@ -24,7 +31,7 @@ class Rules:
 
     only: list[str] | None = None
     linked: list[str] = field(default_factory=list)
-    excluded: list[str] = field(default_factory=list)  # absolute: where runs and their output go
+    excluded: list[str] = field(default_factory=list)  # absolute: where runs and output go
     max_megabytes: float = 1000
     max_files: int = 100_000
 
@@ -36,6 +43,8 @@ class Selection:
     symlinks: dict[str, str]
     uncommitted: list[str]
     displaced: list[str]  # top-level names that a run folder needs for itself
+    key_files: list[str]  # left out, because they are untracked and named like keys
+    is_whole: bool  # whether it stands for a whole git checkout
 
     @property
     def size(self) -> int:
@@ -68,7 +77,15 @@ def select(root: Path, rules: Rules, *, top_level: bool = True) -> Selection:
     uncommitted = [
         name for name in changed if matters(name) and name.split("/")[0] not in displaced
     ]
-    return Selection(root, files, symlinks, sorted(set(uncommitted)), sorted(displaced))
+    return Selection(
+        root,
+        files,
+        symlinks,
+        uncommitted=sorted(set(uncommitted)),
+        displaced=sorted(displaced),
+        key_files=sorted(name for name in tree.key_files - files.keys() if matters(name)),
+        is_whole=rules.only is None and checkout_root(root) == root,
+    )
 
 
 class _Tree:
@@ -76,6 +93,7 @@ class _Tree:
         self.root, self.rules = root, rules
         excluded = (Path(path).resolve() for path in rules.excluded)
         self.left_out = {*rules.linked, *(os.path.relpath(path, root) for path in excluded)}
+        self.key_files: set[str] = set()
         self.is_source = functools.cache(self._is_source)
 
     def _is_source(self, folder: str) -> bool:
@@ -89,15 +107,24 @@ class _Tree:
     def admits(self, name: str) -> bool:
         return name not in self.left_out and self.is_source(name.rpartition("/")[0])
 
+    def admits_untracked(self, name: str) -> bool:
+        if self.admits(name) and _KEY_FILE.search(name):
+            self.key_files.add(name)
+            return False
+        return self.admits(name)
+
     def by_git(self, prefix: str) -> tuple[list[str], list[str]]:
         """The names that git's rules release, and those among them that no commit holds."""
         repository = Repository(self.root / prefix)
         tracked = [prefix + name for name in repository.tracked()]
-        new = [prefix + name.rstrip("/") for name in repository.untracked() if not _is_secret(name)]
+        untracked = (prefix + name for name in repository.untracked())
+        # A name that ends in a slash is a repository, and may be a live run.
+        new = [name.rstrip("/") for name in untracked if self.admits_untracked(name)]
         names = list(filter(self.admits, dict.fromkeys([*tracked, *new])))
         changed = []
         if repository.commit():
-            changed = list(filter(self.admits, [*(prefix + n for n in repository.edited()), *new]))
+            edited = filter(self.admits, (prefix + name for name in repository.edited()))
+            changed = [*edited, *(name for name in new if not name.endswith(_LOGS))]
         for name in [name for name in names if os.path.lexists(f"{self.root}/{name}/.git")]:
             if not (self.root / name).is_symlink():  # a submodule, or a repository inside this one
                 names += self.by_git(f"{name}/")[0] if self.is_source(name) else []
@@ -105,13 +132,14 @@ class _Tree:
 
     def _ignored_importables(self, names: Sequence[str]) -> Iterator[str]:
         """Built extensions and generated modules inside the released packages."""
-        known = set(names)
+        known, key_files = set(names), set(self.key_files)
         packages = {os.path.dirname(name) for name in names if name.endswith("/__init__.py")}
         for package in packages:
             if os.path.dirname(package) not in packages:
                 for name in self.walk(package, known):
                     if name not in known and name.endswith(_IMPORTABLE):
                         yield name
+        self.key_files = key_files  # those that git ignores need no warning
 
     def walk(self, name: str, tracked: set[str]) -> Iterator[str]:
         name = "" if name == "." else name
@@ -132,7 +160,7 @@ class _Tree:
                     pending.append(child)
                 elif entry.name in _NEVER or not self.admits(child):
                     continue
-                elif child in tracked or not _is_secret(child):
+                elif child in tracked or self.admits_untracked(child):
                     yield child
 
     def measure(self, names: Iterable[str]) -> tuple[dict[str, int], list[str]]:
@@ -153,11 +181,6 @@ class _Tree:
         if sum(files.values()) > self.rules.max_megabytes * 1e6:
             raise _too_large(files, self.rules)
         return files, folders
-
-
-def _is_secret(name: str) -> bool:
-    base = name.rpartition("/")[2]
-    return base == ".env" or base.startswith(".env.")
 
 
 def _under(name: str, folders: Iterable[str]) -> bool:

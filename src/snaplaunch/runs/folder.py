@@ -33,7 +33,7 @@ class _Entry:
 
 @dataclass(frozen=True)
 class Run:
-    """A run or a sweep. A trial reaches its sweep's release through symlinks."""
+    """A run or a sweep. A trial links to its sweep's records of the release."""
 
     path: Path
 
@@ -59,6 +59,8 @@ class Run:
     release_file = _Entry(f"{META}/release.json")
     diff_file = _Entry(f"{META}/uncommitted.diff")
     packages_file = _Entry(f"{META}/packages.json")
+    git = _Entry(f"{META}/git")
+    tree_built = _Entry(f"{META}/tree_built")
     code = _Entry(f"{META}/code")
     proxy = _Entry(f"{META}/code/snaplaunch/infra/slurm_job_proxy.sh")
 
@@ -105,6 +107,10 @@ class Run:
     def release_root(self) -> "Run":
         """The folder that holds this run's release: itself, or its sweep."""
         return Run(self.code.resolve().parent.parent)
+
+    def tree_root(self) -> "Run":
+        """The folder with the files that this run uses: its sweep, until a trial has its own."""
+        return self if self.tree_built.exists() else self.release_root()
 
     def is_same_folder(self, other: "Run") -> bool:
         """By the inode alone, because two mounts of one file system differ in their device."""

@@ -1,0 +1,58 @@
+"""The tree that a run's programs work in. A trial gets one of its own when it first starts."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from snaplaunch.release.copying import copy, make_folders
+from snaplaunch.release.manifest import read_release
+from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.storage import publishing, sync_all
+
+
+def link_to_sweep(trial: Run) -> None:
+    """Give a trial its sweep's runner and records, through links that survive a move."""
+    for shared in (trial.code, trial.release_file):
+        shared.symlink_to(f"../../../{META}/{shared.name}")
+
+
+def prepare(run: Run) -> None:
+    """Make the folder ready for the user's commands. Two processes may do this at once."""
+    if run.code.is_symlink() and not run.tree_built.exists():
+        build_tree(run)
+    stand_in = run.release_root().git
+    if stand_in.is_dir():  # git then tells of the launch, and not of the checkout around the run
+        relative = os.path.relpath(stand_in, run.path.resolve())
+        with publishing(run.path / ".git", durable=False) as partial:
+            partial.write_text(f"gitdir: {relative}\n")
+
+
+def tidy(run: Run) -> None:
+    """Undo `prepare` for git, so that editors and `git clean` see no repository in the run."""
+    with suppress(OSError):
+        (run.path / ".git").unlink()
+
+
+def build_tree(trial: Run) -> None:
+    """Lay out the sweep's release in a trial's folder, so that what it writes there is its own."""
+    sweep, release = trial.release_root().path, read_release(trial)
+    names = [name for name in release.hashes if not name.startswith(f"{META}/code/")]
+    names = [name for name in names if os.path.exists(sweep / name)]  # the check names the others
+    make_folders(trial.path, [*names, *release.symlinks], lambda name: f"{sweep}/{name}")
+    for name in names:
+        _place(sweep / name, trial.path / name)
+    for name, target in release.symlinks.items():
+        with suppress(FileExistsError):
+            (trial.path / name).symlink_to(target)
+    sync_all({trial.path / each for name in map(Path, names) for each in (name, *name.parents)})
+    trial.tree_built.touch()
+
+
+def _place(source: Path, target: Path) -> None:
+    """Share a file through a hard link if it cannot be written to, as root could. Else copy it."""
+    if not os.access(source, os.W_OK):
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    with publishing(target, durable=False) as partial:
+        copy(source, partial)
