@@ -50,7 +50,7 @@ class Project:
         self.env = {name: os.environ[name] for name in _KEPT if name in os.environ}
         self.env |= {"TOY_CONTROL": str(self.control)}
         self.env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-        self._started = []
+        self.started = []
         git(self.path, "init", "-q")
         self.commit()
 
@@ -111,7 +111,7 @@ class Project:
 
     def start(self, *arguments, env=None, stdout=None):
         """Launch in the background. `finish` gives the result."""
-        log = self.control / f"launch_{len(self._started)}.out"
+        log = self.control / f"launch_{len(self.started)}.out"
         with log.open("w") as file:
             process = subprocess.Popen(
                 [*self.program, "launch", *map(str, arguments)],
@@ -123,7 +123,7 @@ class Project:
                 start_new_session=True,
             )
         process.log = log
-        self._started.append(process)
+        self.started.append(process)
         return process
 
     def finish(self, process, code=0):
@@ -173,7 +173,7 @@ class Project:
         for process in self.processes():
             with suppress(psutil.Error):
                 process.kill()
-        for process in self._started:
+        for process in self.started:
             process.wait()
 
 

@@ -76,7 +76,7 @@ def test_a_tree_is_built_at_the_first_start_from_links_to_what_cannot_be_written
 def test_a_trial_that_joins_an_old_sweep_has_its_own_tree_too(project):
     unpack(project, "format_1_sweep")
     sweep = project.run("sweep")
-    project.launch(f"resume={sweep.name}", "-m", "script_args=e")
+    project.launch(f"resume={sweep.name}", "-m", "script_args=choice(e)")
     assert (sweep.trials[-1].path / "short.py").resolve().parent == sweep.trials[-1].path
 
 
@@ -86,7 +86,7 @@ def test_a_sweep_keeps_one_copy_of_init_from_which_later_trials_get_too(project,
     project.launch("-m", PLAIN, "script_args=a,b", f"init_from={tmp_path}/start.bin")
     sweep = project.run("sweep")
     (tmp_path / "start.bin").unlink()
-    project.launch(f"resume={sweep.name}", "-m", "script_args=c")
+    project.launch(f"resume={sweep.name}", "-m", "script_args=choice(c)")
     given = [each.seen[0]["env"]["SNAPLAUNCH_INIT_FROM"] for each in sweep.trials]
     (copy,) = set(map(os.path.realpath, given))
     assert (len(given), os.stat(copy).st_mode & 0o777) == (3, 0o400)

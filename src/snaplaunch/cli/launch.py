@@ -3,10 +3,11 @@
 from argparse import Namespace
 
 from snaplaunch.config.files import to_yaml
+from snaplaunch.config.masking import callers_secrets
 from snaplaunch.launcher.launching import carry_out
 from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.project import Project
-from snaplaunch.launcher.request import read_request
+from snaplaunch.launcher.request import Request, read_request
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.wording import say
 
@@ -31,11 +32,19 @@ def launch(arguments: Namespace) -> int:
         groups = Project.here().composer.groups
         say(_HELP, *(f"  {name}: {', '.join(groups.options(name))}" for name in groups.names()))
         return 0
-    request = read_request(arguments.overrides, arguments.multirun)
-    if not arguments.cfg:
-        return carry_out(make_plan(request), arguments.terminal)
+    hide = callers_secrets().text
+    try:
+        request = read_request(arguments.overrides, arguments.multirun)
+        if not arguments.cfg:
+            return carry_out(make_plan(request), arguments.terminal)
+        say(hide(_config_text(request, arguments.resolve)))
+        return 0
+    except Refusal as refusal:
+        raise Refusal(hide(str(refusal))) from refusal
+
+
+def _config_text(request: Request, resolve: bool) -> str:
     if request.recipe is None:
         raise Refusal("A resumed run keeps its config, which is in its experiment_config.yaml.")
-    resolved = request.project.composer.config(request.recipe).tree if arguments.resolve else None
-    say(to_yaml(resolved or request.recipe.raw).rstrip())
-    return 0
+    tree = request.project.composer.config(request.recipe).tree if resolve else request.recipe.raw
+    return to_yaml(tree).rstrip()

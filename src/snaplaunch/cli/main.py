@@ -120,6 +120,6 @@ def _call(command: str, arguments: argparse.Namespace) -> int:
     except BrokenPipeError:  # as in `snaplaunch logs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
-    except OSError as error:
+    except OSError as error:  # such as a name that is too long, or a disk that fails
         say(os_error(error), to_stderr=True)
         return 2

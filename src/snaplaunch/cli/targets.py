@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from snaplaunch.backends.observer import Observer
+from snaplaunch.config.masking import masked
 from snaplaunch.release.repository import checkout_root
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
@@ -16,25 +17,38 @@ from snaplaunch.runs.state import Status, status_of
 
 class Targets:
     def __init__(self, arguments: Namespace) -> None:
-        words: list[str] = arguments.runs
-        self._overrides = [w for w in words if re.match(r"\+*[\w.]+=", w) and not os.path.exists(w)]
-        self.references = [word for word in words if word not in self._overrides]
         self._typed_dir: str | None = arguments.experiments_dir
         self.observer = Observer()
+        words: list[str] = arguments.runs
+        self._overrides = [w for w in words if re.match(r"\+*[\w.]+=", w) and not os.path.exists(w)]
+        # A run's name may hold `=` too. Look for it wherever one of these words says that runs are.
+        folders = {self._folder([word], strict=False) for word in self._overrides}
+        self._overrides = [
+            word for word in self._overrides if not any(catalog.knows(word, f) for f in folders)
+        ]
+        self.references = [word for word in words if word not in self._overrides]
 
     @cached_property
     def experiments_dir(self) -> Path:
+        return self._folder(self._overrides, strict=True)
+
+    def _folder(self, lines: list[str], *, strict: bool) -> Path:
         if self._typed_dir:
             return Path(self._typed_dir).expanduser().absolute()
         cwd = Path.cwd()
         has_configs = any((folder / "configs").is_dir() for folder in (cwd, *cwd.parents))
-        if not self._overrides and not has_configs:  # spare the time that Hydra takes
+        if not lines and not has_configs:  # spare the time that Hydra takes
             return (checkout_root(cwd) or cwd) / "experiments"
         from snaplaunch.config import grammar
         from snaplaunch.launcher.project import Project
 
-        overrides = grammar.parse(self._overrides, lambda group: [])[0]
-        return Project.here(overrides).experiments_dir(overrides)
+        try:
+            overrides = grammar.parse(lines, lambda group: [])[0]
+            return Project.here(overrides).experiments_dir(overrides, strict=bool(lines))
+        except Refusal:
+            if strict:
+                raise
+            return self._folder([], strict=True)
 
     def entries(self) -> list[Run]:
         """The named runs and sweeps, or all of them. A folder of runs stands for its runs."""
@@ -46,11 +60,12 @@ class Targets:
         path = Path(reference).expanduser().resolve()
         if reference and Run(path).meta.is_dir():
             return [Run(path)]
-        return catalog.entries(path) or [catalog.find(reference, self.experiments_dir)]
+        inside = catalog.entries(path) if reference else []
+        return inside or [catalog.find(reference, self.experiments_dir)]
 
     def statuses(self) -> list[Status]:
         runs = dict.fromkeys(run for entry in self.entries() for run in catalog.runs_in(entry))
-        return [status_of(run, self.observer) for run in runs]
+        return [masked(status_of(run, self.observer)) for run in runs]
 
     def some_statuses(self) -> list[Status]:
         if not (statuses := self.statuses()):

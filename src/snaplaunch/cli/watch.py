@@ -7,7 +7,7 @@ from pathlib import Path
 
 from snaplaunch.cli.targets import Targets
 from snaplaunch.launcher import cancelling
-from snaplaunch.report import listing, verification
+from snaplaunch.report import listing
 from snaplaunch.report.logs import story
 from snaplaunch.report.next_steps import next_steps
 from snaplaunch.runs import catalog
@@ -71,6 +71,8 @@ def cancel(arguments: Namespace) -> int:
 
 
 def verify(arguments: Namespace) -> int:
+    from snaplaunch.report import verification
+
     findings = {run: verification.verify(run) for run in Targets(arguments).named("verify")}
     for run, found in findings.items():
         say(f"{run.path.name}:", *(f"  {line}" for line in found.lines))

@@ -10,6 +10,7 @@ import yaml
 from snaplaunch.config.text import read_text
 from snaplaunch.config.tree import Tree
 from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.storage import Damaged, Unreadable
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -153,12 +154,18 @@ def to_yaml(tree: Tree) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
-def read_frozen(path: Path) -> Tree:
-    """A run's experiment_config.yaml. Its values are final, so `${...}` there is only text."""
+def read_frozen(path: Path, *, whole: bool = False) -> Tree:
+    """A run's experiment_config.yaml. Its values are final, so `${...}` there is only text.
+
+    A file that was cut short may still be YAML. With `whole`, it is refused all the same.
+    """
     try:
-        data = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (OSError, yaml.YAMLError) as error:
-        raise Refusal(f"Cannot read {path}: {error}") from error
-    if not isinstance(data, dict):
-        raise Refusal(f"{path} is damaged.")
+        text = path.read_bytes()
+        data = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (FileNotFoundError, yaml.YAMLError) as error:
+        raise Damaged(f"{path} is damaged: {' '.join(str(error).split())}") from error
+    except OSError as error:
+        raise Unreadable(f"Cannot read {path}: {error.strerror}.") from error
+    if not isinstance(data, dict) or (whole and not ("training" in data and text.endswith(b"\n"))):
+        raise Damaged(f"{path} is damaged: it is empty, or was cut short.")
     return data

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 import shlex
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from hydra.core.override_parser import types
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from snaplaunch.config.limits import check_key, check_nesting
 from snaplaunch.config.overrides import Override, wants_text
 from snaplaunch.runs.refusal import Refusal
 
@@ -64,6 +66,8 @@ def _parser() -> OverridesParser:
 
 def _parse_line(line: str) -> types.Override:
     key, equals, value = line.partition("=")
+    check_key(key if equals else "")
+    check_nesting(value, key)
     if re.search("[\ud800-\udfff]", line):
         raise Refusal(f"The override {line!a} is not valid UTF-8.")
     try:
@@ -74,7 +78,8 @@ def _parse_line(line: str) -> types.Override:
                 f"Cannot read {line!r}. An override has the form key=value.",
                 "A script's own arguments go in script_args='...'.",
             ) from error
-        if key == "script_args" and not value.startswith("["):  # full of `=`, and always text
+        is_text = key in ("resume", "init_from") or (key == "script_args" and value[:1] != "[")
+        if is_text:  # and often full of `=`
             return _parser().parse_overrides([_quoted(line)])[0]
         if value.endswith(","):
             raise Refusal(
@@ -114,6 +119,8 @@ def _axis(
             values = (float(f"{value:.12g}") for value in values)
     else:
         values = map(_plain, parsed.sweep_iterator())
+    if isinstance(values, range) and abs(values.stop - values.start) > sys.maxsize:
+        raise Refusal(f"{line} spans more than the limit of {sys.maxsize:,}.")
     if not isinstance(values, range):  # a huge range costs nothing, and can still be drawn from
         values = list(itertools.islice(values, 100 * MAX_TRIALS))
     if not values:

@@ -25,6 +25,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from snaplaunch.config.files import MAX_BYTES, parse_mapping, read_mapping
+from snaplaunch.config.limits import check_nesting
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.schema import as_list
 from snaplaunch.config.text import read_text
@@ -45,6 +46,7 @@ class _ForgivingFiles(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         text = read_text(path, MAX_BYTES)
+        check_nesting(text, str(path))
         try:
             header = self._get_header_dict(text.replace("\t", " "))
             config = OmegaConf.create(parse_mapping(text, path))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snaplaunch.config import schema
+from snaplaunch.config.limits import check_key, check_text
 from snaplaunch.config.tree import ABSENT, Tree, assign, flatten, lookup, merged, under
 from snaplaunch.runs.decoding import alternatives, field_types
 from snaplaunch.runs.refusal import Refusal, did_you_mean
@@ -21,6 +22,8 @@ class Override:
     @classmethod
     def of(cls, key: str, value: Any) -> "Override":
         """From a key that may carry a prefix or be spelt in another accepted way."""
+        check_key(key)
+        check_text(key, f"The key {key!r}")
         bare = key.lstrip("+~")
         return cls(canonical_key(bare), value, key.removesuffix(bare))
 

@@ -18,10 +18,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from snaplaunch.config import schema
+from snaplaunch.config.limits import check_expansion
 from snaplaunch.config.targets import build, is_target
 from snaplaunch.config.tree import Tree, flatten, lookup, map_text, under
 from snaplaunch.runs.decoding import alternatives, field_types
 from snaplaunch.runs.refusal import Refusal
+
+_TOO_LONG_A_CHAIN = "Cannot resolve the config: too many values read one another in a chain."
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ def resolve(raw: Tree, hydra: Tree, context: Context) -> Tree:
         return _plain(config)
     except OmegaConfBaseException as error:
         raise _unresolved(error) from error
+    except RecursionError as error:
+        raise Refusal(_TOO_LONG_A_CHAIN) from error
 
 
 def resolve_keys(raw: Tree, keys: Iterable[str], hydra: Tree, context: Context) -> Tree:
@@ -56,6 +61,8 @@ def resolve_keys(raw: Tree, keys: Iterable[str], hydra: Tree, context: Context) 
         return {k: _plain(v) if OmegaConf.is_config(v) else v for k, v in values.items()}
     except OmegaConfBaseException as error:
         raise _unresolved(error) from error
+    except RecursionError as error:
+        raise Refusal(_TOO_LONG_A_CHAIN) from error
 
 
 def _unresolved(error: OmegaConfBaseException) -> Refusal:
@@ -115,6 +122,7 @@ def masked_keys(raw: Tree) -> list[str]:
 
 
 def _with_resolvers(raw: Tree, hydra: Tree, context: Context) -> DictConfig:
+    check_expansion(raw)
     setup_globals()
     resolvers: dict[str, Callable[..., Any]] = {
         "now": lambda pattern: datetime.fromtimestamp(context.time).strftime(pattern),

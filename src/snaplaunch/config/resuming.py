@@ -1,5 +1,6 @@
 """Apply a resume's overrides to a frozen config, or refuse them."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from snaplaunch.config import overrides as overriding
@@ -13,15 +14,15 @@ from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.wording import show
 
 _LOCATORS = ("experiments_dir", "project_release_dir", "env.project_path")  # they find the run
+_NAMING = (*_LOCATORS, "experiment_name", "exp_suffix", "git_hash")
 
 
 def resumed_config(
-    frozen: Tree, recipe: Recipe, typed: Sequence[Override], pinned: set[str], composer: Composer
+    frozen: Tree, recipe: Recipe, changes: Sequence[Override], pinned: set[str], composer: Composer
 ) -> Config:
-    """The frozen config under the typed overrides. `pinned` are keys that earlier resumes set."""
+    """The frozen config under these changes. `pinned` are keys that earlier resumes set."""
     before = merged(defaults(), frozen)
     raw = literal(before)
-    changes = list(_changes(typed, recipe, composer))
     overriding.apply(raw, changes)
     recomputed = _recompute_dependents(raw, before, recipe, {each.key for each in changes} | pinned)
     after = Config.checked(resolve(raw, recipe.hydra, composer.context))
@@ -40,7 +41,9 @@ def resumed_config(
     return after
 
 
-def _changes(typed: Sequence[Override], recipe: Recipe, composer: Composer) -> Iterator[Override]:
+def typed_changes(
+    typed: Sequence[Override], recipe: Recipe, composer: Composer
+) -> Iterator[Override]:
     """The typed overrides that could differ from the launch, with groups and files spelt out."""
     groups, choices = composer.groups, recipe.hydra["runtime"]["choices"]
     original = [*recipe.from_file, *recipe.overrides]
@@ -69,16 +72,41 @@ def _changes(typed: Sequence[Override], recipe: Recipe, composer: Composer) -> I
             yield override
 
 
+def profile_changes(recipe: Recipe, profile: Override, composer: Composer) -> Iterator[Override]:
+    """The site's `env.*` keys as `env=NAME` gives them today, but for formulas that still stand."""
+    others = [each for each in recipe.overrides if each.key != profile.key]
+    today = composer.recipe([*others, profile], recipe.from_file).raw
+    old, new = (
+        flatten({"env": raw["env"]}, whole=lambda node: "_target_" in node)
+        for raw in (recipe.raw, today)
+    )
+    for key in (each for each in {**old, **new} if under(each, schema.SITE)):
+        if key not in new:
+            yield Override(key, None, "~")
+        elif new[key] != old.get(key) or not re.search(r"\$\{|_target_", str(new[key])):
+            yield Override(key, new[key], "++")
+
+
 def _recompute_dependents(raw: Tree, before: Tree, recipe: Recipe, typed: set[str]) -> set[str]:
     """Let resources follow the resources they were computed from, as memory follows GPUs."""
     changed = set(differences(literal(before), raw))
-    followers = (*schema.RESUMABLE, "script_args")
     formulas = flatten(recipe.raw, whole=lambda node: "_target_" in node)
-    candidates = {key for key in formulas if under(key, followers) and not under(key, typed)}
-    while more := {key for key in candidates - changed if references(formulas[key], changed)}:
-        changed |= more
-        for key in more:
-            assign(raw, key, lookup(recipe.raw, key))
+    free = {key for key in formulas if not under(key, (*typed, *_NAMING))}
+    # Any key may name a file beside the data, and must follow when that is somewhere else.
+    data = changed & {"dataset.path", "dataset.path_for_slurm_job"}
+    followers = _followers(formulas, free, data)
+    resources = {key for key in free if under(key, (*schema.RESUMABLE, "script_args"))}
+    followers |= _followers(formulas, resources, changed | followers)
+    for key in followers:
+        assign(raw, key, lookup(recipe.raw, key))
     if "slurm" in changed and raw["slurm"] is False and "job_sequence_length" not in typed:
         raw["job_sequence_length"] = 1
-    return changed & candidates
+    return followers
+
+
+def _followers(formulas: Tree, candidates: set[str], changed: set[str]) -> set[str]:
+    """The candidates that are computed from a changed key, however indirectly."""
+    reached = set(changed)
+    while more := {key for key in candidates - reached if references(formulas[key], reached)}:
+        reached |= more
+    return reached - changed

@@ -207,7 +207,31 @@ AT_LEAST_ONE = (
 )
 """Any other number of ours must be at least 0."""
 
+AT_MOST = {
+    "num_nodes": 65_536,
+    "num_gpus": 1024,
+    "procs_per_node": 1024,
+    "job_sequence_length": 1000,
+    "training.num_workers": 1024,
+    "training.batch_size": 10**12,
+}
+"""Beyond these, a launch would run for hours or swamp the machine."""
+
+SITE = (
+    "env.python_bin",
+    "env.before_train_commands",
+    "env.variables",
+    "env.symlinks_to_create",
+    "env.torch_extensions_dir",
+    "dataset.path",
+    "dataset.path_for_slurm_job",
+    "logger",
+    "tracker",
+)
+"""What describes the machine, and not the experiment."""
+
 RESUMABLE = (
+    *SITE,
     "num_nodes",
     "num_gpus",
     "procs_per_node",
@@ -233,7 +257,7 @@ RESUMABLE = (
     "training.keep_checkpoints",
     "training.milestone_every",
 )
-"""What a resume may change: resources, the length of the run, and intervals."""
+"""What a resume may change: the site, resources, the length of the run, and intervals."""
 
 
 def as_list(value: list[Any] | str | None) -> list[Any]:

@@ -1,14 +1,18 @@
 """Check a resolved config against the schema."""
 
 import dataclasses
+import functools
 import math
 
 from snaplaunch.config import schema
+from snaplaunch.config.limits import check_key, check_text
 from snaplaunch.config.overrides import unknown_key
 from snaplaunch.config.schema import Settings
-from snaplaunch.config.tree import Tree, flatten, lookup, merged, under
+from snaplaunch.config.tree import Tree, flatten, lookup, map_text, merged, under
 from snaplaunch.runs.decoding import Mismatch, decode
 from snaplaunch.runs.refusal import Refusal, nearest
+
+_BUILT_IN_THE_JOB = [key for key in schema.OPEN if key.startswith(("dataset.", "training."))]
 
 
 def defaults() -> Tree:
@@ -36,6 +40,11 @@ def validated(tree: Tree) -> Tree:
             least = 1 if key in schema.AT_LEAST_ONE else 0
             if not least <= value < math.inf:
                 raise Refusal(f"{key} must be a finite number of at least {least}, not {value}.")
+            if value > schema.AT_MOST.get(key, math.inf):
+                raise Refusal(f"{key}={value} is over the limit of {schema.AT_MOST[key]:,}.")
+        if not under(key, _BUILT_IN_THE_JOB):
+            check_key(key)
+            map_text([key, value], functools.partial(check_text, where=key))
     result: Tree = merged(tree, ours)
     return result
 

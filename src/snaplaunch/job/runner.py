@@ -139,7 +139,7 @@ class Runner:
             return None
         attempt = close(self.run, self.spec, orphan.at(self.run.progress()), vanished=True)
         submission = self.history.submission
-        is_extended = any("training.max_steps=" in each for each in submission.overrides)
+        is_extended = "training.max_steps" in submission.keys
         if attempt.outcome == "finished" and not is_extended:  # all but the record of it was done
             attempt = replace(attempt, submission=submission.number)
         if attempt.submission != submission.number:

@@ -10,7 +10,8 @@ import textwrap
 
 from snaplaunch.config.schema import as_list
 from snaplaunch.launcher.plan import PlannedRun
-from snaplaunch.runs.folder import META
+from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.storage import Damaged
 
 _HEAD = """\
 #!/usr/bin/env bash
@@ -83,9 +84,12 @@ def training_command(planned: PlannedRun) -> str:
     return head + _SETUP.format(prepare=prepare, commands=" \\\n".join(commands))
 
 
-def is_whole(script: bytes) -> bool:
-    """Whether a training_cmd.sh still has its last line. Without that, bash would just exit."""
-    return bool(re.search(rb'(?m)^(snaplaunch_runner "\$@"|snaplaunch_start)$', script))
+def read_command(run: Run) -> bytes:
+    """A run's training_cmd.sh, unless it lacks its last line: bash would then just exit."""
+    script = run.command.read_bytes() if run.command.exists() else b""
+    if not re.search(rb'(?m)^(snaplaunch_runner "\$@"|snaplaunch_start)$', script):
+        raise Damaged(f"{run.command} is damaged: it is empty, or was cut short.")
+    return script
 
 
 @functools.cache

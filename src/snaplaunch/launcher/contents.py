@@ -12,8 +12,9 @@ from snaplaunch.release import probe
 from snaplaunch.release.freezing import Contents
 from snaplaunch.release.packages import Packages, editable_warning
 from snaplaunch.release.selection import Rules, select
-from snaplaunch.runs.folder import is_reserved
+from snaplaunch.runs.folder import Run, is_reserved
 from snaplaunch.runs.refusal import Refusal, did_you_mean
+from snaplaunch.runs.storage import names_in
 from snaplaunch.runs.wording import some
 
 RELEASE_KEYS = (
@@ -30,10 +31,7 @@ def contents_of(settings: Settings, packages: Packages | None) -> Contents:
     root = Path(env.project_path).resolve()
     if not root.is_dir():
         raise Refusal(f"env.project_path is {root}, which is not a folder.")
-    linked = [_inside(root, "symlinks_to_create", name) for name in env.symlinks_to_create]
-    for name in linked:
-        if name == "." or is_reserved(name.split("/")[0]):
-            raise Refusal(f"env.symlinks_to_create has {name}, a name that a run needs for itself.")
+    linked = [linkable(root, name) for name in env.symlinks_to_create]
     only = env.objects_to_copy and [
         _inside(root, "objects_to_copy", x) for x in env.objects_to_copy
     ]
@@ -76,6 +74,29 @@ def _our_output_files() -> list[str]:
     readers = [pid for pid, target in opened("[0-9]*/fd/0") if target in pipes] if pipes else []
     theirs = [target for pid in readers for _, target in opened(f"{pid}/fd/*")]
     return [path for path in (*ours, *theirs) if os.path.isfile(path)]
+
+
+def linkable(root: Path, typed: str) -> str:
+    """An entry of `env.symlinks_to_create`, as a path in the project."""
+    name = _inside(root, "symlinks_to_create", typed)
+    if name == "." or is_reserved(name.split("/")[0]):
+        raise Refusal(f"env.symlinks_to_create has {name}, a name that a run needs for itself.")
+    return name
+
+
+def link_changes(run: Run, root: Path, old: list[str], new: list[str]) -> dict[str, str | None]:
+    """The symlinks that a run must gain, and those that it must lose, to go from `old` to `new`."""
+    before, after = (
+        {os.path.relpath(root / os.path.expanduser(name), root) for name in names}
+        for names in (old, new)
+    )
+    changes: dict[str, str | None] = dict.fromkeys(before - after)
+    for name in (linkable(root, each) for each in after - before):
+        place = run.path / name
+        if not place.is_symlink() and (place.is_file() or names_in(place)):
+            raise Refusal(f"Cannot link {name}, because the run has its own {place}.")
+        changes[name] = str(root / name)
+    return changes
 
 
 def _inside(root: Path, key: str, name: str) -> str:

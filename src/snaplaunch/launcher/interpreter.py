@@ -22,6 +22,12 @@ _BUILT_IN_NEEDS = {
 _installed = functools.cache(packages.installed)
 
 
+@functools.cache
+def _has_module(python: str, module: str) -> bool:
+    test = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
+    return subprocess.run([python, "-B", "-c", test, module], cwd="/", check=False).returncode == 0
+
+
 @dataclass(frozen=True)
 class Interpreter:
     command: str
@@ -45,9 +51,7 @@ class Interpreter:
         """Whether a top-level module is surely missing."""
         if self.packages is None or (distribution or module) in self.packages.versions:
             return False
-        test = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
-        done = subprocess.run([self.command, "-B", "-c", test, module], cwd="/", check=False)
-        return done.returncode != 0
+        return not _has_module(self.command, module)
 
     def check_needs(self, settings: Settings) -> None:
         for module, name in _BUILT_IN_NEEDS.items() if settings.script is None else ():

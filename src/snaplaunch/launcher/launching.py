@@ -25,7 +25,7 @@ _CANCELLED = 128 + signal.SIGTERM
 
 def carry_out(plan: Plan, terminal: Terminal) -> int:
     """Give the exit status. For one local run, this process becomes its runner instead."""
-    for note in plan.notes:
+    for note in map(plan.mask.text, plan.notes):
         say(note, to_stderr=note.startswith("warning:"))
     if plan.launch.print_only:
         say(*preview(plan) if plan.runs else ())

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from snaplaunch.backends import local
 from snaplaunch.backends.observer import status_now
+from snaplaunch.config.masking import masked
 from snaplaunch.job.processes import signal_at_parents_death
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.runs import variables
@@ -65,7 +66,7 @@ class LocalQueue:
             for started in [each for each in self._running if each.process.poll() is not None]:
                 self._running.remove(started)
                 self._free += started.gpus
-                on_end(status_now(started.planned.run))
+                on_end(masked(status_now(started.planned.run)))
 
     def _fits(self, planned: PlannedRun) -> bool:
         return len(self._running) < self._slots and planned.spec.gpus_per_node <= len(self._free)

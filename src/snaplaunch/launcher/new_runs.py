@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snaplaunch.config.composing import Config, Recipe
+from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.resolving import masked_keys
 from snaplaunch.config.tree import Tree
 from snaplaunch.config.validation import likely_typos
 from snaplaunch.launcher import checks
 from snaplaunch.launcher.interpreter import Interpreter
+from snaplaunch.launcher.modules import check_targets
 from snaplaunch.launcher.origin import find_origin
 from snaplaunch.launcher.plan import Birth, PlannedRun
 from snaplaunch.launcher.scripts import Places, program_of
@@ -33,8 +35,11 @@ class Nursery:
         checks.check(config, resuming=False)
         interpreter = Interpreter.of(settings, self.places.cwd)
         interpreter.check_needs(settings)
+        check_targets(config, self.places, interpreter)
         program = program_of(settings, self.places, interpreter)
-        spec = self.specs.job(settings, interpreter.command, program.arguments)
+        masked = masked_keys(recipe.raw)
+        variables = stored_variables(config.tree, masked)
+        spec = self.specs.job(settings, interpreter.command, program.arguments, variables.values())
         self.warnings.extend([*program.warnings, *likely_typos(config.tree)])
 
         frozen = self.places.frozen
@@ -44,7 +49,7 @@ class Nursery:
             experiment_name=settings.experiment_name,
             created=time.time(),
             swept=swept or {},
-            masked=masked_keys(recipe.raw),
+            masked=masked,
             init_from=str(origin) if origin else None,
         )
         output = None
@@ -54,4 +59,5 @@ class Nursery:
         history = History().submitted(
             on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[], folder=run.path
         )
-        return PlannedRun(run, config, spec, history, Birth(identity, recipe, output, origin))
+        birth = Birth(identity, recipe, output, origin)
+        return PlannedRun(run, config, spec, history, birth, variables=variables)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from snaplaunch.backends.slurm import Job
 from snaplaunch.config.composing import Config, Recipe
+from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import Launch, Sweep
 from snaplaunch.config.series import Series
 from snaplaunch.release.freezing import Contents
@@ -34,6 +35,9 @@ class PlannedRun:
     history: History  # with this launch as its last submission
     birth: Birth | None = None  # None for a resume
     exclude: str | None = None  # nodes to avoid just now; kept out of the spec, which links read
+    variables: dict[str, str] = field(default_factory=dict)  # whose values the config holds
+    links: dict[str, str | None] = field(default_factory=dict)  # symlinks to add, or to remove
+    rewrites_command: bool = False  # for a resume, which otherwise keeps training_cmd.sh
     prepares: bool = True  # as in the release's record; false for the runners of some old ones
 
     def is_current(self) -> bool:
@@ -76,6 +80,7 @@ class Plan:
     live_job_ids: list[str] = field(default_factory=list)  # of a resumed sweep's other trials
     held_jobs: list[Job] = field(default_factory=list)  # of an earlier command, to be released
     waits: Waits = Waits()
+    mode: int = 0o777  # the most that the files which hold the config may allow
     notes: list[str] = field(default_factory=list)  # said even under `quiet`
 
     @property
@@ -87,6 +92,11 @@ class Plan:
         """What the new runs copy for `init_from`, each once."""
         births = (each.birth for each in self.runs if each.birth)
         return list(dict.fromkeys(birth.init for birth in births if birth.init))
+
+    @property
+    def mask(self) -> Mask:
+        secrets = {secret for each in self.runs for secret in each.spec.secrets}
+        return Mask(["env.variables"], sorted(secrets), spared=str(self.root.path))
 
     @property
     def max_parallel(self) -> int | None:

@@ -1,11 +1,13 @@
 """From a request to a plan: a new run, a new sweep, or a resume."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.backends.observer import Observer
 from snaplaunch.backends.unsettled import held_jobs
 from snaplaunch.config.composing import Recipe
+from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.config.tree import under
 from snaplaunch.launcher import checks
 from snaplaunch.launcher.contents import contents_of, warnings_about
@@ -23,7 +25,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.records import Identity
 from snaplaunch.runs.refusal import Refusal, nearest
 from snaplaunch.runs.state import status_of
-from snaplaunch.runs.storage import read_if_whole
+from snaplaunch.runs.storage import Damaged, read_if_whole
 from snaplaunch.runs.wording import some
 
 _SLURM_KEYS = ("sbatch_args", "srun_args", "executor", "use_qos")
@@ -42,9 +44,10 @@ def make_plan(request: Request) -> Plan:
     if run and request.launch.overwrite and resume != "latest":
         raise Refusal("resume=RUN continues a run and overwrite=true replaces one. Choose one.")
     if run:
-        plan = (
-            plan_resumed_sweep(request, run) if run.identity().is_sweep else _resume(request, run)
-        )
+        try:
+            plan = (plan_resumed_sweep if run.identity().is_sweep else _resume)(request, run)
+        except Damaged as damage:
+            raise Refusal(str(damage), advice.after_damage(run)) from damage
     else:
         assert request.recipe
         plan = (plan_new_sweep if request.is_sweep else _new_run)(request, request.recipe)
@@ -56,7 +59,15 @@ def make_plan(request: Request) -> Plan:
                 "warning: without slurm=true this trains here, and Slurm's options do nothing."
             )
     waits, ended = waits_of(plan)
-    return replace(plan, waits=waits, notes=list(dict.fromkeys([*notes, *plan.notes, *ended])))
+    notes += [*plan.notes, *ended]
+    stored = {name for each in plan.runs for name in each.variables}
+    if secrets := sorted(filter(is_named_like_a_secret, stored)):
+        notes.append(
+            f"warning: the value of {some(secrets)} is stored in the run folder. To keep a secret "
+            "out of it, have your program read it from the environment, which ranks inherit."
+        )
+    mode = 0o700 if secrets else request.source_mode
+    return replace(plan, waits=waits, mode=mode, notes=list(dict.fromkeys(notes)))
 
 
 def _latest(request: Request, recipe: Recipe) -> tuple[Run | None, list[str]]:
@@ -67,7 +78,9 @@ def _latest(request: Request, recipe: Recipe) -> tuple[Run | None, list[str]]:
     planned = Run(Path(folder))
     candidates = {*catalog.entries(Path(experiments_dir)), planned}
     known = {
-        run: found for run in candidates if (found := read_if_whole(run.identity_file, Identity))
+        run: _identity(run, name if run == planned else None)
+        for run in candidates
+        if run.meta.is_dir()
     }
     matches = [
         run
@@ -83,13 +96,24 @@ def _latest(request: Request, recipe: Recipe) -> tuple[Run | None, list[str]]:
     return Run(matches[0].path.resolve()), [f"Resuming {matches[0].path.name}.{others}"]
 
 
+def _identity(run: Run, experiment_name: str | None) -> Identity:
+    """A damaged run is known by its folder's name, so that `latest` does not pass it over."""
+    name = run.path.name
+    return read_if_whole(run.identity_file, Identity) or Identity(
+        name,
+        experiment_name or name.rpartition("-")[0],
+        created=run.code.lstat().st_mtime if os.path.lexists(run.code) else 0,
+        is_sweep=run.trials.is_dir(),
+    )
+
+
 def _new_run(request: Request, recipe: Recipe) -> Plan:
     config, cwd = request.project.composer.config(recipe), request.project.cwd
     settings = config.settings
     root = Run(Path(settings.project_release_dir))
     checks.check_folder(root.path, settings.experiment_name)
     release = contents_of(settings, Interpreter.of(settings, cwd).packages)
-    places = Places(cwd, release.project.root, release.project.holds)
+    places = Places.of(cwd, release)
     nursery = Nursery(places, Specs(root.path, request.launch.print_only))
     planned = nursery.plan(recipe, config)
     notes = [f"warning: {each}" for each in (*warnings_about(release), *nursery.warnings)]

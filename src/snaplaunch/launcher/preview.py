@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from snaplaunch.backends import local
+from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import as_list
 from snaplaunch.job.supervision import srun_command
 from snaplaunch.launcher import submitting, waiting
@@ -22,43 +23,49 @@ def headline(plan: Plan) -> Iterator[str]:
         source = f"{release.project.root}{commit}{edits}"
         yield f"Release: {count(files, 'file')}, {size(total)}, from {source}"
     for origin in plan.origins:
-        yield f"From:    {origin}"
+        yield f"From:    {plan.mask.text(str(origin))}"
     if awaited := waiting.describe(plan.waits):
         yield f"Waits:   for {some(awaited)}"
 
 
 def preview(plan: Plan) -> Iterator[str]:
+    mask = plan.mask
+
+    def shown(command: list[str]) -> str:
+        return shlex.join(map(mask.text, command))
+
     yield from headline(plan)
     if plan.sweep:
         yield f"Trials:  {len(plan.runs):,}"
-        yield from (f"  {each.run.path.name}  {_swept(each)}" for each in plan.runs)
+        yield from (f"  {each.run.path.name}  {_swept(each, mask)}" for each in plan.runs)
     if replaces_a_run(plan) and plan.launch.overwrite:
         yield f"The folder that is there now would move to {plan.trash}."
     for question in questions(plan):
         yield f"{question.problem} {question.ways_out}"
 
     yield "Commands:"
-    yield from (f"  {shlex.join(line)}" for line in _commands(plan))
+    yield from (f"  {shown(line)}" for line in _commands(plan))
     steps = {
         "Before training:": (
-            c for run in plan.runs for c in as_list(run.config.settings.env.before_train_commands)
+            mask.text(line)
+            for run in plan.runs
+            for line in as_list(run.config.settings.env.before_train_commands)
         ),
         "Each job starts one agent on each node with:": (
-            shlex.join(srun_command(run.spec)) for run in plan.runs if run.spec.slurm
+            shown(srun_command(run.spec)) for run in plan.runs if run.spec.slurm
         ),
-        "Each rank runs:": (
-            shlex.join([run.spec.python, *run.spec.arguments]) for run in plan.runs
-        ),
+        "Each rank runs:": (shown([run.spec.python, *run.spec.arguments]) for run in plan.runs),
     }
     for title, lines in steps.items():
         if distinct := [f"  {line}" for line in dict.fromkeys(lines)]:
             yield from (title, *distinct)
 
 
-def _swept(planned: PlannedRun) -> str:
+def _swept(planned: PlannedRun, mask: Mask) -> str:
     if planned.birth is None:
         return "(resumed)"
-    return " ".join(f"{key}={show(value)}" for key, value in planned.birth.identity.swept.items())
+    swept = mask.tree(planned.birth.identity.swept)
+    return " ".join(f"{key}={show(value)}" for key, value in swept.items())
 
 
 def _commands(plan: Plan) -> list[list[str]]:

@@ -48,14 +48,19 @@ class Project:
         context = Context(self.cwd, self.root, commit_of, time.time(), import_roots(self.root))
         return Composer(Groups(shipped("configs"), self.configs), context)
 
-    def experiments_dir(self, overrides: Sequence[Override]) -> Path:
-        """Where the runs are. Broken configs must not hide them, so they give the default."""
+    def experiments_dir(self, overrides: Sequence[Override], *, strict: bool = False) -> Path:
+        """Where the runs are. Broken configs must not hide them, so they give the default.
+
+        With `strict` they are refused instead, since the overrides may be what is wrong.
+        """
         if typed := _plain_path("experiments_dir", overrides, self.cwd):
             return typed
         try:
             recipe = self.composer.recipe(overrides)
             return Path(self.composer.values(recipe, "experiments_dir")["experiments_dir"])
         except Refusal:
+            if strict:
+                raise
             return self.root / "experiments"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from snaplaunch.config import grammar
 from snaplaunch.config.composing import Recipe, typed_launch
@@ -23,6 +24,19 @@ class Request:
     launch: Launch
     recipe: Recipe | None  # without the swept values; None for `resume=RUN`, which composes nothing
     is_sweep: bool
+
+    @property
+    def source_mode(self) -> int:
+        """What all of the user's config files allow. A resolved config is a copy of them."""
+        project = self.project
+        named = (self.launch.series, self.recipe and self.recipe.raw["config_file"])
+        files = [absolute(str(name), project.cwd) for name in named if name]
+        files += project.configs.rglob("*.yaml") if project.configs else []
+        mode = 0o777
+        for file in filter(Path.is_file, files):
+            readable = file.stat().st_mode & 0o044
+            mode &= 0o700 | readable | readable >> 1 | readable >> 2
+        return mode
 
 
 def read_request(lines: Sequence[str], multirun: bool) -> Request:

@@ -2,24 +2,29 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from snaplaunch.backends.chain import excluded_nodes
 from snaplaunch.backends.slurm import Slurm
 from snaplaunch.config.composing import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
+from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.resuming import resumed_config
+from snaplaunch.config.resuming import profile_changes, resumed_config, typed_changes
 from snaplaunch.config.tree import differences, map_text, under
 from snaplaunch.job.preflight import check_checkpoints, check_own_output, check_release
 from snaplaunch.launcher import checks
+from snaplaunch.launcher.command import read_command
+from snaplaunch.launcher.contents import link_changes
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.plan import PlannedRun
 from snaplaunch.launcher.scripts import Places, program_of
 from snaplaunch.launcher.specs import Specs
-from snaplaunch.release.freezing import import_roots
+from snaplaunch.release import packages
+from snaplaunch.release.freezing import ADDED, import_roots
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.output import Output
@@ -27,8 +32,10 @@ from snaplaunch.runs.paths import with_paths_moved
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import LIVE, Status
-from snaplaunch.runs.storage import read_record
+from snaplaunch.runs.storage import Damaged, Unreadable, read_record
 from snaplaunch.runs.wording import some
+
+T = TypeVar("T")
 
 _MAX_STEPS = "training.max_steps"
 
@@ -38,22 +45,31 @@ class Resumption:
 
     def __init__(self, status: Status, typed: Sequence[Override], composer: Composer) -> None:
         if status.problem:
-            raise Refusal(status.problem)
+            raise (Damaged if status.is_damaged else Unreadable)(status.problem)
         self.status, self.run = status, status.run
         self.notes: list[str] = []
         self._recipe = read_record(self.run.launch_file, Recipe)
-        frozen = read_frozen(self.run.config)
+        frozen = read_frozen(self.run.config, whole=True)
         self._home = frozen["project_release_dir"]
         has_moved = os.path.realpath(self._home) != os.path.realpath(self.run.path)
         self._moves = {self._home: str(self.run.path)} if has_moved else {}
         self._before = Config(map_text(frozen, self._moved))
         self._typed = [each for each in typed if not self._undoes_extension(each)]
 
-        earlier = (line for each in status.history.submissions for line in each.overrides)
-        pinned = {line.partition("=")[0].lstrip("+~") for line in earlier}
+        history = status.history
+        pinned = {key for each in history.submissions for key in each.keys}
+        # A resume that never started may have written the config and not what follows from it.
+        self._unsettled = [] if history.current_attempts else history.submission.keys
         roots = import_roots(self.run.release_root().path)
         composer = replace(composer, context=replace(composer.context, import_roots=roots))
-        self.config = resumed_config(self._before.tree, self._recipe, self._typed, pinned, composer)
+        self._cwd = composer.context.cwd
+        self._changes = [
+            *self._mended_profile(composer, pinned),
+            *typed_changes(self._typed, self._recipe, composer),
+        ]
+        self.config = resumed_config(
+            self._before.tree, self._recipe, self._changes, pinned, composer
+        )
         self.changed = list(differences(self._before.tree, self.config.tree))
         self._note_config_file(composer)
 
@@ -71,6 +87,18 @@ class Resumption:
             self.notes.append(f"{_MAX_STEPS} stays at {now}, to which the run was extended.")
             return True
         return False
+
+    def _mended_profile(self, composer: Composer, pinned: set[str]) -> list[Override]:
+        """After a failure, a typed `env=NAME` is read again, since that is where one mends it."""
+        typed = [each for each in self._typed if each.key == "env" and isinstance(each.value, str)]
+        if not typed or self.status.state != "failed":
+            return []
+        try:
+            changes = profile_changes(self._recipe, typed[-1], composer)
+            return [each for each in changes if not under(each.key, pinned - {"env"})]
+        except Refusal as refusal:
+            self.notes.append(f"warning: {typed[-1]} was not read again. {refusal}")
+            return []
 
     def _note_config_file(self, composer: Composer) -> None:
         name = value_of("config_file", self._typed)
@@ -98,8 +126,15 @@ class Resumption:
 
     def plan(self, specs: Specs) -> PlannedRun:
         self._check()
-        run, settings, old = self.run, self.config.settings, self.run.spec()
-        spec = specs.job(settings, self._python(old), self._arguments(old))
+        run, settings = self.run, self.config.settings
+        old = self._whole(run.spec)
+        interpreter = self._interpreter(old)
+        if self._touches("logger", "env.python_bin"):
+            interpreter.check_needs(settings)
+        from_environment = [each.key for each in self._changes if "oc.env:" in str(each)]
+        variables = stored_variables(self.config.tree, from_environment)
+        secrets = [*(old.secrets if old else []), *variables.values()]
+        spec = specs.job(settings, interpreter.command, self._arguments(old, interpreter), secrets)
         history = self.status.history.submitted(
             on_slurm=settings.slurm,
             max_steps=spec.max_steps,
@@ -109,7 +144,31 @@ class Resumption:
         if "training.micro_batch_size" in self.changed:
             history = replace(history, micro_batch_cap=None)
         exclude = excluded_nodes(history, spec.slurm, Slurm()) if spec.slurm else None
-        return PlannedRun(run, self.config, spec, history, exclude=exclude)
+        release, script = read_release(run), self._whole(lambda: read_command(run))
+        linked = (each.settings.env.symlinks_to_create for each in (self._before, self.config))
+        return PlannedRun(
+            run,
+            self.config,
+            spec,
+            history,
+            exclude=exclude,
+            variables={k: v for k, v in variables.items() if not old or v not in old.secrets},
+            links=link_changes(run, Path(release.project), *linked),
+            rewrites_command=script is None or self._touches("env.before_train_commands"),
+            prepares=release.prepares,
+        )
+
+    def _whole(self, read: Callable[[], T]) -> T | None:
+        """Read a file that follows from the config, and so can be written anew if it is damaged."""
+        try:
+            return read()
+        except Damaged as damage:
+            self.notes.append(f"{damage} It is written anew.")
+            return None
+
+    def _touches(self, *keys: str) -> bool:
+        """Whether this resume changes one of the keys, or one that was cut short may have."""
+        return any(key in self.changed or under(key, self._unsettled) for key in keys)
 
     def _check(self) -> None:
         run, settings = self.run, self.config.settings
@@ -133,27 +192,36 @@ class Resumption:
             or (self.changed and each.key in indirect and each not in self._recipe.overrides)
         ]
 
-    def _python(self, old: JobSpec) -> str:
-        """The launcher's interpreter was only a default, so another may take over if it is gone."""
+    def _interpreter(self, old: JobSpec | None) -> Interpreter:
+        """The run's own, unless a key chooses another or the launcher's default one is gone."""
+        settings = self.config.settings
+        chosen = settings.env.python_bin
+        follows_setup = self._touches("env.before_train_commands") and os.sep not in (chosen or "")
+        if old is None or follows_setup or self._touches("env.python_bin"):
+            return Interpreter.of(settings, self._cwd)
         if os.path.isabs(old.python) and not os.path.exists(old.python):
-            if self.config.settings.env.python_bin:
+            if chosen:
                 raise Refusal(
-                    f"The run's interpreter {old.python} is gone.", "Restore it, or use init_from."
+                    f"The run's interpreter {old.python} is gone.",
+                    "Restore it, or resume with another: env.python_bin=PATH",
                 )
             self.notes.append(f"{old.python} is gone, so the run continues with {sys.executable}.")
-            return sys.executable
-        return old.python
+            return Interpreter.of(settings, self._cwd)
+        if self._touches("logger") and not settings.env.before_train_commands:
+            return Interpreter(old.python, packages.installed(old.python))
+        return Interpreter(old.python, None)
 
-    def _arguments(self, old: JobSpec) -> list[str]:
-        if "script_args" not in self.changed:
+    def _arguments(self, old: JobSpec | None, interpreter: Interpreter) -> list[str]:
+        if old and "script_args" not in self.changed and not self._unsettled:
             return list(map(self._moved, old.arguments))
         places = frozen_places(self.run, self._recipe)
-        return program_of(self.config.settings, places, Interpreter(old.python, None)).arguments
+        return program_of(self.config.settings, places, interpreter).arguments
 
 
 def frozen_places(run: Run, recipe: Recipe) -> Places:
     project, root = Path(read_release(run).project), run.release_root().path
-    return Places(Path(recipe.cwd), project, lambda name: os.path.exists(root / name), root)
+    added = list(root.glob(f"{ADDED}/*"))
+    return Places(Path(recipe.cwd), project, lambda name: os.path.exists(root / name), root, added)
 
 
 def checkout_note(run: Run) -> list[str]:

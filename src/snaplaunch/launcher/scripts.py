@@ -1,16 +1,18 @@
 """The arguments that start a rank: the built-in loop, or the user's script in the release."""
 
+import functools
 import os
 import re
 import shlex
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from snaplaunch.config.resolving import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.interpreter import Interpreter
+from snaplaunch.release.freezing import Contents
 from snaplaunch.runs.refusal import Refusal, did_you_mean
 from snaplaunch.runs.wording import show
 
@@ -29,6 +31,12 @@ class Places:
     project: Path
     released: Callable[[str], bool]
     frozen: Path | None = None  # the release, once it is written; the checkout may be gone by now
+    added: Sequence[Path] = ()  # the folders of the release's other packages
+
+    @classmethod
+    def of(cls, cwd: Path, release: Contents) -> "Places":
+        added = [tree.root for tree in release.added.values()]
+        return cls(cwd, release.project.root, functools.cache(release.project.holds), added=added)
 
     def on_disk(self, typed: str) -> Path:
         """Where to look at what a typed path names."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -41,7 +42,9 @@ class Specs:
             ) from error
         return site
 
-    def job(self, settings: Settings, python: str, arguments: list[str]) -> JobSpec:
+    def job(
+        self, settings: Settings, python: str, arguments: list[str], secrets: Iterable[str]
+    ) -> JobSpec:
         built_in, given = settings.script is None, settings.env.variables
         return JobSpec(
             python=python,
@@ -61,6 +64,7 @@ class Specs:
             script_signal=signal_name(settings.script_signal),
             allow_changed_release=settings.allow_changed_release,
             recovery=settings.recovery,
+            secrets=sorted(set(secrets)),
             folder=settings.project_release_dir,
             slurm=self._slurm(settings) if settings.slurm else None,
         )

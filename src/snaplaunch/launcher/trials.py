@@ -21,7 +21,7 @@ from snaplaunch.config.series import Series
 from snaplaunch.config.sweeps import Point, points, trial_name
 from snaplaunch.config.tree import under
 from snaplaunch.launcher import checks
-from snaplaunch.launcher.contents import RELEASE_KEYS, contents_of, warnings_about
+from snaplaunch.launcher.contents import RELEASE_KEYS, contents_of, link_changes, warnings_about
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.new_runs import Nursery
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
@@ -31,13 +31,15 @@ from snaplaunch.launcher.scripts import Places
 from snaplaunch.launcher.specs import Specs
 from snaplaunch.release.freezing import import_roots
 from snaplaunch.release.manifest import read_release
+from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.records import Identity
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import LIVE, status_of
-from snaplaunch.runs.storage import read_record
+from snaplaunch.runs.storage import Damaged, Unreadable, read_record
 from snaplaunch.runs.wording import some
 
+_MOST_JOBS = 50_000
 _SHARED = (
     *LAUNCH_KEYS,
     "slurm",
@@ -61,11 +63,12 @@ def plan_new_sweep(request: Request, base: Recipe) -> Plan:
     with _blaming(first):
         settings = _compose(root, first_name, first, sweep, composer)[1].settings
     release = contents_of(settings, Interpreter.of(settings, cwd).packages)
-    places = Places(cwd, release.project.root, release.project.holds)
+    places = Places.of(cwd, release)
     nursery = Nursery(places, Specs(root.path, request.launch.print_only))
     runs = _plan_new(root, named, sweep, composer, nursery)
     notes = [f"warning: {each}" for each in (*warnings_about(release), *nursery.warnings)]
-    if not runs[0].spec.built_in and len({repr(each.spec) for each in runs}) < len(runs):
+    commands = {repr(replace(each.spec, folder=None)) for each in runs}
+    if not runs[0].spec.built_in and len(commands) < len(runs):
         notes.append(
             "warning: some trials run the very same command. Unless the script reads its config, "
             "pass it the swept keys, as in 'script_args=--lr ${training.lr}'."
@@ -91,11 +94,13 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
     left_alone: Counter[str] = Counter()
     for name, trial in existing.items():
         status = status_of(trial, observer)
-        if status.problem:
-            notes.append(f"warning: trial {name} is skipped. {status.problem}")
-            continue
         with _blaming(name):
-            resumption = Resumption(status, request.overrides, request.project.composer)
+            try:
+                resumption = Resumption(status, request.overrides, request.project.composer)
+            except Unreadable as error:
+                way_on = advice.after_damage(trial) if isinstance(error, Damaged) else ""
+                notes.append(f"warning: trial {name} is skipped. {error} {way_on}")
+                continue
             if resumption.is_wanted:
                 runs.append(resumption.plan(specs))
             else:
@@ -107,9 +112,11 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
 
     if new := {name: point for name, point in named.items() if name not in existing}:
         nursery = Nursery(frozen_places(root, sweep.base), specs)
-        prepares = read_release(root).prepares
-        added = _plan_new(root, new, sweep, composer, nursery)
-        runs += [replace(each, prepares=prepares) for each in added]
+        release = read_release(root)
+        for each in _plan_new(root, new, sweep, composer, nursery):
+            wanted, has = each.config.settings.env.symlinks_to_create, list(release.symlinks)
+            links = link_changes(root, Path(release.project), has, [*has, *wanted])
+            runs.append(replace(each, prepares=release.prepares, links=links))
         notes += [f"warning: {each}" for each in nursery.warnings]
     if len({each.spec.slurm is None for each in runs}) > 1:
         raise Refusal(
@@ -184,13 +191,19 @@ def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
 def _plan_new(
     root: Run, named: dict[str, Point], sweep: SweepRecipe, composer: Composer, nursery: Nursery
 ) -> list[PlannedRun]:
-    runs = []
+    runs, jobs = [], 0
     for name, point in named.items():
         with _blaming(point):
             own = sweep.series.experiments.get(point.experiment or "", [])
             swept = {each.key: each.value for each in own} | point.values
             swept.pop("series", None)  # the trial's name says it
             runs.append(nursery.plan(*_compose(root, name, point, sweep, composer), swept))
+            jobs += runs[-1].spec.slurm.links if runs[-1].spec.slurm else 0
+        if jobs > _MOST_JOBS:
+            raise Refusal(
+                f"This sweep has over {_MOST_JOBS:,} jobs, which is the limit.",
+                "Narrow it, or use job_sequence_length=auto, which queues two links at a time.",
+            )
     settings = [each.config.settings for each in runs]
     shared = {
         repr([each.slurm, *(getattr(each.env, key) for key in RELEASE_KEYS)]) for each in settings

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.backends.observer import claim_run
@@ -14,6 +14,7 @@ from snaplaunch.launcher.origin import copy_origin, shared_copy
 from snaplaunch.launcher.plan import Birth, Plan, PlannedRun
 from snaplaunch.launcher.questions import check_replaceable, replaces_a_run
 from snaplaunch.release.freezing import freeze
+from snaplaunch.release.manifest import read_release
 from snaplaunch.release.tree import build_tree, link_to_sweep
 from snaplaunch.runs import catalog
 from snaplaunch.runs.claim import Claim
@@ -73,7 +74,7 @@ def _write_new(plan: Plan, undo: Undo) -> None:
         freeze(plan.release, draft)
         if plan.sweep:
             draft.identity_file.write_text(encode_record(plan.sweep_identity))
-            draft.launch_file.write_text(encode_record(plan.sweep))
+            _create(draft.launch_file, encode_record(plan.sweep), plan.mode)
         for each in plan.runs:
             folder = Run(draft.path / each.run.path.relative_to(root.path))
             if plan.sweep:
@@ -81,7 +82,7 @@ def _write_new(plan: Plan, undo: Undo) -> None:
                 _join_sweep(each, folder, draft, undo)
             elif each.birth and each.birth.init:
                 copy_origin(each.birth.init, folder.init)
-            _write_run(each, folder, undo)
+            _write_run(each, folder, plan.mode, undo)
         sync_tree(draft.path)
         if replaces_a_run(plan):
             _move_to_trash(plan, undo)
@@ -89,14 +90,15 @@ def _write_new(plan: Plan, undo: Undo) -> None:
 
 def _write_resumed(plan: Plan, undo: Undo) -> None:
     if plan.sweep:
-        _replace({plan.root.launch_file: encode_record(plan.sweep)}, undo)
+        _replace({plan.root.launch_file: encode_record(plan.sweep)}, plan.mode, undo)
     for each in plan.runs:
         if each.birth:
             with _building(each.run, undo) as draft:
                 _join_sweep(each, draft, plan.root, undo)
                 if not each.prepares:
                     build_tree(draft)
-                _write_run(each, draft, undo)
+                _write_run(each, draft, plan.mode, undo)
+                _relink(each, draft, undo)
                 sync_tree(draft.path)
             continue
         run = each.run
@@ -106,13 +108,16 @@ def _write_resumed(plan: Plan, undo: Undo) -> None:
                 each.history.attempts
             ):
                 raise Refusal(f"{run.path.name} was started by another command just now.")
+            _relink(each, run, undo)
             # The history goes first: if we are killed, it shows a submission that never started.
             texts = {
                 run.history_file: encode_record(each.history),
                 run.config: to_yaml(each.config.tree),
                 run.spec_file: encode_record(each.spec),
             }
-            _replace(texts, undo)
+            if each.rewrites_command:
+                texts[run.command] = training_command(each)
+            _replace(texts, plan.mode, undo)
 
 
 def _join_sweep(planned: PlannedRun, trial: Run, sweep: Run, undo: Undo) -> None:
@@ -128,7 +133,7 @@ def _join_sweep(planned: PlannedRun, trial: Run, sweep: Run, undo: Undo) -> None
         trial.init.symlink_to(f"../../../{META}/{shared.name}")
 
 
-def _write_run(planned: PlannedRun, draft: Run, undo: Undo) -> None:
+def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
     birth: Birth | None = planned.birth
     assert birth
     if birth.output:
@@ -138,13 +143,38 @@ def _write_run(planned: PlannedRun, draft: Run, undo: Undo) -> None:
         sync(birth.output.parent)
     else:
         draft.output.mkdir()
-    draft.config.write_text(to_yaml(planned.config.tree), encoding="utf-8")
-    draft.command.write_bytes(training_command(planned).encode(errors="surrogateescape"))
-    draft.command.chmod(draft.command.stat().st_mode | 0o111)
+    _create(draft.config, to_yaml(planned.config.tree), mode)
+    _create(draft.command, training_command(planned), mode)
+    _create(draft.launch_file, encode_record(birth.recipe), mode)
+    _create(draft.spec_file, encode_record(planned.spec), mode)
     draft.identity_file.write_text(encode_record(birth.identity))
-    draft.launch_file.write_text(encode_record(birth.recipe))
-    draft.spec_file.write_text(encode_record(planned.spec))
     draft.history_file.write_text(encode_record(planned.history))
+
+
+def _create(path: Path, text: str, mode: int) -> None:
+    """Write a file that holds the config, or a part of it. A script may be executed."""
+    mode &= 0o777 if text.startswith("#!") else 0o666
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(text.encode(errors="surrogateescape"))
+
+
+def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:
+    """Follow a change of `env.symlinks_to_create`."""
+    for name, target in planned.links.items():
+        place = run.path / name
+        if place.is_symlink():
+            undo.steps.callback(place.symlink_to, place.readlink())
+            place.unlink()
+        if target:
+            _remove_if_empty(place)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.symlink_to(target)
+            undo.steps.callback(place.unlink)
+    if targets := list(filter(None, planned.links.values())):  # the seal lets imports through
+        release = read_release(run)
+        linked = list(dict.fromkeys([*release.imports.linked, *targets]))
+        release = replace(release, imports=replace(release.imports, linked=linked))
+        _replace({run.release_root().release_file: encode_record(release)}, 0o777, undo)
 
 
 @contextmanager
@@ -201,27 +231,27 @@ def _move_to_trash(plan: Plan, undo: Undo) -> None:
         Claim(target / claim.token.relative_to(old)).release()
 
 
-def _replace(texts: dict[Path, str], undo: Undo) -> None:
+def _replace(texts: dict[Path, str], mode: int, undo: Undo) -> None:
     """Replace files in this order. All is written first, so that undoing needs no free space."""
     staged = []
     for path, text in texts.items():
-        before, after = path.read_bytes(), text.encode(errors="surrogateescape")
-        if after != before:
-            staged.append((path, _stage(path, before, undo), _stage(path, after, undo)))
+        before = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
+        if text != before:
+            # Everyone's `status` reads the history, and a file that is closed stays so.
+            most = 0o777 if path.name == "history.json" else mode
+            if path.exists() and not path.stat().st_mode & 0o044:
+                most = 0o700
+            twins = [hidden_twin(path), hidden_twin(path)]
+            for twin, content in zip(twins, (before, text), strict=True):
+                undo.clean_up.callback(discard, twin)
+                _create(twin, content, most)
+                sync(twin)
+            staged.append((path, *twins))
     for path, old, new in staged:
         undo.steps.callback(old.replace, path)
         new.replace(path)
-    for folder in {path.parent for path, _, _ in staged}:
+    for folder in {path.parent for path, *_ in staged}:
         sync(folder)
-
-
-def _stage(path: Path, data: bytes, undo: Undo) -> Path:
-    twin = hidden_twin(path)
-    undo.clean_up.callback(discard, twin)
-    twin.touch(path.stat().st_mode & 0o777 | 0o200)
-    twin.write_bytes(data)
-    sync(twin)
-    return twin
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -59,14 +59,16 @@ class Repository:
         source = (self.folder / common).resolve()
         refs = self._lines("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
         is_detached = branch == "HEAD"
-        config = f"[core]\nbare={not has_all_files}\n[status]\nshowUntrackedFiles=no\n"
-        if len(commit) == 64:
-            config += "[core]\nrepositoryFormatVersion=1\n[extensions]\nobjectFormat=sha256\n"
+        is_sha256 = len(commit) == 64
+        config = ["[core]", f"repositoryFormatVersion={is_sha256:d}", f"bare={not has_all_files}"]
+        config += ["[status]", "showUntrackedFiles=no"]
+        if is_sha256:
+            config += ["[extensions]", "objectFormat=sha256"]
         files = {
             "HEAD": [commit if is_detached else f"ref: {branch}"],
             "packed-refs": refs if is_detached else [f"{commit} {branch}", *refs],
             "objects/info/alternates": [str(source / "objects")],
-            "config": [config],
+            "config": config,
         }
         if (source / "shallow").exists():
             files["shallow"] = (source / "shallow").read_text().split()

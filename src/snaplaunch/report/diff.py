@@ -7,7 +7,7 @@ from pathlib import Path
 
 from snaplaunch.config.composing import Config, Recipe
 from snaplaunch.config.files import read_frozen
-from snaplaunch.config.masking import Mask
+from snaplaunch.config.masking import Mask, recorded_secrets
 from snaplaunch.config.resolving import masked_keys
 from snaplaunch.config.tree import Tree, differences
 from snaplaunch.launcher.contents import contents_of
@@ -48,7 +48,7 @@ class Side:
         return cls(
             status.identity.name,
             config,
-            Mask.of(config, status.masked),
+            Mask.of(config, status.masked, recorded_secrets(status)),
             root.path,
             dict(hashes),
             installed,

@@ -136,6 +136,7 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
     yield f"  {status.run.path}"
     if status.problem:
         yield status.problem
+        yield from next_steps([status], observer, named=True)
         return
     if status.identity.init_from:
         yield f"  started from {status.identity.init_from}"

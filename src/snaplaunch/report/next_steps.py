@@ -32,10 +32,12 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
         elif held := [job for each in known for job in held_jobs(each, observer)]:
             cause = f"{name} waits for ever, with {count(len(held), 'job')} held."
             yield f"{cause} Release with: {advice.resume(subject)}"
+        elif named and (damaged := [each.run for each in known if each.is_damaged]):
+            yield f"{damaged[0].path.name} is damaged. {advice.after_damage(damaged[0])}"
         elif named and "unknown" in states:
             command = advice.command("cancel --force", subject)
             yield f"If you know that it has ended, free it with: {command}"
-        elif named and ("interrupted" in states or (len(known) == 1 and _can_go_on(known[0]))):
+        elif named and (any(map(_can_go_on, known)) or (len(known) == 1 and "cancelled" in states)):
             yield f"Continue it with: {advice.resume(subject)}"
 
 
@@ -43,4 +45,4 @@ def _can_go_on(status: Status) -> bool:
     """Whether a resume may help, as it cannot with a fault in the frozen code."""
     if status.failure:
         return "new run" not in status.failure.advice
-    return status.state == "cancelled"
+    return status.state == "interrupted"

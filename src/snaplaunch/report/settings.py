@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from snaplaunch.config.files import read_frozen
-from snaplaunch.config.masking import Mask
+from snaplaunch.config.masking import Mask, recorded_secrets
 from snaplaunch.config.tree import Tree, flatten
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import Status
@@ -25,7 +25,7 @@ class Configured:
             config = read_frozen(status.run.config)
         except Refusal:
             config = {}
-        return cls(status, config, Mask.of(config, status.masked))
+        return cls(status, config, Mask.of(config, status.masked, recorded_secrets(status)))
 
 
 def differing_settings(runs: Sequence[Configured]) -> list[Tree]:

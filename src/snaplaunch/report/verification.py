@@ -1,14 +1,19 @@
 """`snaplaunch verify`: is a run still what was launched?"""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from snaplaunch.config.composing import Recipe
+from snaplaunch.config.files import read_frozen
+from snaplaunch.launcher.command import read_command
+from snaplaunch.launcher.plan import SweepRecipe
 from snaplaunch.release import packages
 from snaplaunch.release.manifest import changed_files, read_release
-from snaplaunch.runs import catalog
-from snaplaunch.runs.folder import Run
+from snaplaunch.runs import advice, catalog
+from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.output import Output, damage
 from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import read_if_whole
+from snaplaunch.runs.storage import Damaged, read_if_whole, read_record
 from snaplaunch.runs.wording import count
 
 
@@ -19,12 +24,19 @@ class Findings:
 
 
 def verify(entry: Run) -> Findings:
-    root, hashes = entry.release_root(), read_release(entry).hashes
+    root, runs = entry.release_root(), catalog.runs_in(entry)
+    lost = [line for run in dict.fromkeys([root, *runs]) for line in _damaged_records(run, root)]
+    if _problems([lambda: read_release(root)]):
+        return Findings(False, lost)
+    hashes = read_release(root).hashes
     changed = changed_files(root.path, hashes)
+    own = {name: value for name, value in hashes.items() if not name.startswith(f"{META}/code/")}
+    for trial in (run for run in runs if run.tree_built.exists()):
+        changed += [f"trials/{trial.path.name}/{each}" for each in changed_files(trial.path, own)]
     lines = [f"The release is intact: {count(len(hashes), 'file')} match their hashes."]
     if changed:
         lines = ["The release is not as it was launched:", *(f"  {each}" for each in changed)]
-    outputs = [Output(run.output) for run in catalog.runs_in(entry)]
+    outputs = [Output(run.output) for run in runs]
     checkpoints = [
         output.checkpoint(step) for output in outputs for step in output.checkpoint_steps()
     ]
@@ -33,7 +45,38 @@ def verify(entry: Run) -> Findings:
         for path in checkpoints
         if (problem := damage(path)) and path.exists()  # a live run may have pruned it
     ]
-    return Findings(not changed and not damaged, [*lines, *damaged, *_packages(root)])
+    return Findings(not (changed or damaged or lost), [*lines, *lost, *damaged, *_packages(root)])
+
+
+def _damaged_records(run: Run, root: Run) -> Iterator[str]:
+    """Each record that cannot be read, and then the way on."""
+    is_sweep = run.trials.is_dir()
+    needed: list[Callable[[], object]] = [
+        run.identity,
+        lambda: read_record(run.launch_file, SweepRecipe if is_sweep else Recipe),
+    ]
+    if run == root:
+        needed.append(lambda: read_release(run))
+    if not is_sweep:
+        needed += [run.history, lambda: read_frozen(run.config, whole=True)]
+    rebuilt: list[Callable[[], object]] = [] if is_sweep else [run.spec, lambda: read_command(run)]
+    if run.packages_file.exists():
+        rebuilt.append(lambda: read_record(run.packages_file, packages.Packages))
+
+    if problems := _problems(needed):
+        yield from (*problems, *_problems(rebuilt), advice.after_damage(run))
+    elif problems := _problems(rebuilt):
+        yield from (*problems, f"A resume writes that anew: {advice.resume(run)}")
+
+
+def _problems(readers: Iterable[Callable[[], object]]) -> list[str]:
+    problems = []
+    for read in readers:
+        try:
+            read()
+        except Damaged as damage:
+            problems.append(str(damage))
+    return problems
 
 
 def _packages(root: Run) -> list[str]:

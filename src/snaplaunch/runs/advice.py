@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import Output
 
 
 def resume(run: Run) -> str:
@@ -19,6 +20,20 @@ def resume(run: Run) -> str:
 def command(name: str, run: Run) -> str:
     """`name` is a command with its flags, such as `cancel --force`."""
     return f"snaplaunch {name} {shlex.quote(_reference(run))}"
+
+
+def after_damage(run: Run) -> str:
+    """The way on when a record is lost that nothing can rebuild."""
+    if run.code.is_symlink():
+        return (
+            "Move this trial out of its sweep, and repeat the sweep's command with resume=latest."
+        )
+    has_saved = Output(run.output).checkpoint_steps()
+    keep = f" Add init_from={_reference(run)} to go on from its checkpoint." if has_saved else ""
+    return (
+        "Restore the file, or repeat the launch with overwrite=true and no resume, "
+        f"which keeps this folder in .trash/.{keep}"
+    )
 
 
 def _reference(run: Run) -> str:

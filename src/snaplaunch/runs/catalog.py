@@ -23,8 +23,10 @@ def runs_in(entry: Run) -> list[Run]:
 
 def find(reference: str, experiments_dir: Path) -> Run:
     """The run, sweep or trial with this path, name, unique prefix or job id."""
+    if not reference.strip("/"):
+        raise Refusal("An empty word names no run.")
     for path in (Path(reference).expanduser(), experiments_dir / reference):
-        if reference and Run(path).meta.is_dir():
+        if Run(path).meta.is_dir():
             return Run(path.resolve())
     top = {entry.path.name: entry for entry in entries(experiments_dir)}
     if re.fullmatch(r"[0-9_]+", reference) and not _matching(reference, top):
@@ -45,6 +47,12 @@ def find(reference: str, experiments_dir: Path) -> Run:
             for trial in entry.trial_runs()
         }
     return _pick(reference.rstrip("/"), top, experiments_dir)
+
+
+def knows(reference: str, experiments_dir: Path) -> bool:
+    """Whether the name of any run or sweep begins with the first part of `reference`."""
+    head = reference.partition("/")[0]
+    return any(entry.path.name.startswith(head) for entry in entries(experiments_dir))
 
 
 def _matching(prefix: str, candidates: dict[str, Run]) -> list[str]:

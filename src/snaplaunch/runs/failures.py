@@ -7,7 +7,7 @@ _ANEW = "Launch the fix as a new run; init_from=RUN takes over a checkpoint."
 ADVICE = {
     "oom": "Resume with a smaller training.micro_batch_size or more memory, "
     "or with recovery.shrink_micro_batch=true.",
-    "data": "Check dataset.path and the sample that the traceback names.",
+    "data": "Check dataset.path and the sample that the traceback names, then resume.",
     "augmentation": f"Try dataset.augment on that sample. {_ANEW}",
     "model": f"Check the model's settings and input shapes. {_ANEW}",
     "metric": f"Check training.metrics and training.monitor. {_ANEW}",
@@ -16,7 +16,8 @@ ADVICE = {
     "hang": "Read the stacks to see where the ranks wait. If steps are only slow, "
     "resume with a higher recovery.hang_seconds.",
     "node": "A process or a node was lost. Resume, with sbatch_args.exclude if one host recurs.",
-    "setup": "Mend the environment (interpreter, packages, paths, disk space), then resume.",
+    "setup": "Mend the environment (interpreter, packages, paths, disk space), then resume, "
+    "with other values of the env.* keys or dataset.path if need be.",
     "error": "Read the traceback. A run keeps its code, so launch the fix as a new run.",
 }
 

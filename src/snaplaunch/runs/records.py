@@ -37,6 +37,11 @@ class Submission:
     first_log: int = 0
     folder: str | None = None  # where the run was at the time
 
+    @property
+    def keys(self) -> list[str]:
+        """The keys that it changed."""
+        return [line.partition("=")[0].lstrip("+~") for line in self.overrides]
+
 
 @dataclass(frozen=True)
 class Progress:

@@ -47,6 +47,7 @@ class JobSpec:
     recovery: Recovery = Recovery()
     slurm: SlurmSpec | None = None
     folder: str | None = None  # the run's, as `arguments` and `variables` may name it
+    secrets: list[str] = field(default_factory=list)  # variables' values that the config holds
 
     @property
     def ranks(self) -> int:

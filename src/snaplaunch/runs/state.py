@@ -8,7 +8,7 @@ from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.owner import Alive, Owner
 from snaplaunch.runs.records import Attempt, History, Identity, Submission
-from snaplaunch.runs.storage import Unreadable
+from snaplaunch.runs.storage import Damaged, Unreadable
 
 LIVE = ("queued", "running", "unknown")
 """States in which something may still write the run."""
@@ -69,6 +69,7 @@ class Status:
     state: str
     problem: str | None = None  # why the records could not be read
     original: Run | None = None  # set for a copy of a run that is live in another folder
+    is_damaged: bool = False  # whether `problem` is one of damage
 
     @property
     def last(self) -> Attempt | None:
@@ -121,10 +122,17 @@ def status_of(run: Run, witness: Witness, identity: Identity | None = None) -> S
         identity = identity or run.identity()
         history = run.history()
         if not history.submissions:
-            raise Unreadable(f"{run.history_file} is damaged: it has no submission.")
+            raise Damaged(f"{run.history_file} is damaged: it has no submission.")
     except Unreadable as error:
         nameless = Identity(run.path.name, "", created=0)
-        return Status(run, identity or nameless, History(), "unknown", str(error))
+        return Status(
+            run,
+            identity or nameless,
+            History(),
+            "unknown",
+            str(error),
+            is_damaged=isinstance(error, Damaged),
+        )
     if attempt := history.open_attempt:
         history = history.with_attempt(attempt.at(run.progress()))
     cancelled = run.cancel_marker(history.submission.number).exists()

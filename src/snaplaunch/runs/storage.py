@@ -25,7 +25,11 @@ _DAY = 24 * 3600
 
 
 class Unreadable(Refusal):
-    """A record that is damaged, or that a newer snaplaunch wrote."""
+    """A record that cannot be read, or that a newer snaplaunch wrote."""
+
+
+class Damaged(Unreadable):
+    """A record that is missing, empty or torn."""
 
 
 def hidden_twin(path: Path) -> Path:
@@ -110,10 +114,12 @@ def read_record(path: Path, cls: type[T]) -> T:
                 "Upgrade snaplaunch to open it.",
             )
         return decode(cls, data)
+    except FileNotFoundError as error:
+        raise Damaged(f"{path} is missing.") from error
     except OSError as error:
         raise Unreadable(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise Unreadable(f"{path} is damaged: {error}.") from error
+        raise Damaged(f"{path} is damaged: {error}.") from error
 
 
 def read_if_whole(path: Path, cls: type[T]) -> T | None:

@@ -27,9 +27,8 @@ class WeightsAndBiases:
             dir=run.output,
             settings=wandb.Settings(console="off", disable_git=True, silent=True),
         )
-        self._run.config.update(
-            Mask.of(config, identity.masked).tree(config), allow_val_change=True
-        )
+        mask = Mask.of(config, identity.masked, run.spec().secrets)
+        self._run.config.update(mask.tree(config), allow_val_change=True)
         # W&B's own step may never go back, so ours is an axis of its own.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")

@@ -1,0 +1,130 @@
+"""What describes the machine may change on resume, so that the advice after a failure works."""
+
+import json
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from snaplaunch.runs.refusal import Refusal
+from tests.harness import PLAIN
+
+
+@pytest.fixture
+def fails(project):
+    """Launch, and expect a failure of this kind whose advice is to resume."""
+    project.env["PATH"] = project.path_with_python
+
+    def fails(kind, *lines):
+        project.launch(*lines, code=1)
+        failure = project.run().status["failure"]
+        assert (failure["kind"], "then resume" in failure["advice"]) == (kind, True)
+        return project.run()
+
+    return fails
+
+
+def test_a_set_up_command_is_mended_on_the_command_line(project, fails):
+    run = fails("setup", PLAIN, "env.before_train_commands='no_such_tool load'")
+    project.launch("resume=latest", "env.before_train_commands='export A=1'", "env.variables.B=2")
+    assert (run.seen[0]["env"]["A"], run.seen[0]["env"]["B"]) == ("1", "2")
+    assert "resumed with env.before_train_commands=export" in project.call("status", run.name).out
+
+
+def test_a_set_up_command_is_mended_in_its_profile(project, fails):
+    project.write("configs/env/site.yaml", "before_train_commands: 'false'\nvariables: {OLD: 1}")
+    project.commit()
+    run = fails("setup", PLAIN, "env=site")
+    project.write("configs/env/site.yaml", "before_train_commands: export A=1\nmax_release_mb: 5")
+    project.launch(PLAIN, "env=site", "resume=latest")
+    assert (run.seen[0]["env"]["A"], "OLD" in run.seen[0]["env"]) == ("1", False)
+    assert "resumed with env=site" in project.call("status", run.name).out
+
+
+def test_an_interpreter_that_lacks_a_package_is_replaced(project, fails, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    project.write("job.py", "import yaml, plain")
+    project.commit()
+    run = fails("setup", "script=job.py", f"env.python_bin={tmp_path}/bare/bin/python")
+    (tmp_path / "bare/bin/python").unlink()
+    assert "env.python_bin=PATH" in project.refused("resume=latest")
+    project.launch("resume=latest", f"env.python_bin={sys.executable}")
+    assert run.seen[0]["python"] == sys.executable
+
+
+@pytest.mark.parametrize("lines", [(), ("-m", "script_args=a,b")], ids=["run", "sweep"])
+def test_a_folder_that_was_not_linked_is_linked_later(project, lines):
+    project.write(".gitignore", "data\n")
+    project.write("data/words.py", "WORD = 'linked'")
+    project.write("job.py", "from data.words import WORD")
+    project.commit()
+    project.launch("script=job.py", "exp_suffix=x", *lines, code=1)
+    project.launch(f"resume={project.run('x').name}", "env.symlinks_to_create=[data]")
+    assert {each["state"] for each in project.statuses()} == {"finished"}
+
+
+def test_a_link_does_not_replace_what_the_run_has(project, plan):
+    project.set("fail_x")
+    project.launch(PLAIN, "script_args=x", code=1)
+    with pytest.raises(Refusal, match="the run has its own"):
+        plan("resume=latest", "env.symlinks_to_create=[configs]")
+
+
+def test_data_that_has_moved_is_followed_by_all_that_names_it(project, tmp_path):
+    (tmp_path / "old").mkdir()
+    project.set("fail_x")
+    beside = ("+vocabulary=${dataset.path}/vocab", "script_args=[x,${vocabulary}]")
+    project.launch(PLAIN, f"dataset.path={tmp_path}/old", *beside, code=1)
+    project.unset("fail_x")
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert "does not exist" in project.refused("resume=latest")
+    project.launch("resume=latest", f"dataset.path={tmp_path}/new")
+    seen = project.run().seen[-1]
+    assert seen["argv"] == ["x", f"{tmp_path}/new/vocab"]
+    assert seen["env"]["SNAPLAUNCH_DATASET_PATH"] == f"{tmp_path}/new"
+
+
+@pytest.mark.slow
+def test_a_data_failure_is_resumed_with_a_tracker_to_the_same_weights(project, fails, unbroken):
+    project.fault("data", "raise OSError('stale file handle')", step=8, once=True)
+    run = fails("data")
+    project.launch("resume=latest", "logger=tensorboard")
+    assert run.weights == unbroken().weights
+    assert list(run.output.glob("tensorboard/events*"))
+
+
+def test_a_module_that_git_ignores_gets_advice_that_brings_it_in(project):
+    project.write(".gitignore", "local.py\n")
+    project.write("local.py")
+    project.write("job.py", f"import sys\nsys.path.append({str(project.path)!r})\nimport local")
+    project.commit()
+    assert "Have git track that file" in project.launch("script=job.py", code=1).out
+    subprocess.run(["git", "add", "-f", "local.py"], cwd=project.path, check=True)
+    project.commit()
+    project.launch("script=job.py")
+
+
+@pytest.mark.parametrize(
+    ("block", "culprit"),
+    [
+        ("no_such_tool load\nexport A=1", "no_such_tool load"),
+        ("cd nowhere && make\nexport A=1", "cd nowhere && make"),
+        ("if true; then\n  ls nothing\n  export A=1\nfi", "ls nothing"),
+        ("[ -d / ] && ls nothing\nexport A=1", "ls nothing"),
+        ("[ -f nothing ] && source nothing\nfalse || true\nexport A=1", None),
+        ("if true; then\n  source ./lenient.sh\n  lenient\nfi", None),
+        ("A=$(cat <<END\n1\nEND\n)\nexport \\\n  A # a comment\n", None),
+    ],
+)
+def test_a_line_that_fails_in_a_block_of_set_up_commands_fails_the_run(project, block, culprit):
+    project.write("lenient.sh", "false\nlenient() { false; export A=1; }\n")
+    project.write("setup.json", json.dumps({"env.before_train_commands": block}))
+    project.commit()
+    path = {"PATH": project.path_with_python}
+    project.launch(PLAIN, "config_file=setup.json", env=path, code=1 if culprit else 0)
+    run = project.run()
+    if culprit:
+        assert run.status["failure"]["message"].startswith(f"`{culprit}` in env.before")
+    else:
+        assert run.seen[0]["env"]["A"] == "1"
