@@ -1,7 +1,7 @@
 """The process group, and the CPU channel over which ranks agree."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -62,6 +62,21 @@ class Group:
         total = torch.tensor(value, dtype=torch.float64, device="cpu")
         dist.all_reduce(total, group=self._control)
         return total.item() / self.size
+
+    def start_exchange(self, *values: float) -> Callable[[], list[list[float]]]:
+        """Send these to all ranks in the background. Call the result for every rank's values.
+
+        It is one hop to each rank, where all_reduce would go twice around a ring.
+        """
+        mine = torch.tensor([values] * self.size, dtype=torch.float64, device="cpu")
+        theirs = torch.empty_like(mine)
+        work = dist.all_to_all_single(theirs, mine, group=self._control, async_op=True)
+
+        def wait() -> list[list[float]]:
+            work.wait()
+            return theirs.tolist()
+
+        return wait
 
     def barrier(self) -> None:
         self.highest(0)
