@@ -1,9 +1,11 @@
 """Load batches so that their content depends on neither the workers nor an interruption."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from snaplaunch.runs.failures import AugmentationError, DataError, RunError
 from snaplaunch.training import seeding, workers
+from snaplaunch.training.early_draws import EarlyDraws
 from snaplaunch.training.group import Group
 from snaplaunch.training.order import SampleOrder
 
@@ -68,12 +71,19 @@ def load(
 ) -> Generator[Any, None, None]:
     """Yield the batches on the device. Close the generator to end its workers."""
     on_cpu = device.type == "cpu"
+    guard = seeding.generators_restored if source.is_random else nullcontext
+
+    def make(request: Request) -> Any:
+        with guard():
+            return source[request]
+
+    def place(batch: Any) -> Any:
+        return batch if on_cpu else to_device(batch, device)
+
+    # No variable here holds a batch, so that it is freed when the script lets go of it.
     if num_workers == 0:
-        guard = seeding.generators_restored if source.is_random else nullcontext
         for request in requests():
-            with guard():
-                batch = source[request]
-            yield batch if on_cpu else to_device(batch, device)
+            yield place(make(request))
         return
 
     def make_loader() -> DataLoader[Any]:
@@ -89,8 +99,7 @@ def load(
 
     iterator = workers.start(make_loader)
     try:
-        for batch in iterator:
-            yield batch if on_cpu else to_device(batch, device)
+        yield from map(place, iterator)
     finally:
         workers.shut_down(iterator)
 
@@ -112,33 +121,78 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 class Batches(Iterator[Any]):
-    """This rank's share of an endless stream of batches. Its whole state is one number."""
+    """This rank's share of an endless stream of batches."""
 
-    def __init__(self, source: Source, batch_size: int, num_workers: int, group: Group) -> None:
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int,
+        num_workers: int,
+        group: Group,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> None:
         if len(source.dataset) == 0:
             raise DataError("The training set is empty.")
         if batch_size < 1 or batch_size % group.size:
             raise ValueError(f"Cannot split batch_size={batch_size} across {group.size} ranks.")
         self._source, self._batch_size, self._group = source, batch_size, group
-        self._position = 0
-        self._stream = load(source, self._requests, num_workers, group.device)
+        self._num_workers, self._warn = num_workers, warn
+        self._position = self._stream_position = 0
+        self._stream = self._load_from(0)
+        self._early = EarlyDraws()
+        self._in_step = False
 
-    def _requests(self) -> Iterator[Request]:
+    def _load_from(self, position: int) -> Generator[Any, None, None]:
+        requests = partial(self._requests, position)
+        return load(self._source, requests, self._num_workers, self._group.device)
+
+    def _requests(self, position: int) -> Iterator[Request]:
         size, share = len(self._source.dataset), self._batch_size // self._group.size
         order = SampleOrder(size, self._source.seed)
-        for start in itertools.count(self._position + self._group.rank * share, self._batch_size):
+        for start in itertools.count(position + self._group.rank * share, self._batch_size):
             yield order.indices(start, share), [at // size for at in range(start, start + share)]
 
     def __next__(self) -> Any:
-        batch = next(self._stream)
+        if self._in_step:
+            self._early.drawn_in_step()
+            return self._advance()
+        if doubt := self._early.doubt():
+            self._warn(doubt)
+        position = self._early.position_to_repeat()
+        if position is None:
+            position, batch = self._position, self._advance()
+        else:
+            batch = self._batch_at(position)
+        self._early.drawn_outside(position, batch)
+        return batch
+
+    def _advance(self) -> Any:
+        batch = self._batch_at(self._position)
         self._position += self._batch_size
         return batch
 
+    def _batch_at(self, position: int) -> Any:
+        if position != self._stream_position:
+            self._stream.close()
+            self._stream = self._load_from(position)
+        batch = next(self._stream)
+        self._stream_position = position + self._batch_size
+        return batch
+
+    def begin_step(self) -> None:
+        self._in_step = True
+        self._early.begin_step()
+
+    def end_step(self) -> None:
+        self._in_step = False
+        self._early.end_step()
+
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._position}
+        return {"position": self._position, **self._early.state(self._position, self._batch_size)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._position = state["position"]
+        self._early.load(state)
 
     def close(self) -> None:
         self._stream.close()

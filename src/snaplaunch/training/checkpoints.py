@@ -14,7 +14,7 @@ import torch
 from snaplaunch.runs.failures import DivergedError, SetupError
 from snaplaunch.runs.output import MANIFEST_FILE, STATE_FILE, Manifest, Output, damage
 from snaplaunch.runs.storage import Unreadable, hidden_twin, read_record, sync, write_record
-from snaplaunch.training.snapshot import revive
+from snaplaunch.training.encoding import same, untagged
 
 
 def newest_whole(output: Output, warn: Callable[[str], None]) -> Path | None:
@@ -39,8 +39,26 @@ def newest_whole(output: Output, warn: Callable[[str], None]) -> Path | None:
 
 
 def read(checkpoint: Path) -> tuple[Manifest, dict[str, Any]]:
+    """The manifest and the state, in which each registered thing has its stored form."""
     state = torch.load(checkpoint / STATE_FILE, map_location="cpu", weights_only=True)
-    return read_record(checkpoint / MANIFEST_FILE, Manifest), revive(state)
+    tagged = state.pop("tagged", [])
+    for things, exact in zip([state["shared"], *state["per_rank"]], tagged, strict=False):
+        things.update(exact)
+    return read_record(checkpoint / MANIFEST_FILE, Manifest), state
+
+
+def _for_any_reader(state: dict[str, Any]) -> dict[str, Any]:
+    """Put plain values under the public keys, and the tagged forms that differ beside them.
+
+    The two share their tensors, which torch writes once.
+    """
+    stored = [state["shared"], *state["per_rank"]]
+    plain = [{name: untagged(each) for name, each in things.items()} for things in stored]
+    tagged = [
+        {name: each for name, each in things.items() if not same(each, simple[name])}
+        for things, simple in zip(stored, plain, strict=True)
+    ]
+    return {**state, "shared": plain[0], "per_rank": plain[1:], "tagged": tagged}
 
 
 @dataclass(frozen=True)
@@ -98,7 +116,7 @@ class Writer:
         try:
             with (partial / STATE_FILE).open("wb") as file:
                 summing = _Summing(file)
-                summing.save(state)
+                summing.save(_for_any_reader(state))
             write_record(
                 partial / MANIFEST_FILE, replace(manifest, size=summing.size, crc32=summing.crc32)
             )

@@ -77,6 +77,8 @@ class Trainer:
 
     def run(self) -> None:
         session, settings = self.session, self.settings
+        session._recorder.registry.seal()
+        session._recorder.registry.release()  # or `steps` would undo the next line's work
         self.validate_if_due(session.step)  # one that a stop cut short
         for step in session.steps(until=self.out_of_patience):
             rate = self.schedule.before_step(step)

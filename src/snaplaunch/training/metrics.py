@@ -28,6 +28,14 @@ class MetricLog:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._pending |= {"step": step} | finite | {"step": step}
 
+    def add_apart(self, step: int, values: Mapping[str, float]) -> None:
+        """Write values from outside the loop, on a new line if they would replace any."""
+        self.flush()
+        if self._last.keys() & values.keys() - {"step"}:
+            self._last = {}
+        self.add(step, values)
+        self.flush()
+
     def flush(self) -> None:
         if not self._pending:
             return

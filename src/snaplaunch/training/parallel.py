@@ -17,9 +17,20 @@ def distribute(model: nn.Module, group: Group, **options: Any) -> nn.Module:
         options["find_unused_parameters"] = True  # with it, DDP keeps its first buckets
     device_ids = [group.device] if group.device.type == "cuda" else None
     wrapped = DistributedDataParallel(model, device_ids=device_ids, **options)
-    if not options.get("find_unused_parameters"):
+    if options.get("static_graph"):
+        _fix_buckets(wrapped)
+    elif not options.get("find_unused_parameters"):
         _settle_buckets(wrapped)
     return wrapped
+
+
+def _fix_buckets(wrapped: DistributedDataParallel) -> None:
+    """Have DDP regroup its buckets now, in the parameters' order, and so never again.
+
+    A static graph is learnt from the first backward pass, which therefore cannot be a stand-in.
+    """
+    wrapped.reducer._push_all_rebuilt_params()
+    wrapped.reducer._rebuild_buckets()
 
 
 def _settle_buckets(wrapped: DistributedDataParallel) -> None:

@@ -31,6 +31,7 @@ class Recorder:
     ) -> None:
         training, run = settings.training, surroundings.run
         self._group = group
+        self._warnings: set[str] = set()
         every = training.checkpoint_every if checkpoint_every is None else checkpoint_every
         self._intervals = [each for each in (every, training.milestone_every) if each]
         self._seconds = 60 * (training.checkpoint_minutes or math.inf)
@@ -46,7 +47,8 @@ class Recorder:
         self._note_layout(origin.manifest)
         self.resumed = origin.is_own
         self.saved_step = origin.manifest.step if origin.manifest else 0
-        self.registry = Registry(origin, group, self._warn)
+        self.resumed_at_end = bool(origin.manifest and origin.manifest.final)
+        self.registry = Registry(origin, group, self.warn)
 
         retention = checkpoints.Retention(training.keep_checkpoints, training.milestone_every)
         self._writer = checkpoints.Writer(self.output, retention, self._check_claim)
@@ -72,7 +74,7 @@ class Recorder:
                 self._claim = surroundings.claim()
                 self._check_claim()
                 self.output.path.mkdir(parents=True, exist_ok=True)
-                choice = checkpoints.newest_whole(self.output, self._warn)
+                choice = checkpoints.newest_whole(self.output, self.warn)
             except (SetupError, Refusal) as error:
                 choice = SetupError(str(error))
         choice = self._group.gather(choice)[0]
@@ -84,8 +86,10 @@ class Recorder:
         if self._claim:
             self._claim.check()
 
-    def _warn(self, text: str) -> None:
-        if self._group.rank == 0:
+    def warn(self, text: str) -> None:
+        """Have rank 0 print a warning, once."""
+        if self._group.rank == 0 and text not in self._warnings:
+            self._warnings.add(text)
             print(f"snaplaunch: warning: {text}", file=sys.stderr, flush=True)
 
     def _note_layout(self, saved: Manifest | None) -> None:
@@ -96,7 +100,7 @@ class Recorder:
             change = f"{saved.threads} threads a rank to {threads}"
         else:
             return
-        self._warn(
+        self.warn(
             f"the layout changed from {change}. The sample order holds, but rounding differs."
         )
 

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 from snaplaunch.runs.failures import SetupError
 from snaplaunch.runs.output import STATE_FILE, Manifest
 from snaplaunch.training import checkpoints, weights, workers
+from snaplaunch.training.encoding import as_stored, decode, own_factories, same, untagged
+from snaplaunch.training.gradients import Gradients, Saved
 from snaplaunch.training.group import Group
 from snaplaunch.training.parallel import unwrap
 from snaplaunch.training.snapshot import Snapshotter
@@ -33,13 +35,14 @@ class Origin:
     per_rank: list[dict[str, Any]] = field(default_factory=list)
     manifest: Manifest | None = None  # None if only weights carry over
     is_own: bool = False
+    gradients: Saved | None = None
 
     @classmethod
     def checkpoint(cls, path: Path, *, is_own: bool, weights_only: bool = False) -> "Origin":
         manifest, state = checkpoints.read(path)
         if weights_only:
             return cls(state["shared"])
-        return cls(state["shared"], state["per_rank"], manifest, is_own)
+        return cls(state["shared"], state["per_rank"], manifest, is_own, state.get("gradients"))
 
     @classmethod
     def initial(cls, folder: Path, weights_only: bool) -> "Origin":
@@ -55,10 +58,13 @@ class Registry:
         self._shared: dict[str, Stateful] = {}
         self._per_rank: dict[str, Stateful] = {}
         self._snapshotter = Snapshotter()
+        self._gradients = Gradients(group)
+        self._factories: dict[str, Any] = {}
+        self._sealed = False
 
     def add(self, name: str, thing: Stateful, per_rank: bool) -> None:
         origin = self._origin
-        if origin is None:
+        if origin is None or self._sealed:
             raise RuntimeError(f"Register {name} before the first step.")
         if name in self._shared or name in self._per_rank:
             raise ValueError(f"{name} is already registered.")
@@ -69,54 +75,106 @@ class Registry:
             per_rank = True
             thing.worker_init_fn = workers.IgnoreStopSignals(thing.worker_init_fn)
         (self._per_rank if per_rank else self._shared)[name] = thing
+        self._factories |= own_factories(_early_state(thing), (name,))
 
-        saved = origin.shared
-        if per_rank and origin.per_rank:
-            if len(origin.per_rank) != self._group.size:
-                raise SetupError(
-                    f"{name} was saved on each of {len(origin.per_rank)} ranks, and needs as many."
-                )
-            saved = origin.per_rank[self._group.rank]
+        saved = self._saved(name, origin)
         if origin.is_own:
             if name not in saved:
                 raise SetupError(f"The checkpoint has nothing called {name}.")
-            thing.load_state_dict(saved[name])
+            thing.load_state_dict(decode(saved[name], self._factories))
         elif origin.manifest or isinstance(thing, nn.Module):
             self._take_over(name, thing, saved, origin)
+
+    def _saved(self, name: str, origin: Origin) -> dict[str, Any]:
+        """The saved states among which this name's belongs."""
+        if name not in self._per_rank or not origin.per_rank:
+            return origin.shared
+        if len(origin.per_rank) != self._group.size:
+            raise SetupError(
+                f"{name} was saved on each of {len(origin.per_rank)} ranks, and needs as many."
+            )
+        return origin.per_rank[self._group.rank]
 
     def _take_over(self, name: str, thing: Stateful, saved: dict[str, Any], origin: Origin) -> None:
         """Load another run's state, but keep this run's optimizer settings and schedule."""
         if isinstance(thing, LRScheduler):
             if origin.manifest and not isinstance(thing, ReduceLROnPlateau):
                 thing.optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch warns
-                for _ in range(saved.get(name, {}).get("last_epoch", origin.manifest.step)):
+                for _ in range(_steps_taken(untagged(saved.get(name, {})), origin.manifest.step)):
                     thing.step()
         elif name not in saved:
             if saved:
                 self._warn(f"init_from has nothing called {name}, which starts afresh.")
         elif isinstance(thing, Optimizer):
             settings = [dict(group) for group in thing.param_groups]
-            thing.load_state_dict(saved[name])
+            thing.load_state_dict(decode(saved[name], self._factories))
             for group, ours in zip(thing.param_groups, settings, strict=True):
                 group.clear()
                 group.update(ours)
+        elif isinstance(thing, nn.Module):
+            thing.load_state_dict(weights.fit(decode(saved[name], self._factories), thing))
         else:
-            thing.load_state_dict(saved[name])
+            thing.load_state_dict(decode(saved[name], self._factories))
+
+    @property
+    def is_restoring(self) -> bool:
+        """Whether the script is still on its way to where the run's own checkpoint was saved."""
+        return self._origin is not None and self._origin.is_own
+
+    @property
+    def _things(self) -> dict[str, Stateful]:
+        return self._shared | self._per_rank
 
     def seal(self) -> None:
-        """Training begins, so let go of the loaded state."""
-        origin, self._origin = self._origin, None
-        things = [*self._shared.values(), *self._per_rank.values()]
-        if origin and not any(isinstance(thing, nn.Module) for thing in things):
+        """Close the register, and refuse now what could not be saved later."""
+        origin = self._origin
+        if origin is None or self._sealed:
+            return
+        self._sealed = True
+        if not any(isinstance(thing, nn.Module) for thing in self._things.values()):
             self._warn("no model is registered, so checkpoints hold no weights. See `register`.")
-        if origin and origin.shared and not origin.shared.keys() & self._shared.keys():
+        if origin.shared and not origin.shared.keys() & self._shared.keys():
             raise SetupError(
                 f"Nothing was registered to take the saved {', '.join(origin.shared)}."
             )
+        for name, thing in self._things.items():
+            as_stored(_early_state(thing), (name,), self._factories)
+            iterator = thing._iterator if isinstance(thing, DataLoader) else None
+            if getattr(iterator, "_num_yielded", 0) > 0 and origin.manifest is None:
+                self._warn(
+                    f"{name} gave a batch before steps(), so a resume will skip one and not be "
+                    "exact. Draw from it only inside the steps."
+                )
+
+    def restore_again(self) -> None:
+        """Undo what a resumed script's set-up has done since `register`.
+
+        The checkpoint already has the effect of that code, from the first attempt.
+        """
+        origin = self._origin
+        if origin is None or not origin.is_own:
+            return
+        for name, thing in self._things.items():
+            saved = self._saved(name, origin)[name]
+            if isinstance(thing, DataLoader):  # loading would cut it off from a running iterator
+                continue
+            if not same(as_stored(_early_state(thing), (name,), self._factories), saved):
+                _load_in_place(thing, decode(saved, self._factories))
+        if origin.gradients is not None:
+            self._gradients.restore(self._things, origin.gradients)
+
+    def release(self) -> None:
+        """Let go of the loaded state. From here on, every change counts."""
+        self._origin = None
+
+    def watch_gradients(self) -> None:
+        self._gradients.watch(self._things)
 
     def reserve(self) -> list[torch.Tensor]:
         """The buffers that rank 0's snapshots will use."""
         states = {name: thing.state_dict() for name, thing in self._shared.items()}
+        for name, state in states.items():  # the first step may have added what cannot be saved
+            as_stored(state, (name,), self._factories)
         return list(self._snapshotter.reserve(states, ()))
 
     def snapshot(self, step: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
@@ -130,17 +188,48 @@ class Registry:
             for name, thing in self._shared.items()
             if name in shared and isinstance(thing, nn.Module)
             for key, _ in thing.named_parameters()
-            if key in shared[name]
+            if isinstance(shared[name].get(key), torch.Tensor)
         ]
         per_rank = self._group.gather(mine) if self._per_rank else []
-        return {"step": step, "shared": shared, "per_rank": per_rank}, parameters
+        state = {"step": step, "shared": shared, "per_rank": per_rank}
+        return state | {"gradients": self._gradients.save(self._things)}, parameters
 
     def _copy(self, things: dict[str, Stateful]) -> dict[str, Any]:
         return {
-            name: self._snapshotter.copy(thing.state_dict(), (name,))
+            name: self._snapshotter.copy(thing.state_dict(), (name,), self._factories)
             for name, thing in things.items()
         }
 
     def close(self) -> None:
+        self._gradients.close()
         for thing in self._per_rank.values():
             workers.shut_down(getattr(thing, "_iterator", None))
+
+
+def _early_state(thing: Stateful) -> Any:
+    """The thing's state, or None if it has none to give before a step."""
+    if isinstance(thing, DataLoader):  # asking would start its workers
+        return None
+    try:
+        return thing.state_dict()
+    except Exception:  # as from a sharded optimizer; a real fault shows after the first step
+        return None
+
+
+def _load_in_place(thing: Stateful, state: Any) -> None:
+    """Load a state. An optimizer keeps its groups, which the script may be holding by now."""
+    if not isinstance(thing, Optimizer):
+        thing.load_state_dict(state)
+        return
+    held = list(thing.param_groups)
+    thing.load_state_dict(state)
+    for group, loaded in zip(held, thing.param_groups, strict=True):
+        group.update(loaded)
+    thing.param_groups[:] = held
+
+
+def _steps_taken(scheduler: dict[str, Any], otherwise: int) -> int:
+    """How often a saved scheduler was stepped. A chain leaves the count to its members."""
+    if "last_epoch" not in scheduler and scheduler.get("_schedulers"):
+        return _steps_taken(scheduler["_schedulers"][0], otherwise)
+    return int(scheduler.get("last_epoch", otherwise))

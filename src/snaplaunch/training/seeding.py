@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 _MASK = 2**64 - 1
-STEP, SAMPLE, ORDER, VALIDATION = range(4)  # keep the streams apart
+STEP, SAMPLE, ORDER, VALIDATION, AFTER_LOOP = range(5)  # keep the streams apart
 
 
 def mix(*numbers: int) -> int:

@@ -53,6 +53,7 @@ class Session:
         self._board = Board.inherited()
         self._start_step = self._max_steps = self.step = 0
         self._training = self._in_step = self.failure_recorded = False
+        self._looping = self._exhausted = self._saw_stop = False
         self._post(busy=True)
         self._cleanup = ExitStack()
         self._listen_for_signals()
@@ -77,7 +78,7 @@ class Session:
         self.output_dir: Path = self._recorder.output.path
         self.resumed = self._recorder.resumed
         self._start_step = self.step = self._recorder.saved_step
-        self._streams = 0
+        self._streams: list[Batches] = []
         seeding.seed_all(self._seed, self.device)
 
     def parallel(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
@@ -86,12 +87,10 @@ class Session:
 
     def accumulating(self, model: nn.Module, *, sync: bool) -> AbstractContextManager[Any]:
         """Wrap forward and backward; gradients cross ranks only in the pass with `sync=True`."""
+        if sync:
+            return nullcontext()
         model = getattr(model, "_orig_mod", model)
-        return (
-            model.no_sync()
-            if not sync and isinstance(model, DistributedDataParallel)
-            else nullcontext()
-        )
+        return model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext()
 
     def register(self, *, per_rank: bool = False, **things: Stateful) -> None:
         """Save these in every checkpoint and, when resuming, restore them now."""
@@ -108,10 +107,10 @@ class Session:
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> Iterator[Any]:
         """Endless shuffled batches on the device. `batch_size` counts the samples of all ranks."""
-        source = Source(dataset, self._seed + (self._streams << 32), augment, collate)
-        stream = Batches(source, batch_size, num_workers, self.group)
-        self._recorder.registry.add(f"batches/{self._streams}", stream, per_rank=False)
-        self._streams += 1
+        source = Source(dataset, self._seed + (len(self._streams) << 32), augment, collate)
+        stream = Batches(source, batch_size, num_workers, self.group, self._recorder.warn)
+        self._recorder.registry.add(f"batches/{len(self._streams)}", stream, per_rank=False)
+        self._streams.append(stream)
         self._cleanup.callback(stream.close)
         return stream
 
@@ -122,17 +121,27 @@ class Session:
         self._max_steps = self._settings.training.max_steps if max_steps is None else max_steps
         recorder, board, agreement = self._recorder, self._board, Agreement(self.group)
         recorder.registry.seal()
+        recorder.registry.restore_again()
+        self._exhausted = False
         stream = seeding.mix(seeding.STEP, self._seed, self.rank)
         while True:
             done = self.step >= self._max_steps or (until is not None and until())
+            is_past = done and self._checkpoint_is_of_a_later_loop()
+            if not is_past:
+                recorder.registry.release()
             stop, overdue = agreement.vote(board.stop_signal(), recorder.end_step())
             if done or stop or overdue or recorder.is_due(self.step):
                 with self.busy():
-                    recorder.save(self.step, final=done, wait=bool(done or stop))
+                    recorder.save(self.step, final=done and not is_past, wait=bool(done or stop))
             elif self.step == self._start_step + 1:
                 recorder.prepare()
+            if self.step == self._start_step + 1:
+                recorder.registry.watch_gradients()
             if done:
                 self._post(busy=True)
+                self._exhausted = True
+                after = seeding.mix(seeding.AFTER_LOOP, self._seed, self.rank, self.step)
+                seeding.seed_all(after, self.device)  # the same whether or not a step was left
                 return
             if stop:
                 raise Stopped(stop)
@@ -142,16 +151,28 @@ class Session:
             self._post(busy=self.step == self._start_step)  # the first step compiles and warms up
             self.step += 1
             seeding.seed_all(seeding.mix(stream, self.step), self.device)
-            self._in_step = True
-            yield self.step
+            self._in_step = self._looping = True
+            for batches in self._streams:
+                batches.begin_step()
+            try:
+                yield self.step
+            finally:  # also after a `break`
+                self._looping = False
+                for batches in self._streams:
+                    batches.end_step()
             self._in_step = False
+
+    def _checkpoint_is_of_a_later_loop(self) -> bool:
+        """For a loop that has no steps left: whether an earlier attempt went on past its end."""
+        if not self._recorder.registry.is_restoring or self.step == self._max_steps:
+            return False
+        return self.step > self._max_steps or not self._recorder.resumed_at_end
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Add rank 0's values to this step's line of metrics.jsonl, and to the trackers."""
-        if self._recorder.metrics:
-            self._recorder.metrics.add(
-                self.step, {name: _number(name, v) for name, v in values.items()}
-            )
+        if metrics := self._recorder.metrics:
+            add = metrics.add if self._looping else metrics.add_apart
+            add(self.step, {name: _number(name, value) for name, value in values.items()})
 
     def save_weights(self, model: nn.Module, name: str = "final") -> None:
         """Have rank 0 write `<name>.safetensors` to the output folder."""
@@ -169,7 +190,8 @@ class Session:
     @property
     def stop_requested(self) -> bool:
         """Whether this rank has been asked to stop; a reason to cut an evaluation short."""
-        return self._board.stop_signal() != 0
+        self._saw_stop = self._board.stop_signal() != 0
+        return self._saw_stop
 
     def check_stop(self) -> None:
         """If any rank was asked to stop, save this step as complete and exit. All ranks call it."""
@@ -187,10 +209,11 @@ class Session:
     ) -> None:
         self._post(busy=True)
         clean_exit = isinstance(error, SystemExit) and not error.code and not self._in_step
+        gave_way = self._saw_stop and not self._exhausted and self._is_orderly(error)
         if isinstance(error, Stopped):
             outcome, failure = "interrupted", None
-        elif error is None or clean_exit:
-            outcome, failure = "finished", None
+        elif error is None or clean_exit or gave_way:
+            outcome, failure = "interrupted" if gave_way else "finished", None
             try:
                 self._recorder.settle()
             except Exception as late:
@@ -209,6 +232,12 @@ class Session:
         if failure is None:
             self.group.close()
         sys.stdout.flush()
+
+    def _is_orderly(self, error: BaseException | None) -> bool:
+        """Whether a script that was asked to stop is leaving for that reason, and no fault."""
+        if isinstance(error, SystemExit):
+            return error.code in (None, 0, 128 + self._board.stop_signal())
+        return error is None
 
     def _post(self, busy: bool) -> None:
         self._board.post(self._start_step, self.step, self._max_steps, self._training, busy)

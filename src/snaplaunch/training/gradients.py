@@ -1,0 +1,102 @@
+"""Gradients that one step leaves for a later one, as when several steps make one update."""
+
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from snaplaunch.training.group import Group
+
+Saved = list[dict[str, torch.Tensor]]  # one mapping for each rank, or one for all if they agree
+
+
+class _Use(NamedTuple):
+    """A gradient as an optimizer's step left it."""
+
+    gradient: "weakref.ref[Any]"
+    version: int
+    is_fresh: bool  # the script had dropped the gradient of the update before
+
+
+class Gradients:
+    """Most loops leave gradients behind only to drop them, and those would swell a checkpoint.
+
+    So a gradient is left out if an optimizer has used it, nothing was added to it since, and the
+    script dropped the one before it.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._uses: dict[int, _Use] = {}
+        self._hook: RemovableHandle | None = None
+
+    def watch(self, things: Mapping[str, object]) -> None:
+        """Call this after the first step. A loop that leaves no gradients is spared the hook."""
+        left = [each for _, each in _parameters(things) if each.grad is not None]
+        if left and self._hook is None:
+            self._hook = register_optimizer_step_post_hook(self._note_use)
+            self._uses = {id(each): _Use(weakref.ref(each.grad), 0, False) for each in left}
+
+    def _note_use(self, optimizer: Optimizer, *_: Any) -> None:
+        uses = self._uses
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    last = uses.get(id(parameter))
+                    is_fresh = last is not None and last.gradient() is not gradient
+                    uses[id(parameter)] = _Use(weakref.ref(gradient), gradient._version, is_fresh)
+
+    def _is_spent(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
+        use = self._uses.get(id(parameter))
+        if use is None or not use.is_fresh:
+            return False
+        return use.gradient() is gradient and use.version == gradient._version
+
+    def save(self, things: Mapping[str, object]) -> Saved:
+        """Copies of the gradients that are still needed. All ranks call this."""
+        mine = {
+            name: parameter.grad.detach().to("cpu", copy=True)
+            for name, parameter in _parameters(things)
+            if parameter.grad is not None and not self._is_spent(parameter, parameter.grad)
+        }
+        if self._group.size == 1:
+            return [mine]
+        sums = self._group.gather({name: _checksum(each) for name, each in mine.items()})
+        return [mine] if all(each == sums[0] for each in sums) else self._group.gather(mine)
+
+    def restore(self, things: Mapping[str, object], saved: Saved) -> None:
+        """On another number of ranks each gets the mean, which is what DDP would make of them."""
+        sources = [saved[self._group.rank]] if len(saved) == self._group.size else saved
+        for name, parameter in _parameters(things):
+            parameter.grad = None
+            if parts := [source[name] for source in sources if name in source]:
+                mean = sum(parts[1:], parts[0]) / len(sources)
+                parameter.grad = mean.to(parameter.device)
+
+    def close(self) -> None:
+        if self._hook:
+            self._hook.remove()
+
+
+def _parameters(things: Mapping[str, object]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each parameter of these modules and optimizers, once."""
+    names: dict[torch.Tensor, str] = {}
+    for name, thing in sorted(things.items()):
+        if isinstance(thing, nn.Module):
+            for key, parameter in thing.named_parameters(name):
+                names.setdefault(parameter, key)
+        elif isinstance(thing, Optimizer):
+            held = (each for group in thing.param_groups for each in group["params"])
+            for index, parameter in enumerate(held):
+                names.setdefault(parameter, f"{name}.{index}")
+    return ((name, parameter) for parameter, name in names.items())
+
+
+def _checksum(gradient: torch.Tensor) -> int:
+    return zlib.crc32(gradient.to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
