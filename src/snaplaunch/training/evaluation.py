@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,9 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from snaplaunch.training import batches, seeding
-from snaplaunch.training.objective import Objective
+from snaplaunch.training.objective import Objective, Score
 from snaplaunch.training.session import Session
 
 
@@ -25,36 +25,80 @@ def evaluate(
     batch_size: int,
     num_workers: int,
 ) -> dict[str, float]:
-    """The mean of each score, with every sample counted once. A request to stop cuts it short."""
-    if session.world_size > 1:
+    """Each score of the whole set, with every sample counted once. A stop cuts it short."""
+    size, ranks = len(source.dataset), session.world_size
+    if ranks > 1:
         for buffer in model.buffers():  # judge the model that will be saved, which is rank 0's
             dist.broadcast(buffer, src=0)
-    seeding.seed_all(seeding.mix(seeding.VALIDATION, source.seed, session.rank), session.device)
-    mine = range(session.rank, len(source.dataset), session.world_size)
-    chunks = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-    requests = [(chunk, [-1] * len(chunk)) for chunk in chunks]
+    objective.phase.name = "metric"
+    for metric in objective.set_metrics.values():
+        metric.begin(every_rank_has_samples=size >= ranks)
+    own = [each for each in objective.set_metrics.values() if not each.needs_all_outputs]
+    shared = [each for each in objective.set_metrics.values() if each.needs_all_outputs]
 
-    sums: dict[str, Any] = defaultdict(float)
+    seeding.seed_all(seeding.mix(seeding.VALIDATION, source.seed, session.rank), session.device)
+    mine = range(session.rank, size, ranks)
+    rounds = range(0, math.ceil(size / ranks), batch_size)  # the last may be empty on some ranks
+    chunks = [mine[start : start + batch_size] for start in rounds]
+    requests = [(chunk, [-1] * len(chunk)) for chunk in chunks if chunk]
+
+    sums: dict[str, Score] = {}
     modes = {layer: layer.training for layer in model.modules()}
     model.eval()
     with (
         torch.no_grad(),
         closing(batches.load(source, lambda: requests, num_workers, session.device)) as stream,
     ):
-        for chunk, batch in zip(chunks, stream, strict=True):
-            if session.stop_requested:
+        for chunk in chunks:
+            if shared:  # the ranks move in step, and must leave together
+                session.check_stop()
+            elif session.stop_requested:
                 break
-            for name, value in objective.scores(model, batch).items():
-                sums[name] += value * len(chunk)
+            arguments = None
+            if chunk:
+                batch, weight = next(stream)
+                arguments, scores = objective.scores(model, batch, weight, len(chunk))
+                _add(sums, scores)
+                for metric in own:
+                    metric.update(*arguments)
+            for each in _of_all_ranks(session, arguments) if shared else ():
+                for metric in shared:
+                    metric.update(*each)
     for layer, mode in modes.items():
         layer.training = mode
 
     session.check_stop()
-    parts = session.group.gather({name: float(total) for name, total in sums.items()})
-    return {
-        f"val/{name}": sum(part.get(name, 0) for part in parts) / len(source.dataset)
-        for name in parts[0]
-    }
+    objective.phase.name = "metric"
+    computed = {name: metric.compute() for name, metric in objective.set_metrics.items() if size}
+    totals: dict[str, Score] = {}
+    for part in session.group.gather({name: Score(float(t), w) for name, (t, w) in sums.items()}):
+        _add(totals, part)
+    results = {name: _result(score) for name, score in totals.items()}
+    results |= session.group.gather(computed)[0]
+    return {f"val/{name}": value for name, value in results.items()}
+
+
+def _add(sums: dict[str, Score], scores: Mapping[str, Score]) -> None:
+    for name, (total, weight) in scores.items():
+        before = sums.get(name, Score(0.0, 0))
+        sums[name] = Score(
+            before.total + total, None if weight is None else (before.weight or 0) + weight
+        )
+
+
+def _result(score: Score) -> float:
+    if score.weight is None:
+        return float(score.total)
+    return float(score.total / score.weight) if score.weight else math.nan
+
+
+def _of_all_ranks(session: Session, arguments: Any) -> list[Any]:
+    """The output and target of each rank that had a batch in this round."""
+    if session.world_size == 1:
+        return [arguments]
+    sent = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), arguments)
+    received = [each for each in session.group.gather(sent) if each is not None]
+    return [tree_map_only(torch.Tensor, lambda t: t.to(session.device), each) for each in received]
 
 
 @dataclass

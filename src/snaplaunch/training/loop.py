@@ -9,12 +9,13 @@ from torch import nn
 from snaplaunch.config.validation import typed
 from snaplaunch.runs import variables
 from snaplaunch.runs.failures import MetricError, RunError
-from snaplaunch.training import parts
+from snaplaunch.training import batch_norm, datasets, parts
 from snaplaunch.training.batches import Source
 from snaplaunch.training.diagnosis import Blamed
 from snaplaunch.training.evaluation import Monitor, evaluate
 from snaplaunch.training.losses import LossWatch
 from snaplaunch.training.objective import Objective, Phase
+from snaplaunch.training.reduction import Accumulation
 from snaplaunch.training.session import Session
 
 
@@ -31,6 +32,7 @@ def train(session: Session) -> None:
 class Trainer:
     def __init__(self, session: Session, phase: Phase) -> None:
         self.session, self.phase = session, phase
+        self.warn = session._recorder.warn
         self.settings = settings = typed(session.config).training
         share, remainder = divmod(settings.batch_size, session.world_size)
         self.micro_batch = int(
@@ -42,18 +44,11 @@ class Trainer:
 
         phase.name = "data"
         self.data = parts.build_data(session.config["dataset"])
-        self.batches = session.batches(
-            self.data.train,
-            self.micro_batch * session.world_size,
-            num_workers=settings.num_workers,
-            augment=self.data.augment,
-            collate=getattr(self.data.train, "collate", None),
-        )
 
         phase.name = "model"
         self.model = parts.build_model(session.config["model"], self.data.train)
         if settings.sync_batch_norm and session.device.type == "cuda" and session.world_size > 1:
-            self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+            batch_norm.synchronize(self.model, self.warn)
         parallel = session.parallel(
             self.model, find_unused_parameters=settings.find_unused_parameters
         )
@@ -61,6 +56,16 @@ class Trainer:
         session.register(model=self.model)
 
         self.objective = Objective(settings, session.device, phase)
+        phase.name = "data"
+        self.batches = session.batches(
+            self.data.train,
+            self.micro_batch * session.world_size,
+            num_workers=settings.num_workers,
+            augment=self.data.augment,
+            collate=self.objective.weighing(datasets.collate_of(self.data.train, self.warn)),
+        )
+        self.padding_unchecked = self.passes * session.world_size > 1
+
         phase.name = "training"
         self.optimizer = parts.build_optimizer(settings, self.model)
         self.schedule = parts.Schedule(settings, self.optimizer)
@@ -96,16 +101,20 @@ class Trainer:
 
     def take_step(self) -> torch.Tensor:
         phase, scaler, passes = self.phase, self.scaler, self.passes
-        total = None
+        accumulation = Accumulation(
+            self.objective.criterion, passes, self.session.group, self.model
+        )
         for number in range(1, passes + 1):
             phase.name = "data"
-            batch = next(self.batches)
+            batch, weight = next(self.batches)
+            if self.padding_unchecked:
+                self.check_padding(batch, is_last=number == passes)
+            accumulation.announce(weight)
             with self.session.accumulating(self.parallel, sync=number == passes):
-                loss = self.objective.loss(self.parallel, batch)
+                loss = self.objective.loss(self.parallel, batch, weight)
                 phase.name = "training"
-                loss = loss / passes if passes > 1 else loss
+                loss = accumulation.share(loss)
                 torch.autograd.backward(scaler.scale(loss) if scaler else loss)
-            total = loss.detach() if total is None else total + loss.detach()
 
         if self.settings.clip_grad_norm:
             if scaler:
@@ -118,8 +127,19 @@ class Trainer:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.schedule.after_step()
-        assert total is not None
-        return total
+        assert accumulation.loss is not None
+        return accumulation.loss
+
+    def check_padding(self, batch: Any, is_last: bool) -> None:
+        """Look at the first step's batches for padding that the split would weigh wrongly."""
+        found = self.objective.hides_padding(batch)
+        self.padding_unchecked = not (found or is_last)
+        if found:
+            self.warn(
+                "the targets look padded, but training.loss is taken for a mean over samples, so "
+                "the step depends on how the batch is split. Use torch.nn.CrossEntropyLoss or "
+                "NLLLoss itself, whose targets are counted."
+            )
 
     def is_due(self, step: int, every: int | None) -> bool:
         return step == self.settings.max_steps or bool(every and step % every == 0)
@@ -138,7 +158,8 @@ class Trainer:
             return
         self.losses.read(step)
         self.phase.name = "data"
-        source = Source(dataset, settings.seed, collate=getattr(dataset, "collate", None))
+        collate = self.objective.weighing(datasets.collate_of(dataset, self.warn))
+        source = Source(dataset, settings.seed, collate=collate)
         with session.busy():
             scores = evaluate(
                 session, self.model, self.objective, source, self.micro_batch, settings.num_workers

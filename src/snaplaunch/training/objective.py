@@ -1,15 +1,20 @@
 """From a batch to its loss and metrics, keeping note of whose code is running."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.data import default_collate
 
 from snaplaunch.config.schema import Training
 from snaplaunch.runs.failures import DataError
 from snaplaunch.training.parts import build_function
+from snaplaunch.training.reduction import Reduced, TargetWeight
+from snaplaunch.training.set_metrics import SetMetric
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,46 +25,110 @@ class Phase:
     name = "setup"
 
 
+@dataclass(frozen=True)
+class Weighing:
+    """Collates a batch and adds its weight, while it is on the CPU and that costs no wait."""
+
+    collate: Callable[[list[Any]], Any] | None
+    weigh: TargetWeight | None
+
+    def __call__(self, samples: list[Any]) -> tuple[Any, float]:
+        batch = (self.collate or default_collate)(samples)
+        if self.weigh and _is_pair(batch) and isinstance(batch[1], torch.Tensor):
+            return batch, self.weigh(batch[1])
+        return batch, 1
+
+
+class Score(NamedTuple):
+    """Adds up over batches and ranks. The result is `total / weight`, or `total` for a sum."""
+
+    total: Any
+    weight: float | None
+
+
 class Objective:
     def __init__(self, training: Training, device: torch.device, phase: Phase) -> None:
-        self._phase = phase
+        self.phase = phase
         phase.name = "training"
-        self._loss = _on(device, build_function(training.loss)) if training.loss else None
+        self.criterion = (
+            Reduced(_on(device, build_function(training.loss))) if training.loss else None
+        )
         phase.name = "metric"
-        nodes = training.metrics.items()
-        self._metrics = {name: _on(device, build_function(node)) for name, node in nodes if node}
+        self._batch_metrics: dict[str, Reduced] = {}
+        self.set_metrics: dict[str, SetMetric] = {}
+        for name, node in training.metrics.items():
+            if not node:
+                continue
+            metric = build_function(node)
+            if hasattr(metric, "update") and hasattr(metric, "compute"):
+                self.set_metrics[name] = SetMetric(metric, partial(build_function, node), device)
+            else:
+                self._batch_metrics[name] = Reduced(_on(device, metric))
         dtype = _TYPES.get(training.precision)
         self._precision = torch.autocast(device.type, dtype) if dtype else nullcontext()
 
-    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
-        loss: torch.Tensor = self._forward(model, batch)[1]["loss"]
+    def weighing(self, collate: Callable[[list[Any]], Any] | None) -> Weighing:
+        return Weighing(collate, self.criterion.weigh if self.criterion else None)
+
+    def hides_padding(self, batch: Any) -> bool:
+        """Whether the targets look padded, for a loss whose way of counting them is unknown."""
+        loss = self.criterion
+        if loss is None or loss.is_sum or loss.weigh or not _is_pair(batch):
+            return False
+        target = batch[1]
+        if not isinstance(target, torch.Tensor) or target.dtype != torch.long:
+            return False
+        return isinstance(loss.ignore_index, int) and bool((target == loss.ignore_index).any())
+
+    def loss(self, model: nn.Module, batch: Any, weight: float) -> torch.Tensor:
+        loss: torch.Tensor = self._forward(model, batch, weight)[1]["loss"]
         return loss
 
-    def scores(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
-        """The batch's mean loss and metrics."""
-        arguments, values = self._forward(model, batch)
-        self._phase.name = "metric"
-        values |= {name: metric(*arguments) for name, metric in self._metrics.items()}
-        return {
-            name: torch.as_tensor(value).detach().double().reshape(())
-            for name, value in values.items()
-        }
+    def scores(
+        self, model: nn.Module, batch: Any, weight: float, samples: int
+    ) -> tuple[tuple[Any, Any], dict[str, Score]]:
+        """The output and target, and what the batch adds to the loss and to each batch metric."""
+        (output, target), values = self._forward(model, batch, weight)
+        self.phase.name = "metric"
+        scores = {name: _score(value, samples) for name, value in values.items()}
+        if self.criterion:
+            scores["loss"] = _score(values["loss"], _counted(self.criterion, weight, samples))
+        for name, metric in self._batch_metrics.items():
+            weight = metric.weigh(target) if metric.weigh else 1
+            scores[name] = _score(metric(output, target, weight), _counted(metric, weight, samples))
+        return (output, target), scores
 
-    def _forward(self, model: nn.Module, batch: Any) -> tuple[tuple[Any, Any], dict[str, Any]]:
-        self._phase.name = "model"
+    def _forward(
+        self, model: nn.Module, batch: Any, weight: float
+    ) -> tuple[tuple[Any, Any], dict[str, Any]]:
+        self.phase.name = "model"
         with self._precision:
-            if self._loss is None:
+            if self.criterion is None:
                 output = model(batch)
                 values = output if isinstance(output, Mapping) else {"loss": output}
                 scalars = {name: v for name, v in values.items() if getattr(v, "ndim", 0) == 0}
                 return (output, batch), {**scalars, "loss": values["loss"]}
-            if not isinstance(batch, list | tuple) or len(batch) != 2:
+            if not _is_pair(batch):
                 raise DataError(
                     "A sample must be a pair (input, target), unless training.loss=null."
                 )
             output = model(batch[0])
-            self._phase.name = "training"
-            return (output, batch[1]), {"loss": self._loss(output, batch[1])}
+            self.phase.name = "training"
+            return (output, batch[1]), {"loss": self.criterion(output, batch[1], weight)}
+
+
+def _is_pair(batch: Any) -> bool:
+    return isinstance(batch, (list, tuple)) and len(batch) == 2
+
+
+def _counted(function: Reduced, weight: float, samples: int) -> float | None:
+    if function.is_sum:
+        return None
+    return weight if function.weigh else samples
+
+
+def _score(value: Any, weight: float | None) -> Score:
+    return Score(torch.as_tensor(value).detach().double().reshape(()) * (weight or 1), weight)
 
 
 def _on(device: torch.device, function: Any) -> Any:

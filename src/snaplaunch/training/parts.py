@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from hydra.utils import get_object
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, ReduceLROnPlateau, SequentialLR
 
 from snaplaunch.config.schema import Training
-from snaplaunch.config.targets import build
+from snaplaunch.config.targets import build, is_target
 from snaplaunch.config.tree import Tree
+from snaplaunch.training import datasets
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Data:
 def build_data(node: Tree) -> Data:
     ours = ("name", "path_for_slurm_job", "augment", *(["path"] if node["path"] is None else []))
     built = build({key: value for key, value in node.items() if key not in ours})
-    train, validation = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+    train, validation = map(datasets.see_through, datasets.split(built))
     return Data(train, validation, build(node["augment"]) if node["augment"] else None)
 
 
@@ -51,6 +53,18 @@ def build_optimizer(training: Training, model: nn.Module) -> Optimizer:
     return optimizer
 
 
+def build_scheduler(node: Tree, optimizer: Optimizer) -> Any:
+    """A scheduler. Those inside torch's two composite ones get the optimizer too."""
+    if get_object(node["_target_"]) not in (SequentialLR, ChainedScheduler):
+        return build(node, plain=True, partial=True)(optimizer)
+    inner = node.get("schedulers")
+    if not isinstance(inner, list) or not all(map(is_target, inner)):
+        raise TypeError(f"{node['_target_']} needs `schedulers`, a list of `_target_` nodes.")
+    schedulers = [build_scheduler(each, optimizer) for each in inner]
+    factory = build({**node, "schedulers": None}, plain=True, partial=True)
+    return factory(optimizer=optimizer, schedulers=schedulers)
+
+
 def rate_factor(step: int, training: Training) -> float:
     """The share of `training.lr` for a step, counted from 1: a linear rise, then a cosine fall."""
     warmup, horizon, floor = training.warmup_steps, training.decay_steps, training.min_lr_ratio
@@ -63,13 +77,13 @@ def rate_factor(step: int, training: Training) -> float:
 
 
 class Schedule:
-    """Ours, which has no state, or the user's torch scheduler."""
+    """The learning-rate schedule: built-in warm-up and decay, or a torch scheduler."""
 
     def __init__(self, training: Training, optimizer: Optimizer) -> None:
         self._training, self._optimizer = training, optimizer
         self._peaks = [group["lr"] for group in optimizer.param_groups]
         node = training.schedule
-        self.scheduler = build(node, plain=True, partial=True)(optimizer) if node else None
+        self.scheduler = build_scheduler(node, optimizer) if node else None
 
     def before_step(self, step: int) -> float:
         groups = self._optimizer.param_groups
