@@ -28,7 +28,9 @@ from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.storage import write_record
 from snaplaunch.runs.terminal import write_all
 
-_START_UP_GRACE = 3  # seconds after which ranks that are still starting have nothing to save
+# Seconds after a request to stop at which ranks that are still starting have nothing to save. A
+# script may be in a long step of a loop of its own, and not have shown that yet.
+_BUILT_IN_GRACE, _SESSION_GRACE = 3, 15
 _AGENT_PATIENCE = 30  # seconds that agents get to end once they are told to
 _CLAIM_INTERVAL = 0.1  # seconds; less than a launch needs to put another run at this path
 _LOST_TASK = re.compile(rb"(?m)^srun: error: (\S+): tasks? [\d,-]+: (.*)$")
@@ -179,7 +181,8 @@ class Supervisor:
             (self.spec.built_in or view.has_session) and not (view.post.training or view.will_stop)
             for view in views
         )
-        if views and starting and now > self._stop_since + _START_UP_GRACE:
+        grace = _BUILT_IN_GRACE if self.spec.built_in else _SESSION_GRACE
+        if views and starting and now > self._stop_since + grace:
             self.folder.flag("abort")
 
     def _take_progress(self, nodes: Sequence[NodeRecord]) -> Progress:

@@ -76,10 +76,12 @@ class Board:
     def will_stop(self) -> bool:
         return bool(self._memory[_HEEDS_AT])
 
-    def leave(self, last_word: str) -> None:
+    def leave(self, last_word: str) -> bool:
         """Hand the agent this rank's record, in case its file could not be written."""
         with suppress(OSError):
             os.pwrite(self.descriptor, last_word.encode(), _SIZE)
+            return True
+        return False
 
     def last_word(self) -> bytes:
         return os.pread(self.descriptor, os.fstat(self.descriptor).st_size, _SIZE)

@@ -46,7 +46,7 @@ def relay(name: str, run: Run, resumed_at: int) -> None:
     for row in Output(run.output).rows() if delivered < resumed_at else ():
         if row["step"] > resumed_at:
             break
-        if row["step"] > delivered:
+        if row["step"] >= tracker.first_step:  # a step may have several rows
             tracker.log(row)
             delivered = row["step"]
 

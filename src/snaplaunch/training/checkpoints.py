@@ -112,6 +112,7 @@ class Writer:
             raise DivergedError(f"the weights are not finite at step {manifest.step}")
         target = self._output.checkpoint(manifest.step)
         partial = hidden_twin(target)
+        self._check_claim()  # or this could bring back the folder of a run that was deleted
         partial.mkdir(parents=True)
         try:
             with (partial / STATE_FILE).open("wb") as file:

@@ -146,22 +146,25 @@ class Registry:
                     "exact. Draw from it only inside the steps."
                 )
 
-    def restore_again(self) -> None:
-        """Undo what a resumed script's set-up has done since `register`.
+    def restore_again(self) -> list[str]:
+        """Undo what a resumed script's set-up has done since `register`, and say to which things.
 
         The checkpoint already has the effect of that code, from the first attempt.
         """
         origin = self._origin
         if origin is None or not origin.is_own:
-            return
+            return []
+        undone = []
         for name, thing in self._things.items():
             saved = self._saved(name, origin)[name]
             if isinstance(thing, DataLoader):  # loading would cut it off from a running iterator
                 continue
             if not same(as_stored(_early_state(thing), (name,), self._factories), saved):
                 _load_in_place(thing, decode(saved, self._factories))
+                undone.append(name)
         if origin.gradients is not None:
             self._gradients.restore(self._things, origin.gradients)
+        return [name for name in undone if not name.startswith("batches/")]
 
     def release(self) -> None:
         """Let go of the loaded state. From here on, every change counts."""

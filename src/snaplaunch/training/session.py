@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, SupportsFloat
@@ -53,7 +53,7 @@ class Session:
         self._board = Board.inherited()
         self._start_step = self._max_steps = self.step = 0
         self._training = self._in_step = self.failure_recorded = False
-        self._looping = self._exhausted = self._saw_stop = False
+        self._looping = self._exhausted = self._saw_stop = self._saw_resumed = False
         self._post(busy=True)
         self._cleanup = ExitStack()
         self._listen_for_signals()
@@ -76,10 +76,15 @@ class Session:
         )
         self._recorder = Recorder(self._surroundings, settings, self.group, checkpoint_every)
         self.output_dir: Path = self._recorder.output.path
-        self.resumed = self._recorder.resumed
         self._start_step = self.step = self._recorder.saved_step
         self._streams: list[Batches] = []
         seeding.seed_all(self._seed, self.device)
+
+    @property
+    def resumed(self) -> bool:
+        """Whether this attempt started from the run's own checkpoint."""
+        self._saw_resumed = True
+        return self._recorder.resumed
 
     def parallel(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
         """Move a model to the device and, on several ranks, wrap it in DDP."""
@@ -121,7 +126,12 @@ class Session:
         self._max_steps = self._settings.training.max_steps if max_steps is None else max_steps
         recorder, board, agreement = self._recorder, self._board, Agreement(self.group)
         recorder.registry.seal()
-        recorder.registry.restore_again()
+        undone = recorder.registry.restore_again()
+        if undone and self._saw_resumed:  # the script may have meant that for a resume alone
+            recorder.warn(
+                f"what the script did to {', '.join(undone)} since `register` is undone, as the "
+                "checkpoint has its effect. To change it for good, do so inside a step."
+            )
         self._exhausted = False
         stream = seeding.mix(seeding.STEP, self._seed, self.rank)
         while True:
@@ -170,6 +180,9 @@ class Session:
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Add rank 0's values to this step's line of metrics.jsonl, and to the trackers."""
+        if not self._looping:  # a loop of the script's own is alive, and has work to lose
+            self._board.promise_to_stop()
+            self._post(busy=self._board.read().busy)
         if metrics := self._recorder.metrics:
             add = metrics.add if self._looping else metrics.add_apart
             add(self.step, {name: _number(name, value) for name, value in values.items()})
@@ -182,6 +195,7 @@ class Session:
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Mark long work, such as an evaluation, so that it is not taken for a hang."""
+        self._board.promise_to_stop()
         was_busy = self._board.read().busy
         self._post(busy=True)
         yield
@@ -190,11 +204,13 @@ class Session:
     @property
     def stop_requested(self) -> bool:
         """Whether this rank has been asked to stop; a reason to cut an evaluation short."""
+        self._board.promise_to_stop()
         self._saw_stop = self._board.stop_signal() != 0
         return self._saw_stop
 
     def check_stop(self) -> None:
         """If any rank was asked to stop, save this step as complete and exit. All ranks call it."""
+        self._board.promise_to_stop()
         (stop,) = self.group.highest(self._board.stop_signal())
         if stop:
             with self.busy():
@@ -221,12 +237,9 @@ class Session:
                 raise
         else:
             outcome, failure = "failed", diagnosis.describe(error, self.rank)
-        run, attempt = self._surroundings.run, self._surroundings.attempt
-        if run and attempt is not None:
-            with suppress(OSError):  # the agent still has our exit status and stderr
-                record = RankRecord(outcome, self.step, time.time(), failure)
-                run.write_vital(run.attempt(attempt).rank_file(self.rank), record)
-                self.failure_recorded = failure is not None
+        record = RankRecord(outcome, self.step, time.time(), failure)
+        is_recorded = self._surroundings.report(self.rank, record, self._board)
+        self.failure_recorded = is_recorded and failure is not None
         self._recorder.close(outcome)
         self._cleanup.close()
         if failure is None:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +11,12 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.tree import Tree
 from snaplaunch.config.validation import defaults
 from snaplaunch.runs import variables
+from snaplaunch.runs.board import Board
 from snaplaunch.runs.claim import Claim, take
+from snaplaunch.runs.evidence import RankRecord
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.owner import this_process
+from snaplaunch.runs.storage import encode_record, write_record
 
 
 @dataclass(frozen=True)
@@ -43,3 +47,14 @@ class Surroundings:
         if self.attempt is None:
             return take(self.run.claims, this_process(), alive_now)
         return Claim(Path(os.environ[variables.CLAIM]))
+
+    def report(self, rank: int, record: RankRecord, board: Board) -> bool:
+        """Tell the runner how this rank has ended, and say whether it will hear of it."""
+        if self.run is None or self.attempt is None:
+            return False
+        is_told = board.leave(encode_record(record))
+        with suppress(OSError):
+            if Claim(Path(os.environ[variables.CLAIM])).in_place():
+                write_record(self.run.attempt(self.attempt).rank_file(rank), record)
+                return True
+        return is_told

@@ -1,0 +1,47 @@
+"""What the runner makes of a script with a `Session` that is not in `steps()`."""
+
+import pytest
+
+from tests.job.test_scripts import script
+
+pytestmark = pytest.mark.slow
+
+OWN_LOOP = """\
+import time, snaplaunch
+with snaplaunch.Session() as session:
+    open("output/seen.jsonl", "w").write("{}\\n")
+    while not session.stop_requested:
+        time.sleep(0.05)
+    with session.busy():
+        time.sleep(17)
+        open("output/saved", "w").close()
+"""
+ON_A_RESUME = """\
+import torch, snaplaunch
+with snaplaunch.Session() as session:
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    session.register(model=model, optimizer=optimizer)
+    if session.resumed:
+        optimizer.param_groups[0]["lr"] = 0.5
+    for step in session.steps():
+        session.log({"before": optimizer.param_groups[0]["lr"]})
+        if session.resumed:
+            optimizer.param_groups[0]["lr"] = 0.25
+"""
+
+
+def test_a_save_after_a_request_to_stop_is_not_cut_short(project):
+    launch = project.start(script(project, OWN_LOOP))
+    run = project.run()
+    run.wait_started()
+    launch.terminate()
+    project.finish(launch, 143)
+    assert ((run.output / "saved").exists(), run.status["state"]) == (True, "interrupted")
+
+
+def test_a_change_for_a_resume_alone_is_not_undone_in_silence(project):
+    project.launch(script(project, ON_A_RESUME), "training.max_steps=1")
+    output = project.launch("resume=latest", "training.max_steps=3").out
+    assert "to optimizer since `register` is undone" in output
+    assert [row["before"] for row in project.run().metrics] == [0.1, 0.1, 0.25]
