@@ -37,7 +37,8 @@ cluster: setup ## A three-node Slurm on loopback, until Ctrl-C (needs root)
 cluster-deps:
 	$(SUDO) tests/install_packages.sh slurmctld slurmd slurm-client munge
 
-chaos: setup ## A seeded campaign of faults on the test cluster (needs root)
+chaos: setup ## Every interruption of the commands, then a seeded campaign of faults (needs root)
+	$(BIN)/python -m tests.interruptions
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: .venv-bench/installed ## Measure snaplaunch beside its peers (needs root)

@@ -1,0 +1,302 @@
+"""`make chaos`: interrupt each command at every point, in every way, and recover as `status` says.
+
+The commands are launch, resume, overwrite and cancel; locally and on the test cluster; for a run
+and for a sweep. After each interruption no output may be lost, no traceback may have been shown,
+and doing what `status` advises must finish the run and leave no job, process or hidden draft.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from snaplaunch.launcher.planning import make_plan
+from snaplaunch.launcher.request import read_request
+from tests import faults
+from tests.cluster import Cluster, obstacle, wait_until
+from tests.harness import Project, isolate
+
+PROGRAM = """\
+import os, sys, time
+name, control = f"{sys.argv[1]}-{os.urandom(8).hex()}", os.environ["TOY_CONTROL"]
+open(f"output/{name}", "x").close()
+open(f"{control}/written/{name}", "x").close()
+while os.path.exists(f"{control}/hold"):
+    time.sleep(0.02)
+if os.path.exists(f"{control}/fail") and sys.argv[1] != "a":
+    raise ImportError("for now")
+"""
+# On Slurm, `a` and `b` form an array and `c` is a chain.
+SERIES = "experiments: {{a: script_args=a, b: script_args=b, c: script_args=c {links}}}"
+COMMANDS = ("launch", "resume", "overwrite", "cancel", "cancel --force")
+_WARM = (
+    "concurrent.futures.thread",
+    "snaplaunch.cli.launch",
+    "snaplaunch.cli.watch",
+    "snaplaunch.job.runner",
+)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    command: str
+    on_slurm: bool
+    is_sweep: bool
+
+    def __str__(self):
+        what = "sweep" if self.is_sweep else "run"
+        return f"{self.command} a {what} {'on Slurm' if self.on_slurm else 'locally'}"
+
+
+SCENARIOS = [Scenario(*each) for each in itertools.product(COMMANDS, (False, True), (False, True))]
+
+
+class Stage:
+    """A project in which one scenario is set up again and again."""
+
+    def __init__(self, scenario, top):
+        self.scenario = scenario
+        self.project = project = Project(Path(tempfile.mkdtemp(dir=top)), template=None)
+        self.runs = project.path / "experiments"
+        links = "job_sequence_length=2" if scenario.on_slurm else ""
+        project.write("work.py", PROGRAM)
+        project.write("series.yaml", SERIES.format(links=links))
+        project.commit()
+        shape = ["series=series.yaml"] if scenario.is_sweep else ["script_args=r", *links.split()]
+        self.launch = ["launch", "script=work.py", "exp_suffix=x", f"slurm={scenario.on_slurm}"]
+        self.launch += shape
+        self.arguments = {
+            "launch": self.launch,
+            "resume": [*self.launch, "resume=latest", "env.variables.MENDED=1"],
+            "overwrite": [*self.launch, "overwrite=true"],
+        }.get(scenario.command, [*scenario.command.split(), "script_work_x"])
+        self._saved = None
+        self._recovered = set()
+
+    def call(self, *arguments, **options):
+        outcome = faults.call(self.project, *arguments, **options)
+        text = outcome.out + outcome.err
+        # The program's own traceback is shown on purpose.
+        assert not re.search(r'Traceback.*\n.*File "(?!.*work\.py)', text), text
+        return outcome
+
+    def jobs(self):
+        """The state and reason of each of this project's jobs."""
+        if not self.scenario.on_slurm:
+            return []
+        command = ["squeue", "-h", "-r", "-o", "%i %T %r %Z"]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        return [line.split()[:3] for line in lines if str(self.runs) in line]
+
+    def is_at_rest(self):
+        jobs = self.jobs()
+        is_stuck = all(reason in ("JobHeldUser", "Dependency") for _, _, reason in jobs)
+        is_held = any(reason == "JobHeldUser" for _, _, reason in jobs)
+        return (not jobs or (is_stuck and is_held)) and not self.project.processes()
+
+    def set_up(self):
+        project, written = self.project, self.project.control / "written"
+        for folder in (self.runs, written):
+            shutil.rmtree(folder, ignore_errors=True)
+        if self._saved:
+            for folder in (self.runs, written):
+                subprocess.run(["cp", "-a", self._saved / folder.name, folder], check=True)
+            return
+        written.mkdir()
+        if self.scenario.command.startswith("cancel"):
+            project.set("hold")
+            project.start(*self.launch[1:])
+            wait_until(lambda: os.listdir(written), "it has started", 60)
+            if self.scenario.on_slurm:
+                project.finish(project.started[-1])
+        elif self.scenario.command != "launch":
+            project.set("fail")
+            self.call(*self.launch)
+            wait_until(self.is_at_rest, "the first launch has ended")
+            project.unset("fail")
+            self._saved = Path(tempfile.mkdtemp(dir=project.control))
+            subprocess.run(["cp", "-a", self.runs, written, self._saved], check=True)
+
+    def listing(self):
+        """The files in view with their content, and the names of the hidden ones."""
+        shown, hidden = set(), set()
+        for folder, children, names in os.walk(self.runs):
+            for path in (Path(folder, name) for name in (*children, *names)):
+                if path.name.startswith(".partial"):
+                    hidden.add(faults.alike(str(path)))
+                elif path.name != ".gitignore":
+                    shown.add((path, path.is_file() and path.read_bytes()))
+            children[:] = [each for each in children if not re.match(r"code$|\.partial", each)]
+        return shown, frozenset(hidden)
+
+    def points(self):
+        self.set_up()
+        points = self.call(*self.arguments, watch=True).points
+        self.recover()
+        return points
+
+    def interrupt(self, point, fault):
+        """Say whether the point was reached. Some depend on timing."""
+        self.set_up()
+        before = self.listing()[0]
+        outcome = self.call(*self.arguments, watch=True, target=point, fault=fault)
+        if point.kind == "print" and fault != "SIGKILL":
+            assert outcome.code == 0, outcome
+        self.project.unset("hold")
+        shown, hidden = self.listing()
+        # If all that can be seen is as it was, the way on is the same as the last time.
+        is_untouched = shown == before and self.is_at_rest() and not self.jobs()
+        if not is_untouched or hidden not in self._recovered:
+            try:
+                self.recover()
+            except AssertionError as error:
+                raise AssertionError(f"{error}\nThe command gave: {outcome}") from None
+        if is_untouched:
+            self._recovered.add(hidden)
+        return bool(outcome.points)
+
+    def recover(self):
+        self.project.unset("hold")
+        for _ in range(6):
+            wait_until(self.is_at_rest, "all is at rest", 90)
+            if not (advised := self.advice()):
+                break
+            self.call(*advised)
+        statuses = json.loads(self.call("status", "--json").out)
+        expected = ["finished"] * (3 if self.scenario.is_sweep else 1)
+        assert [each["state"] for each in statuses] == expected, self.call("status").out
+        assert self.jobs() == []
+        assert not list(self.runs.glob(".partial-*")) + list(self.runs.glob("*/trials/.partial-*"))
+        written = os.listdir(self.project.control / "written")
+        assert set(written) <= {path.name for path in self.runs.rglob("output/*")}, "output is lost"
+        if self.scenario.command == "resume":
+            assert sum(name.startswith("a-") for name in written) <= 1, "a finished trial ran again"
+
+    def advice(self):
+        """What `status` says to do. If there is no run, that is to launch it."""
+        statuses = json.loads(self.call("status", "--json").out)
+        if not statuses:
+            return self.launch
+        unfinished = [each["name"] for each in statuses if each["state"] != "finished"]
+        for name in (statuses[0]["name"].partition("/")[0], *unfinished):
+            if advised := re.findall(r"(?m): snaplaunch (.*)$", self.call("status", name).out):
+                return shlex.split(advised[-1])
+        return None
+
+    def clear(self):
+        if ids := [job[0] for job in self.jobs()]:
+            subprocess.run(["scancel", *ids], check=False)
+        self.project.close()
+
+
+@functools.cache
+def _stage(scenario, top):
+    return Stage(scenario, top)
+
+
+def _warm_up(top):
+    """Plan once in this process, so that its forks have every module and parser ready."""
+    stage = Stage(Scenario("launch", on_slurm=False, is_sweep=True), top)
+    before = os.getcwd()
+    os.chdir(stage.project.path)
+    make_plan(read_request(stage.launch[1:], multirun=False))
+    os.chdir(before)
+    for name in _WARM:
+        import_module(name)
+
+
+def _points(top, scenario):
+    return _stage(scenario, top).points()
+
+
+def _try(top, case):
+    scenario, point, fault = case
+    stage = _stage(scenario, top)
+    try:
+        return case, stage.interrupt(point, fault), None
+    except (AssertionError, TimeoutError) as error:
+        stage.clear()
+        return case, True, f"{error}\n{stage.jobs()}"
+
+
+def _sample(cases, count, seed):
+    """Draw from each scenario and kind of point in turn, so that the rare ones are not missed."""
+    chance, groups = random.Random(seed), {}
+    for case in chance.sample(cases, len(cases)):
+        scenario, point, _ = case
+        kind = "draft" if ".partial/" in point.what else point.kind
+        groups.setdefault((str(scenario), kind), []).append(case)
+    rounds = itertools.zip_longest(
+        *(groups[key] for key in chance.sample(sorted(groups), len(groups)))
+    )
+    return list(filter(None, itertools.chain.from_iterable(rounds)))[:count]
+
+
+def enumerate_all(top, scenarios, workers, sample, seed):
+    tally, failures = Counter(), 0
+    _warm_up(top)
+    with multiprocessing.get_context("fork").Pool(workers) as pool:
+        found = pool.map(functools.partial(_points, top), scenarios, chunksize=1)
+        cases = [
+            (scenario, point, fault)
+            for scenario, points in zip(scenarios, found, strict=True)
+            for point in points
+            for fault in faults.FAULTS[point.kind]
+        ]
+        cases = _sample(cases, sample, seed) if sample else cases
+        print(f"{sum(map(len, found)):,} points; {len(cases):,} interruptions to try.", flush=True)
+        for case, is_reached, problem in pool.imap_unordered(functools.partial(_try, top), cases):
+            scenario, point, fault = case
+            tally[str(scenario) if is_reached else None] += 1
+            if problem:
+                failures += 1
+                print(f"FAILED: {scenario}, {fault} at {point}\n{problem}\n", flush=True)
+            elif tally.total() % 1000 == 0:
+                print(f"{tally.total():,} done", flush=True)
+    missed = tally.pop(None, 0)
+    for scenario in scenarios:
+        print(f"{tally[str(scenario)]:6,}  {scenario}")
+    print(f"Tried {tally.total():,} interruptions, and {failures} failed.", end=" ")
+    print(f"{missed} more were at points that depend on timing and did not come.")
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sample", type=int, help="try only this many")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the sample")
+    parser.add_argument(
+        "--only", default="", help="a pattern for scenarios, such as 'resume.*Slurm'"
+    )
+    parser.add_argument("--workers", type=int, default=3 * len(os.sched_getaffinity(0)))
+    arguments = parser.parse_args()
+    if problem := obstacle():
+        sys.exit(problem)
+    scenarios = [each for each in SCENARIOS if re.search(arguments.only, str(each))]
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="interruptions-") as top, Cluster() as cluster:
+        isolate(Path(top))
+        os.environ["SLURM_CONF"] = str(cluster.config)
+        failures = enumerate_all(
+            top, scenarios, arguments.workers, arguments.sample, arguments.seed
+        )
+    print(f"It took {(time.monotonic() - start) / 60:.0f} min.")
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()
