@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.backends.test_chain import CHAIN, drain, wrap
+from tests.cluster import wait_until
 from tests.harness import PLAIN
 
 KILL_AT_RELEASE = ("scontrol", "[[ $1 == release ]] && kill -9 $PPID && exit")
@@ -87,3 +88,17 @@ def test_an_automatic_chain_replaces_a_successor_that_alone_was_cancelled(projec
     cluster.call("scancel", "--batch", "--signal=USR1", run.job_ids[0])
     run.wait_started(2)
     assert run.attempts[1]["owner"]["job_id"] == run.job_ids[2]
+
+
+def test_a_launch_that_fails_late_does_not_take_back_what_another_command_started(project, cluster):
+    wait = (
+        f"touch {project.control}/there; while [[ -e {project.control}/there ]]; do sleep 0.1; done"
+    )
+    slow = wrap(project, "sbatch", f"[[ $* == *--hold* ]] && {{ {wait}; exit 1; }}")
+    launch = project.start(PLAIN, "slurm=true", env=slow)
+    wait_until((project.control / "there").exists, "it is in sbatch")
+    project.call("cancel", project.run().name)
+    project.launch(PLAIN, "resume=latest", "slurm=false")
+    project.unset("there")
+    project.finish(launch, 2)
+    assert project.run().status["state"] == "finished"

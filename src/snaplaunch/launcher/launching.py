@@ -5,18 +5,18 @@ import signal
 from collections import Counter
 from typing import NoReturn
 
-from snaplaunch.backends import local, unsettled
-from snaplaunch.backends.observer import Observer
+from snaplaunch.backends import local
 from snaplaunch.backends.slurm import SlurmError
-from snaplaunch.launcher import questions, submitting, waiting
+from snaplaunch.launcher import leftovers, questions, submitting, waiting
 from snaplaunch.launcher.local_queue import LocalQueue
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.preview import headline, preview
-from snaplaunch.launcher.writing import Undo, written
-from snaplaunch.runs import advice, catalog, variables
+from snaplaunch.launcher.undo import Undo
+from snaplaunch.launcher.writing import written
+from snaplaunch.runs import advice, variables
 from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.state import Status, status_of
+from snaplaunch.runs.state import Status
 from snaplaunch.runs.terminal import Terminal
 from snaplaunch.runs.wording import count, os_error, say
 
@@ -32,7 +32,8 @@ def carry_out(plan: Plan, terminal: Terminal) -> int:
         return 0
     if plan.runs:
         questions.settle(plan)
-    _settle_jobs(plan)
+    say(*leftovers.settle_jobs(plan))
+    leftovers.remove_files(plan)
     if not plan.runs:
         return 0
 
@@ -53,18 +54,6 @@ def carry_out(plan: Plan, terminal: Terminal) -> int:
         return _run_trials(plan)
     terminal.drain()
     _become_runner(plan.runs[0], plan.launch.quiet)
-
-
-def _settle_jobs(plan: Plan) -> None:
-    """Finish with the jobs that earlier commands left behind for this folder."""
-    observer = Observer()
-    known = [status_of(run, observer) for run in catalog.runs_in(plan.root)]
-    if strays := unsettled.stray_jobs(plan.root, known, observer, on_slurm=plan.on_slurm):
-        unsettled.cancel(strays)
-        say(f"Cancelled {count(len(strays), 'job')} that an earlier command had left behind.")
-    if plan.held_jobs:
-        unsettled.release(plan.held_jobs)
-        say(f"Released {count(len(plan.held_jobs), 'held job')}.")
 
 
 def _tell(plan: Plan, *lines: str) -> None:

@@ -42,8 +42,9 @@ class PlannedRun:
 
     def is_current(self) -> bool:
         """Whether the folder, once written, still holds this run with this submission last."""
-        history = read_if_whole(self.run.history_file, History)
-        return history is not None and history.submissions[-1:] == [self.history.submission]
+        history, ours = read_if_whole(self.run.history_file, History), self.history.submission
+        last = history.submissions[-1:] if history else []
+        return [(each.owner, each.time) for each in last] == [(ours.owner, ours.time)]
 
     def check_current(self) -> None:
         if not self.is_current():

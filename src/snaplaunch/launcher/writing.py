@@ -3,16 +3,18 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.backends.observer import claim_run
 from snaplaunch.config.files import to_yaml
 from snaplaunch.launcher.command import training_command
+from snaplaunch.launcher.leftovers import remove_if_empty
 from snaplaunch.launcher.origin import copy_origin, shared_copy
 from snaplaunch.launcher.plan import Birth, Plan, PlannedRun
 from snaplaunch.launcher.questions import check_replaceable, replaces_a_run
+from snaplaunch.launcher.undo import Content, Undo
 from snaplaunch.release.freezing import freeze
 from snaplaunch.release.manifest import read_release
 from snaplaunch.release.tree import build_tree, link_to_sweep
@@ -22,7 +24,6 @@ from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.owner import this_process
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.storage import (
-    abandoned_in,
     discard,
     encode_record,
     hidden_twin,
@@ -36,33 +37,24 @@ from snaplaunch.runs.wording import os_error
 _PATIENCE = 5  # seconds, for a runner that has recorded its end and is about to let go
 
 
-@dataclass
-class Undo:
-    """What would take a launch back, for as long as that is possible."""
-
-    steps: ExitStack
-    clean_up: ExitStack  # what is done at the end either way
-    is_possible: bool = True
-
-    def give_up(self) -> None:
-        self.steps.pop_all()
-        self.is_possible = False
-
-
 @contextmanager
 def written(plan: Plan) -> Iterator[Undo]:
     """Write the plan's runs durably, as `queued`, and take that back if the block fails."""
     with ExitStack() as clean_up, ExitStack() as steps:
         undo = Undo(steps, clean_up)
         try:
-            _remove_leftovers(plan)
             if plan.release:
                 _write_new(plan, undo)
             else:
                 _write_resumed(plan, undo)
         except OSError as error:
             raise Refusal(f"Cannot write {plan.root.path}: {os_error(error)}") from error
-        yield undo
+        try:
+            yield undo
+        except BaseException:
+            if not all(each.is_current() for each in plan.runs):  # another command has taken over
+                undo.give_up()
+            raise
         undo.give_up()
 
 
@@ -73,8 +65,8 @@ def _write_new(plan: Plan, undo: Undo) -> None:
     with _building(root, undo) as draft:
         freeze(plan.release, draft)
         if plan.sweep:
-            draft.identity_file.write_text(encode_record(plan.sweep_identity))
-            _create(draft.launch_file, encode_record(plan.sweep), plan.mode)
+            _record(plan.sweep_identity).create(draft.identity_file)
+            _record(plan.sweep, plan.mode).create(draft.launch_file)
         for each in plan.runs:
             folder = Run(draft.path / each.run.path.relative_to(root.path))
             if plan.sweep:
@@ -90,34 +82,52 @@ def _write_new(plan: Plan, undo: Undo) -> None:
 
 def _write_resumed(plan: Plan, undo: Undo) -> None:
     if plan.sweep:
-        _replace({plan.root.launch_file: encode_record(plan.sweep)}, plan.mode, undo)
+        undo.replace_files({plan.root.launch_file: _record(plan.sweep, plan.mode)})
     for each in plan.runs:
         if each.birth:
-            with _building(each.run, undo) as draft:
-                _join_sweep(each, draft, plan.root, undo)
-                if not each.prepares:
-                    build_tree(draft)
-                _write_run(each, draft, plan.mode, undo)
-                _relink(each, draft, undo)
-                sync_tree(draft.path)
-            continue
-        run = each.run
-        with claim_run(run, this_process(), _PATIENCE):
-            now = run.history()
-            if now.submissions != each.history.submissions[:-1] or len(now.attempts) != len(
-                each.history.attempts
-            ):
-                raise Refusal(f"{run.path.name} was started by another command just now.")
-            _relink(each, run, undo)
-            # The history goes first: if we are killed, it shows a submission that never started.
-            texts = {
-                run.history_file: encode_record(each.history),
-                run.config: to_yaml(each.config.tree),
-                run.spec_file: encode_record(each.spec),
-            }
-            if each.rewrites_command:
-                texts[run.command] = training_command(each)
-            _replace(texts, plan.mode, undo)
+            _add_trial(each, plan, undo)
+        else:
+            _resubmit(each, plan.mode, undo)
+
+
+def _add_trial(planned: PlannedRun, plan: Plan, undo: Undo) -> None:
+    with _building(planned.run, undo) as draft:
+        _join_sweep(planned, draft, plan.root, undo)
+        if not planned.prepares:
+            build_tree(draft)
+        _write_run(planned, draft, plan.mode, undo)
+        _relink(planned, draft, undo)
+        sync_tree(draft.path)
+
+
+def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
+    run, history = planned.run, planned.history
+    with claim_run(run, this_process(), _PATIENCE):
+        now = run.history()
+        if now.submissions != history.submissions[:-1] or len(now.attempts) != len(
+            history.attempts
+        ):
+            raise Refusal(f"{run.path.name} was started by another command just now.")
+        discard(run.cancel_marker(history.submission.number))  # of one that was taken back
+        _relink(planned, run, undo)
+        contents = _contents(planned, run, mode)
+        if not planned.rewrites_command:
+            del contents[run.command]
+        undo.replace_files(contents)
+
+
+def _contents(planned: PlannedRun, run: Run, mode: int) -> dict[Path, Content]:
+    """What a submission writes. With the history first, a kill leaves one that never started."""
+    return {
+        run.history_file: _record(planned.history),
+        run.config: Content(to_yaml(planned.config.tree), mode & 0o666),
+        run.spec_file: _record(planned.spec, mode),
+        run.command: Content(training_command(planned), mode),
+    }
+
+
+def _record(record: object, mode: int = 0o666) -> Content:
+    return Content(encode_record(record), mode & 0o666)
 
 
 def _join_sweep(planned: PlannedRun, trial: Run, sweep: Run, undo: Undo) -> None:
@@ -138,24 +148,15 @@ def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
     assert birth
     if birth.output:
         draft.output.symlink_to(birth.output)
-        undo.steps.callback(_remove_if_empty, birth.output)
+        undo.steps.callback(remove_if_empty, birth.output)
         birth.output.mkdir(parents=True)
         sync(birth.output.parent)
     else:
         draft.output.mkdir()
-    _create(draft.config, to_yaml(planned.config.tree), mode)
-    _create(draft.command, training_command(planned), mode)
-    _create(draft.launch_file, encode_record(birth.recipe), mode)
-    _create(draft.spec_file, encode_record(planned.spec), mode)
-    draft.identity_file.write_text(encode_record(birth.identity))
-    draft.history_file.write_text(encode_record(planned.history))
-
-
-def _create(path: Path, text: str, mode: int) -> None:
-    """Write a file that holds the config, or a part of it. A script may be executed."""
-    mode &= 0o777 if text.startswith("#!") else 0o666
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        file.write(text.encode(errors="surrogateescape"))
+    for path, content in _contents(planned, draft, mode).items():
+        content.create(path)
+    _record(birth.recipe, mode).create(draft.launch_file)
+    _record(birth.identity).create(draft.identity_file)
 
 
 def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:
@@ -166,7 +167,7 @@ def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:
             undo.steps.callback(place.symlink_to, place.readlink())
             place.unlink()
         if target:
-            _remove_if_empty(place)
+            remove_if_empty(place)
             place.parent.mkdir(parents=True, exist_ok=True)
             place.symlink_to(target)
             undo.steps.callback(place.unlink)
@@ -174,7 +175,7 @@ def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:
         release = read_release(run)
         linked = list(dict.fromkeys([*release.imports.linked, *targets]))
         release = replace(release, imports=replace(release.imports, linked=linked))
-        _replace({run.release_root().release_file: encode_record(release)}, 0o777, undo)
+        undo.replace_files({run.release_root().release_file: _record(release)})
 
 
 @contextmanager
@@ -203,18 +204,6 @@ def _prepare_parent(folder: Path) -> None:
         sync(folder.parent)
 
 
-def _remove_leftovers(plan: Plan) -> None:
-    """Remove the half-written files and folders of commands that were killed."""
-    root = plan.root
-    folders = [root.path.parent, root.trials, root.arrays]
-    for run in dict.fromkeys([root, *(each.run for each in plan.runs)]):
-        folders += [run.path, run.meta, run.claims, *run.meta.glob("attempts/*")]
-    for leftover in (each for folder in folders for each in abandoned_in(folder)):
-        for run in catalog.runs_in(Run(leftover)):
-            _remove_if_empty(run.output.resolve())
-        discard(leftover)
-
-
 def _move_to_trash(plan: Plan, undo: Undo) -> None:
     old = plan.root.path
     target = plan.trash / f"{old.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
@@ -229,31 +218,3 @@ def _move_to_trash(plan: Plan, undo: Undo) -> None:
         undo.steps.callback(target.rename, old)
     for claim in claims:
         Claim(target / claim.token.relative_to(old)).release()
-
-
-def _replace(texts: dict[Path, str], mode: int, undo: Undo) -> None:
-    """Replace files in this order. All is written first, so that undoing needs no free space."""
-    staged = []
-    for path, text in texts.items():
-        before = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
-        if text != before:
-            # Everyone's `status` reads the history, and a file that is closed stays so.
-            most = 0o777 if path.name == "history.json" else mode
-            if path.exists() and not path.stat().st_mode & 0o044:
-                most = 0o700
-            twins = [hidden_twin(path), hidden_twin(path)]
-            for twin, content in zip(twins, (before, text), strict=True):
-                undo.clean_up.callback(discard, twin)
-                _create(twin, content, most)
-                sync(twin)
-            staged.append((path, *twins))
-    for path, old, new in staged:
-        undo.steps.callback(old.replace, path)
-        new.replace(path)
-    for folder in {path.parent for path, *_ in staged}:
-        sync(folder)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

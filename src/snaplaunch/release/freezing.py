@@ -52,7 +52,13 @@ def freeze(contents: Contents, folder: Run) -> None:
 
     imports = _imports(trees)
     release = Release(
-        str(project.root), contents.commit, project.uncommitted, imports, symlinks, hashes, True
+        str(project.root),
+        contents.commit,
+        project.uncommitted,
+        imports,
+        symlinks,
+        hashes,
+        prepares=True,
     )
     folder.release_file.write_text(encode_record(release))
     if contents.packages:

@@ -66,7 +66,10 @@ def _damaged_records(run: Run, root: Run) -> Iterator[str]:
     if problems := _problems(needed):
         yield from (*problems, *_problems(rebuilt), advice.after_damage(run))
     elif problems := _problems(rebuilt):
-        yield from (*problems, f"A resume writes that anew: {advice.resume(run)}")
+        yield from (
+            *problems,
+            f"Only training needs that, and a resume writes it anew: {advice.resume(run)}",
+        )
 
 
 def _problems(readers: Iterable[Callable[[], object]]) -> list[str]:

@@ -6,6 +6,7 @@ writing, and what cannot be delivered is dropped.
 
 import io
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -80,9 +81,9 @@ def decoupled() -> Iterator[Terminal]:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
-    terminal = Terminal()
+    terminal, encoding = Terminal(), getattr(sys.stdout, "encoding", None)
     out, err = (
-        io.TextIOWrapper(_Stream(terminal, each), errors="backslashreplace", write_through=True)
+        io.TextIOWrapper(_Stream(terminal, each), encoding, "backslashreplace", write_through=True)
         for each in (1, 2)
     )
     try:
