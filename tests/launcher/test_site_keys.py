@@ -1,12 +1,16 @@
 """What describes the machine may change on resume, so that the advice after a failure works."""
 
 import json
+import re
 import subprocess
 import sys
 import venv
 
 import pytest
 
+from snaplaunch.config.schema import RESUMABLE
+from snaplaunch.config.tree import under
+from snaplaunch.runs.failures import ADVICE
 from snaplaunch.runs.refusal import Refusal
 from tests.harness import PLAIN
 
@@ -128,3 +132,21 @@ def test_a_line_that_fails_in_a_block_of_set_up_commands_fails_the_run(project, 
         assert run.status["failure"]["message"].startswith(f"`{culprit}` in env.before")
     else:
         assert run.seen[0]["env"]["A"] == "1"
+
+
+def test_repeating_the_original_command_undoes_no_mend_but_naming_the_run_can(project, plan):
+    original = (PLAIN, "script_args=x", "env.variables.MODE=bad")
+    project.set("fail_x")
+    project.launch(*original, code=1)
+    project.launch("resume=latest", "env.variables.MODE=good", code=1)
+    repeated = plan(*original, "resume=latest")
+    assert repeated.runs[0].spec.variables == {"MODE": "good"}
+    assert "To set it back, use resume=RUN" in "".join(repeated.notes)
+    assert plan(*original, "resume=points").runs[0].spec.variables == {"MODE": "bad"}
+
+
+def test_every_key_that_advice_tells_to_resume_with_may_change_on_resume():
+    advice = [text for text in ADVICE.values() if "resume" in text.lower()]
+    keys = {key for text in advice for key in re.findall(r"\b[a-z_]+\.[a-z_]+\b", text)}
+    assert len(keys) >= 5
+    assert [key for key in keys if not under(key, RESUMABLE)] == []

@@ -47,6 +47,7 @@ def typed_changes(
     """The typed overrides that could differ from the launch, with groups and files spelt out."""
     groups, choices = composer.groups, recipe.hydra["runtime"]["choices"]
     original = [*recipe.from_file, *recipe.overrides]
+    typed_site_keys = [each for each in typed if under(each.key, schema.SITE)]
     name = overriding.value_of("config_file", typed)
     if name is not None and name != overriding.value_of("config_file", recipe.overrides):
         typed = [*composer.read_config_file(name), *typed]
@@ -68,7 +69,8 @@ def typed_changes(
             continue
         # A repeat of the launch's own words cannot differ, whatever `${now:}` says by now.
         is_repeat = any(map(override.same_as, original))
-        if not is_repeat or (under(override.key, schema.RESUMABLE) and "${" not in str(override)):
+        is_resource = under(override.key, schema.RESUMABLE) and "${" not in str(override)
+        if not is_repeat or is_resource or override in typed_site_keys:
             yield override
 
 

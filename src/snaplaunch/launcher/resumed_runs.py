@@ -14,6 +14,7 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resuming import profile_changes, resumed_config, typed_changes
+from snaplaunch.config.schema import SITE
 from snaplaunch.config.tree import differences, map_text, under
 from snaplaunch.job.preflight import check_checkpoints, check_own_output, check_release
 from snaplaunch.launcher import checks
@@ -54,10 +55,12 @@ class Resumption:
         has_moved = os.path.realpath(self._home) != os.path.realpath(self.run.path)
         self._moves = {self._home: str(self.run.path)} if has_moved else {}
         self._before = Config(map_text(frozen, self._moved))
-        self._typed = [each for each in typed if not self._undoes_extension(each)]
 
         history = status.history
         pinned = {key for each in history.submissions for key in each.keys}
+        self._typed = [each for each in typed if not self._undoes_extension(each)]
+        if value_of("resume", typed) in ("latest", True, None):
+            self._typed = [each for each in self._typed if not self._repeats_site(each, pinned)]
         # A resume that never started may have written the config and not what follows from it.
         self._unsettled = [] if history.current_attempts else history.submission.keys
         roots = import_roots(self.run.release_root().path)
@@ -87,6 +90,15 @@ class Resumption:
             self.notes.append(f"{_MAX_STEPS} stays at {now}, to which the run was extended.")
             return True
         return False
+
+    def _repeats_site(self, override: Override, pinned: set[str]) -> bool:
+        """Repeating the original command must not undo a mend, nor read a path from elsewhere."""
+        key = override.key
+        if not under(key, SITE) or not any(map(override.same_as, self._recipe.overrides)):
+            return False
+        if key in pinned:
+            self.notes.append(f"{key} stays as a resume set it. To set it back, use resume=RUN.")
+        return True
 
     def _mended_profile(self, composer: Composer, pinned: set[str]) -> list[Override]:
         """After a failure, a typed `env=NAME` is read again, since that is where one mends it."""
