@@ -77,6 +77,11 @@ def test_a_target_whose_module_exists_nowhere_is_refused(project, plan, line, me
         assert plan(line).runs
 
 
+def test_it_gets_a_warning_where_set_up_commands_may_bring_the_module(plan):
+    (warning,) = plan("model._target_=tyo.Net", "env.before_train_commands='module load x'").notes
+    assert "may fail in the job: there is no module tyo" in warning
+
+
 def test_a_name_with_an_equals_sign_is_a_name_and_its_advice_works(project):
     project.set("fail_x")
     project.launch(PLAIN, "script_args=x", "experiment_name='lr=0.1'", code=1)

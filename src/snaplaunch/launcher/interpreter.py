@@ -47,6 +47,10 @@ class Interpreter:
         command = os.path.abspath(found)
         return cls(command, None if has_setup else _installed(command))
 
+    def or_launchers(self) -> "Interpreter":
+        """This one or, if nothing can be known of it yet, the launcher's own as a guess."""
+        return self if self.packages else Interpreter(sys.executable, _installed(sys.executable))
+
     def lacks(self, module: str, distribution: str | None = None) -> bool:
         """Whether a top-level module is surely missing."""
         if self.packages is None or (distribution or module) in self.packages.versions:

@@ -25,18 +25,23 @@ _BUILT_IN_THE_JOB = (
 )
 
 
-def check_targets(config: Config, places: Places, interpreter: Interpreter) -> None:
+def check_targets(config: Config, places: Places, interpreter: Interpreter) -> list[str]:
+    """Give warnings instead where set-up commands may bring an interpreter that has more."""
     settings = config.settings
     if settings.script is not None:  # it may put anything on its path
-        return
+        return []
     project = places.frozen or places.project
     given = str(settings.env.variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH", ""))
     roots = [root for folder in (project, *places.added) for root in import_roots(folder)]
     roots += [project / entry for entry in given.split(os.pathsep) if entry]
+    warnings = []
     for section in _BUILT_IN_THE_JOB:
         for key, target in _targets(lookup(config.tree, section), section):
             if problem := _problem(target.split("."), roots, interpreter):
                 raise Refusal(f"{key}={target}: {problem}")
+            if problem := _problem(target.split("."), roots, interpreter.or_launchers()):
+                warnings.append(f"{key}={target} may fail in the job: {problem}")
+    return warnings
 
 
 def _targets(node: Any, key: str) -> Iterator[tuple[str, str]]:

@@ -35,7 +35,7 @@ class Nursery:
         checks.check(config, resuming=False)
         interpreter = Interpreter.of(settings, self.places.cwd)
         interpreter.check_needs(settings)
-        check_targets(config, self.places, interpreter)
+        self.warnings.extend(check_targets(config, self.places, interpreter))
         program = program_of(settings, self.places, interpreter)
         masked = masked_keys(recipe.raw)
         variables = stored_variables(config.tree, masked)
