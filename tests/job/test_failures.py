@@ -236,3 +236,7 @@ def test_no_process_outlives_a_sigkill_and_no_stranger_is_touched(project, victi
         wait_until(lambda: not project.processes(), "no process is left", 15)
         assert stranger.poll() is None
     assert project.run().status["state"] == ("interrupted" if victim == "runner" else "failed")
+
+
+def test_a_misspelt_attribute_in_a_target_is_not_blamed_on_the_environment(project):
+    assert failure_of(project, "model._target_=toy.Nte")["advice"].startswith("Correct the name")

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import time
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from tests.backends.test_chain import drain
 from tests.harness import PLAIN
@@ -122,3 +124,12 @@ def test_leftovers_go_when_their_maker_has_ended_or_they_are_old(project, stoppe
         maker.communicate(b"\n")
     project.launch("resume=latest")
     assert list(project.path.rglob(".partial-*")) == foreign[1:]
+
+
+@pytest.mark.parametrize("size", [0, 20, 90])
+def test_verify_finds_weights_that_were_cut_short(project, stopped, size):
+    path = stopped.output / "final.safetensors"
+    safetensors.numpy.save_file({"weight": np.ones(100)}, path)
+    project.call("verify", stopped.name)
+    os.truncate(path, size)
+    assert "final.safetensors is damaged" in project.call("verify", stopped.name, code=1).out

@@ -162,3 +162,10 @@ def test_initial_weights_apply_once_and_then_the_runs_own_checkpoint_wins(
     (tmp_path / "final.safetensors").unlink()
     project.launch("resume=latest")
     assert project.run().weights == project.run("whole").weights != source.weights
+
+
+@pytest.mark.slow
+def test_init_from_a_run_with_another_seed_gets_a_warning(plan, unbroken):
+    lines = (f"init_from={unbroken().path}", "init_weights_only=true")
+    (warning,) = plan(*lines, "training.seed=3").notes
+    assert plan(*lines, warning.split()[-1].rstrip(".")).notes == []

@@ -150,3 +150,21 @@ def test_every_key_that_advice_tells_to_resume_with_may_change_on_resume():
     keys = {key for text in advice for key in re.findall(r"\b[a-z_]+\.[a-z_]+\b", text)}
     assert len(keys) >= 5
     assert [key for key in keys if not under(key, RESUMABLE)] == []
+
+
+def test_a_missing_file_that_git_ignores_gets_advice_that_links_it(project):
+    project.write(".gitignore", "*.bin\n")
+    project.write("data/prepare.py")
+    for name in ("data/train.bin", "data/more/val.bin"):
+        project.write(name)
+    project.write("job.py", "open('data/train.bin'); open('data/more/val.bin')")
+    project.commit()
+    output = project.launch("script=job.py", code=1).out
+    for code in (1, 0):
+        cause, advice = output.splitlines()[-2:]
+        assert advice.endswith("Resume with that link.")
+        output = project.launch("resume=latest", cause.split("'")[-2], code=code).out
+
+
+def test_a_variable_that_each_rank_gets_from_us_is_not_ignored_in_silence(plan):
+    assert "cannot change RANK" in plan(PLAIN, "env.variables.RANK=-1").notes[0]

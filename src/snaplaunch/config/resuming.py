@@ -36,7 +36,8 @@ def resumed_config(
         raise Refusal(
             "A resumed run keeps its config, and these overrides would change it:",
             *refused,
-            "Launch a new run under another exp_suffix, with init_from=RUN to keep the progress.",
+            "Launch a new run under another exp_suffix. init_from=RUN takes over its checkpoint, "
+            "if it has one; for one that a script has saved by itself, use init_from=FILE.",
         )
     return after
 

@@ -1,19 +1,24 @@
 """Close an attempt: gather its evidence, judge it, and record whether it got anywhere."""
 
 import os
+import re
+import shlex
 import signal
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from snaplaunch.backends.local import nvidia_smi
 from snaplaunch.job.link import why_slurm_ended
 from snaplaunch.job.verdict import Evidence, judge
+from snaplaunch.release.manifest import Release
 from snaplaunch.runs.evidence import TIME_LIMIT, AttemptFolder
-from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.failures import NOT_RELEASED, Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.records import Attempt
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.storage import read_if_whole
 
 
 def close(
@@ -47,6 +52,7 @@ def close(
     outcome = "interrupted" if verdict.failure and not failure else verdict.outcome
     if failure and failure.kind == "oom" and not failure.details:
         failure = replace(failure, details=nvidia_smi() or "")
+    failure = failure and _with_unreleased_file(run, failure)
 
     saved_step = Output(run.output).newest_step()
     if spec.built_in or any(view.has_session for view, _ in evidence.views):
@@ -68,6 +74,24 @@ def close(
         lost_allocation=lost_allocation,
         threads=next((node.threads for node in evidence.nodes), None),
     )
+
+
+def _with_unreleased_file(run: Run, failure: Failure) -> Failure:
+    """If a file was missed that the checkout has, say how to link it."""
+    missed = re.search(r"No such file or directory: '([^']+)'", failure.message)
+    release = missed and read_if_whole(run.release_file, Release)
+    if not missed or not release:
+        return failure
+    name = os.path.relpath(run.path / missed[1], run.path)
+    if name.startswith("..") or not os.path.exists(f"{release.project}/{name}"):
+        return failure
+    # Link as much as the run lacks, since the files beside this one may be needed next.
+    parts = [*reversed(Path(name).parents), Path(name)]
+    lacking = next((each for each in parts if not os.path.lexists(run.path / each)), name)
+    linked = (os.path.relpath(each, release.project) for each in release.imports.linked)
+    links = [*(each for each in linked if (run.path / each).is_symlink()), str(lacking)]
+    override = shlex.quote(f"env.symlinks_to_create=[{','.join(links)}]")
+    return replace(failure, message=f"{failure.message.strip()}. {NOT_RELEASED}: {override}")
 
 
 def _wrote_output(run: Run, since: float) -> bool:

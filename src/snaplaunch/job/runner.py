@@ -125,7 +125,7 @@ class Runner:
             self.console.write(setup_output)
             setup_output = b""
             attempt = self._decide(self._train(attempt, setup_failure))
-            self.console.say(summary.closing(self.run, attempt), essential=True)
+            self.console.say(summary.closing(self.run, attempt, self.spec.built_in), essential=True)
         return attempt
 
     def _record(self, history: History) -> None:
@@ -148,7 +148,7 @@ class Runner:
         attempt = self._decide(attempt)
         if attempt.action not in (recovery.DONE, GIVE_UP):
             return None
-        self.console.say(summary.closing(self.run, attempt), essential=True)
+        self.console.say(summary.closing(self.run, attempt, self.spec.built_in), essential=True)
         return attempt
 
     def _open_attempt(self) -> Attempt:

@@ -35,7 +35,7 @@ def opening(run: Run, spec: JobSpec, attempt: Attempt) -> str:
     )
 
 
-def closing(run: Run, attempt: Attempt) -> str:
+def closing(run: Run, attempt: Attempt, built_in: bool) -> str:
     at = f" at step {attempt.step}" if attempt.step else ""
     if attempt.failure:
         lines = [f"Failed{at}.", attempt.failure.explanation(), _NEXT.get(attempt.action or "", "")]
@@ -46,6 +46,8 @@ def closing(run: Run, attempt: Attempt) -> str:
     else:
         saved = f" Step {attempt.saved_step} is saved." if attempt.saved_step else ""
         lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
+        if not built_in and not attempt.saved_step:
+            lines.append(f"  {advice.SCRIPT_STARTS_OVER}")
         if not attempt.owner.job_id:
             lines.append(f"  Continue it with: {advice.resume(run)}")
     return "\n".join(filter(None, [attempt.trouble, *lines]))

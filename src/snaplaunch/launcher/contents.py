@@ -94,7 +94,10 @@ def link_changes(run: Run, root: Path, old: list[str], new: list[str]) -> dict[s
     for name in (linkable(root, each) for each in after - before):
         place = run.path / name
         if not place.is_symlink() and (place.is_file() or names_in(place)):
-            raise Refusal(f"Cannot link {name}, because the run has its own {place}.")
+            raise Refusal(
+                f"Cannot link {name}, because the run has its own {place}.",
+                "Link only the files or folders that the run lacks.",
+            )
         changes[name] = str(root / name)
     return changes
 

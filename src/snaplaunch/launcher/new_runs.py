@@ -13,12 +13,14 @@ from snaplaunch.config.validation import likely_typos
 from snaplaunch.launcher import checks
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.modules import check_targets
-from snaplaunch.launcher.origin import find_origin
+from snaplaunch.launcher.origin import find_origin, seed_warnings
 from snaplaunch.launcher.plan import Birth, PlannedRun
 from snaplaunch.launcher.scripts import Places, program_of
 from snaplaunch.launcher.specs import Specs
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.records import History, Identity
+
+_SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,13 @@ class Nursery:
         spec = self.specs.job(settings, interpreter.command, program.arguments, variables.values())
         self.warnings.extend([*program.warnings, *likely_typos(config.tree)])
 
+        if ours := sorted(settings.env.variables.keys() & _SET_FOR_EACH_RANK):
+            self.warnings.append(
+                f"env.variables cannot change {', '.join(ours)}, which snaplaunch sets."
+            )
         frozen = self.places.frozen
         origin = find_origin(settings, self.places.cwd, Run(frozen) if frozen else None)
+        self.warnings.extend(seed_warnings(settings, origin))
         identity = Identity(
             name=run.path.name,
             experiment_name=settings.experiment_name,

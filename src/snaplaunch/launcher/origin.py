@@ -4,6 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
+from snaplaunch.config.files import read_frozen
 from snaplaunch.config.resolving import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.release.copying import copy
@@ -11,7 +12,7 @@ from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import MANIFEST_FILE, STATE_FILE, Manifest, Output, damage
 from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import read_record
+from snaplaunch.runs.storage import Unreadable, read_record
 
 
 def find_origin(settings: Settings, cwd: Path, root: Run | None) -> Path | None:
@@ -38,6 +39,23 @@ def find_origin(settings: Settings, cwd: Path, root: Run | None) -> Path | None:
             "Raise training.max_steps, or start at step 0 with init_weights_only=true.",
         )
     return path
+
+
+def seed_warnings(settings: Settings, origin: Path | None) -> list[str]:
+    """Warn if the built-in loop goes on from a run that had another seed."""
+    if origin is None or settings.script is not None:
+        return []
+    sources = [folder for folder in origin.parents[:3] if Run(folder).exists()]
+    try:
+        seed = read_frozen(Run(sources[0]).config)["training"]["seed"] if sources else None
+    except Unreadable:
+        return []
+    if seed in (None, settings.training.seed):
+        return []
+    return [
+        f"{sources[0].name} had another seed. If the data is split at random, validation will "
+        f"now hold samples that it trained on. To keep the split, add training.seed={seed}."
+    ]
 
 
 def _holds_weights(path: Path) -> bool:

@@ -38,6 +38,8 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
             command = advice.command("cancel --force", subject)
             yield f"If you know that it has ended, free it with: {command}"
         elif named and (any(map(_can_go_on, known)) or (len(known) == 1 and "cancelled" in states)):
+            if any(map(_starts_over, known)):
+                yield advice.SCRIPT_STARTS_OVER
             yield f"Continue it with: {advice.resume(subject)}"
 
 
@@ -46,3 +48,9 @@ def _can_go_on(status: Status) -> bool:
     if status.failure:
         return "new run" not in status.failure.advice
     return status.state == "interrupted"
+
+
+def _starts_over(status: Status) -> bool:
+    """Whether it is an unchanged script that has run, and has not finished."""
+    has_run = status.last is not None and status.state != "finished"
+    return has_run and status.max_steps is None and not status.step

@@ -11,7 +11,7 @@ from snaplaunch.release import packages
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.output import Output, damage
+from snaplaunch.runs.output import Output, damage, weights_damage
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.storage import Damaged, read_if_whole, read_record
 from snaplaunch.runs.wording import count
@@ -33,7 +33,7 @@ def verify(entry: Run) -> Findings:
     own = {name: value for name, value in hashes.items() if not name.startswith(f"{META}/code/")}
     for trial in (run for run in runs if run.tree_built.exists()):
         changed += [f"trials/{trial.path.name}/{each}" for each in changed_files(trial.path, own)]
-    lines = [f"The release is intact: {count(len(hashes), 'file')} match their hashes."]
+    lines = [f"The release is intact: {count(len(own), 'file')} and snaplaunch's own code match."]
     if changed:
         lines = ["The release is not as it was launched:", *(f"  {each}" for each in changed)]
     outputs = [Output(run.output) for run in runs]
@@ -45,6 +45,9 @@ def verify(entry: Run) -> Findings:
         for path in checkpoints
         if (problem := damage(path)) and path.exists()  # a live run may have pruned it
     ]
+    for path in (each for output in outputs for each in sorted(output.path.glob("*.safetensors"))):
+        if problem := weights_damage(path):
+            damaged.append(f"{path.relative_to(entry.path)} is damaged: {problem}.")
     return Findings(not (changed or damaged or lost), [*lines, *lost, *damaged, *_packages(root)])
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
 
+SCRIPT_STARTS_OVER = "The script will run again from its top, and must find its own checkpoint."
+
 
 def resume(run: Run) -> str:
     reference = _reference(run)

@@ -18,13 +18,18 @@ ADVICE = {
     "node": "A process or a node was lost. Resume, with sbatch_args.exclude if one host recurs.",
     "setup": "Mend the environment (interpreter, packages, paths, disk space), then resume, "
     "with other values of the env.* keys or dataset.path if need be.",
-    "error": "Read the traceback. A run keeps its code, so launch the fix as a new run.",
+    "error": "Read the traceback or the log. A run keeps its code, so launch the fix as a new run.",
 }
 
-_ADVICE_BY_WORDS = {  # for errors that the advice of their kind would not mend
+NOT_RELEASED = "The checkout has it"
+
+_ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not mend
     "BdbQuit": "A debugger needs the terminal. Launch from one, with one rank, "
     "and without slurm=true, quiet=true or a sweep.",
-    " in the release. The checkout has ": f"Have git track that file. {_ANEW}",
+    NOT_RELEASED: "The release leaves out what git ignores. Resume with that link.",
+    r"Error loading '(.*)':\s*\w+\(\"No module named '\1'": "Correct the name in `_target_`, "
+    "and launch that as a new run.",
+    r" in the release\. The checkout has ": f"Have git track that file. {_ANEW}",
 }
 
 _CONSEQUENCE = re.compile(
@@ -61,7 +66,9 @@ class Failure:
 
     @property
     def advice(self) -> str:
-        special = (advice for words, advice in _ADVICE_BY_WORDS.items() if words in self.message)
+        special = (
+            text for sign, text in _ADVICE_BY_PATTERN.items() if re.search(sign, self.message)
+        )
         return next(special, ADVICE.get(self.kind, ADVICE["error"]))
 
     @property

@@ -101,3 +101,19 @@ def damage(checkpoint: Path) -> str | None:
     if size != manifest.size:
         return f"{STATE_FILE} has {size} bytes, not {manifest.size}"
     return None if checksum == manifest.crc32 else f"{STATE_FILE} does not match its checksum"
+
+
+def weights_damage(path: Path) -> str | None:
+    """What is wrong with the length of a safetensors file, whose header says what it must be."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(min(header_size, size)))
+        except ValueError:
+            return "its header is missing or torn"
+    header.pop("__metadata__", None)
+    expected = (
+        8 + header_size + max((each["data_offsets"][1] for each in header.values()), default=0)
+    )
+    return None if size == expected else f"it has {size} bytes, not {expected}"

@@ -124,10 +124,10 @@ def status_of(run: Run, witness: Witness, identity: Identity | None = None) -> S
         if not history.submissions:
             raise Damaged(f"{run.history_file} is damaged: it has no submission.")
     except Unreadable as error:
-        nameless = Identity(run.path.name, "", created=0)
+        identity = replace(identity or Identity("", "", created=0), name=_name(run))
         return Status(
             run,
-            identity or nameless,
+            identity,
             History(),
             "unknown",
             str(error),
@@ -139,9 +139,14 @@ def status_of(run: Run, witness: Witness, identity: Identity | None = None) -> S
     state, original = state_of(history, cancelled, witness), None
     if state in LIVE and (original := _original(run, history.submission, witness)):
         state = state_of(history, cancelled, _Nobody())
-    in_sweep = run.path.parent.name == "trials" and Run(run.path.parent.parent).meta.is_dir()
-    name = f"{run.path.parent.parent.name}/" if in_sweep else ""
-    return Status(run, replace(identity, name=name + run.path.name), history, state, None, original)
+    return Status(run, replace(identity, name=_name(run)), history, state, original=original)
+
+
+def _name(run: Run) -> str:
+    """What it is called now, which is after its folder."""
+    sweep = Run(run.path.parent.parent)
+    is_trial = run.path.parent == sweep.trials and sweep.meta.is_dir()
+    return f"{sweep.path.name}/{run.path.name}" if is_trial else run.path.name
 
 
 def _original(run: Run, submission: Submission, witness: Witness) -> Run | None:
