@@ -30,7 +30,7 @@ snaplaunch_runner() {{
 
 _SETUP = """
 # env.before_train_commands run in this shell. However they end, the runner starts, to record it.
-snaplaunch_log=$(mktemp)
+snaplaunch_log=$(mktemp 2>/dev/null || mktemp -p /dev/shm) # a node may lack the caller's TMPDIR
 snaplaunch_options=("$@" --setup-log "$snaplaunch_log")
 set -- # or a sourced script would take our arguments for its own
 exec 8>&1 9>&2 >"$snaplaunch_log" 2>&1
