@@ -109,3 +109,8 @@ def test_advice_works_for_a_run_that_is_not_in_the_usual_place(project):
     advice = project.finish(launch, 143)
     project.unset("hold")
     assert "Finished" in project.follow(advice).out
+
+
+def test_a_files_name_needs_no_quotes_for_hydra(project, plan):
+    project.write("Zoë's copy (2).yaml", "training.lr: 0.5")
+    assert plan("config_file=Zoë's copy (2).yaml").runs[0].config.settings.training.lr == 0.5

@@ -18,6 +18,7 @@ from snaplaunch.config.overrides import Override, wants_text
 from snaplaunch.runs.refusal import Refusal
 
 MAX_TRIALS = 10_000
+_NAMES_AND_FILES = ("resume", "init_from", "config_file", "series")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _parse_line(line: str) -> types.Override:
                 f"Cannot read {line!r}. An override has the form key=value.",
                 "A script's own arguments go in script_args='...'.",
             ) from error
-        is_text = key in ("resume", "init_from") or (key == "script_args" and value[:1] != "[")
+        is_text = key in _NAMES_AND_FILES or (key == "script_args" and value[:1] != "[")
         if is_text:  # and often full of `=`
             return _parser().parse_overrides([_quoted(line)])[0]
         if value.endswith(","):
