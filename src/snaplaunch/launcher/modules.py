@@ -37,9 +37,10 @@ def check_targets(config: Config, places: Places, interpreter: Interpreter) -> l
     warnings = []
     for section in _BUILT_IN_THE_JOB:
         for key, target in _targets(lookup(config.tree, section), section):
-            if problem := _problem(target.split("."), roots, interpreter):
+            problem = _problem(target.split("."), roots, interpreter.or_launchers())
+            if problem and interpreter.packages:
                 raise Refusal(f"{key}={target}: {problem}")
-            if problem := _problem(target.split("."), roots, interpreter.or_launchers()):
+            if problem:
                 warnings.append(f"{key}={target} may fail in the job: {problem}")
     return warnings
 
@@ -78,7 +79,8 @@ def _problem(parts: list[str], roots: list[Path], interpreter: Interpreter) -> s
 
 def _find(name: str, folders: list[Path]) -> list[Path] | None:
     """The folders of the package with this name: none for a plain module, None for neither."""
-    if any(inspect.getmodulename(each) == name for folder in folders for each in names_in(folder)):
+    files = (each for folder in folders for each in names_in(folder) if each.startswith(name))
+    if name in map(inspect.getmodulename, files):
         return []
     return [folder / name for folder in folders if (folder / name).is_dir()] or None
 
