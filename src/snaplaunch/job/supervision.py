@@ -111,7 +111,9 @@ class Supervisor:
             self.claim.check()
         nodes = self.folder.node_records()
         self._take_progress(nodes)
-        if agents.returncode and not self.folder.stops():
+        # When a node fails, srun may exit with 0, and before Slurm's signal has come.
+        is_lost = agents.returncode or not nodes or not all(node.ended for node in nodes)
+        if is_lost and not self.folder.stops():
             self.noticed = self.noticed or self._lost_agent(agents.returncode, nodes)
 
     def _start_agents(
