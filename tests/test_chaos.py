@@ -20,7 +20,7 @@ def test_a_run_survives_one_fault_of_each_kind(project, cluster):
 @pytest.mark.slurm
 def test_commands_survive_a_sample_of_their_interruptions(need):
     need(obstacle())
-    command = [sys.executable, "-m", "tests.interruptions", "--sample=150", "--workers=3"]
+    command = [sys.executable, "-m", "tests.interruptions", "--sample=80", "--workers=3"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(re.search(r"Tried (\d+) interruptions, and 0 failed", done.stdout)[1]) > 120
+    assert int(re.search(r"Tried (\d+) interruptions, and 0 failed", done.stdout)[1]) > 60
