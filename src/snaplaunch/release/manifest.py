@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snaplaunch.runs.folder import Run
+from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.storage import read_record
 
 
@@ -27,6 +27,12 @@ class Release:
     symlinks: dict[str, str]
     hashes: dict[str, str] = field(default_factory=dict)  # SHA-256, by path in the release
     prepares: bool = False  # whether its runner has the `prepare` step, which builds a trial's tree
+
+    @property
+    def users_hashes(self) -> dict[str, str]:
+        """The hashes of all but snaplaunch's own code."""
+        ours = f"{META}/code/"
+        return {name: value for name, value in self.hashes.items() if not name.startswith(ours)}
 
 
 def read_release(run: Run) -> Release:

@@ -36,8 +36,8 @@ def tidy(run: Run) -> None:
 def build_tree(trial: Run) -> None:
     """Lay out the sweep's release in a trial's folder, so that what it writes there is its own."""
     sweep, release = trial.release_root().path, read_release(trial)
-    names = [name for name in release.hashes if not name.startswith(f"{META}/code/")]
-    names = [name for name in names if os.path.exists(sweep / name)]  # the check names the others
+    # The check of the release names any that are missing.
+    names = [name for name in release.users_hashes if os.path.exists(sweep / name)]
     make_folders(trial.path, [*names, *release.symlinks], lambda name: f"{sweep}/{name}")
     for name in names:
         _place(sweep / name, trial.path / name)

@@ -38,12 +38,7 @@ class Side:
     def of_run(cls, status: Status) -> "Side":
         run = status.run
         config, root = read_frozen(run.config), run.release_root()
-        own_code = str(run.code.relative_to(run.path))
-        hashes = {
-            name: value
-            for name, value in read_release(run).hashes.items()
-            if not name.startswith(own_code)
-        }
+        hashes = read_release(run).users_hashes
         installed = read_if_whole(root.packages_file, packages.Packages)
         return cls(
             status.identity.name,

@@ -10,7 +10,7 @@ from snaplaunch.launcher.plan import SweepRecipe
 from snaplaunch.release import packages
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs import advice, catalog
-from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output, damage, weights_damage
 from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.storage import Damaged, read_if_whole, read_record
@@ -28,9 +28,8 @@ def verify(entry: Run) -> Findings:
     lost = [line for run in dict.fromkeys([root, *runs]) for line in _damaged_records(run, root)]
     if _problems([lambda: read_release(root)]):
         return Findings(False, lost)
-    hashes = read_release(root).hashes
-    changed = changed_files(root.path, hashes)
-    own = {name: value for name, value in hashes.items() if not name.startswith(f"{META}/code/")}
+    release = read_release(root)
+    changed, own = changed_files(root.path, release.hashes), release.users_hashes
     for trial in (run for run in runs if run.tree_built.exists()):
         changed += [f"trials/{trial.path.name}/{each}" for each in changed_files(trial.path, own)]
     lines = [f"The release is intact: {count(len(own), 'file')} and snaplaunch's own code match."]
