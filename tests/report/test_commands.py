@@ -69,6 +69,7 @@ class TestASweep:
             "broken": "failed",
             "points_net_damaged": "unknown",
         }
+        assert statuses["stopped"]["attempts"][0]["reason"] == "SIGTERM"  # only its rank got that
         broken = statuses["broken"]
         assert broken.keys() >= {
             "name",

@@ -194,6 +194,7 @@ class Agent:
             if abort_at and now >= abort_at:
                 for rank in self.ranks:
                     rank.abort(force=now > abort_at + _GRACE)
+        self._stops()  # a rank may have got a signal, saved and ended since the last look
 
     def _abort_time(self, now: float) -> float | None:
         flags = self.folder.names()
