@@ -16,7 +16,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from snaplaunch.job.processes import signal_at_parents_death
+from snaplaunch.job.descendants import signal_at_parents_death
 
 NODES = ("node1", "node2", "node3")
 MAX_ARRAY_SIZE = 8

@@ -17,8 +17,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from snaplaunch.cli.main import main as command_line
+from snaplaunch.common.terminal import Terminal
 from snaplaunch.job.__main__ import main as job
-from snaplaunch.runs.terminal import Terminal
 
 FAULTS = {
     "create": ("SIGKILL", "SIGKILL before the content", "ENOSPC", "EIO"),

@@ -3,8 +3,8 @@ import shlex
 import pytest
 
 from snaplaunch.backends.options import seconds, warning_lead
+from snaplaunch.common.errors import Refusal
 from snaplaunch.launcher.preview import preview
-from snaplaunch.runs.refusal import Refusal
 
 
 @pytest.fixture

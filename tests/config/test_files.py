@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.files import read_frozen, read_mapping, to_yaml
-from snaplaunch.runs.refusal import Refusal
 
 TEXTS = {
     "yaml": "name: Zoë 数据\ntraining:\n  lr: 1e-3\n",

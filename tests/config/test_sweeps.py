@@ -1,6 +1,6 @@
 import pytest
 
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.common.errors import Refusal
 from tests.harness import ROOT
 
 LOG_RATES = "training.lr=tag(log,interval(1e-5,1e-2))"

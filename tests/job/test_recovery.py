@@ -3,10 +3,10 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from snaplaunch.common.processes import this_process
 from snaplaunch.job.recovery import DONE, HAND_OVER, RESTART, SHRINK, Options, next_action
 from snaplaunch.runs.failures import ADVICE, Failure
-from snaplaunch.runs.owner import this_process
-from snaplaunch.runs.records import Attempt
+from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.spec import Recovery
 from snaplaunch.runs.state import GIVE_UP
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.job.staging import expand, stage
-from snaplaunch.runs.refusal import Refusal
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ def test_a_claim_that_a_power_cut_emptied_holds_nothing(project, stopped):
 
 def test_leftovers_go_when_their_maker_has_ended_or_they_are_old(project, stopped):
     make = (
-        "import pathlib, sys; from snaplaunch.runs.storage import hidden_twin\n"
+        "import pathlib, sys; from snaplaunch.common.records import hidden_twin\n"
         "for folder in sys.argv[1:]: hidden_twin(pathlib.Path(folder, 'x')).mkdir()\n"
         "print(flush=True); input()"
     )

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.common.errors import Refusal
 from tests.backends.test_chain import CHAIN, wrap
 from tests.cluster import wait_until
 from tests.harness import PLAIN

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.common.errors import Refusal
 from tests.harness import PLAIN
 
 ORIGINAL = (

@@ -8,10 +8,10 @@ import venv
 
 import pytest
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import RESUMABLE
 from snaplaunch.config.tree import under
 from snaplaunch.runs.failures import ADVICE
-from snaplaunch.runs.refusal import Refusal
 from tests.harness import PLAIN
 
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.common.errors import Refusal
 from tests.harness import PLAIN, Project, git
 
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from snaplaunch.common.processes import this_process
 from snaplaunch.report.timeline import kept_share, spans
-from snaplaunch.runs.owner import this_process
-from snaplaunch.runs.records import Attempt, History, Submission
+from snaplaunch.runs.history import Attempt, History, Submission
 from snaplaunch.runs.state import Status
 
 ME = this_process()

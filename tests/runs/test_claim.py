@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from snaplaunch.backends.observer import alive_now
+from snaplaunch.common.processes import owner_of, process_alive, this_process
 from snaplaunch.runs.claim import Claimed, ClaimLost, seize, take
-from snaplaunch.runs.owner import owner_of, process_alive, this_process
 from tests.cluster import wait_until
 
 

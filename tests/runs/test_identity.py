@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from snaplaunch.runs.paths import with_paths_moved
+from snaplaunch.common.paths import with_paths_moved
 from tests.backends.test_chain import CHAIN, drain
 from tests.cluster import wait_until
 from tests.harness import PLAIN, RunFolder

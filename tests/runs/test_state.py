@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from snaplaunch.common.processes import this_process
+from snaplaunch.common.records import Unreadable, read_record, write_record
 from snaplaunch.runs.failures import Failure
-from snaplaunch.runs.owner import this_process
-from snaplaunch.runs.records import Attempt, History
+from snaplaunch.runs.history import Attempt, History
 from snaplaunch.runs.state import GIVE_UP, LIVE, state_of
-from snaplaunch.runs.storage import Unreadable, read_record, write_record
 
 ATTEMPT = Attempt(0, 0, this_process(), ["host"], 1, "log", 0, 0, 0, 0)
 ENDINGS = [

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from snaplaunch.backends.chain import sbatch
+from snaplaunch.common.records import publishing, sync
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.records import Submission
-from snaplaunch.runs.storage import publishing, sync
+from snaplaunch.runs.history import Submission
 
 
 def array_command(

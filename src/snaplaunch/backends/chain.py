@@ -9,7 +9,7 @@ from pathlib import Path
 
 from snaplaunch.backends.slurm import Slurm, SlurmError, flags
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.records import History, Submission
+from snaplaunch.runs.history import History, Submission
 from snaplaunch.runs.spec import SlurmSpec
 
 _FAILURES_TO_AVOID_A_NODE = 2

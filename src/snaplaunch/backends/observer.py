@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.backends.slurm import Job, Slurm
+from snaplaunch.common.processes import Alive, Owner, process_alive
 from snaplaunch.runs.claim import Claim, holders, take
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import Alive, Owner, process_alive
-from snaplaunch.runs.records import Submission
+from snaplaunch.runs.history import Submission
 from snaplaunch.runs.state import Status, status_of
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.common.errors import Refusal
 
 Value = str | int | float | bool | None
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from snaplaunch.backends.options import seconds
 from snaplaunch.backends.slurm import Slurm, SlurmError, flags
-from snaplaunch.runs.refusal import Refusal, did_you_mean
+from snaplaunch.common.errors import Refusal, did_you_mean
 
 
 class Site:

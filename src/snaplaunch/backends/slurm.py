@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import META
-from snaplaunch.runs.refusal import Refusal
 
 _ENDED = {
     "BOOT_FAIL",

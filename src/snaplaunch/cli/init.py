@@ -4,9 +4,9 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import say
 from snaplaunch.release.freezing import PACKAGE
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.wording import say
 
 _STARTER = PACKAGE / "tasks" / "starter"
 _CHOICES = " model=starter dataset=starter training=starter"

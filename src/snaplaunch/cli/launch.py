@@ -2,14 +2,14 @@
 
 from argparse import Namespace
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import say
 from snaplaunch.config.files import to_yaml
 from snaplaunch.config.masking import callers_secrets
 from snaplaunch.launcher.launching import carry_out
 from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.project import Project
 from snaplaunch.launcher.request import Request, read_request
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.wording import say
 
 _HELP = """\
 usage: snaplaunch launch [-m] [--cfg job [--resolve]] [key=value ...]

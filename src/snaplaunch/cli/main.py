@@ -10,9 +10,9 @@ from contextlib import suppress
 from importlib import import_module
 
 from snaplaunch import __version__
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.terminal import decoupled
-from snaplaunch.runs.wording import os_error, say
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.terminal import decoupled
+from snaplaunch.common.wording import os_error, say
 
 _RUN = "a name, a unique prefix, a path or a job id"
 _COMMANDS = {

@@ -6,13 +6,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from snaplaunch.cli.targets import Targets
+from snaplaunch.common.wording import count, say
 from snaplaunch.launcher import cancelling
 from snaplaunch.report import listing
 from snaplaunch.report.logs import story
 from snaplaunch.report.next_steps import next_steps
 from snaplaunch.runs import catalog
 from snaplaunch.runs.state import LIVE
-from snaplaunch.runs.wording import count, say
 
 
 def status(arguments: Namespace) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config import overrides as overriding
 from snaplaunch.config.files import read_mapping
 from snaplaunch.config.groups import Groups
@@ -13,7 +14,6 @@ from snaplaunch.config.resolving import Context, absolute, resolve, resolve_keys
 from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings
 from snaplaunch.config.tree import Tree, assign, lookup, merged, under
 from snaplaunch.config.validation import defaults, typed, validated
-from snaplaunch.runs.refusal import Refusal
 
 
 @dataclass(frozen=True)

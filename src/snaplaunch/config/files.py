@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import Damaged, Unreadable
 from snaplaunch.config.text import read_text
 from snaplaunch.config.tree import Tree
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import Damaged, Unreadable
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32

@@ -24,13 +24,13 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.config.files import MAX_BYTES, parse_mapping, read_mapping
 from snaplaunch.config.limits import check_nesting
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.schema import as_list
 from snaplaunch.config.text import read_text
 from snaplaunch.config.tree import Tree
-from snaplaunch.runs.refusal import Refusal, did_you_mean
 
 BASE = "snaplaunch"
 """The config that a project's own config.yaml lists in its defaults, to extend ours."""

@@ -4,8 +4,8 @@ import functools
 import re
 from typing import Any
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.tree import ABSENT, Tree, lookup
-from snaplaunch.runs.refusal import Refusal
 
 MAX_KEY_LENGTH = 200
 MAX_NESTING = 16  # of `${...}` inside `${...}`

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from snaplaunch.common.records import read_if_whole
+from snaplaunch.common.wording import MASK
 from snaplaunch.config.tree import Tree, flatten, map_text, under
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import Status
-from snaplaunch.runs.storage import read_if_whole
-from snaplaunch.runs.wording import MASK
 
 _VARIABLES = "env.variables"
 _SHORTEST = 6  # hiding every "1" or "true" would make text unreadable and protect nothing

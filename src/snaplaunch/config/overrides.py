@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.records import alternatives, field_types
+from snaplaunch.common.wording import show
 from snaplaunch.config import schema
 from snaplaunch.config.limits import check_key, check_text
 from snaplaunch.config.tree import ABSENT, Tree, assign, flatten, lookup, merged, under
-from snaplaunch.runs.decoding import alternatives, field_types
-from snaplaunch.runs.refusal import Refusal, did_you_mean
-from snaplaunch.runs.wording import show
 
 
 @dataclass(frozen=True)

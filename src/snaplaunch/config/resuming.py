@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import show
 from snaplaunch.config import overrides as overriding
 from snaplaunch.config import schema
 from snaplaunch.config.composing import Composer, Config, Recipe
@@ -10,8 +12,6 @@ from snaplaunch.config.overrides import Override
 from snaplaunch.config.resolving import literal, references, resolve
 from snaplaunch.config.tree import ABSENT, Tree, assign, differences, flatten, lookup, merged, under
 from snaplaunch.config.validation import defaults
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.wording import show
 
 _LOCATORS = ("experiments_dir", "project_release_dir", "env.project_path")  # they find the run
 _NAMING = (*_LOCATORS, "experiment_name", "exp_suffix", "git_hash")

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.config import grammar
 from snaplaunch.config.files import read_mapping
 from snaplaunch.config.overrides import Override, from_mapping
-from snaplaunch.runs.refusal import Refusal, did_you_mean
 
 _SECTIONS = ("common_args", "experiments")
 

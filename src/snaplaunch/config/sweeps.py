@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import show
 from snaplaunch.config.grammar import MAX_TRIALS, Axis
 from snaplaunch.config.overrides import Override
 from snaplaunch.config.schema import Sweep
 from snaplaunch.config.tree import Tree
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.wording import show
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import codecs
 from pathlib import Path
 
-from snaplaunch.runs import wording
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.common import wording
+from snaplaunch.common.errors import Refusal
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it goes first

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import math
 
+from snaplaunch.common.errors import Refusal, nearest
+from snaplaunch.common.records import Mismatch, decode
 from snaplaunch.config import schema
 from snaplaunch.config.limits import check_key, check_text
 from snaplaunch.config.overrides import unknown_key
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.tree import Tree, flatten, lookup, map_text, merged, under
-from snaplaunch.runs.decoding import Mismatch, decode
-from snaplaunch.runs.refusal import Refusal, nearest
 
 _BUILT_IN_THE_JOB = [key for key in schema.OPEN if key.startswith(("dataset.", "training."))]
 

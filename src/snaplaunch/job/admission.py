@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass, replace
 
 from snaplaunch.backends.observer import claim_run, status_now
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.processes import Owner, current_job, this_process
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import Owner, current_job, this_process
-from snaplaunch.runs.records import History
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.history import History
 from snaplaunch.runs.state import GIVE_UP, LIVE
 
 _LINK_PATIENCE = 300  # seconds; a busy controller must not cost the chain a link

@@ -11,19 +11,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from snaplaunch.job import processes, staging
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.paths import with_paths_moved
+from snaplaunch.common.processes import hostname
+from snaplaunch.common.terminal import write_all
+from snaplaunch.job import descendants, staging
 from snaplaunch.job.environment import Layout, rank_environment
 from snaplaunch.job.exchange import Exchange
 from snaplaunch.job.rank import Rank
 from snaplaunch.runs import variables
+from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
 from snaplaunch.runs.claim import Claim
-from snaplaunch.runs.evidence import Address, NodeRecord, Stop, record_name
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import hostname
-from snaplaunch.runs.paths import with_paths_moved
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.terminal import write_all
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
 _STACK_WAIT = 1
@@ -61,7 +61,7 @@ class Agent:
         self.port_holder = socket.socket()
 
     def serve(self) -> None:
-        processes.adopt_orphans()
+        descendants.adopt_orphans()
         os.chdir(self.run.path)
         failure = None
         try:
@@ -74,7 +74,7 @@ class Agent:
             failure = Failure("setup", str(error), host=hostname(), time=time.time())
             self.folder.flag("abort")
         finally:
-            processes.kill_descendants()
+            descendants.kill_all()
         for stream in (stream for rank in self.ranks for stream in rank.streams):
             stream.pump()  # the last output
             stream.pump()  # and the end of it

@@ -8,17 +8,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.backends.local import nvidia_smi
+from snaplaunch.common.machine import nvidia_smi
+from snaplaunch.common.records import read_if_whole
 from snaplaunch.job.link import why_slurm_ended
 from snaplaunch.job.verdict import Evidence, judge
 from snaplaunch.release.manifest import Release
-from snaplaunch.runs.evidence import TIME_LIMIT, AttemptFolder
+from snaplaunch.runs.attempts import TIME_LIMIT, AttemptFolder
 from snaplaunch.runs.failures import NOT_RELEASED, Failure
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.records import Attempt
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.storage import read_if_whole
 
 
 def close(

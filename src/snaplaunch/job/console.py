@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from snaplaunch.runs import wording
-from snaplaunch.runs.records import Progress
-from snaplaunch.runs.terminal import write_all
+from snaplaunch.common import wording
+from snaplaunch.common.terminal import write_all
+from snaplaunch.runs.history import Progress
 
 _CLEAR_LINE = b"\r\x1b[K"
 _WARNING = re.compile(rb"(?m)^snaplaunch: warning: .*\n")

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from snaplaunch.backends import local
+from snaplaunch.common import machine
 from snaplaunch.release.sealing import seal_variables
 from snaplaunch.runs import variables
-from snaplaunch.runs.evidence import Address
+from snaplaunch.runs.attempts import Address
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.spec import JobSpec
 
@@ -76,7 +76,7 @@ def rank_environment(
 
 def _cores(inherited: Mapping[str, str]) -> int:
     limits = (inherited.get(name, "") for name in ("SLURM_CPUS_PER_TASK", variables.CORES))
-    return min([local.cores(), *(int(limit) for limit in limits if limit.isdigit())])
+    return min([machine.cores(), *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _defaults(run: Run, spec: JobSpec, layout: Layout, threads: str) -> dict[str, str]:

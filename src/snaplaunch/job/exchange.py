@@ -12,10 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from snaplaunch.common.records import decode, encode_record, write_record
+from snaplaunch.runs.attempts import AttemptFolder
 from snaplaunch.runs.claim import Claim
-from snaplaunch.runs.decoding import decode
-from snaplaunch.runs.evidence import AttemptFolder
-from snaplaunch.runs.storage import encode_record, write_record
 
 T = TypeVar("T")
 

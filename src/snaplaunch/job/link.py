@@ -9,11 +9,11 @@ from pathlib import Path
 from snaplaunch.backends import chain
 from snaplaunch.backends.observer import Observer
 from snaplaunch.backends.slurm import Job, Slurm, SlurmError
-from snaplaunch.runs.evidence import TIME_LIMIT
+from snaplaunch.common.processes import Owner
+from snaplaunch.runs.attempts import TIME_LIMIT
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import Owner
-from snaplaunch.runs.records import Attempt, History
+from snaplaunch.runs.history import Attempt, History
 from snaplaunch.runs.spec import SlurmSpec
 
 _SCANCEL = "scancel"

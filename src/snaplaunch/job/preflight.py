@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from snaplaunch.common import wording
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import publishing, read_if_whole, write_record
 from snaplaunch.release import packages
 from snaplaunch.release.manifest import changed_files, read_release
-from snaplaunch.runs import wording
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import History
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.records import History
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.storage import publishing, read_if_whole, write_record
 
 
 def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:

@@ -10,14 +10,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
-from snaplaunch.job.processes import oom_kills, signal_at_parents_death
+from snaplaunch.common.processes import process_info
+from snaplaunch.common.records import decode
+from snaplaunch.common.terminal import write_all
+from snaplaunch.job.descendants import oom_kills, signal_at_parents_death
 from snaplaunch.runs import variables
+from snaplaunch.runs.attempts import RankRecord, RankView, Stop
 from snaplaunch.runs.board import Board
-from snaplaunch.runs.decoding import decode
-from snaplaunch.runs.evidence import RankRecord, RankView, Stop
-from snaplaunch.runs.owner import process_info
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.terminal import write_all
 
 _TAIL_BYTES = 16384
 _SCRIPT_GRACE = 60  # seconds from a script's own signal to SIGTERM, when it must stop

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from snaplaunch.runs.records import Attempt
+from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.spec import Recovery
 from snaplaunch.runs.state import GIVE_UP
 

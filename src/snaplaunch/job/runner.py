@@ -10,6 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.backends.slurm import Slurm, SlurmError
+from snaplaunch.common import wording
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.processes import hostname
+from snaplaunch.common.records import discard
+from snaplaunch.common.terminal import decoupled
 from snaplaunch.job import preflight, recovery, summary
 from snaplaunch.job.admission import Admission, NothingToDo, admit
 from snaplaunch.job.closing import close
@@ -17,18 +22,14 @@ from snaplaunch.job.console import Console
 from snaplaunch.job.link import Link
 from snaplaunch.job.supervision import Supervisor
 from snaplaunch.release import tree
-from snaplaunch.runs import advice, variables, wording
+from snaplaunch.runs import advice, variables
+from snaplaunch.runs.attempts import CANCELLED, TIME_LIMIT, Stop
 from snaplaunch.runs.claim import ClaimLost
-from snaplaunch.runs.evidence import CANCELLED, TIME_LIMIT, Stop
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Attempt, History
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.owner import hostname
-from snaplaunch.runs.records import Attempt, History
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import GIVE_UP
-from snaplaunch.runs.storage import discard
-from snaplaunch.runs.terminal import decoupled
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

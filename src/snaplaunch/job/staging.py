@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.backends.observer import alive_now
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.processes import Owner, this_process
+from snaplaunch.common.records import read_if_whole, write_record
 from snaplaunch.runs.claim import take
-from snaplaunch.runs.owner import Owner, this_process
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import read_if_whole, write_record
 
 Listing = dict[str, tuple[int, int]]  # size and modification time, by relative path
 

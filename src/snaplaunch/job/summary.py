@@ -2,12 +2,13 @@
 
 from datetime import datetime
 
+from snaplaunch.common import wording
 from snaplaunch.job import recovery
-from snaplaunch.runs import advice, wording
+from snaplaunch.runs import advice
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.output import Output, format_metrics
-from snaplaunch.runs.records import Attempt
 from snaplaunch.runs.spec import JobSpec
 
 _NEXT = {

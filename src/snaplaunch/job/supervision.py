@@ -13,20 +13,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.backends.slurm import flags
-from snaplaunch.job import processes
+from snaplaunch.common.records import write_record
+from snaplaunch.common.terminal import write_all
+from snaplaunch.job import descendants
 from snaplaunch.job.console import Console
 from snaplaunch.job.exchange import Exchange
 from snaplaunch.job.watchdog import Watchdog
 from snaplaunch.runs import variables
+from snaplaunch.runs.attempts import NodeRecord, Stop
 from snaplaunch.runs.claim import Claim
-from snaplaunch.runs.evidence import NodeRecord, Stop
 from snaplaunch.runs.failures import Failure, kind_from_text
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Attempt, Progress
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.records import Attempt, Progress
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.storage import write_record
-from snaplaunch.runs.terminal import write_all
 
 # Seconds after a request to stop at which ranks that are still starting have nothing to save. A
 # script may be in a long step of a loop of its own, and not have shown that yet.
@@ -78,8 +78,8 @@ class Supervisor:
         self._slurm_said = b""
 
     def watch(self, use_srun: bool, environment: Mapping[str, str]) -> None:
-        older = processes.descendants(os.getpid())  # such as the `tee` that reads our output
-        processes.adopt_orphans()
+        older = descendants.of(os.getpid())  # such as the `tee` that reads our output
+        descendants.adopt_orphans()
         agents = self._agents = self._start_agents(use_srun, environment)
         assert agents.stdout
         assert agents.stderr
@@ -103,7 +103,7 @@ class Supervisor:
                 if self._abort_since and now > self._abort_since + _AGENT_PATIENCE:
                     agents.kill()
         finally:
-            processes.kill_descendants(spare=older)
+            descendants.kill_all(spare=older)
         while _pump(readers, 0):
             pass
         self._agents = None

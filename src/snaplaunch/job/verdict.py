@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from snaplaunch.runs import failures
-from snaplaunch.runs.evidence import NodeRecord, RankRecord, RankView, Stop
+from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
 from snaplaunch.runs.failures import Failure, kind_from_text
 
 _TYPED = {cls.__name__: cls.kind for cls in failures.RunError.__subclasses__()}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from snaplaunch.runs import wording
-from snaplaunch.runs.evidence import NodeRecord, RankView
+from snaplaunch.common import wording
+from snaplaunch.runs.attempts import NodeRecord, RankView
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.spec import JobSpec
 

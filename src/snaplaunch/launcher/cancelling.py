@@ -11,15 +11,15 @@ from dataclasses import dataclass, field, replace
 from snaplaunch.backends import unsettled
 from snaplaunch.backends.observer import Observer
 from snaplaunch.backends.slurm import Slurm, SlurmError
+from snaplaunch.common.processes import process_alive, this_process
+from snaplaunch.common.records import sync
+from snaplaunch.common.wording import os_error
 from snaplaunch.job import recovery
 from snaplaunch.job.closing import close
+from snaplaunch.runs.attempts import CANCELLED
 from snaplaunch.runs.claim import seize
-from snaplaunch.runs.evidence import CANCELLED
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import process_alive, this_process
 from snaplaunch.runs.state import LIVE, Status, status_of
-from snaplaunch.runs.storage import sync
-from snaplaunch.runs.wording import os_error
 
 _PATIENCE = {"running": 300, "unknown": 15}  # seconds to wait for a run in this state to save
 

@@ -5,14 +5,14 @@ import os
 import re
 from pathlib import Path
 
-from snaplaunch.backends import local
+from snaplaunch.common import machine
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import count
 from snaplaunch.config.composing import Config
 from snaplaunch.config.schema import Settings
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.spec import divisors
-from snaplaunch.runs.wording import count
 
-_visible_gpus = functools.cache(local.visible_gpus)
+_visible_gpus = functools.cache(machine.visible_gpus)
 
 
 def check(config: Config, *, resuming: bool) -> None:

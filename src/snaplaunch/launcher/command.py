@@ -8,10 +8,10 @@ import subprocess
 import sys
 import textwrap
 
+from snaplaunch.common.records import Damaged
 from snaplaunch.config.schema import as_list
 from snaplaunch.launcher.plan import PlannedRun
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.storage import Damaged
 
 _HEAD = """\
 #!/usr/bin/env bash

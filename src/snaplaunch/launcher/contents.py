@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.records import names_in
+from snaplaunch.common.wording import some
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.project import commit_of
 from snaplaunch.release import probe
@@ -13,9 +16,6 @@ from snaplaunch.release.freezing import Contents
 from snaplaunch.release.packages import Packages, editable_warning
 from snaplaunch.release.selection import Rules, select
 from snaplaunch.runs.folder import Run, is_reserved
-from snaplaunch.runs.refusal import Refusal, did_you_mean
-from snaplaunch.runs.storage import names_in
-from snaplaunch.runs.wording import some
 
 RELEASE_KEYS = (
     "project_path",

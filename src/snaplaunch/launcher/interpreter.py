@@ -8,10 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.resolving import absolute
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.release import packages
-from snaplaunch.runs.refusal import Refusal
 
 _BUILT_IN_NEEDS = {
     "torch": "torch",

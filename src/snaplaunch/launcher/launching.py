@@ -5,20 +5,19 @@ import signal
 from collections import Counter
 from typing import NoReturn
 
-from snaplaunch.backends import local
 from snaplaunch.backends.slurm import SlurmError
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.terminal import Terminal
+from snaplaunch.common.wording import count, os_error, say
 from snaplaunch.launcher import leftovers, questions, submitting, waiting
-from snaplaunch.launcher.local_queue import LocalQueue
+from snaplaunch.launcher.local_queue import LocalQueue, local_command
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.preview import headline, preview
 from snaplaunch.launcher.undo import Undo
 from snaplaunch.launcher.writing import written
 from snaplaunch.runs import advice, variables
 from snaplaunch.runs.output import Output, format_metrics
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import Status
-from snaplaunch.runs.terminal import Terminal
-from snaplaunch.runs.wording import count, os_error, say
 
 _CANCELLED = 128 + signal.SIGTERM
 
@@ -64,7 +63,7 @@ def _tell(plan: Plan, *lines: str) -> None:
 def _become_runner(planned: PlannedRun, quiet: bool) -> NoReturn:
     """With no process in between, signals and the exit status are the run's own."""
     planned.check_current()
-    command = local.command(planned.run, planned.history.submission.number, quiet)
+    command = local_command(planned.run, planned.history.submission.number, quiet)
     os.execvpe(command[0], command, variables.callers_own(os.environ))
 
 

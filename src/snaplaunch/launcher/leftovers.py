@@ -6,12 +6,12 @@ from pathlib import Path
 
 from snaplaunch.backends import unsettled
 from snaplaunch.backends.observer import Observer
+from snaplaunch.common.records import abandoned_in, discard
+from snaplaunch.common.wording import count
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import status_of
-from snaplaunch.runs.storage import abandoned_in, discard
-from snaplaunch.runs.wording import count
 
 
 def remove_files(plan: Plan) -> None:

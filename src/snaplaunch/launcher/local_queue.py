@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from snaplaunch.backends import local
 from snaplaunch.backends.observer import status_now
+from snaplaunch.common import machine
 from snaplaunch.config.masking import masked
-from snaplaunch.job.processes import signal_at_parents_death
+from snaplaunch.job.descendants import signal_at_parents_death
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.runs import variables
+from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status
 
 
@@ -31,11 +32,13 @@ class LocalQueue:
         self._running: list[_Started] = []
         specs = [each.spec for each in plan.runs]
         booked = [spec.gpus_per_node for spec in specs]
-        self._free = local.visible_gpus("cpu") if any(booked) else []
+        self._free = machine.visible_gpus("cpu") if any(booked) else []
         if all(booked):
             self._slots = min(len(self._free) // min(booked), plan.max_parallel or len(specs))
         else:
-            self._slots = plan.max_parallel or max(1, local.cores() // max(s.ranks for s in specs))
+            self._slots = plan.max_parallel or max(
+                1, machine.cores() // max(s.ranks for s in specs)
+            )
         self.signal = 0
 
     def run(self, on_start: Callable[[PlannedRun], None], on_end: Callable[[Status], None]) -> None:
@@ -75,14 +78,18 @@ class LocalQueue:
         needed = planned.spec.gpus_per_node
         gpus, self._free = self._free[:needed], self._free[needed:]
         environment = variables.callers_own(os.environ)
-        environment[variables.CORES] = str(max(1, local.cores() // self._slots))
+        environment[variables.CORES] = str(max(1, machine.cores() // self._slots))
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         process = subprocess.Popen(
-            local.command(planned.run, planned.history.submission.number, quiet=True),
+            local_command(planned.run, planned.history.submission.number, quiet=True),
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,  # it is all in the trial's log
             preexec_fn=lambda: signal_at_parents_death(signal.SIGTERM),  # noqa: PLW1509 (it takes no lock)
         )
         return _Started(planned, gpus, process)
+
+
+def local_command(run: Run, submission: int, quiet: bool) -> list[str]:
+    return ["bash", str(run.command), "--local", str(submission), *(["--quiet"] if quiet else [])]

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.records import names_in
 from snaplaunch.config.composing import Config
 from snaplaunch.config.tree import lookup
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.scripts import Places
 from snaplaunch.release.freezing import PACKAGE, import_roots
-from snaplaunch.runs.refusal import Refusal, did_you_mean
-from snaplaunch.runs.storage import names_in
 
 _BUILT_IN_THE_JOB = (
     "model",

@@ -18,7 +18,7 @@ from snaplaunch.launcher.plan import Birth, PlannedRun
 from snaplaunch.launcher.scripts import Places, program_of
 from snaplaunch.launcher.specs import Specs
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.records import History, Identity
+from snaplaunch.runs.history import History, Identity
 
 _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 

@@ -4,6 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import Unreadable, read_record
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.resolving import absolute
 from snaplaunch.config.schema import Settings
@@ -11,8 +13,6 @@ from snaplaunch.release.copying import copy
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import MANIFEST_FILE, STATE_FILE, Manifest, Output, damage
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import Unreadable, read_record
 
 
 def find_origin(settings: Settings, cwd: Path, root: Run | None) -> Path | None:

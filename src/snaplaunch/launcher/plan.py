@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snaplaunch.backends.slurm import Job
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.processes import Owner
+from snaplaunch.common.records import read_if_whole
 from snaplaunch.config.composing import Config, Recipe
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import Launch, Sweep
 from snaplaunch.config.series import Series
 from snaplaunch.release.freezing import Contents
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import Owner
-from snaplaunch.runs.records import History, Identity
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.history import History, Identity
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.storage import read_if_whole
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from snaplaunch.backends.observer import Observer
 from snaplaunch.backends.unsettled import held_jobs
+from snaplaunch.common.errors import Refusal, nearest
+from snaplaunch.common.records import Damaged, read_if_whole
+from snaplaunch.common.wording import some
 from snaplaunch.config.composing import Recipe
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.config.tree import under
@@ -22,11 +25,8 @@ from snaplaunch.launcher.trials import plan_new_sweep, plan_resumed_sweep
 from snaplaunch.launcher.waiting import waits_of
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.records import Identity
-from snaplaunch.runs.refusal import Refusal, nearest
+from snaplaunch.runs.history import Identity
 from snaplaunch.runs.state import status_of
-from snaplaunch.runs.storage import Damaged, read_if_whole
-from snaplaunch.runs.wording import some
 
 _SLURM_KEYS = ("sbatch_args", "srun_args", "executor", "use_qos")
 

@@ -3,14 +3,14 @@
 import shlex
 from collections.abc import Iterator
 
-from snaplaunch.backends import local
+from snaplaunch.common.wording import count, show, size, some
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import as_list
 from snaplaunch.job.supervision import srun_command
 from snaplaunch.launcher import submitting, waiting
+from snaplaunch.launcher.local_queue import local_command
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.questions import questions, replaces_a_run
-from snaplaunch.runs.wording import count, show, size, some
 
 
 def headline(plan: Plan) -> Iterator[str]:
@@ -72,7 +72,7 @@ def _commands(plan: Plan) -> list[list[str]]:
     if not plan.on_slurm:
         quiet = plan.launch.quiet or plan.sweep is not None
         return [
-            local.command(each.run, each.history.submission.number, quiet) for each in plan.runs
+            local_command(each.run, each.history.submission.number, quiet) for each in plan.runs
         ]
     lines: list[list[str]] = []
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.composing import Composer
 from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resolving import Context, absolute
 from snaplaunch.release.freezing import import_roots, shipped
 from snaplaunch.release.repository import Repository, checkout_root
-from snaplaunch.runs.refusal import Refusal
 
 
 @functools.cache

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from snaplaunch.backends.observer import Observer
+from snaplaunch.common import wording
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import names_in
 from snaplaunch.launcher.plan import Plan
-from snaplaunch.runs import advice, catalog, wording
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.state import LIVE, status_of
-from snaplaunch.runs.storage import names_in
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config import grammar
 from snaplaunch.config.composing import Recipe, typed_launch
 from snaplaunch.config.grammar import Axis
@@ -12,7 +13,6 @@ from snaplaunch.config.resolving import absolute
 from snaplaunch.config.schema import Launch
 from snaplaunch.config.series import Series, read_series
 from snaplaunch.launcher.project import Project
-from snaplaunch.runs.refusal import Refusal
 
 
 @dataclass(frozen=True)

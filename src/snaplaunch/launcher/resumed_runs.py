@@ -9,6 +9,10 @@ from typing import TypeVar
 
 from snaplaunch.backends.chain import excluded_nodes
 from snaplaunch.backends.slurm import Slurm
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.paths import with_paths_moved
+from snaplaunch.common.records import Damaged, Unreadable, read_record
+from snaplaunch.common.wording import some
 from snaplaunch.config.composing import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import stored_variables
@@ -29,12 +33,8 @@ from snaplaunch.release.freezing import ADDED, import_roots
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.paths import with_paths_moved
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import LIVE, Status
-from snaplaunch.runs.storage import Damaged, Unreadable, read_record
-from snaplaunch.runs.wording import some
 
 T = TypeVar("T")
 

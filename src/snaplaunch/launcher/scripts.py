@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.wording import show
 from snaplaunch.config.resolving import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.release.freezing import Contents
-from snaplaunch.runs.refusal import Refusal, did_you_mean
-from snaplaunch.runs.wording import show
 
 
 @dataclass(frozen=True)

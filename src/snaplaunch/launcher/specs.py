@@ -9,11 +9,11 @@ from pathlib import Path
 from snaplaunch.backends import options
 from snaplaunch.backends.site import Site
 from snaplaunch.backends.slurm import SlurmError, installed
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import show
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.scripts import signal_name
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.spec import JobSpec, SlurmSpec
-from snaplaunch.runs.wording import show
 
 _CPUS_PER_GPU = 4
 

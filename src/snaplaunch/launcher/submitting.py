@@ -9,9 +9,9 @@ from functools import partial
 
 from snaplaunch.backends import arrays, chain, slurm
 from snaplaunch.backends.slurm import Slurm, SlurmError
+from snaplaunch.common.records import write_record
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.runs.spec import SlurmSpec
-from snaplaunch.runs.storage import write_record
 
 _SUBMIT_LIMIT = re.compile(r"MaxSubmit|submit limit|temporarily un", re.IGNORECASE)
 

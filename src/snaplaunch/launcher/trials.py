@@ -10,6 +10,9 @@ from pathlib import Path
 
 from snaplaunch.backends.observer import Observer
 from snaplaunch.backends.unsettled import held_jobs
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import Damaged, Unreadable, read_record
+from snaplaunch.common.wording import some
 from snaplaunch.config import grammar
 from snaplaunch.config.composing import Composer, Config, Recipe
 from snaplaunch.config.grammar import Axis
@@ -33,11 +36,8 @@ from snaplaunch.release.freezing import import_roots
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.records import Identity
-from snaplaunch.runs.refusal import Refusal
+from snaplaunch.runs.history import Identity
 from snaplaunch.runs.state import LIVE, status_of
-from snaplaunch.runs.storage import Damaged, Unreadable, read_record
-from snaplaunch.runs.wording import some
 
 _MOST_JOBS = 50_000
 _SHARED = (

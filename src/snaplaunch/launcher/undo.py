@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.runs.storage import discard, hidden_twin, sync
+from snaplaunch.common.records import discard, hidden_twin, sync
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.backends.observer import claim_run
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.processes import this_process
+from snaplaunch.common.records import (
+    discard,
+    encode_record,
+    hidden_twin,
+    names_in,
+    publishing,
+    sync,
+    sync_tree,
+)
+from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
 from snaplaunch.launcher.command import training_command
 from snaplaunch.launcher.leftovers import remove_if_empty
@@ -21,18 +33,6 @@ from snaplaunch.release.tree import build_tree, link_to_sweep
 from snaplaunch.runs import catalog
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.owner import this_process
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import (
-    discard,
-    encode_record,
-    hidden_twin,
-    names_in,
-    publishing,
-    sync,
-    sync_tree,
-)
-from snaplaunch.runs.wording import os_error
 
 _PATIENCE = 5  # seconds, for a runner that has recorded its end and is about to let go
 

@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.common.records import encode_record
 from snaplaunch.release.copying import copy, make_folders
 from snaplaunch.release.manifest import Imports, Release
 from snaplaunch.release.packages import Packages
 from snaplaunch.release.repository import Repository
 from snaplaunch.release.selection import Selection
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.storage import encode_record
 
 PACKAGE = Path(__file__).resolve().parent.parent
 ADDED = f"{META}/editable"

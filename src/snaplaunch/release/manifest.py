@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from snaplaunch.common.records import read_record
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.storage import read_record
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.release import probe
-from snaplaunch.runs.refusal import Refusal
 
 
 @dataclass(frozen=True)

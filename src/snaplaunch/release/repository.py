@@ -5,8 +5,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.runs.folder import META
-from snaplaunch.runs.refusal import Refusal
 
 
 def checkout_root(folder: Path) -> Path | None:

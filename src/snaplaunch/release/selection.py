@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from snaplaunch.common import wording
+from snaplaunch.common.errors import Refusal
 from snaplaunch.release.repository import Repository, checkout_root
-from snaplaunch.runs import wording
 from snaplaunch.runs.folder import META, is_reserved
-from snaplaunch.runs.refusal import Refusal
 
 _NEVER = {".git", "__pycache__", ".trash"}
 _MARKERS = ("pyvenv.cfg", "conda-meta", META)  # a folder with one of these is not source

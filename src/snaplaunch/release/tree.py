@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from snaplaunch.common.records import publishing, sync_all
 from snaplaunch.release.copying import copy, make_folders
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.storage import publishing, sync_all
 
 
 def link_to_sweep(trial: Run) -> None:

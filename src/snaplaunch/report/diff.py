@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import read_if_whole, read_record
+from snaplaunch.common.wording import show
 from snaplaunch.config.composing import Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask, recorded_secrets
@@ -16,10 +19,7 @@ from snaplaunch.release import packages
 from snaplaunch.release.manifest import file_hash, read_release
 from snaplaunch.report.settings import NAMING
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import Status
-from snaplaunch.runs.storage import read_if_whole, read_record
-from snaplaunch.runs.wording import show
 
 _LARGEST_SHOWN = 1_000_000  # bytes
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
+from snaplaunch.common.wording import duration, show
 from snaplaunch.report.ranking import Ranking, setting_keys, short_names
 from snaplaunch.report.timeline import spans
-from snaplaunch.runs.wording import duration, show
 
 Figure = dict[str, Any]
 

@@ -8,13 +8,13 @@ from datetime import datetime
 from typing import Any
 
 from snaplaunch.backends.observer import Observer
+from snaplaunch.common.wording import MASK, count, duration, show, some
 from snaplaunch.report.next_steps import next_steps
 from snaplaunch.report.tables import table
 from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.output import Output, format_metrics
-from snaplaunch.runs.records import Attempt
 from snaplaunch.runs.state import LIVE, Status
-from snaplaunch.runs.wording import MASK, count, duration, show, some
 
 _MOST_TRIALS_SHOWN = 20  # of each sweep, when all runs are listed
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from snaplaunch.backends.observer import status_now
+from snaplaunch.common.records import read_if_whole
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.records import History
+from snaplaunch.runs.history import History
 from snaplaunch.runs.state import LIVE
-from snaplaunch.runs.storage import read_if_whole
 
 _QUIET_SECONDS = 5  # of silence, before asking whether the run still lives
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from snaplaunch.backends.observer import Observer
 from snaplaunch.backends.unsettled import held_jobs, stray_jobs
+from snaplaunch.common.wording import count
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status
-from snaplaunch.runs.wording import count
 
 
 def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -> Iterator[str]:

@@ -7,14 +7,14 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import publishing
+from snaplaunch.common.wording import show
 from snaplaunch.report import figures
 from snaplaunch.report.listing import state_text, step_text
 from snaplaunch.report.ranking import Entry, Ranking, setting_keys, short_names
 from snaplaunch.report.tables import number
 from snaplaunch.report.timeline import kept_share
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import publishing
-from snaplaunch.runs.wording import show
 
 
 def write_page(ranking: Ranking, title: str, path: Path) -> None:

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.wording import printable, show
 from snaplaunch.config.tree import Tree, lookup
 from snaplaunch.report.curves import Curve, read_curves
 from snaplaunch.report.listing import state_text, step_text
 from snaplaunch.report.settings import Configured, differing_settings
 from snaplaunch.report.tables import number, table
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.refusal import Refusal, did_you_mean
 from snaplaunch.runs.state import Status
-from snaplaunch.runs.wording import printable, show
 
 _POINTS_IN_ALL = 100_000  # buckets for one metric, shared among the runs
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask, recorded_secrets
 from snaplaunch.config.tree import Tree, flatten
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.runs.state import Status
 
 NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_dir")

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 
-from snaplaunch.runs.wording import printable
+from snaplaunch.common.wording import printable
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> Iterator[str]:

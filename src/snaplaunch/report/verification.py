@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import Damaged, read_if_whole, read_record
+from snaplaunch.common.wording import count
 from snaplaunch.config.composing import Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.launcher.command import read_command
@@ -12,9 +15,6 @@ from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output, damage, weights_damage
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import Damaged, read_if_whole, read_record
-from snaplaunch.runs.wording import count
 
 
 @dataclass(frozen=True)

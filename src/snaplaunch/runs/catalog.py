@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.records import names_in, read_if_whole
+from snaplaunch.common.wording import some
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.records import History
-from snaplaunch.runs.refusal import Refusal, did_you_mean
-from snaplaunch.runs.storage import names_in, read_if_whole
-from snaplaunch.runs.wording import some
+from snaplaunch.runs.history import History
 
 
 def entries(experiments_dir: Path) -> list[Run]:

@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.runs.owner import Alive, Liveness, Owner
-from snaplaunch.runs.refusal import Refusal
-from snaplaunch.runs.storage import (
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.processes import Alive, Liveness, Owner
+from snaplaunch.common.records import (
     discard,
     encode_record,
     hidden_twin,

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snaplaunch.runs.evidence import AttemptFolder
-from snaplaunch.runs.records import History, Identity, Progress
+from snaplaunch.common.records import names_in, read_if_whole, read_record, write_record
+from snaplaunch.runs.attempts import AttemptFolder
+from snaplaunch.runs.history import History, Identity, Progress
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.storage import names_in, read_if_whole, read_record, write_record
 
 META = ".snaplaunch"
 _LOG = re.compile(r"(slurm|local)_(\d+)\.log")

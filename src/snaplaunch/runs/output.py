@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snaplaunch.runs.storage import Unreadable, names_in, read_record
+from snaplaunch.common.records import Unreadable, names_in, read_record
 
 STATE_FILE = "state.pt"
 MANIFEST_FILE = "manifest.json"

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from snaplaunch.common.processes import Alive, Owner
+from snaplaunch.common.records import Damaged, Unreadable
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import Alive, Owner
-from snaplaunch.runs.records import Attempt, History, Identity, Submission
-from snaplaunch.runs.storage import Damaged, Unreadable
+from snaplaunch.runs.history import Attempt, History, Identity, Submission
 
 LIVE = ("queued", "running", "unknown")
 """States in which something may still write the run."""

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.text import read_text
 from snaplaunch.runs.failures import DataError
-from snaplaunch.runs.refusal import Refusal
 
 
 class Windows(Dataset[tuple[torch.Tensor, torch.Tensor]]):

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import Protocol
 
+from snaplaunch.common.records import publishing
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output, Row
-from snaplaunch.runs.storage import publishing
 
 
 class Tracker(Protocol):

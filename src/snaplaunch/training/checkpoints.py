@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 
 import torch
 
+from snaplaunch.common.records import Unreadable, hidden_twin, read_record, sync, write_record
 from snaplaunch.runs.failures import DivergedError, SetupError
 from snaplaunch.runs.output import MANIFEST_FILE, STATE_FILE, Manifest, Output, damage
-from snaplaunch.runs.storage import Unreadable, hidden_twin, read_record, sync, write_record
 from snaplaunch.training.encoding import same, untagged
 
 

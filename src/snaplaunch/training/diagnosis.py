@@ -6,9 +6,9 @@ import traceback
 
 import torch
 
-from snaplaunch.backends.local import nvidia_smi
+from snaplaunch.common.machine import nvidia_smi
+from snaplaunch.common.processes import hostname
 from snaplaunch.runs.failures import Failure, RunError, kind_from_text
-from snaplaunch.runs.owner import hostname
 
 
 def describe(error: BaseException, rank: int) -> Failure:

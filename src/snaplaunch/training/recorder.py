@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.runs.failures import SetupError
 from snaplaunch.runs.output import Manifest, Output
-from snaplaunch.runs.refusal import Refusal
 from snaplaunch.training import checkpoints, weights
 from snaplaunch.training.group import Group
 from snaplaunch.training.metrics import MetricLog

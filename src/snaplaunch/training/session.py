@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from snaplaunch.config.validation import typed
+from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.board import Board
-from snaplaunch.runs.evidence import RankRecord
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.training import diagnosis, parallel, seeding
 from snaplaunch.training.agreement import Agreement

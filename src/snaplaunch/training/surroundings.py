@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.backends.observer import alive_now
+from snaplaunch.common.processes import this_process
+from snaplaunch.common.records import encode_record, write_record
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.tree import Tree
 from snaplaunch.config.validation import defaults
 from snaplaunch.runs import variables
+from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.board import Board
 from snaplaunch.runs.claim import Claim, take
-from snaplaunch.runs.evidence import RankRecord
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.owner import this_process
-from snaplaunch.runs.storage import encode_record, write_record
 
 
 @dataclass(frozen=True)

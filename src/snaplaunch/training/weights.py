@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from snaplaunch.common.records import publishing
 from snaplaunch.runs.failures import DivergedError
-from snaplaunch.runs.storage import publishing
 
 
 def write(model: nn.Module, path: Path, check_claim: Callable[[], None]) -> None:

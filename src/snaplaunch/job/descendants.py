@@ -10,8 +10,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from snaplaunch.runs.owner import process_info
-from snaplaunch.runs.storage import names_in
+from snaplaunch.common.processes import process_info
+from snaplaunch.common.records import names_in
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -32,7 +32,7 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def descendants(root: int, spare: Collection[int] = ()) -> list[int]:
+def of(root: int, spare: Collection[int] = ()) -> list[int]:
     children = defaultdict(list)
     for name in names_in(Path("/proc")):
         if name.isdigit() and (info := process_info(int(name))):
@@ -43,9 +43,9 @@ def descendants(root: int, spare: Collection[int] = ()) -> list[int]:
     return found[1:]
 
 
-def kill_descendants(spare: Collection[int] = ()) -> None:
+def kill_all(spare: Collection[int] = ()) -> None:
     deadline = time.monotonic() + 10  # a process stuck in a driver may never go
-    while (pids := descendants(os.getpid(), spare)) and time.monotonic() < deadline:
+    while (pids := of(os.getpid(), spare)) and time.monotonic() < deadline:
         for pid in pids:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)

@@ -1,15 +1,9 @@
-"""This machine: its GPUs and cores, and starting a run on it."""
+"""This machine's cores and GPUs."""
 
 import os
 import shutil
 import subprocess
 from pathlib import Path
-
-from snaplaunch.runs.folder import Run
-
-
-def command(run: Run, submission: int, quiet: bool) -> list[str]:
-    return ["bash", str(run.command), "--local", str(submission), *(["--quiet"] if quiet else [])]
 
 
 def cores() -> int:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from snaplaunch.common.records import names_in, read_if_whole, write_record
 from snaplaunch.runs.board import Post
 from snaplaunch.runs.failures import Failure
-from snaplaunch.runs.storage import names_in, read_if_whole, write_record
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from snaplaunch.common.processes import Owner, this_process
 from snaplaunch.runs.failures import Failure
-from snaplaunch.runs.owner import Owner, this_process
 
 
 @dataclass(frozen=True)

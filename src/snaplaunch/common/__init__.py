@@ -1,0 +1,1 @@
+"""What every other package needs: errors, wording, atomic records, processes, this machine."""
