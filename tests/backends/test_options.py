@@ -2,9 +2,9 @@ import shlex
 
 import pytest
 
-from snaplaunch.backends.options import seconds, warning_lead
 from snaplaunch.common.errors import Refusal
 from snaplaunch.launcher.preview import preview
+from snaplaunch.slurm.options import seconds, warning_lead
 
 
 @pytest.fixture

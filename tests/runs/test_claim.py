@@ -5,9 +5,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from snaplaunch.backends.observer import alive_now
 from snaplaunch.common.processes import owner_of, process_alive, this_process
 from snaplaunch.runs.claim import Claimed, ClaimLost, seize, take
+from snaplaunch.slurm.observer import alive_now
 from tests.cluster import wait_until
 
 

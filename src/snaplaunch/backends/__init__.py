@@ -1,1 +1,1 @@
-"""Where a run is started: on this machine, as a chain of sbatch jobs, or through submitit."""
+"""Holds the one class whose place is fixed by runs that exist."""

@@ -6,13 +6,13 @@ from argparse import Namespace
 from functools import cached_property
 from pathlib import Path
 
-from snaplaunch.backends.observer import Observer
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.masking import masked
 from snaplaunch.release.repository import checkout_root
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status, status_of
+from snaplaunch.slurm.observer import Observer
 
 
 class Targets:

@@ -3,13 +3,13 @@
 import os
 from dataclasses import dataclass, replace
 
-from snaplaunch.backends.observer import claim_run, status_now
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Owner, current_job, this_process
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History
 from snaplaunch.runs.state import GIVE_UP, LIVE
+from snaplaunch.slurm.observer import claim_run, status_now
 
 _LINK_PATIENCE = 300  # seconds; a busy controller must not cost the chain a link
 _LOCAL_PATIENCE = 10

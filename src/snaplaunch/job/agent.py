@@ -16,7 +16,7 @@ from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.processes import hostname
 from snaplaunch.common.terminal import write_all
 from snaplaunch.job import descendants, staging
-from snaplaunch.job.environment import Layout, rank_environment
+from snaplaunch.job.environment import rank_environment
 from snaplaunch.job.exchange import Exchange
 from snaplaunch.job.rank import Rank
 from snaplaunch.runs import variables
@@ -24,6 +24,7 @@ from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.spec import Layout
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
 _STACK_WAIT = 1

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from snaplaunch.common.machine import nvidia_smi
 from snaplaunch.common.records import read_if_whole
-from snaplaunch.job.link import why_slurm_ended
 from snaplaunch.job.verdict import Evidence, judge
 from snaplaunch.release.manifest import Release
 from snaplaunch.runs.attempts import TIME_LIMIT, AttemptFolder
@@ -19,6 +18,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.slurm.endings import why_slurm_ended
 
 
 def close(

@@ -3,14 +3,14 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from snaplaunch.common import machine
 from snaplaunch.release.sealing import seal_variables
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.spec import JobSpec, Layout
+from snaplaunch.slurm.srun import task_variables
 
 _THREAD_CAPS = (
     "OMP_NUM_THREADS",
@@ -20,20 +20,6 @@ _THREAD_CAPS = (
     "NUMEXPR_NUM_THREADS",
 )
 _TO_CHECKOUT = ("OLDPWD", "GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE")
-
-
-@dataclass(frozen=True)
-class Layout:
-    nodes: int
-    node: int
-    ranks_per_node: int
-
-    @property
-    def ranks(self) -> int:
-        return self.nodes * self.ranks_per_node
-
-    def rank(self, local_rank: int) -> int:
-        return self.node * self.ranks_per_node + local_rank
 
 
 def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -62,7 +48,7 @@ def rank_environment(
         **_defaults(run, spec, layout, threads),
         **shared,
         **_as_torchrun(run, layout, local_rank, address),
-        **(_as_srun(layout, local_rank, cores) if "SLURM_JOB_ID" in inherited else {}),
+        **(task_variables(layout, local_rank, cores) if "SLURM_JOB_ID" in inherited else {}),
         variables.RUN_DIR: str(run.path),
         variables.CONFIG: str(run.config),
         variables.OUTPUT_DIR: str(run.output),
@@ -105,24 +91,5 @@ def _as_torchrun(run: Run, layout: Layout, local_rank: int, address: Address) ->
         "MASTER_PORT": address.port,
         "TORCHELASTIC_RUN_ID": run.path.name,
         "TORCHELASTIC_USE_AGENT_STORE": False,
-    }
-    return {name: str(value) for name, value in values.items()}
-
-
-def _as_srun(layout: Layout, local_rank: int, cores: int) -> dict[str, str]:
-    """Slurm sees one task on each node, but scripts read these to find the ranks."""
-    per_node = f"{layout.ranks_per_node}" + (f"(x{layout.nodes})" if layout.nodes > 1 else "")
-    values = {
-        "SLURM_PROCID": layout.rank(local_rank),
-        "SLURM_LOCALID": local_rank,
-        "SLURM_NODEID": layout.node,
-        "SLURM_NNODES": layout.nodes,
-        "SLURM_NTASKS": layout.ranks,
-        "SLURM_NPROCS": layout.ranks,
-        "SLURM_STEP_NUM_TASKS": layout.ranks,
-        "SLURM_NTASKS_PER_NODE": layout.ranks_per_node,
-        "SLURM_TASKS_PER_NODE": per_node,
-        "SLURM_STEP_TASKS_PER_NODE": per_node,
-        "SLURM_CPUS_PER_TASK": cores,
     }
     return {name: str(value) for name, value in values.items()}

@@ -6,17 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snaplaunch.backends import chain
-from snaplaunch.backends.observer import Observer
-from snaplaunch.backends.slurm import Job, Slurm, SlurmError
 from snaplaunch.common.processes import Owner
-from snaplaunch.runs.attempts import TIME_LIMIT
-from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Attempt, History
+from snaplaunch.runs.history import History
 from snaplaunch.runs.spec import SlurmSpec
-
-_SCANCEL = "scancel"
+from snaplaunch.slurm import chain
+from snaplaunch.slurm.commands import Slurm, SlurmError
+from snaplaunch.slurm.endings import SCANCEL, account_of
+from snaplaunch.slurm.observer import Observer
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Link:
         self._pass_on_waiters(later, own=submission.job_ids)
 
     def _is_cancelled(self) -> bool:
-        return _account(Observer().job_of(self.owner), self.owner) == _SCANCEL
+        return account_of(Observer().job_of(self.owner), self.owner) == SCANCEL
 
     def _pass_on_waiters(self, later: list[str], own: list[str]) -> None:
         """Jobs that wait for this run must also wait for the links that it has gained."""
@@ -100,39 +97,3 @@ class Link:
         if (excluded := chain.excluded_nodes(history, self.spec, self.slurm)) is not None:
             for job_id in (self.job_id, *self.successors(history)):  # ours may have been requeued
                 self.slurm.update(job_id, ExcNodeList=excluded)
-
-
-def why_slurm_ended(run: Run, attempt: Attempt) -> tuple[str | None, Failure | None]:
-    """Slurm's account of a job that it is ending or has ended: a reason, or a failure."""
-    job = Observer().job_of(attempt.owner)
-    states = Slurm(attempt.owner.cluster).node_states()
-    down = [host for host in attempt.hosts if re.match(r"down|fail|.*\*", states.get(host, ""))]
-    down = down or _failed_nodes_in_log(run, attempt)  # it may be back already
-    if down or (job and job.state == "NODE_FAIL"):
-        # Where srun did not live to name the node, it was on that node, which is the first.
-        return None, Failure("node", "the node went down", host=(down or attempt.hosts)[0])
-    if job and job.state == "OUT_OF_MEMORY":
-        return None, Failure("oom", "Slurm killed the job for lack of memory")
-    return _account(job, attempt.owner), None
-
-
-def _account(job: Job | None, owner: Owner) -> str | None:
-    """Why Slurm is ending a job, if it is and no failure is to blame."""
-    if job is None or job.reason == "NodeDown":
-        return None
-    if job.state == "TIMEOUT" or job.reason == "TimeLimit":
-        return TIME_LIMIT
-    if job.state == "PREEMPTED" or job.restart_count > owner.restart_count:
-        return "preempted or requeued"
-    return _SCANCEL if job.state in ("CANCELLED", "COMPLETING") else None
-
-
-def _failed_nodes_in_log(run: Run, attempt: Attempt) -> list[str]:
-    try:
-        with (run.path / attempt.log).open("rb") as log:
-            log.seek(max(0, log.seek(0, 2) - 16384))
-            text = log.read().decode(errors="replace")
-    except OSError:
-        return []
-    own_part = text.rpartition(f"snaplaunch: attempt {attempt.number}, ")[2]
-    return re.findall(r"srun: error: Node failure on ([\w.-]+)", own_part)

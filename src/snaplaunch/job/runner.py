@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.backends.slurm import Slurm, SlurmError
 from snaplaunch.common import wording
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import hostname
@@ -30,6 +29,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt, History
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.state import GIVE_UP
+from snaplaunch.slurm.commands import Slurm, SlurmError
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

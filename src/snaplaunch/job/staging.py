@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.backends.observer import alive_now
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Owner, this_process
 from snaplaunch.common.records import read_if_whole, write_record
 from snaplaunch.runs.claim import take
+from snaplaunch.slurm.observer import alive_now
 
 Listing = dict[str, tuple[int, int]]  # size and modification time, by relative path
 

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snaplaunch.backends.slurm import flags
 from snaplaunch.common.records import write_record
 from snaplaunch.common.terminal import write_all
 from snaplaunch.job import descendants
@@ -27,6 +26,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt, Progress
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.slurm.srun import srun_command
 
 # Seconds after a request to stop at which ranks that are still starting have nothing to save. A
 # script may be in a long step of a loop of its own, and not have shown that yet.
@@ -40,23 +40,6 @@ def agent_command(run: Run, spec: JobSpec, attempt: int, use_srun: bool) -> list
     entry = str(Path(__file__).with_name("__main__.py"))
     agent = [sys.executable, "-I", "-S", entry, "agent", str(run.path), str(attempt)]
     return [*srun_command(spec), *agent, "--srun"] if use_srun else agent
-
-
-def srun_command(spec: JobSpec) -> list[str]:
-    options = {"nodes": str(spec.nodes), "ntasks": str(spec.nodes), "ntasks-per-node": "1"}
-    # Sites may set srun to kill the other tasks when one ends, which would cut a save short.
-    options |= {
-        "kill-on-bad-exit": "0",
-        "wait": "0",
-        "export": "ALL",
-        "input": "all",
-        "unbuffered": "",
-    }
-    if spec.slurm:
-        if cpus := spec.slurm.sbatch_options.get("cpus-per-task"):  # 22.05 does not pass it on
-            options["cpus-per-task"] = cpus
-        options |= spec.slurm.srun_options
-    return ["srun", *flags(options)]
 
 
 @dataclass

@@ -8,9 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from snaplaunch.backends import unsettled
-from snaplaunch.backends.observer import Observer
-from snaplaunch.backends.slurm import Slurm, SlurmError
 from snaplaunch.common.processes import process_alive, this_process
 from snaplaunch.common.records import sync
 from snaplaunch.common.wording import os_error
@@ -20,6 +17,9 @@ from snaplaunch.runs.attempts import CANCELLED
 from snaplaunch.runs.claim import seize
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import LIVE, Status, status_of
+from snaplaunch.slurm import unsettled
+from snaplaunch.slurm.commands import Slurm, SlurmError
+from snaplaunch.slurm.observer import Observer
 
 _PATIENCE = {"running": 300, "unknown": 15}  # seconds to wait for a run in this state to save
 

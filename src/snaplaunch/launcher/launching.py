@@ -5,7 +5,6 @@ import signal
 from collections import Counter
 from typing import NoReturn
 
-from snaplaunch.backends.slurm import SlurmError
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.terminal import Terminal
 from snaplaunch.common.wording import count, os_error, say
@@ -18,6 +17,7 @@ from snaplaunch.launcher.writing import written
 from snaplaunch.runs import advice, variables
 from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.state import Status
+from snaplaunch.slurm.commands import SlurmError
 
 _CANCELLED = 128 + signal.SIGTERM
 

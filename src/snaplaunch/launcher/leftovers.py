@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from snaplaunch.backends import unsettled
-from snaplaunch.backends.observer import Observer
 from snaplaunch.common.records import abandoned_in, discard
 from snaplaunch.common.wording import count
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import status_of
+from snaplaunch.slurm import unsettled
+from snaplaunch.slurm.observer import Observer
 
 
 def remove_files(plan: Plan) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from snaplaunch.backends.observer import status_now
 from snaplaunch.common import machine
 from snaplaunch.config.masking import masked
 from snaplaunch.job.descendants import signal_at_parents_death
@@ -17,6 +16,7 @@ from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status
+from snaplaunch.slurm.observer import status_now
 
 
 @dataclass(frozen=True)

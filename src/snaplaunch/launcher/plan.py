@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snaplaunch.backends.slurm import Job
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Owner
 from snaplaunch.common.records import read_if_whole
@@ -15,6 +14,7 @@ from snaplaunch.release.freezing import Contents
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.slurm.commands import Job
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.backends.observer import Observer
-from snaplaunch.backends.unsettled import held_jobs
 from snaplaunch.common.errors import Refusal, nearest
 from snaplaunch.common.records import Damaged, read_if_whole
 from snaplaunch.common.wording import some
@@ -27,6 +25,8 @@ from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Identity
 from snaplaunch.runs.state import status_of
+from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.unsettled import held_jobs
 
 _SLURM_KEYS = ("sbatch_args", "srun_args", "executor", "use_qos")
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from snaplaunch.common.wording import count, show, size, some
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import as_list
-from snaplaunch.job.supervision import srun_command
 from snaplaunch.launcher import submitting, waiting
 from snaplaunch.launcher.local_queue import local_command
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.questions import questions, replaces_a_run
+from snaplaunch.slurm.srun import srun_command
 
 
 def headline(plan: Plan) -> Iterator[str]:

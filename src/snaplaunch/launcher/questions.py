@@ -5,13 +5,13 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from snaplaunch.backends.observer import Observer
 from snaplaunch.common import wording
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import names_in
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.state import LIVE, status_of
+from snaplaunch.slurm.observer import Observer
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from snaplaunch.backends.chain import excluded_nodes
-from snaplaunch.backends.slurm import Slurm
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.records import Damaged, Unreadable, read_record
@@ -35,6 +33,8 @@ from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import LIVE, Status
+from snaplaunch.slurm.chain import excluded_nodes
+from snaplaunch.slurm.commands import Slurm
 
 T = TypeVar("T")
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from snaplaunch.backends import options
-from snaplaunch.backends.site import Site
-from snaplaunch.backends.slurm import SlurmError, installed
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.scripts import signal_name
 from snaplaunch.runs.spec import JobSpec, SlurmSpec
+from snaplaunch.slurm import options
+from snaplaunch.slurm.commands import SlurmError, installed
+from snaplaunch.slurm.site import Site
 
 _CPUS_PER_GPU = 4
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from snaplaunch.backends import arrays, chain, slurm
-from snaplaunch.backends.slurm import Slurm, SlurmError
 from snaplaunch.common.records import write_record
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.runs.spec import SlurmSpec
+from snaplaunch.slurm import arrays, chain, commands
+from snaplaunch.slurm.commands import Slurm, SlurmError
 
 _SUBMIT_LIMIT = re.compile(r"MaxSubmit|submit limit|temporarily un", re.IGNORECASE)
 
@@ -44,7 +44,7 @@ def batches(plan: Plan) -> list[Batch]:
             groups[tuple(spec.sbatch_options.items())].append(each)
         else:
             chains.append(each)
-    size = (Slurm().max_array_size() if slurm.installed() else 1000) if groups else 0
+    size = (Slurm().max_array_size() if commands.installed() else 1000) if groups else 0
     if not size or (limit and chains):  # lanes of chains cannot share a limit with an array
         return [Batch([run], lane=i % limit if limit else None) for i, run in enumerate(plan.runs)]
     parts = (runs[at : at + size] for runs in groups.values() for at in range(0, len(runs), size))
@@ -117,10 +117,14 @@ def _submit_whole(
     with chain.all_or_nothing(folder, None, plan.live_job_ids, no_return) as held:
         sbatch: Sbatch = held.submit
         if batch.spec.executor == "submitit":
-            from snaplaunch.backends import requeuing
+            from snaplaunch.slurm import through_submitit
 
             sbatch = partial(
-                requeuing.submit, first.run, batch.spec, first.history.submission.number, held
+                through_submitit.submit,
+                first.run,
+                batch.spec,
+                first.history.submission.number,
+                held,
             )
         sent = list(zip(batch.runs, dispatcher.send(batch, sbatch), strict=True))
         # These runs are `queued` in our name and their jobs are held, so nobody else writes them.

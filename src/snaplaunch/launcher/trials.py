@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.backends.observer import Observer
-from snaplaunch.backends.unsettled import held_jobs
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Damaged, Unreadable, read_record
 from snaplaunch.common.wording import some
@@ -38,6 +36,8 @@ from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Identity
 from snaplaunch.runs.state import LIVE, status_of
+from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.unsettled import held_jobs
 
 _MOST_JOBS = 50_000
 _SHARED = (

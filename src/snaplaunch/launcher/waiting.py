@@ -4,13 +4,13 @@ import os
 import time
 from pathlib import Path
 
-from snaplaunch.backends.observer import Observer
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import owner_of, process_alive
 from snaplaunch.config.schema import as_list
 from snaplaunch.launcher.plan import Plan, Waits
 from snaplaunch.runs import catalog
 from snaplaunch.runs.state import LIVE, status_of
+from snaplaunch.slurm.observer import Observer
 
 
 def waits_of(plan: Plan) -> tuple[Waits, list[str]]:

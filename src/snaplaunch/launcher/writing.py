@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.backends.observer import claim_run
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import (
@@ -33,6 +32,7 @@ from snaplaunch.release.tree import build_tree, link_to_sweep
 from snaplaunch.runs import catalog
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import META, Run
+from snaplaunch.slurm.observer import claim_run
 
 _PATIENCE = 5  # seconds, for a runner that has recorded its end and is about to let go
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from snaplaunch.backends.observer import Observer
 from snaplaunch.common.wording import MASK, count, duration, show, some
 from snaplaunch.report.next_steps import next_steps
 from snaplaunch.report.tables import table
@@ -15,6 +14,7 @@ from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.state import LIVE, Status
+from snaplaunch.slurm.observer import Observer
 
 _MOST_TRIALS_SHOWN = 20  # of each sweep, when all runs are listed
 

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from snaplaunch.backends.observer import status_now
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History
 from snaplaunch.runs.state import LIVE
+from snaplaunch.slurm.observer import status_now
 
 _QUIET_SECONDS = 5  # of silence, before asking whether the run still lives
 

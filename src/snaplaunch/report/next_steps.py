@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from snaplaunch.backends.observer import Observer
-from snaplaunch.backends.unsettled import held_jobs, stray_jobs
 from snaplaunch.common.wording import count
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status
+from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.unsettled import held_jobs, stray_jobs
 
 
 def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -> Iterator[str]:

@@ -72,3 +72,17 @@ class JobSpec:
 def divisors(number: int) -> list[int]:
     small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: int
+    node: int
+    ranks_per_node: int
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def rank(self, local_rank: int) -> int:
+        return self.node * self.ranks_per_node + local_rank

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from snaplaunch.backends.slurm import Slurm
 from snaplaunch.runs.failures import SetupError
+from snaplaunch.slurm.commands import Slurm
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.backends.observer import alive_now
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import encode_record, write_record
 from snaplaunch.config.files import read_frozen
@@ -17,6 +16,7 @@ from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.board import Board
 from snaplaunch.runs.claim import Claim, take
 from snaplaunch.runs.folder import Run
+from snaplaunch.slurm.observer import alive_now
 
 
 @dataclass(frozen=True)

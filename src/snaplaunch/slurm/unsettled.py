@@ -9,11 +9,11 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from snaplaunch.backends.observer import Observer
-from snaplaunch.backends.slurm import Job, Slurm
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import LIVE, Status, status_of
+from snaplaunch.slurm.commands import Job, Slurm
+from snaplaunch.slurm.observer import Observer
 
 
 def held_jobs(status: Status, observer: Observer) -> list[Job]:

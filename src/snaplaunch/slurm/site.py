@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Mapping
 
-from snaplaunch.backends.options import seconds
-from snaplaunch.backends.slurm import Slurm, SlurmError, flags
 from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.slurm.commands import Slurm, SlurmError, flags
+from snaplaunch.slurm.options import seconds
 
 
 class Site:

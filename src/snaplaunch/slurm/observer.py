@@ -4,12 +4,12 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.backends.slurm import Job, Slurm
 from snaplaunch.common.processes import Alive, Owner, process_alive
 from snaplaunch.runs.claim import Claim, holders, take
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Submission
 from snaplaunch.runs.state import Status, status_of
+from snaplaunch.slurm.commands import Job, Slurm
 
 
 class Observer:

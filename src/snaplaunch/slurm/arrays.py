@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from snaplaunch.backends.chain import sbatch
 from snaplaunch.common.records import publishing, sync
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Submission
+from snaplaunch.slurm.chain import sbatch
 
 
 def array_command(

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from snaplaunch.backends.slurm import Slurm, SlurmError, flags
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Submission
 from snaplaunch.runs.spec import SlurmSpec
+from snaplaunch.slurm.commands import Slurm, SlurmError, flags
 
 _FAILURES_TO_AVOID_A_NODE = 2
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|future|inval|maint|unknown|\*")

@@ -1,0 +1,1 @@
+"""Everything that speaks to Slurm, or reads what it says."""

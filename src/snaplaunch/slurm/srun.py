@@ -1,0 +1,40 @@
+"""srun, which starts one agent on each node of a job."""
+
+from snaplaunch.runs.spec import JobSpec, Layout
+from snaplaunch.slurm.commands import flags
+
+
+def srun_command(spec: JobSpec) -> list[str]:
+    options = {"nodes": str(spec.nodes), "ntasks": str(spec.nodes), "ntasks-per-node": "1"}
+    # Sites may set srun to kill the other tasks when one ends, which would cut a save short.
+    options |= {
+        "kill-on-bad-exit": "0",
+        "wait": "0",
+        "export": "ALL",
+        "input": "all",
+        "unbuffered": "",
+    }
+    if spec.slurm:
+        if cpus := spec.slurm.sbatch_options.get("cpus-per-task"):  # 22.05 does not pass it on
+            options["cpus-per-task"] = cpus
+        options |= spec.slurm.srun_options
+    return ["srun", *flags(options)]
+
+
+def task_variables(layout: Layout, local_rank: int, cores: int) -> dict[str, str]:
+    """Slurm sees one task on each node, but scripts read these to find the ranks."""
+    per_node = f"{layout.ranks_per_node}" + (f"(x{layout.nodes})" if layout.nodes > 1 else "")
+    values = {
+        "SLURM_PROCID": layout.rank(local_rank),
+        "SLURM_LOCALID": local_rank,
+        "SLURM_NODEID": layout.node,
+        "SLURM_NNODES": layout.nodes,
+        "SLURM_NTASKS": layout.ranks,
+        "SLURM_NPROCS": layout.ranks,
+        "SLURM_STEP_NUM_TASKS": layout.ranks,
+        "SLURM_NTASKS_PER_NODE": layout.ranks_per_node,
+        "SLURM_TASKS_PER_NODE": per_node,
+        "SLURM_STEP_TASKS_PER_NODE": per_node,
+        "SLURM_CPUS_PER_TASK": cores,
+    }
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,42 @@
+"""`executor=submitit`: submit one job that requeues itself, in place of a chain."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from submitit import SlurmExecutor
+
+from snaplaunch.backends.requeuing import FrozenTraining
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.spec import SlurmSpec
+from snaplaunch.slurm.chain import HeldJobs
+from snaplaunch.slurm.options import seconds
+
+
+class _Executor(SlurmExecutor):
+    """Submits through our own sbatch line, whose options outrank those in submitit's script."""
+
+    def __init__(self, run: Run, spec: SlurmSpec, sbatch: Sequence[str], held: HeldJobs) -> None:
+        path = f'PYTHONPATH={shlex.quote(str(run.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+        python = f"SUBMITIT_LOG_LEVEL=WARNING {path} exec {shlex.quote(sys.executable)}"
+        super().__init__(run.submitit, spec.max_num_timeout, python=python)
+        self._sbatch, self._held = sbatch, held
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        lines = super()._make_submission_file_text(command, uid).splitlines(keepends=True)
+        return "".join(line for line in lines if not line.startswith("#SBATCH"))
+
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        # We call sbatch ourselves, for the clean environment; submitit only needs to read the id.
+        return ["echo", "job", self._held.submit([*self._sbatch, str(submission_file_path)])]
+
+
+def submit(run: Run, spec: SlurmSpec, submission: int, held: HeldJobs, link: Sequence[str]) -> str:
+    """Submit the sbatch line of a link, with submitit's script in place of the proxy."""
+    executor = _Executor(run, spec, link[: link.index(str(run.proxy))], held)
+    # submitit counts a warning against max_num_timeout once most of this time has passed.
+    minutes = (seconds(spec.sbatch_options.get("time", "0")) or 0) // 60
+    executor.update_parameters(time=minutes, use_srun=False)
+    executor.submit(FrozenTraining(str(run.path), submission))
+    return held.ids[-1]
