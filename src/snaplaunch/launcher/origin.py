@@ -4,6 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
+from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Manifest, damage
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Unreadable, read_record
 from snaplaunch.config.files import read_frozen
@@ -12,7 +13,7 @@ from snaplaunch.config.schema import Settings
 from snaplaunch.release.copying import copy
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.output import MANIFEST_FILE, STATE_FILE, Manifest, Output, damage
+from snaplaunch.runs.output import Output
 
 
 def find_origin(settings: Settings, cwd: Path, root: Run | None) -> Path | None:

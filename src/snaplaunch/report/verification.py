@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from snaplaunch.checkpoints.manifest import damage, weights_damage
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Damaged, read_if_whole, read_record
 from snaplaunch.common.wording import count
@@ -14,7 +15,7 @@ from snaplaunch.release import packages
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.output import Output, damage, weights_damage
+from snaplaunch.runs.output import Output
 
 
 @dataclass(frozen=True)

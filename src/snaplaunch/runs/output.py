@@ -2,28 +2,14 @@
 
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snaplaunch.common.records import Unreadable, names_in, read_record
-
-STATE_FILE = "state.pt"
-MANIFEST_FILE = "manifest.json"
+from snaplaunch.common.records import names_in
 
 Row = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Manifest:
-    step: int
-    ranks: int
-    threads: int
-    size: int
-    crc32: int
-    final: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,39 +67,3 @@ def format_metrics(row: Row) -> str:
         for name, value in row.items()
         if name != "step"
     )
-
-
-def damage(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, or None if it is as it was written."""
-    try:
-        manifest = read_record(checkpoint / MANIFEST_FILE, Manifest)
-    except Unreadable as error:
-        if error.__cause__ is None:  # a newer format is no damage, and no reason to fall back
-            raise
-        return f"{MANIFEST_FILE} is missing or torn"
-    size = checksum = 0
-    try:
-        with (checkpoint / STATE_FILE).open("rb") as file:
-            while block := file.read(1 << 22):
-                size, checksum = size + len(block), zlib.crc32(block, checksum)
-    except FileNotFoundError:
-        return f"{STATE_FILE} is missing"
-    if size != manifest.size:
-        return f"{STATE_FILE} has {size} bytes, not {manifest.size}"
-    return None if checksum == manifest.crc32 else f"{STATE_FILE} does not match its checksum"
-
-
-def weights_damage(path: Path) -> str | None:
-    """What is wrong with the length of a safetensors file, whose header says what it must be."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(min(header_size, size)))
-        except ValueError:
-            return "its header is missing or torn"
-    header.pop("__metadata__", None)
-    expected = (
-        8 + header_size + max((each["data_offsets"][1] for each in header.values()), default=0)
-    )
-    return None if size == expected else f"it has {size} bytes, not {expected}"

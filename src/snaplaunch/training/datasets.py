@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from snaplaunch.checkpoints.encoding import same
 from snaplaunch.runs.failures import DataError
-from snaplaunch.training.encoding import same
 
 
 def see_through(dataset: Any) -> Any:

@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from snaplaunch.checkpoints import single_file, weights
+from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.runs.failures import SetupError
-from snaplaunch.runs.output import Manifest, Output
-from snaplaunch.training import checkpoints, weights
+from snaplaunch.runs.output import Output
 from snaplaunch.training.group import Group
 from snaplaunch.training.metrics import MetricLog
 from snaplaunch.training.registry import Origin, Registry
@@ -50,8 +51,8 @@ class Recorder:
         self.resumed_at_end = bool(origin.manifest and origin.manifest.final)
         self.registry = Registry(origin, group, self.warn)
 
-        retention = checkpoints.Retention(training.keep_checkpoints, training.milestone_every)
-        self._writer = checkpoints.Writer(self.output, retention, self._check_claim)
+        retention = single_file.Retention(training.keep_checkpoints, training.milestone_every)
+        self._writer = single_file.Writer(self.output, retention, self._check_claim)
         self.metrics: MetricLog | None = None
         self._trackers: Trackers | None = None
         if group.rank == 0:
@@ -74,7 +75,7 @@ class Recorder:
                 self._claim = surroundings.claim()
                 self._check_claim()
                 self.output.path.mkdir(parents=True, exist_ok=True)
-                choice = checkpoints.newest_whole(self.output, self.warn)
+                choice = single_file.newest_whole(self.output, self.warn)
             except (SetupError, Refusal) as error:
                 choice = SetupError(str(error))
         choice = self._group.gather(choice)[0]

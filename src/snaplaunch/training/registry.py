@@ -11,14 +11,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
+from snaplaunch.checkpoints import single_file, weights
+from snaplaunch.checkpoints.encoding import as_stored, decode, own_factories, same, untagged
+from snaplaunch.checkpoints.manifest import STATE_FILE, Manifest
+from snaplaunch.checkpoints.snapshot import Snapshotter
 from snaplaunch.runs.failures import SetupError
-from snaplaunch.runs.output import STATE_FILE, Manifest
-from snaplaunch.training import checkpoints, weights, workers
-from snaplaunch.training.encoding import as_stored, decode, own_factories, same, untagged
+from snaplaunch.training import workers
 from snaplaunch.training.gradients import Gradients, Saved
 from snaplaunch.training.group import Group
 from snaplaunch.training.parallel import unwrap
-from snaplaunch.training.snapshot import Snapshotter
 
 
 class Stateful(Protocol):
@@ -39,7 +40,7 @@ class Origin:
 
     @classmethod
     def checkpoint(cls, path: Path, *, is_own: bool, weights_only: bool = False) -> "Origin":
-        manifest, state = checkpoints.read(path)
+        manifest, state = single_file.read(path)
         if weights_only:
             return cls(state["shared"])
         return cls(state["shared"], state["per_rank"], manifest, is_own, state.get("gradients"))

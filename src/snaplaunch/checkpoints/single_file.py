@@ -1,4 +1,4 @@
-"""Checkpoints on disk: complete or absent, written in the background, and verified before use."""
+"""Checkpoints in one file: complete or absent, written in the background, verified before use."""
 
 import shutil
 import time
@@ -11,10 +11,11 @@ from typing import Any, BinaryIO
 
 import torch
 
+from snaplaunch.checkpoints.encoding import same, untagged
+from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Manifest, damage
 from snaplaunch.common.records import Unreadable, hidden_twin, read_record, sync, write_record
 from snaplaunch.runs.failures import DivergedError, SetupError
-from snaplaunch.runs.output import MANIFEST_FILE, STATE_FILE, Manifest, Output, damage
-from snaplaunch.training.encoding import same, untagged
+from snaplaunch.runs.output import Output
 
 
 def newest_whole(output: Output, warn: Callable[[str], None]) -> Path | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from snaplaunch.training.encoding import Encoder, Factories, Place
+from snaplaunch.checkpoints.encoding import Encoder, Factories, Place
 
 
 class Snapshotter:
