@@ -154,7 +154,7 @@ def test_another_applications_config_is_left_alone(project, config):
 def test_values_from_the_environment_are_marked_however_indirect(plan, monkeypatch):
     monkeypatch.setitem(os.environ, "TOKEN", "hunter2")
     lines = ["+a=${oc.env:TOKEN}", "+b=x${a}", "+c=plain", "env.variables.KEY=1"]
-    assert plan(*lines).runs[0].birth.identity.masked == ["a", "b", "env.variables.KEY"]
+    assert plan(*lines).runs[0].new.identity.masked == ["a", "b", "env.variables.KEY"]
 
 
 @pytest.mark.parametrize("header", ["# @package _global_\n", ""])

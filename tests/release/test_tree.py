@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from snaplaunch.release import tree
+from snaplaunch.release import workdir
 from snaplaunch.runs.folder import Run
 from tests.harness import PLAIN, git
 from tests.runs.test_old_formats import unpack
@@ -68,7 +68,7 @@ def test_a_tree_is_built_at_the_first_start_from_links_to_what_cannot_be_written
     trial = sweep.trials[0]
     assert not (trial.path / "toy.py").exists()
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # as for an ordinary user
-    tree.prepare(Run(trial.path))
+    workdir.prepare(Run(trial.path))
     assert (trial.path / "toy.py").samefile(sweep.path / "toy.py")
     assert not (trial.path / "configs").samefile(sweep.path / "configs")
 

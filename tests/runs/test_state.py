@@ -22,7 +22,7 @@ ENDINGS = [
 
 
 @dataclass
-class Witness:
+class Liveness:
     process: bool | None
     jobs: bool | None
 
@@ -51,18 +51,18 @@ verdicts = st.sampled_from([True, False, None])
 
 @given(histories(), st.booleans())
 def test_a_run_of_which_nothing_is_alive_is_not_live(history, cancelled):
-    assert state_of(history, cancelled, Witness(False, False)) not in LIVE
+    assert state_of(history, cancelled, Liveness(False, False)) not in LIVE
 
 
 @given(histories(), st.booleans())
 def test_a_lack_of_proof_never_frees_a_run_that_might_be_live(history, cancelled):
-    if state_of(history, cancelled, Witness(True, True)) in LIVE:
-        assert state_of(history, cancelled, Witness(None, None)) == "unknown"
+    if state_of(history, cancelled, Liveness(True, True)) in LIVE:
+        assert state_of(history, cancelled, Liveness(None, None)) == "unknown"
 
 
 @given(histories(), st.booleans(), verdicts, verdicts)
 def test_finished_and_running_mean_just_that(history, cancelled, process, jobs):
-    state = state_of(history, cancelled, Witness(process, jobs))
+    state = state_of(history, cancelled, Liveness(process, jobs))
     outcomes = [each.outcome for each in history.current_attempts[-1:]]
     assert (state == "finished") == (outcomes == ["finished"])
     assert (state == "running") == (outcomes == [None] and process is True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
-from snaplaunch.release.freezing import PACKAGE
+from snaplaunch.release.freeze import PACKAGE
 
 _STARTER = PACKAGE / "tasks" / "starter"
 _CHOICES = " model=starter dataset=starter training=starter"

@@ -28,7 +28,7 @@ class Owner:
         return f"job {self.job_id}" if self.job_id else f"process {self.pid} on {self.host}"
 
 
-Liveness = Callable[[Owner], Alive]
+AliveCheck = Callable[[Owner], Alive]
 
 
 @dataclass(frozen=True)

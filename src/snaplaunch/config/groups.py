@@ -25,11 +25,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from snaplaunch.common.errors import Refusal, did_you_mean
-from snaplaunch.config.files import MAX_BYTES, parse_mapping, read_mapping
+from snaplaunch.config.files import MAX_BYTES, parse_mapping, read_mapping, read_text
 from snaplaunch.config.limits import check_nesting
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.schema import as_list
-from snaplaunch.config.text import read_text
 from snaplaunch.config.tree import Tree
 
 BASE = "snaplaunch"

@@ -1,11 +1,12 @@
 """The environment that a rank starts in."""
 
+import json
 import os
 import sys
 from collections.abc import Mapping
 
 from snaplaunch.common import machine
-from snaplaunch.release.sealing import seal_variables
+from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address
 from snaplaunch.runs.folder import Run
@@ -29,7 +30,7 @@ def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) ->
     if "SLURM_SUBMIT_DIR" in environment:
         environment["SLURM_SUBMIT_DIR"] = str(run.path)
     environment |= spec.variables
-    return environment | seal_variables(run, environment)
+    return environment | _seal_variables(run, environment)
 
 
 def rank_environment(
@@ -93,3 +94,23 @@ def _as_torchrun(run: Run, layout: Layout, local_rank: int, address: Address) ->
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     return {name: str(value) for name, value in values.items()}
+
+
+def _seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
+    imports = read_release(run).imports
+    root, tree = run.release_root(), run.tree_root()
+
+    def inside(path: str) -> str:
+        return os.path.normpath(tree.path.resolve() / path)
+
+    rules = {
+        "frozen": {live: inside(copy) for live, copy in imports.frozen.items()},
+        "exempt": [
+            os.path.realpath(each) for each in (str(root.path), str(run.output), *imports.linked)
+        ],
+        "first": list(map(inside, imports.first)),
+        "last": list(map(inside, imports.last)),
+    }
+    ours = [str(root.code / "snaplaunch" / "release" / "seal"), str(root.code)]
+    theirs = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    return {variables.SEAL: json.dumps(rules), "PYTHONPATH": os.pathsep.join([*ours, *theirs])}

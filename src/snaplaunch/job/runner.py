@@ -20,7 +20,7 @@ from snaplaunch.job.closing import close
 from snaplaunch.job.console import Console
 from snaplaunch.job.link import Link
 from snaplaunch.job.supervision import Supervisor
-from snaplaunch.release import tree
+from snaplaunch.release import workdir
 from snaplaunch.runs import advice, variables
 from snaplaunch.runs.attempts import CANCELLED, TIME_LIMIT, Stop
 from snaplaunch.runs.claim import ClaimLost
@@ -59,7 +59,7 @@ def main(argv: list[str], signals: list[int]) -> int:
 def prepare(folder: str) -> int:
     """What env.before_train_commands need in place. The attempt tries again, and reports."""
     with suppress(OSError, Refusal):
-        tree.prepare(Run(Path(folder)))
+        workdir.prepare(Run(Path(folder)))
     return 0
 
 
@@ -131,7 +131,7 @@ class Runner:
 
     def _record(self, history: History) -> None:
         self.claim.check()
-        self.run.write_vital(self.run.history_file, history)
+        self.run.write_history(history)
         self.history = history
 
     def _take_over(self) -> Attempt | None:
@@ -182,7 +182,7 @@ class Runner:
                 raise setup_failure
             self._tend_chain()
             self.run.set_reserve()
-            tree.prepare(self.run)
+            workdir.prepare(self.run)
             for warning in preflight.check(self.run, self.spec, self.history):
                 self.console.note(f"warning: {warning}")
             if not self._stops():
@@ -260,7 +260,7 @@ class Runner:
 
     def _leave(self, attempt: Attempt) -> int:
         discard(self.run.reserve)
-        tree.tidy(self.run)
+        workdir.tidy(self.run)
         goes_on = attempt.action == recovery.HAND_OVER and not self.run.is_cancelled(
             attempt.submission
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from snaplaunch.common import machine
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import count
-from snaplaunch.config.composing import Config
+from snaplaunch.config.compose import Config
 from snaplaunch.config.schema import Settings
 from snaplaunch.runs.spec import divisors
 

@@ -12,7 +12,7 @@ from snaplaunch.common.wording import some
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.project import commit_of
 from snaplaunch.release import probe
-from snaplaunch.release.freezing import Contents
+from snaplaunch.release.freeze import Contents
 from snaplaunch.release.packages import Packages, editable_warning
 from snaplaunch.release.selection import Rules, select
 from snaplaunch.runs.folder import Run, is_reserved

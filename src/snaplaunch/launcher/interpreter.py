@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.config.resolving import absolute
+from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.release import packages
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import names_in
-from snaplaunch.config.composing import Config
+from snaplaunch.config.compose import Config
 from snaplaunch.config.tree import lookup
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.scripts import Places
-from snaplaunch.release.freezing import PACKAGE, import_roots
+from snaplaunch.release.freeze import PACKAGE, import_roots
 
 _BUILT_IN_THE_JOB = (
     "model",

@@ -6,11 +6,11 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Owner
 from snaplaunch.common.records import read_if_whole
-from snaplaunch.config.composing import Config, Recipe
+from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import Launch, Sweep
 from snaplaunch.config.series import Series
-from snaplaunch.release.freezing import Contents
+from snaplaunch.release.freeze import Contents
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
 from snaplaunch.runs.spec import JobSpec
@@ -18,7 +18,7 @@ from snaplaunch.slurm.commands import Job
 
 
 @dataclass(frozen=True)
-class Birth:
+class NewRun:
     """What a new run gets once."""
 
     identity: Identity
@@ -33,7 +33,7 @@ class PlannedRun:
     config: Config
     spec: JobSpec
     history: History  # with this launch as its last submission
-    birth: Birth | None = None  # None for a resume
+    new: NewRun | None = None  # None for a resume
     exclude: str | None = None  # nodes to avoid just now; kept out of the spec, which links read
     variables: dict[str, str] = field(default_factory=dict)  # whose values the config holds
     links: dict[str, str | None] = field(default_factory=dict)  # symlinks to add, or to remove
@@ -91,8 +91,8 @@ class Plan:
     @property
     def origins(self) -> list[Path]:
         """What the new runs copy for `init_from`, each once."""
-        births = (each.birth for each in self.runs if each.birth)
-        return list(dict.fromkeys(birth.init for birth in births if birth.init))
+        news = (each.new for each in self.runs if each.new)
+        return list(dict.fromkeys(new.init for new in news if new.init))
 
     @property
     def mask(self) -> Mask:

@@ -7,19 +7,19 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal, nearest
 from snaplaunch.common.records import Damaged, read_if_whole
 from snaplaunch.common.wording import some
-from snaplaunch.config.composing import Recipe
+from snaplaunch.config.compose import Recipe
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.config.tree import under
 from snaplaunch.launcher import checks
 from snaplaunch.launcher.contents import contents_of, warnings_about
 from snaplaunch.launcher.interpreter import Interpreter
-from snaplaunch.launcher.new_runs import Nursery
+from snaplaunch.launcher.new_run import RunPlanner
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.launcher.request import Request
-from snaplaunch.launcher.resumed_runs import Resumption, checkout_note
+from snaplaunch.launcher.resume import Resumption, checkout_note
 from snaplaunch.launcher.scripts import Places
 from snaplaunch.launcher.specs import Specs
-from snaplaunch.launcher.trials import plan_new_sweep, plan_resumed_sweep
+from snaplaunch.launcher.sweep import plan_new_sweep, plan_resumed_sweep
 from snaplaunch.launcher.waiting import waits_of
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
@@ -114,9 +114,9 @@ def _new_run(request: Request, recipe: Recipe) -> Plan:
     checks.check_folder(root.path, settings.experiment_name)
     release = contents_of(settings, Interpreter.of(settings, cwd).packages)
     places = Places.of(cwd, release)
-    nursery = Nursery(places, Specs(root.path, request.launch.print_only))
-    planned = nursery.plan(recipe, config)
-    notes = [f"warning: {each}" for each in (*warnings_about(release), *nursery.warnings)]
+    planner = RunPlanner(places, Specs(root.path, request.launch.print_only))
+    planned = planner.plan(recipe, config)
+    notes = [f"warning: {each}" for each in (*warnings_about(release), *planner.warnings)]
     return Plan(root, request.launch, [planned], release, notes=notes)
 
 

@@ -62,9 +62,9 @@ def preview(plan: Plan) -> Iterator[str]:
 
 
 def _swept(planned: PlannedRun, mask: Mask) -> str:
-    if planned.birth is None:
+    if planned.new is None:
         return "(resumed)"
-    swept = mask.tree(planned.birth.identity.swept)
+    swept = mask.tree(planned.new.identity.swept)
     return " ".join(f"{key}={show(value)}" for key, value in swept.items())
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.config.composing import Composer
+from snaplaunch.config.compose import Composer
 from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.resolving import Context, absolute
-from snaplaunch.release.freezing import import_roots, shipped
+from snaplaunch.config.resolve import Context, absolute
+from snaplaunch.release.freeze import import_roots, shipped
 from snaplaunch.release.repository import Repository, checkout_root
 
 

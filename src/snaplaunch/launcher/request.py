@@ -6,10 +6,10 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config import grammar
-from snaplaunch.config.composing import Recipe, typed_launch
+from snaplaunch.config.compose import Recipe, typed_launch
 from snaplaunch.config.grammar import Axis
 from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.resolving import absolute
+from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Launch
 from snaplaunch.config.series import Series, read_series
 from snaplaunch.launcher.project import Project

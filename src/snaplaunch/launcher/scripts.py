@@ -11,10 +11,10 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.wording import show
-from snaplaunch.config.resolving import absolute
+from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.interpreter import Interpreter
-from snaplaunch.release.freezing import Contents
+from snaplaunch.release.freeze import Contents
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,14 @@ from snaplaunch.common.records import (
 from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
 from snaplaunch.launcher.command import training_command
+from snaplaunch.launcher.init_from import copy_origin, shared_copy
 from snaplaunch.launcher.leftovers import remove_if_empty
-from snaplaunch.launcher.origin import copy_origin, shared_copy
-from snaplaunch.launcher.plan import Birth, Plan, PlannedRun
+from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
 from snaplaunch.launcher.questions import check_replaceable, replaces_a_run
 from snaplaunch.launcher.undo import Content, Undo
-from snaplaunch.release.freezing import freeze
+from snaplaunch.release.freeze import freeze
 from snaplaunch.release.manifest import read_release
-from snaplaunch.release.tree import build_tree, link_to_sweep
+from snaplaunch.release.workdir import build_tree, link_to_sweep
 from snaplaunch.runs import catalog
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import META, Run
@@ -72,8 +72,8 @@ def _write_new(plan: Plan, undo: Undo) -> None:
             if plan.sweep:
                 folder.meta.mkdir(parents=True)
                 _join_sweep(each, folder, draft, undo)
-            elif each.birth and each.birth.init:
-                copy_origin(each.birth.init, folder.init)
+            elif each.new and each.new.init:
+                copy_origin(each.new.init, folder.init)
             _write_run(each, folder, plan.mode, undo)
         sync_tree(draft.path)
         if replaces_a_run(plan):
@@ -84,7 +84,7 @@ def _write_resumed(plan: Plan, undo: Undo) -> None:
     if plan.sweep:
         undo.replace_files({plan.root.launch_file: _record(plan.sweep, plan.mode)})
     for each in plan.runs:
-        if each.birth:
+        if each.new:
             _add_trial(each, plan, undo)
         else:
             _resubmit(each, plan.mode, undo)
@@ -132,31 +132,31 @@ def _record(record: object, mode: int = 0o666) -> Content:
 
 def _join_sweep(planned: PlannedRun, trial: Run, sweep: Run, undo: Undo) -> None:
     link_to_sweep(trial)
-    if planned.birth and planned.birth.init:
+    if planned.new and planned.new.init:
         shared = shared_copy(sweep, planned.config.settings)
         if not shared.exists():
             partial = hidden_twin(shared)
             undo.clean_up.callback(discard, partial)
-            copy_origin(planned.birth.init, partial)
+            copy_origin(planned.new.init, partial)
             sync_tree(partial)
             partial.rename(shared)
         trial.init.symlink_to(f"../../../{META}/{shared.name}")
 
 
 def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
-    birth: Birth | None = planned.birth
-    assert birth
-    if birth.output:
-        draft.output.symlink_to(birth.output)
-        undo.steps.callback(remove_if_empty, birth.output)
-        birth.output.mkdir(parents=True)
-        sync(birth.output.parent)
+    new: NewRun | None = planned.new
+    assert new
+    if new.output:
+        draft.output.symlink_to(new.output)
+        undo.steps.callback(remove_if_empty, new.output)
+        new.output.mkdir(parents=True)
+        sync(new.output.parent)
     else:
         draft.output.mkdir()
     for path, content in _contents(planned, draft, mode).items():
         content.create(path)
-    _record(birth.recipe, mode).create(draft.launch_file)
-    _record(birth.identity).create(draft.identity_file)
+    _record(new.recipe, mode).create(draft.launch_file)
+    _record(new.identity).create(draft.identity_file)
 
 
 def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole, read_record
 from snaplaunch.common.wording import show
-from snaplaunch.config.composing import Config, Recipe
+from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask, recorded_secrets
-from snaplaunch.config.resolving import masked_keys
+from snaplaunch.config.resolve import masked_keys
 from snaplaunch.config.tree import Tree, differences
 from snaplaunch.launcher.contents import contents_of
 from snaplaunch.launcher.project import Project

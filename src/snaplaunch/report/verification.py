@@ -7,7 +7,7 @@ from snaplaunch.checkpoints.manifest import damage, weights_damage
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Damaged, read_if_whole, read_record
 from snaplaunch.common.wording import count
-from snaplaunch.config.composing import Recipe
+from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.launcher.command import read_command
 from snaplaunch.launcher.plan import SweepRecipe

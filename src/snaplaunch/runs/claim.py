@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.processes import Alive, Liveness, Owner
+from snaplaunch.common.processes import Alive, AliveCheck, Owner
 from snaplaunch.common.records import (
     discard,
     encode_record,
@@ -75,7 +75,7 @@ class Claim:
         self.release()
 
 
-def take(folder: Path, me: Owner, alive: Liveness, patience: float = 0) -> Claim:
+def take(folder: Path, me: Owner, alive: AliveCheck, patience: float = 0) -> Claim:
     """Claim `folder`, waiting up to `patience` seconds for its holder to let go or to end."""
     deadline = time.monotonic() + patience
     pause = 0.05

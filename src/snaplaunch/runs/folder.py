@@ -4,7 +4,6 @@ import errno
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from snaplaunch.common.records import names_in, read_if_whole, read_record, write_record
 from snaplaunch.runs.attempts import AttemptFolder
@@ -131,12 +130,12 @@ class Run:
         """Keep a little disk space back, so that a full disk can still be reported."""
         self.reserve.write_bytes(bytes(256 * 1024))
 
-    def write_vital(self, path: Path, record: Any) -> None:
-        """Write a record that explains the run, giving up the reserve if that is what it takes."""
+    def write_history(self, history: History) -> None:
+        """Write the history, giving up the reserve if that is what it takes."""
         try:
-            write_record(path, record)
+            write_record(self.history_file, history)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             self.reserve.unlink(missing_ok=True)
-            write_record(path, record)
+            write_record(self.history_file, history)

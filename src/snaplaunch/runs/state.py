@@ -16,7 +16,7 @@ LIVE = ("queued", "running", "unknown")
 GIVE_UP = "give up"
 
 
-class Witness(Protocol):
+class Liveness(Protocol):
     """Knows what is alive, on this host and in Slurm."""
 
     def alive(self, owner: Owner) -> Alive: ...
@@ -26,8 +26,8 @@ class Witness(Protocol):
     def job_folders(self, submission: Submission) -> list[Path]: ...
 
 
-class _Nobody:
-    """The witness for a copy: whatever lives is the original's."""
+class _NothingAlive:
+    """For a copy of a run: whatever lives is the original's."""
 
     def alive(self, owner: Owner) -> Alive:
         return False
@@ -39,11 +39,11 @@ class _Nobody:
         return []
 
 
-def state_of(history: History, cancelled: bool, witness: Witness) -> str:
+def state_of(history: History, cancelled: bool, liveness: Liveness) -> str:
     submission, attempts = history.submission, history.current_attempts
     last = attempts[-1] if attempts else None
     if last and last.outcome is None:
-        alive = witness.alive(last.owner)
+        alive = liveness.alive(last.owner)
         if alive is not False:
             return "running" if alive else "unknown"
     if last and last.outcome == "finished":
@@ -53,9 +53,9 @@ def state_of(history: History, cancelled: bool, witness: Witness) -> str:
     if cancelled:
         return "cancelled"
     if submission.job_ids:
-        waiting = witness.has_jobs(submission)
+        waiting = liveness.has_jobs(submission)
     else:
-        waiting = False if attempts else witness.alive(submission.owner)
+        waiting = False if attempts else liveness.alive(submission.owner)
     if waiting is not False:
         return "queued" if waiting else "unknown"
     return "failed" if last and last.outcome == "failed" else "interrupted"
@@ -116,7 +116,7 @@ class Status:
         return f"{self.state} in {submission.owner}"
 
 
-def status_of(run: Run, witness: Witness, identity: Identity | None = None) -> Status:
+def status_of(run: Run, liveness: Liveness, identity: Identity | None = None) -> Status:
     """Look at a run, in three small reads at most. A damaged one is `unknown`."""
     try:
         identity = identity or run.identity()
@@ -136,9 +136,9 @@ def status_of(run: Run, witness: Witness, identity: Identity | None = None) -> S
     if attempt := history.open_attempt:
         history = history.with_attempt(attempt.at(run.progress()))
     cancelled = run.cancel_marker(history.submission.number).exists()
-    state, original = state_of(history, cancelled, witness), None
-    if state in LIVE and (original := _original(run, history.submission, witness)):
-        state = state_of(history, cancelled, _Nobody())
+    state, original = state_of(history, cancelled, liveness), None
+    if state in LIVE and (original := _original(run, history.submission, liveness)):
+        state = state_of(history, cancelled, _NothingAlive())
     return Status(run, replace(identity, name=_name(run)), history, state, original=original)
 
 
@@ -149,11 +149,11 @@ def _name(run: Run) -> str:
     return f"{sweep.path.name}/{run.path.name}" if is_trial else run.path.name
 
 
-def _original(run: Run, submission: Submission, witness: Witness) -> Run | None:
+def _original(run: Run, submission: Submission, liveness: Liveness) -> Run | None:
     """The run that this one was copied from since the submission, if it is still there."""
     if submission.folder:
         places = [Path(submission.folder)]
     else:  # not every runner records it. An array's jobs work in the sweep's folder.
-        folders = witness.job_folders(submission)
+        folders = liveness.job_folders(submission)
         places = [*folders, *(Run(folder).trials / run.path.name for folder in folders)]
     return next(filter(run.is_copy_of, map(Run, places)), None)

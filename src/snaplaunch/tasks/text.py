@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.config.text import read_text
+from snaplaunch.config.files import read_text
 from snaplaunch.runs.failures import DataError
 
 

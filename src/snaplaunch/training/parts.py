@@ -11,8 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, ReduceLROnPlateau, SequentialLR
 
+from snaplaunch.config.instantiate import build, is_target
 from snaplaunch.config.schema import Training
-from snaplaunch.config.targets import build, is_target
 from snaplaunch.config.tree import Tree
 from snaplaunch.training import datasets
 

@@ -15,22 +15,22 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.runs.failures import SetupError
 from snaplaunch.runs.output import Output
+from snaplaunch.training.context import RankContext
 from snaplaunch.training.group import Group
 from snaplaunch.training.metrics import MetricLog
 from snaplaunch.training.registry import Origin, Registry
-from snaplaunch.training.surroundings import Surroundings
 from snaplaunch.training.trackers import Trackers
 
 
 class Recorder:
     def __init__(
         self,
-        surroundings: Surroundings,
+        context: RankContext,
         settings: Settings,
         group: Group,
         checkpoint_every: int | None,
     ) -> None:
-        training, run = settings.training, surroundings.run
+        training, run = settings.training, context.run
         self._group = group
         self._warnings: set[str] = set()
         every = training.checkpoint_every if checkpoint_every is None else checkpoint_every
@@ -38,8 +38,8 @@ class Recorder:
         self._seconds = 60 * (training.checkpoint_minutes or math.inf)
         self._saved_at = time.monotonic()
 
-        self.output = Output(group.gather(surroundings.output)[0])
-        checkpoint = self._choose_checkpoint(surroundings)
+        self.output = Output(group.gather(context.output)[0])
+        checkpoint = self._choose_checkpoint(context)
         origin = Origin()
         if checkpoint:
             origin = Origin.checkpoint(checkpoint, is_own=True)
@@ -66,13 +66,13 @@ class Recorder:
             if run is None:
                 print(f"snaplaunch: writing to {self.output.path}", flush=True)
 
-    def _choose_checkpoint(self, surroundings: Surroundings) -> Path | None:
+    def _choose_checkpoint(self, context: RankContext) -> Path | None:
         """Rank 0 chooses for all, so that they cannot see different folders."""
         choice: Path | SetupError | None = None
         self._claim = None
         if self._group.rank == 0:
             try:
-                self._claim = surroundings.claim()
+                self._claim = context.claim()
                 self._check_claim()
                 self.output.path.mkdir(parents=True, exist_ok=True)
                 choice = single_file.newest_whole(self.output, self.warn)

@@ -21,10 +21,10 @@ from snaplaunch.runs.failures import MetricError
 from snaplaunch.training import diagnosis, parallel, seeding
 from snaplaunch.training.agreement import Agreement
 from snaplaunch.training.batches import Batches, Source
+from snaplaunch.training.context import RankContext
 from snaplaunch.training.group import Group
 from snaplaunch.training.recorder import Recorder
 from snaplaunch.training.registry import Stateful
-from snaplaunch.training.surroundings import Surroundings
 from snaplaunch.training.workers import STOP_SIGNALS
 
 
@@ -58,8 +58,8 @@ class Session:
         self._cleanup = ExitStack()
         self._listen_for_signals()
 
-        self._surroundings = Surroundings.find(output_dir)
-        self.config = self._surroundings.config
+        self._context = RankContext.find(output_dir)
+        self.config = self._context.config
         self._settings = settings = typed(self.config)
         self._seed = settings.training.seed if seed is None else seed
         if settings.training.deterministic:
@@ -68,13 +68,13 @@ class Session:
 
         # The runner's watchdog must notice a hang before a collective's time-out does.
         patience = 2 * max(settings.recovery.busy_seconds, settings.recovery.hang_seconds or 600)
-        self.group = Group(settings.device if self._surroundings.run else None, patience)
+        self.group = Group(settings.device if self._context.run else None, patience)
         self.rank, self.world_size, self.device = (
             self.group.rank,
             self.group.size,
             self.group.device,
         )
-        self._recorder = Recorder(self._surroundings, settings, self.group, checkpoint_every)
+        self._recorder = Recorder(self._context, settings, self.group, checkpoint_every)
         self.output_dir: Path = self._recorder.output.path
         self._start_step = self.step = self._recorder.saved_step
         self._streams: list[Batches] = []
@@ -238,7 +238,7 @@ class Session:
         else:
             outcome, failure = "failed", diagnosis.describe(error, self.rank)
         record = RankRecord(outcome, self.step, time.time(), failure)
-        is_recorded = self._surroundings.report(self.rank, record, self._board)
+        is_recorded = self._context.report(self.rank, record, self._board)
         self.failure_recorded = is_recorded and failure is not None
         self._recorder.close(outcome)
         self._cleanup.close()

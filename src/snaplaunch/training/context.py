@@ -20,14 +20,14 @@ from snaplaunch.slurm.observer import alive_now
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class RankContext:
     config: Tree
     output: Path
     run: Run | None  # None outside a run folder
     attempt: int | None  # None if no runner started this process
 
     @classmethod
-    def find(cls, output_dir: str | os.PathLike[str] | None) -> "Surroundings":
+    def find(cls, output_dir: str | os.PathLike[str] | None) -> "RankContext":
         environment = os.environ
         config, run = defaults(), None
         if path := environment.get(variables.CONFIG):

@@ -15,7 +15,7 @@ from snaplaunch.runs.state import Status, status_of
 from snaplaunch.slurm.observer import Observer
 
 
-class Targets:
+class ChosenRuns:
     def __init__(self, arguments: Namespace) -> None:
         self._typed_dir: str | None = arguments.experiments_dir
         self.observer = Observer()

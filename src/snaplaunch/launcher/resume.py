@@ -11,11 +11,11 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.records import Damaged, Unreadable, read_record
 from snaplaunch.common.wording import some
-from snaplaunch.config.composing import Composer, Config, Recipe
+from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.resuming import profile_changes, resumed_config, typed_changes
+from snaplaunch.config.resume import profile_changes, resumed_config, typed_changes
 from snaplaunch.config.schema import SITE
 from snaplaunch.config.tree import differences, map_text, under
 from snaplaunch.job.preflight import check_checkpoints, check_own_output, check_release
@@ -27,7 +27,7 @@ from snaplaunch.launcher.plan import PlannedRun
 from snaplaunch.launcher.scripts import Places, program_of
 from snaplaunch.launcher.specs import Specs
 from snaplaunch.release import packages
-from snaplaunch.release.freezing import ADDED, import_roots
+from snaplaunch.release.freeze import ADDED, import_roots
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.output import Output

@@ -12,11 +12,11 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Damaged, Unreadable, read_record
 from snaplaunch.common.wording import some
 from snaplaunch.config import grammar
-from snaplaunch.config.composing import Composer, Config, Recipe
+from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.grammar import Axis
 from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.resolving import Context, literal
+from snaplaunch.config.resolve import Context, literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
 from snaplaunch.config.sweeps import Point, points, trial_name
@@ -24,13 +24,13 @@ from snaplaunch.config.tree import under
 from snaplaunch.launcher import checks
 from snaplaunch.launcher.contents import RELEASE_KEYS, contents_of, link_changes, warnings_about
 from snaplaunch.launcher.interpreter import Interpreter
-from snaplaunch.launcher.new_runs import Nursery
+from snaplaunch.launcher.new_run import RunPlanner
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
 from snaplaunch.launcher.request import Request
-from snaplaunch.launcher.resumed_runs import Resumption, checkout_note, frozen_places
+from snaplaunch.launcher.resume import Resumption, checkout_note, frozen_places
 from snaplaunch.launcher.scripts import Places
 from snaplaunch.launcher.specs import Specs
-from snaplaunch.release.freezing import import_roots
+from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
@@ -64,9 +64,9 @@ def plan_new_sweep(request: Request, base: Recipe) -> Plan:
         settings = _compose(root, first_name, first, sweep, composer)[1].settings
     release = contents_of(settings, Interpreter.of(settings, cwd).packages)
     places = Places.of(cwd, release)
-    nursery = Nursery(places, Specs(root.path, request.launch.print_only))
-    runs = _plan_new(root, named, sweep, composer, nursery)
-    notes = [f"warning: {each}" for each in (*warnings_about(release), *nursery.warnings)]
+    planner = RunPlanner(places, Specs(root.path, request.launch.print_only))
+    runs = _plan_new(root, named, sweep, composer, planner)
+    notes = [f"warning: {each}" for each in (*warnings_about(release), *planner.warnings)]
     commands = {repr(replace(each.spec, folder=None)) for each in runs}
     if not runs[0].spec.built_in and len(commands) < len(runs):
         notes.append(
@@ -111,13 +111,13 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
             held += held_jobs(status, observer)
 
     if new := {name: point for name, point in named.items() if name not in existing}:
-        nursery = Nursery(frozen_places(root, sweep.base), specs)
+        planner = RunPlanner(frozen_places(root, sweep.base), specs)
         release = read_release(root)
-        for each in _plan_new(root, new, sweep, composer, nursery):
+        for each in _plan_new(root, new, sweep, composer, planner):
             wanted, has = each.config.settings.env.symlinks_to_create, list(release.symlinks)
             links = link_changes(root, Path(release.project), has, [*has, *wanted])
             runs.append(replace(each, prepares=release.prepares, links=links))
-        notes += [f"warning: {each}" for each in nursery.warnings]
+        notes += [f"warning: {each}" for each in planner.warnings]
     if len({each.spec.slurm is None for each in runs}) > 1:
         raise Refusal(
             "Some of these trials last ran on Slurm, and some here.",
@@ -189,7 +189,7 @@ def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
 
 
 def _plan_new(
-    root: Run, named: dict[str, Point], sweep: SweepRecipe, composer: Composer, nursery: Nursery
+    root: Run, named: dict[str, Point], sweep: SweepRecipe, composer: Composer, planner: RunPlanner
 ) -> list[PlannedRun]:
     runs, jobs = [], 0
     for name, point in named.items():
@@ -197,7 +197,7 @@ def _plan_new(
             own = sweep.series.experiments.get(point.experiment or "", [])
             swept = {each.key: each.value for each in own} | point.values
             swept.pop("series", None)  # the trial's name says it
-            runs.append(nursery.plan(*_compose(root, name, point, sweep, composer), swept))
+            runs.append(planner.plan(*_compose(root, name, point, sweep, composer), swept))
             jobs += runs[-1].spec.slurm.links if runs[-1].spec.slurm else 0
         if jobs > _MOST_JOBS:
             raise Refusal(

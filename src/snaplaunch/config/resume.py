@@ -7,9 +7,9 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
 from snaplaunch.config import overrides as overriding
 from snaplaunch.config import schema
-from snaplaunch.config.composing import Composer, Config, Recipe
+from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.overrides import Override
-from snaplaunch.config.resolving import literal, references, resolve
+from snaplaunch.config.resolve import literal, references, resolve
 from snaplaunch.config.tree import ABSENT, Tree, assign, differences, flatten, lookup, merged, under
 from snaplaunch.config.validation import defaults
 

@@ -20,8 +20,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import alternatives, field_types
 from snaplaunch.config import schema
+from snaplaunch.config.instantiate import build, is_target
 from snaplaunch.config.limits import check_expansion
-from snaplaunch.config.targets import build, is_target
 from snaplaunch.config.tree import Tree, flatten, lookup, map_text, under
 
 _TOO_LONG_A_CHAIN = "Cannot resolve the config: too many values read one another in a chain."

@@ -31,7 +31,7 @@ class Cancellation:
     warnings: list[str] = field(default_factory=list)
 
 
-def cancel(runs: Sequence[Run], force: bool) -> Cancellation:
+def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
     result, observer = Cancellation(), Observer()
     statuses = [status_of(run, observer) for run in runs]
     live = [each for each in statuses if each.state in LIVE and not each.problem]
@@ -122,4 +122,4 @@ def _free(run: Run) -> None:
             if closed.outcome != "finished":
                 closed = replace(closed, outcome="interrupted", reason=CANCELLED, failure=None)
                 closed = replace(closed, action=recovery.HAND_OVER)
-            run.write_vital(run.history_file, status.history.with_attempt(closed))
+            run.write_history(status.history.with_attempt(closed))

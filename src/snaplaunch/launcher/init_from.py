@@ -8,7 +8,7 @@ from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Manifest,
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Unreadable, read_record
 from snaplaunch.config.files import read_frozen
-from snaplaunch.config.resolving import absolute
+from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.release.copying import copy
 from snaplaunch.runs import catalog

@@ -5,16 +5,16 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snaplaunch.config.composing import Config, Recipe
+from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import stored_variables
-from snaplaunch.config.resolving import masked_keys
+from snaplaunch.config.resolve import masked_keys
 from snaplaunch.config.tree import Tree
 from snaplaunch.config.validation import likely_typos
 from snaplaunch.launcher import checks
+from snaplaunch.launcher.init_from import find_origin, seed_warnings
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.modules import check_targets
-from snaplaunch.launcher.origin import find_origin, seed_warnings
-from snaplaunch.launcher.plan import Birth, PlannedRun
+from snaplaunch.launcher.plan import NewRun, PlannedRun
 from snaplaunch.launcher.scripts import Places, program_of
 from snaplaunch.launcher.specs import Specs
 from snaplaunch.runs.folder import Run
@@ -24,7 +24,7 @@ _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER
 
 
 @dataclass(frozen=True)
-class Nursery:
+class RunPlanner:
     """Plans the new runs of one release, and collects the warnings about them."""
 
     places: Places
@@ -66,5 +66,5 @@ class Nursery:
         history = History().submitted(
             on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[], folder=run.path
         )
-        birth = Birth(identity, recipe, output, origin)
-        return PlannedRun(run, config, spec, history, birth, variables=variables)
+        new = NewRun(identity, recipe, output, origin)
+        return PlannedRun(run, config, spec, history, new, variables=variables)
