@@ -46,7 +46,8 @@ COMMANDS = ("launch", "resume", "overwrite", "cancel", "cancel --force")
 _WARM = (
     "concurrent.futures.thread",
     "snaplaunch.cli.launch",
-    "snaplaunch.cli.watch",
+    "snaplaunch.cli.cancel",
+    "snaplaunch.cli.status",
     "snaplaunch.job.runner",
 )
 

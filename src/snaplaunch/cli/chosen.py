@@ -2,7 +2,7 @@
 
 import os
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from functools import cached_property
 from pathlib import Path
 
@@ -27,6 +27,14 @@ class ChosenRuns:
             word for word in self._overrides if not any(catalog.knows(word, f) for f in folders)
         ]
         self.references = [word for word in words if word not in self._overrides]
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        text = (
+            "a name, a unique prefix, a path or a job id; keys such as env=NAME say where to look"
+        )
+        parser.add_argument("runs", nargs="*", metavar="RUN", help=text)
+        parser.add_argument("--experiments-dir", metavar="DIR", help="where the runs are")
 
     @cached_property
     def experiments_dir(self) -> Path:

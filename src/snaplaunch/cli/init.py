@@ -1,7 +1,7 @@
 """`snaplaunch init`."""
 
 import os
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
@@ -12,7 +12,11 @@ _STARTER = PACKAGE / "tasks" / "starter"
 _CHOICES = " model=starter dataset=starter training=starter"
 
 
-def init(arguments: Namespace) -> int:
+def add_arguments(parser: ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(arguments: Namespace) -> int:
     choices = ""
     for source in sorted([*_STARTER.glob("*.py"), *_STARTER.rglob("*.yaml")]):
         target = Path(source.relative_to(_STARTER))

@@ -1,6 +1,6 @@
 """`snaplaunch launch`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
@@ -27,7 +27,15 @@ Compose a config, freeze the code into a run folder, and train.
 Config groups (group=option):"""
 
 
-def launch(arguments: Namespace) -> int:
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")
+
+
+def run(arguments: Namespace) -> int:
     if arguments.help:
         groups = Project.here().composer.groups
         say(_HELP, *(f"  {name}: {', '.join(groups.options(name))}" for name in groups.names()))

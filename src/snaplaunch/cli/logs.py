@@ -1,0 +1,30 @@
+"""`snaplaunch logs`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from snaplaunch.cli.chosen import ChosenRuns
+from snaplaunch.common.wording import say
+from snaplaunch.report.logs import story
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    ChosenRuns.add_arguments(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
+
+
+def run(arguments: Namespace) -> int:
+    chosen = ChosenRuns(arguments)
+    if chosen.references:
+        (shown,) = chosen.single_runs("show", most=1)
+    else:
+        readable = [
+            each for each in chosen.some_statuses() if not each.problem
+        ] or chosen.statuses()
+        shown = max(readable, key=lambda each: [s.time for s in each.history.submissions[-1:]])
+    if not shown.run.logs():
+        say(f"{shown.identity.name} is {shown.state}, and has no log yet.", to_stderr=True)
+    for block in story(shown.run, arguments.follow):
+        sys.stdout.buffer.write(block)
+        sys.stdout.buffer.flush()
+    return 0

@@ -1,0 +1,28 @@
+"""`snaplaunch report`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from snaplaunch.cli.chosen import ChosenRuns
+from snaplaunch.cli.compare import add_ranking_arguments
+from snaplaunch.common.wording import say
+from snaplaunch.report import page, ranking
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    ChosenRuns.add_arguments(parser)
+    add_ranking_arguments(parser)
+    text = "default: report.html in experiments_dir"
+    parser.add_argument("-o", "--output", metavar="FILE", help=text)
+
+
+def run(arguments: Namespace) -> int:
+    chosen = ChosenRuns(arguments)
+    ranked = ranking.rank(chosen.some_statuses(), arguments.metric, arguments.mode)
+    entries = chosen.entries()
+    home = entries[0].release_root().path.parent
+    title = entries[0].path.name if len(entries) == 1 else f"Runs in {home.parent.name}/{home.name}"
+    path = Path(arguments.output).expanduser() if arguments.output else home / "report.html"
+    page.write_page(ranked, title, path)
+    say(str(path))
+    return 0

@@ -1,0 +1,18 @@
+"""`snaplaunch verify`."""
+
+from argparse import ArgumentParser, Namespace
+
+from snaplaunch.cli.chosen import ChosenRuns
+from snaplaunch.common.wording import say
+from snaplaunch.report import verification
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    ChosenRuns.add_arguments(parser)
+
+
+def run(arguments: Namespace) -> int:
+    findings = {each: verification.verify(each) for each in ChosenRuns(arguments).named("verify")}
+    for each, found in findings.items():
+        say(f"{each.path.name}:", *(f"  {line}" for line in found.lines))
+    return 0 if all(found.intact for found in findings.values()) else 1
