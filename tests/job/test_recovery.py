@@ -4,11 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snaplaunch.common.processes import this_process
-from snaplaunch.job.recovery import DONE, HAND_OVER, RESTART, SHRINK, Options, next_action
+from snaplaunch.job.recovery import Options, next_action
 from snaplaunch.runs.failures import ADVICE, Failure
-from snaplaunch.runs.history import Attempt
+from snaplaunch.runs.history import Action, Attempt
 from snaplaunch.runs.spec import Recovery
-from snaplaunch.runs.state import GIVE_UP
 
 BLANK = Attempt(0, 0, this_process(), ["host"], 2, "log", 0, 0, 0, 0)
 flags = st.booleans()
@@ -45,47 +44,54 @@ def play(endings, rules, can):
     history = []
     for ending in endings:
         history.append(replace(ending, action=next_action([*history, ending], rules, can)))
-        if history[-1].action in (DONE, GIVE_UP):
+        if history[-1].action in (Action.DONE, Action.GIVE_UP):
             break
     return [each.action for each in history]
 
 
 @given(st.lists(attempts()), rules, options)
 def test_a_finished_run_is_done(earlier, rules, can):
-    assert next_action([*earlier, replace(BLANK, outcome="finished")], rules, can) == DONE
+    assert next_action([*earlier, replace(BLANK, outcome="finished")], rules, can) == Action.DONE
 
 
 @given(
     st.lists(attempts()), attempts(sorted(ADVICE.keys() - {"oom", "hang", "node"})), rules, options
 )
 def test_an_exception_in_the_users_code_is_never_retried(earlier, last, rules, can):
-    assert next_action([*earlier, last], rules, can) == GIVE_UP
+    assert next_action([*earlier, last], rules, can) == Action.GIVE_UP
 
 
 @given(st.lists(attempts(("hang", "node", "oom", None)), max_size=20), rules, options)
 def test_restarts_are_bounded_and_need_permission(endings, rules, can):
     actions = play(endings, rules, can)
-    assert actions.count(RESTART) <= (rules.max_restarts if rules.enabled and can.restart else 0)
-    assert SHRINK not in actions or (rules.enabled and rules.shrink_micro_batch and can.shrink)
+    assert actions.count(Action.RESTART) <= (
+        rules.max_restarts if rules.enabled and can.restart else 0
+    )
+    assert Action.SHRINK not in actions or (
+        rules.enabled and rules.shrink_micro_batch and can.shrink
+    )
 
 
 @given(st.lists(attempts(("hang", "node", None), st.just(False)), min_size=4), rules, flags)
 def test_a_chain_that_makes_no_progress_ends(endings, rules, restart):
     actions = play(endings, rules, Options(restart, shrink=False, in_chain=True))
-    assert actions[-1] == GIVE_UP
+    assert actions[-1] == Action.GIVE_UP
     assert len(actions) <= rules.max_without_progress
 
 
 @given(st.lists(attempts(("hang", "node", None), st.just(True)), min_size=1), rules, options)
 def test_a_run_that_makes_progress_is_never_given_up(endings, rules, can):
-    assert set(play(endings, replace(rules, enabled=True), can)) <= {RESTART, HAND_OVER}
+    assert set(play(endings, replace(rules, enabled=True), can)) <= {
+        Action.RESTART,
+        Action.HAND_OVER,
+    }
 
 
 def test_one_fault_in_start_up_after_another_in_training_is_no_repeat():
     lost = replace(BLANK, outcome="failed", failure=Failure("node", "killed", 1), step=54)
     can = Options(restart=True, shrink=False, in_chain=True)
     assert play([replace(lost, progressed=True), lost, lost], Recovery(), can) == [
-        RESTART,
-        RESTART,
-        GIVE_UP,
+        Action.RESTART,
+        Action.RESTART,
+        Action.GIVE_UP,
     ]

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import Unreadable, read_record, write_record
 from snaplaunch.runs.failures import Failure
-from snaplaunch.runs.history import Attempt, History
-from snaplaunch.runs.state import GIVE_UP, LIVE, state_of
+from snaplaunch.runs.history import Action, Attempt, History
+from snaplaunch.runs.state import LIVE, state_of
 
 ATTEMPT = Attempt(0, 0, this_process(), ["host"], 1, "log", 0, 0, 0, 0)
 ENDINGS = [
@@ -17,7 +17,7 @@ ENDINGS = [
     {"outcome": "finished", "action": "done"},
     {"outcome": "interrupted", "action": "hand over"},
     {"outcome": "failed", "action": "hand over", "failure": Failure("node", "lost")},
-    {"outcome": "failed", "action": GIVE_UP, "failure": Failure("model", "broken")},
+    {"outcome": "failed", "action": Action.GIVE_UP, "failure": Failure("model", "broken")},
 ]
 
 

@@ -23,7 +23,6 @@ from snaplaunch import Session
 from snaplaunch.config.files import read_frozen
 from snaplaunch.training import agreement, parts, seeding
 from snaplaunch.training.loop import Trainer
-from snaplaunch.training.objective import Phase
 
 config = read_frozen(Path("experiment_config.yaml"))
 steps, ranks, rank = (
@@ -52,7 +51,7 @@ def built_in_loop() -> Iterator[Trainer]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SNAPLAUNCH_OUTPUT_DIR"] = folder
         with Session() as session:
-            yield Trainer(session, Phase())
+            yield Trainer(session)
 
 
 def bare_loop(model: nn.Module) -> Iterator[None]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from submitit.helpers import Checkpointable, DelayedSubmission
 
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.state import GIVE_UP
+from snaplaunch.runs.history import Action, Outcome
 
 
 class FrozenTraining(Checkpointable):
@@ -35,7 +35,9 @@ class FrozenTraining(Checkpointable):
             status = self._wait()
             run = Run(Path(self.folder))
             last = run.history().attempts[-1:]
-            ended = any(each.outcome == "finished" or each.action == GIVE_UP for each in last)
+            ended = any(
+                each.outcome == Outcome.FINISHED or each.action == Action.GIVE_UP for each in last
+            )
             if ended or run.is_cancelled(self.submission):
                 self._finish(status)
                 sys.exit(0)

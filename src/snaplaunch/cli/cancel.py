@@ -6,7 +6,7 @@ from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.wording import count, say
 from snaplaunch.launcher.cancel import cancel_runs
 from snaplaunch.runs import catalog
-from snaplaunch.runs.state import LIVE
+from snaplaunch.runs.state import LIVE, State
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
     elif not result.stopped:
         say("It was neither running nor queued.")
     states = {each.state for each in result.stopped}
-    if "queued" in states:
+    if State.QUEUED in states:
         say("It is still queued. Mend the cause above, and cancel again.")
     elif states & set(LIVE):
         say(

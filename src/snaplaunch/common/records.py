@@ -1,6 +1,7 @@
 """Records: dataclasses in JSON files that are whole or absent, on a shared file system too."""
 
 import dataclasses
+import enum
 import errno
 import functools
 import json
@@ -148,6 +149,13 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+class Word(str, enum.Enum):
+    """An enum whose members are their text in messages and in JSON, as 3.11's StrEnum is."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
 class Mismatch(ValueError):
     def __init__(self, key: str, hint: Any, value: object) -> None:
         super().__init__(f"{key or 'the content'} must be {_describe(hint)}, not {value!r}")
@@ -188,6 +196,8 @@ def _decode(hint: Any, value: Any, key: str) -> Any:
             and dataclasses.is_dataclass(option)
         ):
             return _build(option, value, key)
+        if isinstance(option, enum.EnumMeta) and isinstance(value, str):
+            return option(value)
         if _converts_without_loss(value, option):
             return option(value)
     raise Mismatch(key, hint, value)

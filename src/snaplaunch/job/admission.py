@@ -7,8 +7,8 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Owner, current_job, this_process
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import History
-from snaplaunch.runs.state import GIVE_UP, LIVE
+from snaplaunch.runs.history import Action, History, Outcome
+from snaplaunch.runs.state import LIVE
 from snaplaunch.slurm.observer import claim_run, status_now
 
 _LINK_PATIENCE = 300  # seconds; a busy controller must not cost the chain a link
@@ -62,7 +62,7 @@ def _fills_allocation(run: Run) -> bool:
 def _checked_history(run: Run, submission: int | None, me: Owner) -> History:
     history = run.history()
     last = history.current_attempts[-1] if history.current_attempts else None
-    if last and last.outcome == "finished":
+    if last and last.outcome == Outcome.FINISHED:
         raise NothingToDo(
             f"Already finished, at step {last.step}." if last.step else "Already finished."
         )
@@ -78,6 +78,6 @@ def _checked_history(run: Run, submission: int | None, me: Owner) -> History:
         raise NothingToDo("This job is not part of the run's latest submission.")
     if run.is_cancelled(submission):
         raise NothingToDo("The run was cancelled.")
-    if last and last.action == GIVE_UP:
+    if last and last.action == Action.GIVE_UP:
         raise NothingToDo("An earlier link has failed.")
     return history

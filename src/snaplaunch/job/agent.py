@@ -22,7 +22,7 @@ from snaplaunch.job.rank import Rank
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
 from snaplaunch.runs.claim import Claim
-from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.spec import Layout
 
@@ -72,7 +72,7 @@ class Agent:
         except _Interrupted:
             pass
         except (OSError, Refusal) as error:
-            failure = Failure("setup", str(error), host=hostname(), time=time.time())
+            failure = Failure(FailureKind.SETUP, str(error), host=hostname(), time=time.time())
             self.folder.flag("abort")
         finally:
             descendants.kill_all()

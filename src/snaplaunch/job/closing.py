@@ -13,9 +13,9 @@ from snaplaunch.common.records import read_if_whole
 from snaplaunch.job.verdict import Evidence, judge
 from snaplaunch.release.manifest import Release
 from snaplaunch.runs.attempts import TIME_LIMIT, AttemptFolder
-from snaplaunch.runs.failures import NOT_RELEASED, Failure
+from snaplaunch.runs.failures import NOT_RELEASED, Failure, FailureKind
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Attempt
+from snaplaunch.runs.history import Attempt, Outcome
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.slurm.endings import why_slurm_ended
@@ -36,7 +36,7 @@ def close(
     reason = stops[0].reason if stops else "its runner vanished"
     lost_allocation = vanished
     ended_by_slurm = vanished or any(stop.signal == signal.SIGTERM for stop in stops)
-    if attempt.owner.job_id and (ended_by_slurm or (noticed and noticed.kind == "node")):
+    if attempt.owner.job_id and (ended_by_slurm or (noticed and noticed.kind == FailureKind.NODE)):
         account, loss = why_slurm_ended(run, attempt)
         reason = account if account and (not stops or reason == "SIGTERM") else reason
         noticed = loss or noticed
@@ -47,10 +47,12 @@ def close(
     )
     verdict = judge(evidence)
     failure = verdict.failure
-    if failure and lost_allocation and failure.kind == "node":  # the ranks only saw the effects
+    if (
+        failure and lost_allocation and failure.kind == FailureKind.NODE
+    ):  # the ranks only saw the effects
         failure = noticed
-    outcome = "interrupted" if verdict.failure and not failure else verdict.outcome
-    if failure and failure.kind == "oom" and not failure.details:
+    outcome = Outcome.INTERRUPTED if verdict.failure and not failure else verdict.outcome
+    if failure and failure.kind == FailureKind.OOM and not failure.details:
         failure = replace(failure, details=nvidia_smi() or "")
     failure = failure and _with_unreleased_file(run, failure)
 
@@ -58,7 +60,7 @@ def close(
     if spec.built_in or any(view.has_session for view, _ in evidence.views):
         progressed = saved_step > attempt.start_step
     else:  # an unchanged script saves where it likes, so only a failure can count against it
-        stopped = outcome == "interrupted" and (bool(stops) or reason == TIME_LIMIT)
+        stopped = outcome == Outcome.INTERRUPTED and (bool(stops) or reason == TIME_LIMIT)
         progressed = stopped or _wrote_output(run, attempt.started)
     return replace(
         attempt,
@@ -68,7 +70,7 @@ def close(
         saved_step=saved_step or attempt.saved_step,
         ended=(attempt.last_seen or attempt.started) if vanished else time.time(),
         outcome=outcome,
-        reason=reason if outcome == "interrupted" else "",
+        reason=reason if outcome == Outcome.INTERRUPTED else "",
         failure=failure,
         progressed=progressed,
         lost_allocation=lost_allocation,

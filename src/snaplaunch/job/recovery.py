@@ -3,14 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from snaplaunch.runs.history import Attempt
+from snaplaunch.runs.failures import FailureKind
+from snaplaunch.runs.history import Action, Attempt, Outcome
 from snaplaunch.runs.spec import Recovery
-from snaplaunch.runs.state import GIVE_UP
-
-DONE = "done"
-RESTART = "restart"  # from the checkpoint, in this allocation
-SHRINK = "shrink"  # the same, with a smaller micro-batch
-HAND_OVER = "hand over"  # to the next link, or to a later resume
 
 
 @dataclass(frozen=True)
@@ -22,30 +17,37 @@ class Options:
     in_chain: bool
 
 
-def next_action(attempts: Sequence[Attempt], rules: Recovery, can: Options) -> str:
+def next_action(attempts: Sequence[Attempt], rules: Recovery, can: Options) -> Action:
     """`attempts` are those of one submission, so a resume by hand starts with a clean slate."""
     last, failure = attempts[-1], attempts[-1].failure
-    if last.outcome == "finished":
-        return DONE
+    if last.outcome == Outcome.FINISHED:
+        return Action.DONE
     stuck = _without_progress(attempts) >= rules.max_without_progress
     if failure is None:
-        return GIVE_UP if stuck and can.in_chain else HAND_OVER
-    if failure.kind == "oom" and rules.enabled and rules.shrink_micro_batch and can.shrink:
-        return SHRINK if can.restart else HAND_OVER
-    if failure.kind not in ("hang", "node") or stuck or not rules.enabled:
-        return GIVE_UP
+        return Action.GIVE_UP if stuck and can.in_chain else Action.HAND_OVER
+    if (
+        failure.kind == FailureKind.OOM
+        and rules.enabled
+        and rules.shrink_micro_batch
+        and can.shrink
+    ):
+        return Action.SHRINK if can.restart else Action.HAND_OVER
+    if failure.kind not in (FailureKind.HANG, FailureKind.NODE) or stuck or not rules.enabled:
+        return Action.GIVE_UP
     if last.lost_allocation:
-        return HAND_OVER
+        return Action.HAND_OVER
     if _repeats(attempts):
-        return GIVE_UP
-    restarts = sum(each.action == RESTART and each.owner == last.owner for each in attempts[:-1])
-    return RESTART if can.restart and restarts < rules.max_restarts else HAND_OVER
+        return Action.GIVE_UP
+    restarts = sum(
+        each.action == Action.RESTART and each.owner == last.owner for each in attempts[:-1]
+    )
+    return Action.RESTART if can.restart and restarts < rules.max_restarts else Action.HAND_OVER
 
 
 def _without_progress(attempts: Sequence[Attempt]) -> int:
     count = 0
     for attempt in reversed(attempts):
-        if attempt.progressed or attempt.action == SHRINK:
+        if attempt.progressed or attempt.action == Action.SHRINK:
             break
         count += 1
     return count

@@ -24,11 +24,10 @@ from snaplaunch.release import workdir
 from snaplaunch.runs import advice, variables
 from snaplaunch.runs.attempts import CANCELLED, TIME_LIMIT, Stop
 from snaplaunch.runs.claim import ClaimLost
-from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Attempt, History
+from snaplaunch.runs.history import Action, Attempt, History, Outcome
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.state import GIVE_UP
 from snaplaunch.slurm.commands import Slurm, SlurmError
 
 
@@ -121,7 +120,7 @@ class Runner:
 
     def _make_attempts(self, setup_output: bytes, setup_failure: Refusal | None) -> Attempt:
         attempt = self._take_over()
-        while attempt is None or attempt.action in (recovery.RESTART, recovery.SHRINK):
+        while attempt is None or attempt.action in (Action.RESTART, Action.SHRINK):
             attempt = self._open_attempt()
             self.console.write(setup_output)
             setup_output = b""
@@ -141,13 +140,15 @@ class Runner:
         attempt = close(self.run, self.spec, orphan.at(self.run.progress()), vanished=True)
         submission = self.history.submission
         is_extended = "training.max_steps" in submission.keys
-        if attempt.outcome == "finished" and not is_extended:  # all but the record of it was done
+        if (
+            attempt.outcome == Outcome.FINISHED and not is_extended
+        ):  # all but the record of it was done
             attempt = replace(attempt, submission=submission.number)
         if attempt.submission != submission.number:
             self._record(self.history.with_attempt(attempt))
             return None
         attempt = self._decide(attempt)
-        if attempt.action not in (recovery.DONE, GIVE_UP):
+        if attempt.action not in (Action.DONE, Action.GIVE_UP):
             return None
         self.console.say(summary.closing(self.run, attempt, self.spec.built_in), essential=True)
         return attempt
@@ -195,7 +196,10 @@ class Runner:
         except (Refusal, OSError) as error:
             if not self.signals:  # Slurm's SIGTERM also ends the commands that these steps run
                 supervisor.noticed = Failure(
-                    "setup", str(error), host=hostname(), details=str(error).partition("\n")[2]
+                    FailureKind.SETUP,
+                    str(error),
+                    host=hostname(),
+                    details=str(error).partition("\n")[2],
                 )
         self.claim.check()
         folder = supervisor.folder
@@ -236,15 +240,15 @@ class Runner:
             in_chain=self.link is not None and attempt.reason != CANCELLED,
         )
         action = recovery.next_action(history.current_attempts, spec.recovery, options)
-        if action == GIVE_UP and attempt.failure is None:
+        if action == Action.GIVE_UP and attempt.failure is None:
             attempt = replace(
                 attempt, failure=summary.no_progress(spec.recovery.max_without_progress)
             )
-        if action != GIVE_UP and attempt.failure and attempt.failure.kind == "oom":
+        if action != Action.GIVE_UP and attempt.failure and attempt.failure.kind == FailureKind.OOM:
             history = replace(history, micro_batch_cap=smaller)
         attempt = replace(attempt, action=action)
         # A restart is recorded along with the next attempt, so the run never looks failed between.
-        if action in (recovery.RESTART, recovery.SHRINK):
+        if action in (Action.RESTART, Action.SHRINK):
             self.history = history.with_attempt(attempt)
         else:
             self._record(history.with_attempt(attempt))
@@ -261,7 +265,7 @@ class Runner:
     def _leave(self, attempt: Attempt) -> int:
         discard(self.run.reserve)
         workdir.tidy(self.run)
-        goes_on = attempt.action == recovery.HAND_OVER and not self.run.is_cancelled(
+        goes_on = attempt.action == Action.HAND_OVER and not self.run.is_cancelled(
             attempt.submission
         )
         if self.link and goes_on:
@@ -273,7 +277,7 @@ class Runner:
                 self.console.note(
                     f"could not cancel the later links, which will do nothing: {error}"
                 )
-        if attempt.outcome == "finished":
+        if attempt.outcome == Outcome.FINISHED:
             return 0
         if attempt.failure:
             return 1

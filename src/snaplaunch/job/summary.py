@@ -3,17 +3,16 @@
 from datetime import datetime
 
 from snaplaunch.common import wording
-from snaplaunch.job import recovery
 from snaplaunch.runs import advice
-from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Attempt
+from snaplaunch.runs.history import Action, Attempt, Outcome
 from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.spec import JobSpec
 
-_NEXT = {
-    recovery.RESTART: "Restarting from the last checkpoint.",
-    recovery.SHRINK: "Restarting with a smaller micro-batch. The run is no longer exact.",
+_NEXT: dict[Action | None, str] = {
+    Action.RESTART: "Restarting from the last checkpoint.",
+    Action.SHRINK: "Restarting with a smaller micro-batch. The run is no longer exact.",
 }
 
 
@@ -39,8 +38,8 @@ def opening(run: Run, spec: JobSpec, attempt: Attempt) -> str:
 def closing(run: Run, attempt: Attempt, built_in: bool) -> str:
     at = f" at step {attempt.step}" if attempt.step else ""
     if attempt.failure:
-        lines = [f"Failed{at}.", attempt.failure.explanation(), _NEXT.get(attempt.action or "", "")]
-    elif attempt.outcome == "finished":
+        lines = [f"Failed{at}.", attempt.failure.explanation(), _NEXT.get(attempt.action, "")]
+    elif attempt.outcome == Outcome.FINISHED:
         took = wording.duration((attempt.ended or 0) - attempt.started)
         metrics = format_metrics(Output(run.output).latest_metrics())
         lines = [f"Finished{at} in {took}.", metrics and f"  {metrics}", f"  Output: {run.output}"]
@@ -56,7 +55,7 @@ def closing(run: Run, attempt: Attempt, built_in: bool) -> str:
 
 def no_progress(limit: int) -> Failure:
     return Failure(
-        "setup",
+        FailureKind.SETUP,
         f"{wording.count(limit, 'attempt')} in a row made no progress, so the chain was ended",
         details="Raise sbatch_args.time or signal_lead_seconds, or checkpoint more often.",
     )

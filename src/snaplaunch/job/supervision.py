@@ -21,7 +21,7 @@ from snaplaunch.job.watchdog import Watchdog
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import NodeRecord, Stop
 from snaplaunch.runs.claim import Claim
-from snaplaunch.runs.failures import Failure, kind_from_text
+from snaplaunch.runs.failures import Failure, FailureKind, kind_from_text
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt, Progress
 from snaplaunch.runs.output import Output
@@ -199,15 +199,21 @@ class Supervisor:
         said = self._slurm_said.decode(errors="replace")
         task = _LOST_TASK.search(self._slurm_said)
         host = next((node.host for node in nodes if not node.ended), None)
-        failure = Failure("node", f"the agent was lost (status {status})", host=host, details=said)
+        failure = Failure(
+            FailureKind.NODE, f"the agent was lost (status {status})", host=host, details=said
+        )
         if task:
             how = task[2].decode(errors="replace").strip()
             failure = replace(failure, host=task[1].decode(), message=f"the agent was lost ({how})")
-        if kind_from_text(said) == "oom":
-            return replace(failure, kind="oom", message="Slurm killed the step for lack of memory")
+        if kind_from_text(said) == FailureKind.OOM:
+            return replace(
+                failure, kind=FailureKind.OOM, message="Slurm killed the step for lack of memory"
+            )
         if not nodes and 0 < status < 128:
             reason = said.strip().partition("\n")[0] or "see the log"
-            return replace(failure, kind="setup", message=f"the agents could not start: {reason}")
+            return replace(
+                failure, kind=FailureKind.SETUP, message=f"the agents could not start: {reason}"
+            )
         return failure
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from snaplaunch.runs import failures
 from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
-from snaplaunch.runs.failures import Failure, kind_from_text
+from snaplaunch.runs.failures import Failure, FailureKind, kind_from_text
+from snaplaunch.runs.history import Outcome
 
 _TYPED = {cls.__name__: cls.kind for cls in failures.RunError.__subclasses__()}
 _WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel)/|training/group\.py")
@@ -29,28 +30,29 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: str
+    outcome: Outcome
     failure: Failure | None = None
 
 
 def judge(evidence: Evidence) -> Verdict:
     done = _finished_ranks(evidence)
     if len(done) == evidence.ranks and len({each.step for each in evidence.records.values()}) < 2:
-        return Verdict("finished")
+        return Verdict(Outcome.FINISHED)
     found = sorted(_failures(evidence), key=lambda failure: failure.time)
     causes = [failure for failure in found if not failure.is_consequence]
     if causes:
-        return Verdict("failed", causes[0])
+        return Verdict(Outcome.FAILED, causes[0])
     if evidence.noticed:
-        is_hang = evidence.noticed.kind == "hang"
+        is_hang = evidence.noticed.kind == FailureKind.HANG
         return Verdict(
-            "failed", _with_stacks(evidence.noticed, evidence) if is_hang else evidence.noticed
+            Outcome.FAILED,
+            _with_stacks(evidence.noticed, evidence) if is_hang else evidence.noticed,
         )
     if evidence.stops:
-        return Verdict("interrupted")
+        return Verdict(Outcome.INTERRUPTED)
     if done and (found or len(done) == evidence.ranks):
-        return Verdict("failed", _left_early(done, evidence))
-    return Verdict("failed", found[0]) if found else Verdict("interrupted")
+        return Verdict(Outcome.FAILED, _left_early(done, evidence))
+    return Verdict(Outcome.FAILED, found[0]) if found else Verdict(Outcome.INTERRUPTED)
 
 
 def _finished_ranks(evidence: Evidence) -> list[int]:
@@ -60,7 +62,7 @@ def _finished_ranks(evidence: Evidence) -> list[int]:
         view, record = views.get(rank), evidence.records.get(rank)
         clean_exit = view is not None and view.exit_code == 0 and not view.killed_by_agent
         if record:  # a script may have work left after its session
-            return record.outcome == "finished" and (evidence.built_in or clean_exit)
+            return record.outcome == Outcome.FINISHED and (evidence.built_in or clean_exit)
         return (
             view is not None
             and clean_exit
@@ -76,13 +78,19 @@ def _failures(evidence: Evidence) -> Iterator[Failure]:
     views = {view.rank: view for view, _ in evidence.views}
     for rank, record in evidence.records.items():
         if failure := record.failure:
-            if rank in views and views[rank].oom_killed and failure.kind == "node":
-                failure = replace(failure, kind="oom")  # the kernel chose a loader's worker
-            if failure.kind != "node" or not stopping:  # Slurm's SIGTERM also ends helpers
+            if rank in views and views[rank].oom_killed and failure.kind == FailureKind.NODE:
+                failure = replace(
+                    failure, kind=FailureKind.OOM
+                )  # the kernel chose a loader's worker
+            if (
+                failure.kind != FailureKind.NODE or not stopping
+            ):  # Slurm's SIGTERM also ends helpers
                 yield failure
     for view, host in evidence.views:
         own = evidence.records.get(view.rank)
-        excused = view.told_to_stop or view.killed_by_agent or (own and own.outcome != "finished")
+        excused = (
+            view.told_to_stop or view.killed_by_agent or (own and own.outcome != Outcome.FINISHED)
+        )
         if view.exit_code is None or excused or (stopping and view.exit_code == -signal.SIGTERM):
             continue
         if view.exit_code or (not own and (view.has_session or evidence.built_in)):
@@ -94,12 +102,14 @@ def _from_exit(view: RankView) -> Failure:
     code = view.exit_code or 0
     text = re.sub(r"(?m)^\[rank\d+\]: ?", "", view.stderr)
     if view.oom_killed:
-        return Failure("oom", "killed by the kernel for lack of memory")
+        return Failure(FailureKind.OOM, "killed by the kernel for lack of memory")
     number = -code if code < 0 else code - 128  # a wrapper shell reports a signal as 128 + N
     if number in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
-        return Failure("node", f"killed from outside by {signal.Signals(number).name}")
+        return Failure(FailureKind.NODE, f"killed from outside by {signal.Signals(number).name}")
     if code == 0:
-        return Failure("error", f"exited at step {view.post.step}, before training had ended")
+        return Failure(
+            FailureKind.ERROR, f"exited at step {view.post.step}, before training had ended"
+        )
     ending = (
         f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
     )
@@ -108,12 +118,12 @@ def _from_exit(view: RankView) -> Failure:
         error = re.search(r"(?ms)^\S.*", text[start:].partition("\n")[2])
         message = error[0].strip() if error else ending
         typed = _TYPED.get(message.partition(":")[0].rpartition(".")[2])
-        kind = typed or kind_from_text(message) or "error"
+        kind = typed or kind_from_text(message) or FailureKind.ERROR
         return Failure(kind, message.partition("\n")[0], traceback=text[start:])
     lines = [line for line in text.splitlines() if line.strip()][-20:]
     telling = next((line for line in lines if kind_from_text(line)), lines[-1] if lines else "")
     message = f"{ending}: {telling.strip()}" if telling else ending
-    return Failure(kind_from_text(telling) or "error", message, details="\n".join(lines))
+    return Failure(kind_from_text(telling) or FailureKind.ERROR, message, details="\n".join(lines))
 
 
 def _left_early(done: list[int], evidence: Evidence) -> Failure:
@@ -121,7 +131,9 @@ def _left_early(done: list[int], evidence: Evidence) -> Failure:
     rank = min(done, key=lambda each: records[each].step if each in records else 0)
     host = next((host for view, host in evidence.views if view.rank == rank), None)
     where = f" at step {records[rank].step}" if rank in records else ""
-    return Failure("error", f"returned early{where}, while the other ranks went on", rank, host)
+    return Failure(
+        FailureKind.ERROR, f"returned early{where}, while the other ranks went on", rank, host
+    )
 
 
 def _with_stacks(hang: Failure, evidence: Evidence) -> Failure:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from snaplaunch.common import wording
 from snaplaunch.runs.attempts import NodeRecord, RankView
-from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.spec import JobSpec
 
 _HANG_SECONDS = 600
@@ -31,9 +31,12 @@ class Watchdog:
             for view in node.ranks:
                 if view.suspended:
                     return Failure(
-                        "hang", f"{silence}; the process is suspended", view.rank, node.host
+                        FailureKind.HANG,
+                        f"{silence}; the process is suspended",
+                        view.rank,
+                        node.host,
                     )
-        return Failure("hang", silence)
+        return Failure(FailureKind.HANG, silence)
 
     def _limit(self, views: Sequence[RankView]) -> float | None:
         rules = self._spec.recovery

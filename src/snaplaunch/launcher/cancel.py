@@ -11,17 +11,20 @@ from dataclasses import dataclass, field, replace
 from snaplaunch.common.processes import process_alive, this_process
 from snaplaunch.common.records import sync
 from snaplaunch.common.wording import os_error
-from snaplaunch.job import recovery
 from snaplaunch.job.closing import close
 from snaplaunch.runs.attempts import CANCELLED
 from snaplaunch.runs.claim import seize
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.state import LIVE, Status, status_of
+from snaplaunch.runs.history import Action, Outcome
+from snaplaunch.runs.state import LIVE, State, Status, status_of
 from snaplaunch.slurm import unsettled
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.observer import Observer
 
-_PATIENCE = {"running": 300, "unknown": 15}  # seconds to wait for a run in this state to save
+_PATIENCE = {
+    State.RUNNING: 300,
+    State.UNKNOWN: 15,
+}  # seconds to wait for a run in this state to save
 
 
 @dataclass
@@ -83,7 +86,9 @@ def _signal_runner(status: Status) -> None:
 def _job_ids(status: Status, observer: Observer, spare_training: bool) -> list[str]:
     """Slurm would give the job that is training only seconds to save, so that may be spared."""
     attempt, jobs = status.history.open_attempt, observer.jobs_of(status)
-    spared = attempt.owner.job_id if spare_training and attempt and status.state != "queued" else ""
+    spared = (
+        attempt.owner.job_id if spare_training and attempt and status.state != State.QUEUED else ""
+    )
     ids = status.history.submission.job_ids if jobs is None else [job.id for job in jobs]
     return [each for each in ids if each != spared]
 
@@ -119,7 +124,9 @@ def _free(run: Run) -> None:
         if attempt := status.history.open_attempt:
             run.attempt(attempt.number).flag("abort")
             closed = close(run, run.spec(), attempt, vanished=True)
-            if closed.outcome != "finished":
-                closed = replace(closed, outcome="interrupted", reason=CANCELLED, failure=None)
-                closed = replace(closed, action=recovery.HAND_OVER)
+            if closed.outcome != Outcome.FINISHED:
+                closed = replace(
+                    closed, outcome=Outcome.INTERRUPTED, reason=CANCELLED, failure=None
+                )
+                closed = replace(closed, action=Action.HAND_OVER)
             run.write_history(status.history.with_attempt(closed))

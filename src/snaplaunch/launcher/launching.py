@@ -16,7 +16,7 @@ from snaplaunch.launcher.undo import Undo
 from snaplaunch.launcher.writing import written
 from snaplaunch.runs import advice, variables
 from snaplaunch.runs.output import Output, format_metrics
-from snaplaunch.runs.state import Status
+from snaplaunch.runs.state import State, Status
 from snaplaunch.slurm.commands import SlurmError
 
 _CANCELLED = 128 + signal.SIGTERM
@@ -118,7 +118,7 @@ def _run_trials(plan: Plan) -> int:
     queue.run(lambda planned: _tell(plan, f"starting {planned.run.path.name}"), on_end)
     states["not started"] = len(plan.runs) - states.total()
     say(f"Trials: {', '.join(f'{n} {state}' for state, n in states.items() if n)}.")
-    if states["finished"] == len(plan.runs):
+    if states[State.FINISHED] == len(plan.runs):
         _tell(plan, f"Rank them with: {advice.command('compare', plan.root)}")
         return 0
     say(
@@ -127,4 +127,4 @@ def _run_trials(plan: Plan) -> int:
     )
     if queue.signal:
         return 128 + queue.signal
-    return _CANCELLED if states["finished"] + states["cancelled"] == len(plan.runs) else 1
+    return _CANCELLED if states[State.FINISHED] + states[State.CANCELLED] == len(plan.runs) else 1

@@ -24,7 +24,7 @@ from snaplaunch.launcher.waiting import waits_of
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Identity
-from snaplaunch.runs.state import status_of
+from snaplaunch.runs.state import State, status_of
 from snaplaunch.slurm.observer import Observer
 from snaplaunch.slurm.unsettled import held_jobs
 
@@ -132,13 +132,13 @@ def _resume(request: Request, run: Run) -> Plan:
         return Plan(run, request.launch, [planned], notes=[*resumption.notes, *checkout_note(run)])
 
     unapplied = f"Not applied: {some(resumption.changed)}." if resumption.changed else ""
-    if status.state == "finished":
+    if status.state == State.FINISHED:
         at = f", at step {status.step}" if status.step else ""
         hint = "To train on, raise training.max_steps." if resumption.can_extend else ""
         note = " ".join(filter(None, [f"Already finished{at}.", unapplied, hint]))
         return Plan(run, request.launch, [], notes=[note])
     where = f"{name} is {status.whereabouts}, so nothing was started."
-    if status.state == "unknown":
+    if status.state == State.UNKNOWN:
         way_out = f"If you know that it has ended: {advice.command('cancel --force', run)}"
         raise Refusal(where, way_out)
     if unapplied or not status.history.submission.on_slurm:

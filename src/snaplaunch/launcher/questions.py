@@ -10,7 +10,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import names_in
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.runs import advice, catalog
-from snaplaunch.runs.state import LIVE, status_of
+from snaplaunch.runs.state import LIVE, State, status_of
 from snaplaunch.slurm.observer import Observer
 
 
@@ -51,7 +51,7 @@ def check_replaceable(plan: Plan) -> None:
         raise Refusal(f"{root.path} exists and is not a run. Move it, or choose another name.")
     for status in (status_of(run, observer) for run in catalog.runs_in(root)):
         if status.state in LIVE and not status.problem:
-            cancel = "cancel --force" if status.state == "unknown" else "cancel"
+            cancel = "cancel --force" if status.state == State.UNKNOWN else "cancel"
             raise Refusal(
                 f"{status.run.path} already exists, and is {status.whereabouts}.",
                 f"Choose another exp_suffix, or stop it: {advice.command(cancel, root)}",

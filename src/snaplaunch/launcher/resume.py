@@ -32,7 +32,7 @@ from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.state import LIVE, Status
+from snaplaunch.runs.state import LIVE, State, Status
 from snaplaunch.slurm.chain import excluded_nodes
 from snaplaunch.slurm.commands import Slurm
 
@@ -103,7 +103,7 @@ class Resumption:
     def _mended_profile(self, composer: Composer, pinned: set[str]) -> list[Override]:
         """After a failure, a typed `env=NAME` is read again, since that is where one mends it."""
         typed = [each for each in self._typed if each.key == "env" and isinstance(each.value, str)]
-        if not typed or self.status.state != "failed":
+        if not typed or self.status.state != State.FAILED:
             return []
         try:
             changes = profile_changes(self._recipe, typed[-1], composer)
@@ -129,7 +129,7 @@ class Resumption:
             self.config.settings.training.max_steps > self._before.settings.training.max_steps
         )
         state = self.status.state
-        return state not in LIVE and (state != "finished" or extended)
+        return state not in LIVE and (state != State.FINISHED or extended)
 
     @property
     def can_extend(self) -> bool:

@@ -13,7 +13,7 @@ from snaplaunch.report.tables import table
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.output import Output, format_metrics
-from snaplaunch.runs.state import LIVE, Status
+from snaplaunch.runs.state import LIVE, State, Status
 from snaplaunch.slurm.observer import Observer
 
 _MOST_TRIALS_SHOWN = 20  # of each sweep, when all runs are listed
@@ -108,7 +108,7 @@ def _note(status: Status, observer: Observer) -> str:
         return status.failure.headline[:120]
     if status.state in LIVE:
         return next(_jobs(status, observer), status.whereabouts)
-    if status.state == "interrupted":
+    if status.state == State.INTERRUPTED:
         return (
             _ending(status.last, status)
             if status.history.current_attempts and status.last
@@ -164,7 +164,7 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
 
 
 def _attempt_row(attempt: Attempt, status: Status) -> dict[str, str]:
-    running = attempt.outcome is None and status.state == "running"
+    running = attempt.outcome is None and status.state == State.RUNNING
     end = time.time() if running else attempt.ended or attempt.last_seen or attempt.started
     return {
         "ATTEMPT": str(attempt.number),
@@ -179,5 +179,5 @@ def _attempt_row(attempt: Attempt, status: Status) -> dict[str, str]:
 
 
 def _ending(attempt: Attempt, status: Status) -> str:
-    is_live = attempt.outcome is None and status.state in ("running", "unknown")
+    is_live = attempt.outcome is None and status.state in (State.RUNNING, State.UNKNOWN)
     return status.state if is_live else attempt.ending[:120]

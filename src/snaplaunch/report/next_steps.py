@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from snaplaunch.common.wording import count
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.state import Status
+from snaplaunch.runs.state import State, Status
 from snaplaunch.slurm.observer import Observer
 from snaplaunch.slurm.unsettled import held_jobs, stray_jobs
 
@@ -25,7 +25,7 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
             left = (
                 f"A command that was cut short left {count(len(strays), 'job')} of {name} queued."
             )
-            if states & {"interrupted", "queued"}:
+            if states & {State.INTERRUPTED, State.QUEUED}:
                 yield f"{left} Put that right and go on with: {advice.resume(subject)}"
             else:
                 yield f"{left} Clear up with: {advice.command('cancel', subject)}"
@@ -34,10 +34,12 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
             yield f"{cause} Release with: {advice.resume(subject)}"
         elif named and (damaged := [each.run for each in known if each.is_damaged]):
             yield f"{damaged[0].path.name} is damaged. {advice.after_damage(damaged[0])}"
-        elif named and "unknown" in states:
+        elif named and State.UNKNOWN in states:
             command = advice.command("cancel --force", subject)
             yield f"If you know that it has ended, free it with: {command}"
-        elif named and (any(map(_can_go_on, known)) or (len(known) == 1 and "cancelled" in states)):
+        elif named and (
+            any(map(_can_go_on, known)) or (len(known) == 1 and State.CANCELLED in states)
+        ):
             if any(map(_starts_over, known)):
                 yield advice.SCRIPT_STARTS_OVER
             yield f"Continue it with: {advice.resume(subject)}"
@@ -47,10 +49,10 @@ def _can_go_on(status: Status) -> bool:
     """Whether a resume may help, as it cannot with a fault in the frozen code."""
     if status.failure:
         return "new run" not in status.failure.advice
-    return status.state == "interrupted"
+    return status.state == State.INTERRUPTED
 
 
 def _starts_over(status: Status) -> bool:
     """Whether it is an unchanged script that has run, and has not finished."""
-    has_run = status.last is not None and status.state != "finished"
+    has_run = status.last is not None and status.state != State.FINISHED
     return has_run and status.max_steps is None and not status.step

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from snaplaunch.runs.history import Attempt
-from snaplaunch.runs.state import Status
+from snaplaunch.runs.history import Attempt, Outcome
+from snaplaunch.runs.state import State, Status
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ def spans(status: Status, now: float) -> Iterator[Span]:
             steps = f"steps {attempt.start_step} to {attempt.step}" if attempt.step else ""
             yield Span("training", began, end, steps)
             free_since = end
-            is_live = attempt.outcome is None and status.state in ("running", "unknown")
-            if attempt.outcome != "finished" and not is_live:
+            is_live = attempt.outcome is None and status.state in (State.RUNNING, State.UNKNOWN)
+            if attempt.outcome != Outcome.FINISHED and not is_live:
                 idle_until = following.time if following and attempt is attempts[-1] else end
                 yield Span(attempt.outcome or "interrupted", end, idle_until, attempt.ending)
-        if following is None and status.state == "queued":
+        if following is None and status.state == State.QUEUED:
             yield Span("queued", free_since, now)
 
 
@@ -45,7 +45,7 @@ def kept_share(status: Status, now: float) -> float | None:
     if not any(each.max_steps for each in attempts):  # a script whose steps we cannot see
         return None
     allocated = useful = 0.0
-    is_whole = status.state in ("finished", "running")
+    is_whole = status.state in (State.FINISHED, State.RUNNING)
     kept_until = attempts[-1].step if is_whole else attempts[-1].saved_step
     for attempt in reversed(attempts):
         end = _end(attempt, status, now)
@@ -58,6 +58,6 @@ def kept_share(status: Status, now: float) -> float | None:
 
 
 def _end(attempt: Attempt, status: Status, now: float) -> float:
-    if attempt.outcome is None and status.state == "running":
+    if attempt.outcome is None and status.state == State.RUNNING:
         return now
     return attempt.ended or attempt.last_seen or attempt.started

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from snaplaunch.common.records import names_in, read_if_whole, write_record
 from snaplaunch.runs.board import Post
 from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.history import Outcome
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ class Stop:
 class RankRecord:
     """A session's own account of how it ended."""
 
-    outcome: str  # finished, interrupted or failed
+    outcome: Outcome
     step: int
     time: float
     failure: Failure | None = None

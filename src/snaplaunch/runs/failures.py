@@ -3,22 +3,47 @@
 import re
 from dataclasses import dataclass
 
+from snaplaunch.common.records import Word
+
+
+class FailureKind(Word):
+    """What went wrong, as far as it decides the advice and the recovery."""
+
+    OOM = "oom"
+    DATA = "data"
+    AUGMENTATION = "augmentation"
+    MODEL = "model"
+    METRIC = "metric"
+    TRAINING = "training"
+    DIVERGED = "diverged"
+    HANG = "hang"
+    NODE = "node"
+    SETUP = "setup"
+    ERROR = "error"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "FailureKind":
+        return cls.ERROR
+
+
 _ANEW = "Launch the fix as a new run; init_from=RUN takes over a checkpoint."
 ADVICE = {
-    "oom": "Resume with a smaller training.micro_batch_size or more memory, "
+    FailureKind.OOM: "Resume with a smaller training.micro_batch_size or more memory, "
     "or with recovery.shrink_micro_batch=true.",
-    "data": "Check dataset.path and the sample that the traceback names, then resume.",
-    "augmentation": f"Try dataset.augment on that sample. {_ANEW}",
-    "model": f"Check the model's settings and input shapes. {_ANEW}",
-    "metric": f"Check training.metrics and training.monitor. {_ANEW}",
-    "training": f"Check the loss, optimizer and schedule. {_ANEW}",
-    "diverged": f"Lower training.lr, or set training.clip_grad_norm. {_ANEW}",
-    "hang": "Read the stacks to see where the ranks wait. If steps are only slow, "
+    FailureKind.DATA: "Check dataset.path and the sample that the traceback names, then resume.",
+    FailureKind.AUGMENTATION: f"Try dataset.augment on that sample. {_ANEW}",
+    FailureKind.MODEL: f"Check the model's settings and input shapes. {_ANEW}",
+    FailureKind.METRIC: f"Check training.metrics and training.monitor. {_ANEW}",
+    FailureKind.TRAINING: f"Check the loss, optimizer and schedule. {_ANEW}",
+    FailureKind.DIVERGED: f"Lower training.lr, or set training.clip_grad_norm. {_ANEW}",
+    FailureKind.HANG: "Read the stacks to see where the ranks wait. If steps are only slow, "
     "resume with a higher recovery.hang_seconds.",
-    "node": "A process or a node was lost. Resume, with sbatch_args.exclude if one host recurs.",
-    "setup": "Mend the environment (interpreter, packages, paths, disk space), then resume, "
-    "with other values of the env.* keys or dataset.path if need be.",
-    "error": "Read the traceback or the log. A run keeps its code, so launch the fix as a new run.",
+    FailureKind.NODE: "A process or a node was lost. "
+    "Resume, with sbatch_args.exclude if one host recurs.",
+    FailureKind.SETUP: "Mend the environment (interpreter, packages, paths, disk space), "
+    "then resume, with other values of the env.* keys or dataset.path if need be.",
+    FailureKind.ERROR: "Read the traceback or the log. "
+    "A run keeps its code, so launch the fix as a new run.",
 }
 
 NOT_RELEASED = "The checkout has it"
@@ -39,16 +64,16 @@ _CONSEQUENCE = re.compile(
     re.IGNORECASE,
 )
 _SIGNS = {
-    "oom": re.compile(
+    FailureKind.OOM: re.compile(
         r"OutOfMemoryError|\bMemoryError|ArrayMemoryError|out of memory|can't allocate memory"
         r"|Cannot allocate memory|std::bad_alloc|CUBLAS_STATUS_ALLOC_FAILED|oom[-_]kill",
         re.IGNORECASE,
     ),
-    "setup": re.compile(
+    FailureKind.SETUP: re.compile(
         r"No space left on device|Disk quota exceeded|\b(ModuleNotFound|Import)Error"
         r"|No module named|can't open file"
     ),
-    "node": re.compile(
+    FailureKind.NODE: re.compile(
         r"DataLoader worker .* (killed by signal: (Killed|Terminated)|exited unexp)"
     ),
 }
@@ -56,7 +81,7 @@ _SIGNS = {
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str
+    kind: FailureKind
     message: str
     rank: int | None = None
     host: str | None = None
@@ -69,12 +94,12 @@ class Failure:
         special = (
             text for sign, text in _ADVICE_BY_PATTERN.items() if re.search(sign, self.message)
         )
-        return next(special, ADVICE.get(self.kind, ADVICE["error"]))
+        return next(special, ADVICE[self.kind])
 
     @property
     def is_consequence(self) -> bool:
         """Whether this is what a rank sees when another one has gone."""
-        return self.kind == "node" and bool(_CONSEQUENCE.search(self.message))
+        return self.kind == FailureKind.NODE and bool(_CONSEQUENCE.search(self.message))
 
     @property
     def headline(self) -> str:
@@ -90,43 +115,43 @@ class Failure:
         return "\n".join(part.rstrip() for part in parts if part)
 
 
-def kind_from_text(text: str) -> str | None:
+def kind_from_text(text: str) -> FailureKind | None:
     """The kind that an error's own words prove, in whichever phase it was raised."""
     for kind, pattern in _SIGNS.items():
         if pattern.search(text):
             return kind
-    return "node" if _CONSEQUENCE.search(text) else None
+    return FailureKind.NODE if _CONSEQUENCE.search(text) else None
 
 
 class RunError(Exception):
     """Raise a subclass to tell `snaplaunch status` what kind of failure this is."""
 
-    kind = "error"
+    kind = FailureKind.ERROR
 
 
 class DataError(RunError):
-    kind = "data"
+    kind = FailureKind.DATA
 
 
 class AugmentationError(RunError):
-    kind = "augmentation"
+    kind = FailureKind.AUGMENTATION
 
 
 class ModelError(RunError):
-    kind = "model"
+    kind = FailureKind.MODEL
 
 
 class MetricError(RunError):
-    kind = "metric"
+    kind = FailureKind.METRIC
 
 
 class TrainingError(RunError):
-    kind = "training"
+    kind = FailureKind.TRAINING
 
 
 class DivergedError(RunError):
-    kind = "diverged"
+    kind = FailureKind.DIVERGED
 
 
 class SetupError(RunError):
-    kind = "setup"
+    kind = FailureKind.SETUP

@@ -6,7 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch.common.processes import Owner, this_process
+from snaplaunch.common.records import Word
 from snaplaunch.runs.failures import Failure
+
+
+class Outcome(Word):
+    """How an attempt ended, or one rank of it."""
+
+    FINISHED = "finished"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+
+
+class Action(Word):
+    """What the recovery policy chose after an attempt."""
+
+    DONE = "done"
+    RESTART = "restart"  # from the checkpoint, in this allocation
+    SHRINK = "shrink"  # the same, with a smaller micro-batch
+    HAND_OVER = "hand over"  # to the next link, or to a later resume
+    GIVE_UP = "give up"
 
 
 @dataclass(frozen=True)
@@ -74,12 +93,12 @@ class Attempt:
     training_since: float | None = None
     last_seen: float | None = None
     ended: float | None = None
-    outcome: str | None = None  # finished, interrupted or failed
+    outcome: Outcome | None = None
     reason: str = ""
     failure: Failure | None = None
     progressed: bool = False
     lost_allocation: bool = False
-    action: str | None = None  # what the recovery policy chose next
+    action: Action | None = None
     micro_batch_size: int | None = None
     threads: int | None = None  # of each rank
     trouble: str = ""  # what went wrong beside the training, such as a full disk

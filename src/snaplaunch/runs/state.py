@@ -5,15 +5,26 @@ from pathlib import Path
 from typing import Protocol
 
 from snaplaunch.common.processes import Alive, Owner
-from snaplaunch.common.records import Damaged, Unreadable
+from snaplaunch.common.records import Damaged, Unreadable, Word
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Attempt, History, Identity, Submission
+from snaplaunch.runs.history import Action, Attempt, History, Identity, Outcome, Submission
 
-LIVE = ("queued", "running", "unknown")
+
+class State(Word):
+    """Where a run stands."""
+
+    QUEUED = "queued"
+    RUNNING = "running"
+    UNKNOWN = "unknown"
+    FINISHED = "finished"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    INTERRUPTED = "interrupted"
+
+
+LIVE = (State.QUEUED, State.RUNNING, State.UNKNOWN)
 """States in which something may still write the run."""
-
-GIVE_UP = "give up"
 
 
 class Liveness(Protocol):
@@ -39,26 +50,26 @@ class _NothingAlive:
         return []
 
 
-def state_of(history: History, cancelled: bool, liveness: Liveness) -> str:
+def state_of(history: History, cancelled: bool, liveness: Liveness) -> State:
     submission, attempts = history.submission, history.current_attempts
     last = attempts[-1] if attempts else None
     if last and last.outcome is None:
         alive = liveness.alive(last.owner)
         if alive is not False:
-            return "running" if alive else "unknown"
-    if last and last.outcome == "finished":
-        return "finished"
-    if last and last.action == GIVE_UP:
-        return "failed"
+            return State.RUNNING if alive else State.UNKNOWN
+    if last and last.outcome == Outcome.FINISHED:
+        return State.FINISHED
+    if last and last.action == Action.GIVE_UP:
+        return State.FAILED
     if cancelled:
-        return "cancelled"
+        return State.CANCELLED
     if submission.job_ids:
         waiting = liveness.has_jobs(submission)
     else:
         waiting = False if attempts else liveness.alive(submission.owner)
     if waiting is not False:
-        return "queued" if waiting else "unknown"
-    return "failed" if last and last.outcome == "failed" else "interrupted"
+        return State.QUEUED if waiting else State.UNKNOWN
+    return State.FAILED if last and last.outcome == Outcome.FAILED else State.INTERRUPTED
 
 
 @dataclass(frozen=True)
@@ -66,7 +77,7 @@ class Status:
     run: Run
     identity: Identity
     history: History
-    state: str
+    state: State
     problem: str | None = None  # why the records could not be read
     original: Run | None = None  # set for a copy of a run that is live in another folder
     is_damaged: bool = False  # whether `problem` is one of damage
@@ -87,7 +98,7 @@ class Status:
 
     @property
     def failure(self) -> Failure | None:
-        return self.last.failure if self.last and self.state == "failed" else None
+        return self.last.failure if self.last and self.state == State.FAILED else None
 
     @property
     def job_ids(self) -> list[str]:
@@ -108,7 +119,7 @@ class Status:
     @property
     def whereabouts(self) -> str:
         submission = self.history.submission
-        if self.state != "queued" and (attempt := self.history.open_attempt):
+        if self.state != State.QUEUED and (attempt := self.history.open_attempt):
             at = f", at step {attempt.step}" if attempt.step else ""
             return f"{self.state} as {attempt.owner}{at}"
         if submission.job_ids:
@@ -129,7 +140,7 @@ def status_of(run: Run, liveness: Liveness, identity: Identity | None = None) ->
             run,
             identity,
             History(),
-            "unknown",
+            State.UNKNOWN,
             str(error),
             is_damaged=isinstance(error, Damaged),
         )

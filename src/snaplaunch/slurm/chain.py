@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from snaplaunch.runs.failures import FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Submission
 from snaplaunch.runs.spec import SlurmSpec
@@ -116,7 +117,9 @@ def excluded_nodes(history: History, spec: SlurmSpec, slurm: Slurm) -> str | Non
     None if the run has no such node. The answer shrinks again when other nodes go out of service.
     """
     failures = (attempt.failure for attempt in history.attempts)
-    counts = Counter(each.host for each in failures if each and each.kind == "node" and each.host)
+    counts = Counter(
+        each.host for each in failures if each and each.kind == FailureKind.NODE and each.host
+    )
     bad = [host for host, count in counts.most_common() if count >= _FAILURES_TO_AVOID_A_NODE]
     options = spec.sbatch_options
     if not bad or "nodelist" in options:

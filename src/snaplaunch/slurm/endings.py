@@ -4,7 +4,7 @@ import re
 
 from snaplaunch.common.processes import Owner
 from snaplaunch.runs.attempts import TIME_LIMIT
-from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt
 from snaplaunch.slurm.commands import Job, Slurm
@@ -21,9 +21,11 @@ def why_slurm_ended(run: Run, attempt: Attempt) -> tuple[str | None, Failure | N
     down = down or _failed_nodes_in_log(run, attempt)  # it may be back already
     if down or (job and job.state == "NODE_FAIL"):
         # Where srun did not live to name the node, it was on that node, which is the first.
-        return None, Failure("node", "the node went down", host=(down or attempt.hosts)[0])
+        return None, Failure(
+            FailureKind.NODE, "the node went down", host=(down or attempt.hosts)[0]
+        )
     if job and job.state == "OUT_OF_MEMORY":
-        return None, Failure("oom", "Slurm killed the job for lack of memory")
+        return None, Failure(FailureKind.OOM, "Slurm killed the job for lack of memory")
     return account_of(job, attempt.owner), None
 
 

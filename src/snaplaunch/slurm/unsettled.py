@@ -11,14 +11,14 @@ from collections.abc import Iterable, Sequence
 
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.state import LIVE, Status, status_of
+from snaplaunch.runs.state import LIVE, State, Status, status_of
 from snaplaunch.slurm.commands import Job, Slurm
 from snaplaunch.slurm.observer import Observer
 
 
 def held_jobs(status: Status, observer: Observer) -> list[Job]:
     """A queued run's jobs that nobody is going to release."""
-    jobs = observer.jobs_of(status) if status.state == "queued" else None
+    jobs = observer.jobs_of(status) if status.state == State.QUEUED else None
     held = [job for job in jobs or [] if job.held]
     return held if held and not observer.alive(status.history.submission.owner) else []
 

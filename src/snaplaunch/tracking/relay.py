@@ -9,6 +9,7 @@ from typing import Protocol
 
 from snaplaunch.common.records import publishing
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output, Row
 
 
@@ -19,7 +20,7 @@ class Tracker(Protocol):
 
     def flush(self) -> None: ...
 
-    def finish(self, outcome: str) -> None: ...
+    def finish(self, outcome: Outcome) -> None: ...
 
 
 def main() -> None:
@@ -50,10 +51,10 @@ def relay(name: str, run: Run, resumed_at: int) -> None:
             tracker.log(row)
             delivered = row["step"]
 
-    outcome, flushed_at = "interrupted", time.monotonic()
+    outcome, flushed_at = Outcome.INTERRUPTED, time.monotonic()
     for row in map(json.loads, sys.stdin):
         if "step" not in row:
-            outcome = row["outcome"]
+            outcome = Outcome(row["outcome"])
             break
         if row["step"] >= tracker.first_step or row["step"] == resumed_at:  # a redone validation
             tracker.log(row)

@@ -7,6 +7,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Row
 
 
@@ -32,5 +33,5 @@ class TensorBoard:
     def flush(self) -> None:
         self._writer.flush()
 
-    def finish(self, outcome: str) -> None:
+    def finish(self, outcome: Outcome) -> None:
         self._writer.close()

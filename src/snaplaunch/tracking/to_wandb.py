@@ -9,6 +9,7 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.validation import typed
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output, Row
 
 
@@ -39,7 +40,7 @@ class WeightsAndBiases:
     def flush(self) -> None:
         """W&B's own process sends the rows."""
 
-    def finish(self, outcome: str) -> None:
-        if outcome == "finished" and self._settings.upload_best and self._best.exists():
+    def finish(self, outcome: Outcome) -> None:
+        if outcome == Outcome.FINISHED and self._settings.upload_best and self._best.exists():
             self._run.log_artifact(self._best, name=f"best-{self._run.id}", type="model")
-        self._run.finish(exit_code=1 if outcome == "failed" else 0)
+        self._run.finish(exit_code=1 if outcome == Outcome.FAILED else 0)

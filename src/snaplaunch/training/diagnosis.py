@@ -3,19 +3,20 @@
 import re
 import time
 import traceback
+from dataclasses import dataclass
 
 import torch
 
 from snaplaunch.common.machine import nvidia_smi
 from snaplaunch.common.processes import hostname
-from snaplaunch.runs.failures import Failure, RunError, kind_from_text
+from snaplaunch.runs.failures import Failure, FailureKind, RunError, kind_from_text
 
 
 def describe(error: BaseException, rank: int) -> Failure:
     now = time.time()
-    message, kind = f"{type(error).__name__}: {error}", "error"
+    message, kind = f"{type(error).__name__}: {error}", FailureKind.ERROR
     if isinstance(error, RunError):
-        message, kind = str(error) or type(error).__name__, error.kind
+        message, kind = str(error) or type(error).__name__, FailureKind(error.kind)
     if from_worker := message.find("in DataLoader worker process") >= 0:
         # torch wraps the worker's whole traceback in the message.
         message = (re.findall(r"(?m)^[\w.]+: (.*)", message) or [message])[-1]
@@ -24,21 +25,42 @@ def describe(error: BaseException, rank: int) -> Failure:
     # stands, and a data set's own dropped connection is not a peer's.
     if not isinstance(error, RunError) or error.__cause__ or from_worker:
         proven = kind_from_text(message)
-        if proven == "node" and kind in ("data", "augmentation"):
+        if proven == FailureKind.NODE and kind in (FailureKind.DATA, FailureKind.AUGMENTATION):
             proven = None
         kind = proven or kind
 
     shown = error.__cause__ if isinstance(error, Blamed) and error.__cause__ else error
     text = "".join(traceback.format_exception(shown))
-    return Failure(kind, message, rank, hostname(), now, text, _memory() if kind == "oom" else "")
+    return Failure(
+        kind, message, rank, hostname(), now, text, _memory() if kind == FailureKind.OOM else ""
+    )
 
 
 class Blamed(RunError):
     """Names the phase of the built-in loop in which its cause was raised."""
 
-    def __init__(self, phase: str, cause: BaseException) -> None:
+    def __init__(self, kind: FailureKind, cause: BaseException) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
-        self.kind = phase
+        self.kind = kind
+
+
+@dataclass(frozen=True)
+class Phase:
+    """An exception in this `with` block is a failure of this kind, unless an inner one says."""
+
+    kind: FailureKind
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, RunError):
+            raise Blamed(self.kind, error) from error
+
+
+SETUP, DATA, MODEL = Phase(FailureKind.SETUP), Phase(FailureKind.DATA), Phase(FailureKind.MODEL)
+TRAINING, METRIC = Phase(FailureKind.TRAINING), Phase(FailureKind.METRIC)
+OTHER = Phase(FailureKind.ERROR)
 
 
 def _memory() -> str:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from snaplaunch.training import batches, seeding
+from snaplaunch.training.diagnosis import DATA
 from snaplaunch.training.objective import Objective, Score
 from snaplaunch.training.session import Session
 
@@ -30,7 +31,6 @@ def evaluate(
     if ranks > 1:
         for buffer in model.buffers():  # judge the model that will be saved, which is rank 0's
             dist.broadcast(buffer, src=0)
-    objective.phase.name = "metric"
     for metric in objective.set_metrics.values():
         metric.begin(every_rank_has_samples=size >= ranks)
     own = [each for each in objective.set_metrics.values() if not each.needs_all_outputs]
@@ -56,7 +56,8 @@ def evaluate(
                 break
             arguments = None
             if chunk:
-                batch, weight = next(stream)
+                with DATA:
+                    batch, weight = next(stream)
                 arguments, scores = objective.scores(model, batch, weight, len(chunk))
                 _add(sums, scores)
                 for metric in own:
@@ -68,7 +69,6 @@ def evaluate(
         layer.training = mode
 
     session.check_stop()
-    objective.phase.name = "metric"
     computed = {name: metric.compute() for name, metric in objective.set_metrics.items() if size}
     totals: dict[str, Score] = {}
     for part in session.group.gather({name: Score(float(t), w) for name, (t, w) in sums.items()}):

@@ -8,31 +8,27 @@ from torch import nn
 
 from snaplaunch.config.validation import typed
 from snaplaunch.runs import variables
-from snaplaunch.runs.failures import MetricError, RunError
+from snaplaunch.runs.failures import MetricError
 from snaplaunch.training import batch_norm, datasets, parts
 from snaplaunch.training.batches import Source
-from snaplaunch.training.diagnosis import Blamed
+from snaplaunch.training.diagnosis import DATA, METRIC, MODEL, OTHER, SETUP, TRAINING
 from snaplaunch.training.evaluation import Monitor, evaluate
 from snaplaunch.training.losses import LossWatch
-from snaplaunch.training.objective import Objective, Phase
+from snaplaunch.training.objective import Objective
 from snaplaunch.training.reduction import Accumulation
 from snaplaunch.training.session import Session
 
 
 def train(session: Session) -> None:
-    phase = Phase()
-    try:
-        Trainer(session, phase).run()
-    except RunError:
-        raise
-    except Exception as error:
-        raise Blamed(phase.name, error) from error
+    with SETUP:
+        trainer = Trainer(session)
+    with OTHER:
+        trainer.run()
 
 
 class Trainer:
-    def __init__(self, session: Session, phase: Phase) -> None:
-        self.session, self.phase = session, phase
-        self.warn = session._recorder.warn
+    def __init__(self, session: Session) -> None:
+        self.session, self.warn = session, session.recorder.warn
         self.settings = settings = typed(session.config).training
         share, remainder = divmod(settings.batch_size, session.world_size)
         self.micro_batch = int(
@@ -41,11 +37,26 @@ class Trainer:
         if remainder or share % self.micro_batch:
             raise ValueError(f"Cannot split training.batch_size={settings.batch_size} evenly.")
         self.passes = share // self.micro_batch
+        self.padding_unchecked = self.passes * session.world_size > 1
 
-        phase.name = "data"
-        self.data = parts.build_data(session.config["dataset"])
+        with DATA:
+            self.data = parts.build_data(session.config["dataset"])
+        with MODEL:
+            self.build_model()
+        self.objective = Objective(settings, session.device)
+        with DATA:
+            self.batches = session.batches(
+                self.data.train,
+                self.micro_batch * session.world_size,
+                num_workers=settings.num_workers,
+                augment=self.data.augment,
+                collate=self.objective.weighing(datasets.collate_of(self.data.train, self.warn)),
+            )
+        with TRAINING:
+            self.build_optimization()
 
-        phase.name = "model"
+    def build_model(self) -> None:
+        session, settings = self.session, self.settings
         self.model = parts.build_model(session.config["model"], self.data.train)
         if settings.sync_batch_norm and session.device.type == "cuda" and session.world_size > 1:
             batch_norm.synchronize(self.model, self.warn)
@@ -55,18 +66,8 @@ class Trainer:
         self.parallel: Any = torch.compile(parallel) if settings.compile else parallel
         session.register(model=self.model)
 
-        self.objective = Objective(settings, session.device, phase)
-        phase.name = "data"
-        self.batches = session.batches(
-            self.data.train,
-            self.micro_batch * session.world_size,
-            num_workers=settings.num_workers,
-            augment=self.data.augment,
-            collate=self.objective.weighing(datasets.collate_of(self.data.train, self.warn)),
-        )
-        self.padding_unchecked = self.passes * session.world_size > 1
-
-        phase.name = "training"
+    def build_optimization(self) -> None:
+        session, settings = self.session, self.settings
         self.optimizer = parts.build_optimizer(settings, self.model)
         self.schedule = parts.Schedule(settings, self.optimizer)
         self.scaler = (
@@ -82,17 +83,17 @@ class Trainer:
 
     def run(self) -> None:
         session, settings = self.session, self.settings
-        session._recorder.registry.seal()
-        session._recorder.registry.release()  # or `steps` would undo the next line's work
+        session.recorder.registry.seal()
+        session.recorder.registry.release()  # or `steps` would undo the next line's work
         self.validate_if_due(session.step)  # one that a stop cut short
         for step in session.steps(until=self.out_of_patience):
             rate = self.schedule.before_step(step)
-            self.losses.add(step, self.take_step())
+            with TRAINING:
+                self.losses.add(step, self.take_step())
             if self.is_due(step, settings.log_every):
                 loss = session.group.mean(self.losses.read(step))
                 session.log({"train/loss": loss, "train/lr": rate})
             self.validate_if_due(step)
-            self.phase.name = "error"
         if self.out_of_patience() and session.rank == 0:
             print(
                 f"Stopping early: no better {settings.monitor} in {settings.patience} validations."
@@ -100,19 +101,18 @@ class Trainer:
         session.save_weights(self.model)
 
     def take_step(self) -> torch.Tensor:
-        phase, scaler, passes = self.phase, self.scaler, self.passes
+        scaler, passes = self.scaler, self.passes
         accumulation = Accumulation(
             self.objective.criterion, passes, self.session.group, self.model
         )
         for number in range(1, passes + 1):
-            phase.name = "data"
-            batch, weight = next(self.batches)
+            with DATA:
+                batch, weight = next(self.batches)
             if self.padding_unchecked:
                 self.check_padding(batch, is_last=number == passes)
             accumulation.announce(weight)
             with self.session.accumulating(self.parallel, sync=number == passes):
                 loss = self.objective.loss(self.parallel, batch, weight)
-                phase.name = "training"
                 loss = accumulation.share(loss)
                 torch.autograd.backward(scaler.scale(loss) if scaler else loss)
 
@@ -157,20 +157,19 @@ class Trainer:
         ):
             return
         self.losses.read(step)
-        self.phase.name = "data"
-        collate = self.objective.weighing(datasets.collate_of(dataset, self.warn))
+        with DATA:
+            collate = self.objective.weighing(datasets.collate_of(dataset, self.warn))
         source = Source(dataset, settings.seed, collate=collate)
         with session.busy():
-            scores = evaluate(
-                session, self.model, self.objective, source, self.micro_batch, settings.num_workers
-            )
+            with METRIC:
+                size, workers = self.micro_batch, settings.num_workers
+                scores = evaluate(session, self.model, self.objective, source, size, workers)
             session.log(scores)
             if settings.monitor not in scores:
                 found = ", ".join(scores) or "none, as its data set is empty"
                 raise MetricError(
                     f"training.monitor={settings.monitor}, but validation gave {found}."
                 )
-            self.phase.name = "error"
             self.schedule.after_validation(scores[settings.monitor])
             if self.monitor.update(step, scores[settings.monitor], settings.monitor_mode):
                 session.save_weights(self.model, "best")

@@ -10,19 +10,14 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from snaplaunch.config.schema import Training
+from snaplaunch.config.schema import Target, Training
 from snaplaunch.runs.failures import DataError
+from snaplaunch.training.diagnosis import METRIC, MODEL, TRAINING
 from snaplaunch.training.parts import build_function
 from snaplaunch.training.reduction import Reduced, TargetWeight
 from snaplaunch.training.set_metrics import SetMetric
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class Phase:
-    """The kind of failure that an exception would be just now."""
-
-    name = "setup"
 
 
 @dataclass(frozen=True)
@@ -47,25 +42,25 @@ class Score(NamedTuple):
 
 
 class Objective:
-    def __init__(self, training: Training, device: torch.device, phase: Phase) -> None:
-        self.phase = phase
-        phase.name = "training"
-        self.criterion = (
-            Reduced(_on(device, build_function(training.loss))) if training.loss else None
-        )
-        phase.name = "metric"
+    def __init__(self, training: Training, device: torch.device) -> None:
+        with TRAINING:
+            loss = training.loss
+            self.criterion = Reduced(_on(device, build_function(loss))) if loss else None
         self._batch_metrics: dict[str, Reduced] = {}
         self.set_metrics: dict[str, SetMetric] = {}
-        for name, node in training.metrics.items():
-            if not node:
-                continue
-            metric = build_function(node)
-            if hasattr(metric, "update") and hasattr(metric, "compute"):
-                self.set_metrics[name] = SetMetric(metric, partial(build_function, node), device)
-            else:
-                self._batch_metrics[name] = Reduced(_on(device, metric))
+        with METRIC:
+            for name, node in training.metrics.items():
+                if node:
+                    self._add_metric(name, node, device)
         dtype = _TYPES.get(training.precision)
         self._precision = torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+    def _add_metric(self, name: str, node: Target, device: torch.device) -> None:
+        metric = build_function(node)
+        if hasattr(metric, "update") and hasattr(metric, "compute"):
+            self.set_metrics[name] = SetMetric(metric, partial(build_function, node), device)
+        else:
+            self._batch_metrics[name] = Reduced(_on(device, metric))
 
     def weighing(self, collate: Callable[[list[Any]], Any] | None) -> Weighing:
         return Weighing(collate, self.criterion.weigh if self.criterion else None)
@@ -89,7 +84,6 @@ class Objective:
     ) -> tuple[tuple[Any, Any], dict[str, Score]]:
         """The output and target, and what the batch adds to the loss and to each batch metric."""
         (output, target), values = self._forward(model, batch, weight)
-        self.phase.name = "metric"
         scores = {name: _score(value, samples) for name, value in values.items()}
         if self.criterion:
             scores["loss"] = _score(values["loss"], _counted(self.criterion, weight, samples))
@@ -101,8 +95,7 @@ class Objective:
     def _forward(
         self, model: nn.Module, batch: Any, weight: float
     ) -> tuple[tuple[Any, Any], dict[str, Any]]:
-        self.phase.name = "model"
-        with self._precision:
+        with MODEL, self._precision:
             if self.criterion is None:
                 output = model(batch)
                 values = output if isinstance(output, Mapping) else {"loss": output}
@@ -113,8 +106,8 @@ class Objective:
                     "A sample must be a pair (input, target), unless training.loss=null."
                 )
             output = model(batch[0])
-            self.phase.name = "training"
-            return (output, batch[1]), {"loss": self.criterion(output, batch[1], weight)}
+            with TRAINING:
+                return (output, batch[1]), {"loss": self.criterion(output, batch[1], weight)}
 
 
 def _is_pair(batch: Any) -> bool:

@@ -14,6 +14,7 @@ from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.runs.failures import SetupError
+from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output
 from snaplaunch.training.context import RankContext
 from snaplaunch.training.group import Group
@@ -150,7 +151,7 @@ class Recorder:
             self.metrics.flush()
         self._writer.wait()
 
-    def close(self, outcome: str) -> None:
+    def close(self, outcome: Outcome) -> None:
         with suppress(Exception):  # after a failure, the first error is the one to report
             self._writer.wait()
         with suppress(Exception):

@@ -18,6 +18,7 @@ from snaplaunch.config.validation import typed
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.board import Board
 from snaplaunch.runs.failures import MetricError
+from snaplaunch.runs.history import Outcome
 from snaplaunch.training import diagnosis, parallel, seeding
 from snaplaunch.training.agreement import Agreement
 from snaplaunch.training.batches import Batches, Source
@@ -41,6 +42,8 @@ class Session:
 
     Arguments that are left out come from the run's `training.*` keys. `output_dir` is for use
     without the launcher, which otherwise gets a fresh folder.
+
+    `group` and `recorder` are for the built-in loop, and are not public.
     """
 
     def __init__(
@@ -74,9 +77,9 @@ class Session:
             self.group.size,
             self.group.device,
         )
-        self._recorder = Recorder(self._context, settings, self.group, checkpoint_every)
-        self.output_dir: Path = self._recorder.output.path
-        self._start_step = self.step = self._recorder.saved_step
+        self.recorder = Recorder(self._context, settings, self.group, checkpoint_every)
+        self.output_dir: Path = self.recorder.output.path
+        self._start_step = self.step = self.recorder.saved_step
         self._streams: list[Batches] = []
         seeding.seed_all(self._seed, self.device)
 
@@ -84,7 +87,7 @@ class Session:
     def resumed(self) -> bool:
         """Whether this attempt started from the run's own checkpoint."""
         self._saw_resumed = True
-        return self._recorder.resumed
+        return self.recorder.resumed
 
     def parallel(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
         """Move a model to the device and, on several ranks, wrap it in DDP."""
@@ -100,7 +103,7 @@ class Session:
     def register(self, *, per_rank: bool = False, **things: Stateful) -> None:
         """Save these in every checkpoint and, when resuming, restore them now."""
         for name, thing in things.items():
-            self._recorder.registry.add(name, thing, per_rank)
+            self.recorder.registry.add(name, thing, per_rank)
 
     def batches(
         self,
@@ -113,8 +116,8 @@ class Session:
     ) -> Iterator[Any]:
         """Endless shuffled batches on the device. `batch_size` counts the samples of all ranks."""
         source = Source(dataset, self._seed + (len(self._streams) << 32), augment, collate)
-        stream = Batches(source, batch_size, num_workers, self.group, self._recorder.warn)
-        self._recorder.registry.add(f"batches/{len(self._streams)}", stream, per_rank=False)
+        stream = Batches(source, batch_size, num_workers, self.group, self.recorder.warn)
+        self.recorder.registry.add(f"batches/{len(self._streams)}", stream, per_rank=False)
         self._streams.append(stream)
         self._cleanup.callback(stream.close)
         return stream
@@ -124,7 +127,7 @@ class Session:
     ) -> Iterator[int]:
         """Count the steps that remain, from 1. Checkpoints and stops happen between them."""
         self._max_steps = self._settings.training.max_steps if max_steps is None else max_steps
-        recorder, board, agreement = self._recorder, self._board, Agreement(self.group)
+        recorder, board, agreement = self.recorder, self._board, Agreement(self.group)
         recorder.registry.seal()
         undone = recorder.registry.restore_again()
         if undone and self._saw_resumed:  # the script may have meant that for a resume alone
@@ -174,23 +177,23 @@ class Session:
 
     def _checkpoint_is_of_a_later_loop(self) -> bool:
         """For a loop that has no steps left: whether an earlier attempt went on past its end."""
-        if not self._recorder.registry.is_restoring or self.step == self._max_steps:
+        if not self.recorder.registry.is_restoring or self.step == self._max_steps:
             return False
-        return self.step > self._max_steps or not self._recorder.resumed_at_end
+        return self.step > self._max_steps or not self.recorder.resumed_at_end
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Add rank 0's values to this step's line of metrics.jsonl, and to the trackers."""
         if not self._looping:  # a loop of the script's own is alive, and has work to lose
             self._board.promise_to_stop()
             self._post(busy=self._board.read().busy)
-        if metrics := self._recorder.metrics:
+        if metrics := self.recorder.metrics:
             add = metrics.add if self._looping else metrics.add_apart
             add(self.step, {name: _number(name, value) for name, value in values.items()})
 
     def save_weights(self, model: nn.Module, name: str = "final") -> None:
         """Have rank 0 write `<name>.safetensors` to the output folder."""
         with self.busy():
-            self._recorder.save_weights(parallel.unwrap(model), name)
+            self.recorder.save_weights(parallel.unwrap(model), name)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -214,7 +217,7 @@ class Session:
         (stop,) = self.group.highest(self._board.stop_signal())
         if stop:
             with self.busy():
-                self._recorder.save(self.step, final=False, wait=True)
+                self.recorder.save(self.step, final=False, wait=True)
             raise Stopped(stop)
 
     def __enter__(self) -> "Session":
@@ -227,20 +230,20 @@ class Session:
         clean_exit = isinstance(error, SystemExit) and not error.code and not self._in_step
         gave_way = self._saw_stop and not self._exhausted and self._is_orderly(error)
         if isinstance(error, Stopped):
-            outcome, failure = "interrupted", None
+            outcome, failure = Outcome.INTERRUPTED, None
         elif error is None or clean_exit or gave_way:
-            outcome, failure = "interrupted" if gave_way else "finished", None
+            outcome, failure = Outcome.INTERRUPTED if gave_way else Outcome.FINISHED, None
             try:
-                self._recorder.settle()
+                self.recorder.settle()
             except Exception as late:
                 self.__exit__(type(late), late, late.__traceback__)
                 raise
         else:
-            outcome, failure = "failed", diagnosis.describe(error, self.rank)
+            outcome, failure = Outcome.FAILED, diagnosis.describe(error, self.rank)
         record = RankRecord(outcome, self.step, time.time(), failure)
         is_recorded = self._context.report(self.rank, record, self._board)
         self.failure_recorded = is_recorded and failure is not None
-        self._recorder.close(outcome)
+        self.recorder.close(outcome)
         self._cleanup.close()
         if failure is None:
             self.group.close()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Row
 
 
@@ -21,9 +22,9 @@ class Trackers:
         for feed in self._feeds:
             feed.lines.put(json.dumps(row))
 
-    def close(self, outcome: str) -> None:
+    def close(self, outcome: Outcome) -> None:
         # What a tracker misses it takes from metrics.jsonl in the next attempt.
-        deadline = time.monotonic() + (60 if outcome == "finished" else 8)
+        deadline = time.monotonic() + (60 if outcome == Outcome.FINISHED else 8)
         for feed in self._feeds:
             feed.lines.put(json.dumps({"outcome": outcome}))
         for feed in self._feeds:
