@@ -14,27 +14,29 @@ from snaplaunch.slurm.chain import HeldJobs
 from snaplaunch.slurm.options import seconds
 
 
-class _Executor(SlurmExecutor):
-    """Submits through our own sbatch line, whose options outrank those in submitit's script."""
+def _executor(run: Run, spec: SlurmSpec, sbatch: Sequence[str], held: HeldJobs) -> SlurmExecutor:
+    """An executor that submits through our own sbatch line.
 
-    def __init__(self, run: Run, spec: SlurmSpec, sbatch: Sequence[str], held: HeldJobs) -> None:
-        path = f'PYTHONPATH={shlex.quote(str(run.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-        python = f"SUBMITIT_LOG_LEVEL=WARNING {path} exec {shlex.quote(sys.executable)}"
-        super().__init__(run.submitit, spec.max_num_timeout, python=python)
-        self._sbatch, self._held = sbatch, held
+    This overrides two private methods, because submitit has no public way to write its script
+    without running sbatch, which we need to call held, in a clean environment and only once.
+    """
 
-    def _make_submission_file_text(self, command: str, uid: str) -> str:
-        lines = super()._make_submission_file_text(command, uid).splitlines(keepends=True)
-        return "".join(line for line in lines if not line.startswith("#SBATCH"))
+    class Executor(SlurmExecutor):
+        def _make_submission_file_text(self, command: str, uid: str) -> str:
+            lines = super()._make_submission_file_text(command, uid).splitlines(keepends=True)
+            return "".join(line for line in lines if not line.startswith("#SBATCH"))
 
-    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        # We call sbatch ourselves, for the clean environment; submitit only needs to read the id.
-        return ["echo", "job", self._held.submit([*self._sbatch, str(submission_file_path)])]
+        def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+            return ["echo", "job", held.submit([*sbatch, str(submission_file_path)])]
+
+    path = f'PYTHONPATH={shlex.quote(str(run.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    python = f"SUBMITIT_LOG_LEVEL=WARNING {path} exec {shlex.quote(sys.executable)}"
+    return Executor(run.submitit, spec.max_num_timeout, python=python)
 
 
 def submit(run: Run, spec: SlurmSpec, submission: int, held: HeldJobs, link: Sequence[str]) -> str:
     """Submit the sbatch line of a link, with submitit's script in place of the proxy."""
-    executor = _Executor(run, spec, link[: link.index(str(run.proxy))], held)
+    executor = _executor(run, spec, link[: link.index(str(run.proxy))], held)
     # submitit counts a warning against max_num_timeout once most of this time has passed.
     minutes = (seconds(spec.sbatch_options.get("time", "0")) or 0) // 60
     executor.update_parameters(time=minutes, use_srun=False)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from snaplaunch.training.torch_private import is_batch_norm
 
 _EXACT = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -19,7 +20,7 @@ def synchronize(model: nn.Module, warn: Callable[[str], None]) -> None:
         if type(layer) in _EXACT:
             layer.__class__ = nn.SyncBatchNorm
             layer.process_group = None
-        elif isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
+        elif is_batch_norm(layer) and not isinstance(layer, nn.SyncBatchNorm):
             left.setdefault(type(layer).__name__, []).append(name or "the model")
     for kind, names in left.items():
         warn(

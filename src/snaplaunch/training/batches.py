@@ -16,6 +16,7 @@ from snaplaunch.training import seeding, workers
 from snaplaunch.training.early_draws import EarlyDraws
 from snaplaunch.training.group import Group
 from snaplaunch.training.order import SampleOrder
+from snaplaunch.training.torch_private import end_workers
 
 Request = tuple[Sequence[int], Sequence[int]]  # the indices of a batch, and the epoch of each
 
@@ -101,7 +102,7 @@ def load(
     try:
         yield from map(place, iterator)
     finally:
-        workers.shut_down(iterator)
+        end_workers(iterator)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -13,15 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from snaplaunch.training.torch_private import tensors_in, work_clock
 
 _MOST_AHEAD = 256  # a script that never calls `steps()` makes all its draws early
-
-
-def _work() -> int:
-    """A clock that advances with each differentiable operation."""
-    count: int = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-    return count
 
 
 class _Draw:
@@ -29,15 +24,15 @@ class _Draw:
 
     def __init__(self, number: int, batch: Any) -> None:
         self.number = number
-        self.released_at = _work()
+        self.released_at = work_clock()
         self._storages = [
             weakref.ref(leaf.untyped_storage(), self._note_release)
-            for leaf in tree_leaves(batch)
-            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+            for leaf in tensors_in(batch)
+            if leaf.layout == torch.strided
         ]
 
     def _note_release(self, _: object) -> None:
-        self.released_at = _work()
+        self.released_at = work_clock()
 
     @property
     def is_held(self) -> bool:
@@ -46,7 +41,7 @@ class _Draw:
 
 @dataclass
 class _Loop:
-    """What the steps after some early draws did. Times are by the clock `_work`."""
+    """What the steps after some early draws did. Times are by the clock `work_clock`."""
 
     draws: list[_Draw]
     all_held: bool  # as the first step began
@@ -59,7 +54,7 @@ class _Loop:
     def compare_work(self) -> None:
         """Note whether the loop computed more before its first draw than it has since its last."""
         if self.first_draw is not None and self.trains_first is None:
-            self.trains_first = self.first_draw - self.start > _work() - self.last_draw
+            self.trains_first = self.first_draw - self.start > work_clock() - self.last_draw
 
     def waiting(self) -> list[int]:
         """The early draws that the loop trained on, and then replaced with later ones."""
@@ -119,7 +114,7 @@ class EarlyDraws:
 
     def drawn_in_step(self) -> None:
         if loop := self._loop:
-            loop.last_draw = _work()
+            loop.last_draw = work_clock()
             if loop.first_draw is None:
                 loop.first_draw = loop.last_draw
 
@@ -128,7 +123,7 @@ class EarlyDraws:
             self._waiting, self._clear = self._verdict()
             draws = list(self._unwatched)
             self._unwatched.clear()
-            self._loop = _Loop(draws, all(draw.is_held for draw in draws), _work())
+            self._loop = _Loop(draws, all(draw.is_held for draw in draws), work_clock())
         self._saved_positions = []
 
     def end_step(self) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from snaplaunch.training import batches, seeding
 from snaplaunch.training.diagnosis import DATA
 from snaplaunch.training.objective import Objective, Score
 from snaplaunch.training.session import Session
+from snaplaunch.training.torch_private import map_tensors
 
 
 def evaluate(
@@ -96,9 +96,9 @@ def _of_all_ranks(session: Session, arguments: Any) -> list[Any]:
     """The output and target of each rank that had a batch in this round."""
     if session.world_size == 1:
         return [arguments]
-    sent = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), arguments)
+    sent = map_tensors(lambda tensor: tensor.to("cpu", copy=True), arguments)
     received = [each for each in session.group.gather(sent) if each is not None]
-    return [tree_map_only(torch.Tensor, lambda t: t.to(session.device), each) for each in received]
+    return [map_tensors(lambda t: t.to(session.device), each) for each in received]
 
 
 @dataclass

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from snaplaunch.training.group import Group
+from snaplaunch.training.torch_private import fix_buckets, uncompiled
 
 
 def distribute(model: nn.Module, group: Group, **options: Any) -> nn.Module:
@@ -18,19 +19,10 @@ def distribute(model: nn.Module, group: Group, **options: Any) -> nn.Module:
     device_ids = [group.device] if group.device.type == "cuda" else None
     wrapped = DistributedDataParallel(model, device_ids=device_ids, **options)
     if options.get("static_graph"):
-        _fix_buckets(wrapped)
+        fix_buckets(wrapped)
     elif not options.get("find_unused_parameters"):
         _settle_buckets(wrapped)
     return wrapped
-
-
-def _fix_buckets(wrapped: DistributedDataParallel) -> None:
-    """Have DDP regroup its buckets now, in the parameters' order, and so never again.
-
-    A static graph is learnt from the first backward pass, which therefore cannot be a stand-in.
-    """
-    wrapped.reducer._push_all_rebuilt_params()
-    wrapped.reducer._rebuild_buckets()
 
 
 def _settle_buckets(wrapped: DistributedDataParallel) -> None:
@@ -61,5 +53,5 @@ class _SumOfParameters(nn.Module):
 
 def unwrap(model: Any) -> Any:
     """The module inside DDP and `torch.compile`, whose keys a checkpoint uses."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model

@@ -20,6 +20,13 @@ from snaplaunch.training import workers
 from snaplaunch.training.gradients import Gradients, Saved
 from snaplaunch.training.group import Group
 from snaplaunch.training.parallel import unwrap
+from snaplaunch.training.torch_private import (
+    allow_scheduler_first,
+    batches_given,
+    chained_schedulers,
+    end_workers,
+    iterator_of,
+)
 
 
 class Stateful(Protocol):
@@ -100,7 +107,7 @@ class Registry:
         """Load another run's state, but keep this run's optimizer settings and schedule."""
         if isinstance(thing, LRScheduler):
             if origin.manifest and not isinstance(thing, ReduceLROnPlateau):
-                thing.optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch warns
+                allow_scheduler_first(thing.optimizer)
                 for _ in range(_steps_taken(untagged(saved.get(name, {})), origin.manifest.step)):
                     thing.step()
         elif name not in saved:
@@ -140,8 +147,7 @@ class Registry:
             )
         for name, thing in self._things.items():
             as_stored(_early_state(thing), (name,), self._factories)
-            iterator = thing._iterator if isinstance(thing, DataLoader) else None
-            if getattr(iterator, "_num_yielded", 0) > 0 and origin.manifest is None:
+            if batches_given(iterator_of(thing)) and origin.manifest is None:
                 self._warn(
                     f"{name} gave a batch before steps(), so a resume will skip one and not be "
                     "exact. Draw from it only inside the steps."
@@ -207,7 +213,7 @@ class Registry:
     def close(self) -> None:
         self._gradients.close()
         for thing in self._per_rank.values():
-            workers.shut_down(getattr(thing, "_iterator", None))
+            end_workers(iterator_of(thing))
 
 
 def _early_state(thing: Stateful) -> Any:
@@ -234,6 +240,6 @@ def _load_in_place(thing: Stateful, state: Any) -> None:
 
 def _steps_taken(scheduler: dict[str, Any], otherwise: int) -> int:
     """How often a saved scheduler was stepped. A chain leaves the count to its members."""
-    if "last_epoch" not in scheduler and scheduler.get("_schedulers"):
-        return _steps_taken(scheduler["_schedulers"][0], otherwise)
+    if "last_epoch" not in scheduler and (members := chained_schedulers(scheduler)):
+        return _steps_taken(members[0], otherwise)
     return int(scheduler.get("last_epoch", otherwise))

@@ -26,6 +26,7 @@ from snaplaunch.training.context import RankContext
 from snaplaunch.training.group import Group
 from snaplaunch.training.recorder import Recorder
 from snaplaunch.training.registry import Stateful
+from snaplaunch.training.torch_private import uncompiled
 from snaplaunch.training.workers import STOP_SIGNALS
 
 
@@ -97,7 +98,7 @@ class Session:
         """Wrap forward and backward; gradients cross ranks only in the pass with `sync=True`."""
         if sync:
             return nullcontext()
-        model = getattr(model, "_orig_mod", model)
+        model = uncompiled(model)
         return model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext()
 
     def register(self, *, per_rank: bool = False, **things: Stateful) -> None:

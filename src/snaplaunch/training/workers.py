@@ -14,6 +14,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from snaplaunch.training.torch_private import end_workers
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _START_SECONDS = 3
 
@@ -44,7 +46,7 @@ def start(make_loader: Callable[[], DataLoader[Any]]) -> Iterator[Any]:
         iterator = _iterate(loader, partial(_release, awake))
         if all(awake.acquire(timeout=patience) for _ in range(loader.num_workers)):
             return iterator
-        shut_down(iterator)
+        end_workers(iterator)
         patience *= 2
 
 
@@ -60,11 +62,3 @@ def _iterate(loader: DataLoader[Any], on_start: Callable[[int], None] | None) ->
         return iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def shut_down(iterator: object) -> None:
-    processes = getattr(iterator, "_workers", ())
-    if processes:
-        iterator._shutdown_workers()  # type: ignore[attr-defined]
-    for process in processes:
-        process.kill()

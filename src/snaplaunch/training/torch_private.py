@@ -1,0 +1,78 @@
+"""Every private name of torch that we use, each in one function that says why.
+
+tests/test_private_names.py fails when one of them moves.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils import _pytree
+from torch.utils.data import DataLoader
+
+
+def work_clock() -> int:
+    """A count of the differentiable operations so far. Hooks would tell too, but slow each step."""
+    count: int = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return count
+
+
+def fix_buckets(wrapped: DistributedDataParallel) -> None:
+    """Have DDP regroup its buckets now, in the parameters' order, and so never again.
+
+    A static graph is learnt from the first backward pass, which therefore cannot be a stand-in.
+    """
+    wrapped.reducer._push_all_rebuilt_params()
+    wrapped.reducer._rebuild_buckets()
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside `torch.compile`, which offers no public way to it."""
+    return getattr(model, "_orig_mod", model)
+
+
+def is_batch_norm(layer: nn.Module) -> bool:
+    """Users' own layers derive from this base class, and from none of the public ones."""
+    return isinstance(layer, nn.modules.batchnorm._BatchNorm)
+
+
+def allow_scheduler_first(optimizer: Optimizer) -> None:
+    """Keep torch from warning when a scheduler catches up before the optimizer's first step."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def chained_schedulers(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """The members' states in that of a ChainedScheduler, which counts no steps itself."""
+    return list(state.get("_schedulers", []))
+
+
+def iterator_of(loader: object) -> object:
+    """The iterator that a stateful loader is using. `iter` would start a new epoch."""
+    return loader._iterator if isinstance(loader, DataLoader) else None
+
+
+def batches_given(iterator: object) -> int:
+    """How far a loader's iterator has come. Asking for its state would start its workers."""
+    return getattr(iterator, "_num_yielded", 0)
+
+
+def end_workers(iterator: object) -> None:
+    """End a loader's workers now. torch does so only with SIGTERM, which ours ignore."""
+    processes = getattr(iterator, "_workers", ())
+    if processes:
+        iterator._shutdown_workers()  # type: ignore[attr-defined]
+    for process in processes:
+        process.kill()
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors in nested containers. Libraries register their own with this module alone."""
+    return [each for each in _pytree.tree_leaves(value) if isinstance(each, torch.Tensor)]
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """A copy of such containers, with each tensor changed."""
+    return _pytree.tree_map_only(torch.Tensor, change, value)

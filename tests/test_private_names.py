@@ -1,0 +1,87 @@
+"""The private names of other libraries that we use are still there, and still do the same."""
+
+import inspect
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from submitit import SlurmExecutor
+from torch import nn
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from snaplaunch.training import torch_private
+
+
+@pytest.fixture
+def optimizer():
+    return torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
+
+
+def test_the_clock_counts_only_differentiable_operations():
+    start = torch_private.work_clock()
+    torch.ones(1).sum()
+    assert torch_private.work_clock() == start
+    torch.ones(1, requires_grad=True).sum()
+    assert torch_private.work_clock() > start
+
+
+def test_fixed_buckets_are_not_regrouped():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(nn.Linear(1, 1), static_graph=True)
+        torch_private.fix_buckets(wrapped)
+        wrapped(torch.ones(1)).backward()
+        assert not wrapped.reducer._rebuild_buckets()
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_compiled_module_holds_its_original_under_the_known_name():
+    model = nn.Linear(1, 1)
+    compiled = torch.compile(model, backend="eager")
+    assert torch_private.uncompiled(compiled) is model
+    assert "_orig_mod.weight" in compiled.state_dict()
+
+
+def test_batch_norm_is_told_from_other_norms():
+    layers = [nn.BatchNorm2d(1), nn.InstanceNorm1d(1)]
+    assert list(map(torch_private.is_batch_norm, layers)) == [True, False]
+
+
+def test_a_scheduler_may_step_first_and_a_chain_shows_its_members(optimizer):
+    schedulers = torch.optim.lr_scheduler
+    chain = schedulers.ChainedScheduler([schedulers.StepLR(optimizer, 1)])
+    torch_private.allow_scheduler_first(optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        chain.step()
+    assert torch_private.chained_schedulers(chain.state_dict())[0]["last_epoch"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_loaders_iterator_tells_its_batches_and_gives_up_its_workers():
+    loader = StatefulDataLoader(range(9), num_workers=1)
+    next(iter(loader))
+    iterator = torch_private.iterator_of(loader)
+    assert torch_private.batches_given(iterator) == 1
+    (worker,) = iterator._workers
+    torch_private.end_workers(iterator)
+    worker.join(10)
+    assert not worker.is_alive()
+
+
+def test_tensors_are_found_and_changed_in_nested_containers():
+    changed = torch_private.map_tensors(torch.neg, {"a": [torch.ones(()), "text"]})
+    assert torch_private.tensors_in(changed) == [-1]
+
+
+@pytest.mark.parametrize(
+    ("method", "parameters"),
+    [
+        ("_make_submission_file_text", ["self", "command", "uid"]),
+        ("_make_submission_command", ["self", "submission_file_path"]),
+    ],
+)
+def test_submitit_has_the_methods_that_we_override(method, parameters):
+    assert list(inspect.signature(getattr(SlurmExecutor, method)).parameters) == parameters
