@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from snaplaunch.runs.board import Board
+from snaplaunch.client import Board
 
 CONTROL = Path(os.environ.get("TOY_CONTROL", "/nonexistent"))
 RANK = int(os.environ.get("RANK", "0"))

@@ -3,7 +3,7 @@ import signal
 import pytest
 import torch
 
-from snaplaunch.training.workers import STOP_SIGNALS
+from snaplaunch.client import STOP_SIGNALS
 
 
 @pytest.fixture(autouse=True)

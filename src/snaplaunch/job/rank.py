@@ -10,13 +10,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
+from snaplaunch.client import BOARD_VARIABLE, Board
 from snaplaunch.common.processes import process_info
 from snaplaunch.common.records import decode
 from snaplaunch.common.terminal import write_all
 from snaplaunch.job.descendants import oom_kills, signal_at_parents_death
-from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import RankRecord, RankView, Stop
-from snaplaunch.runs.board import Board
 from snaplaunch.runs.spec import JobSpec
 
 _TAIL_BYTES = 16384
@@ -75,7 +74,7 @@ class Rank:
         self._oom_kills_before = oom_kills()
         self._process = subprocess.Popen(
             command,
-            env={**environment, variables.BOARD: str(self.board.descriptor)},
+            env={**environment, BOARD_VARIABLE: str(self.board.descriptor)},
             stdin=subprocess.DEVNULL if keyboard is None else keyboard,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from snaplaunch.client import Post
 from snaplaunch.common.records import names_in, read_if_whole, write_record
-from snaplaunch.runs.board import Post
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.history import Outcome
 

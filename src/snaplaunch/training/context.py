@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.client import Board
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import encode_record, write_record
 from snaplaunch.config.files import read_frozen
@@ -13,7 +14,6 @@ from snaplaunch.config.tree import Tree
 from snaplaunch.config.validation import defaults
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import RankRecord
-from snaplaunch.runs.board import Board
 from snaplaunch.runs.claim import Claim, take
 from snaplaunch.runs.folder import Run
 from snaplaunch.slurm.observer import alive_now

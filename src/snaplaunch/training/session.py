@@ -1,11 +1,10 @@
 """The session: what a training loop needs from snaplaunch to be stopped and resumed exactly."""
 
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, SupportsFloat
@@ -14,9 +13,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from snaplaunch.client import Client
 from snaplaunch.config.validation import typed
 from snaplaunch.runs.attempts import RankRecord
-from snaplaunch.runs.board import Board
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.runs.history import Outcome
 from snaplaunch.training import diagnosis, parallel, seeding
@@ -27,7 +26,6 @@ from snaplaunch.training.group import Group
 from snaplaunch.training.recorder import Recorder
 from snaplaunch.training.registry import Stateful
 from snaplaunch.training.torch_private import uncompiled
-from snaplaunch.training.workers import STOP_SIGNALS
 
 
 class Stopped(SystemExit):
@@ -54,13 +52,12 @@ class Session:
         checkpoint_every: int | None = None,
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._board = Board.inherited()
-        self._start_step = self._max_steps = self.step = 0
-        self._training = self._in_step = self.failure_recorded = False
+        self._client = Client()
+        self._client.catch_stop_signals()
+        self._in_step = self.failure_recorded = False
         self._looping = self._exhausted = self._saw_stop = self._saw_resumed = False
-        self._post(busy=True)
         self._cleanup = ExitStack()
-        self._listen_for_signals()
+        self._cleanup.callback(self._client.release_interrupt)
 
         self._context = RankContext.find(output_dir)
         self.config = self._context.config
@@ -80,9 +77,17 @@ class Session:
         )
         self.recorder = Recorder(self._context, settings, self.group, checkpoint_every)
         self.output_dir: Path = self.recorder.output.path
-        self._start_step = self.step = self.recorder.saved_step
+        self._client.start_step = self.step = self.recorder.saved_step
         self._streams: list[Batches] = []
         seeding.seed_all(self._seed, self.device)
+
+    @property
+    def step(self) -> int:
+        return self._client.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._client.step = step
 
     @property
     def resumed(self) -> bool:
@@ -127,8 +132,8 @@ class Session:
         self, max_steps: int | None = None, *, until: Callable[[], bool] | None = None
     ) -> Iterator[int]:
         """Count the steps that remain, from 1. Checkpoints and stops happen between them."""
-        self._max_steps = self._settings.training.max_steps if max_steps is None else max_steps
-        recorder, board, agreement = self.recorder, self._board, Agreement(self.group)
+        recorder, client, agreement = self.recorder, self._client, Agreement(self.group)
+        client.max_steps = self._settings.training.max_steps if max_steps is None else max_steps
         recorder.registry.seal()
         undone = recorder.registry.restore_again()
         if undone and self._saw_resumed:  # the script may have meant that for a resume alone
@@ -139,37 +144,39 @@ class Session:
         self._exhausted = False
         stream = seeding.mix(seeding.STEP, self._seed, self.rank)
         while True:
-            done = self.step >= self._max_steps or (until is not None and until())
+            done = client.step >= client.max_steps or (until is not None and until())
             is_past = done and self._checkpoint_is_of_a_later_loop()
             if not is_past:
                 recorder.registry.release()
-            stop, overdue = agreement.vote(board.stop_signal(), recorder.end_step())
-            if done or stop or overdue or recorder.is_due(self.step):
+            stop, overdue = agreement.vote(client.board.stop_signal(), recorder.end_step())
+            if done or stop or overdue or recorder.is_due(client.step):
                 with self.busy():
-                    recorder.save(self.step, final=done and not is_past, wait=bool(done or stop))
-            elif self.step == self._start_step + 1:
+                    recorder.save(client.step, final=done and not is_past, wait=bool(done or stop))
+            elif client.step == client.start_step + 1:
                 recorder.prepare()
-            if self.step == self._start_step + 1:
+            if client.step == client.start_step + 1:
                 recorder.registry.watch_gradients()
             if done:
-                self._post(busy=True)
+                client.post(busy=True)
                 self._exhausted = True
-                after = seeding.mix(seeding.AFTER_LOOP, self._seed, self.rank, self.step)
+                after = seeding.mix(seeding.AFTER_LOOP, self._seed, self.rank, client.step)
                 seeding.seed_all(after, self.device)  # the same whether or not a step was left
                 return
             if stop:
                 raise Stopped(stop)
-            if not self._training:
-                self._training = True
+            if not client.training:
+                client.training = True
                 recorder.begin()
-            self._post(busy=self.step == self._start_step)  # the first step compiles and warms up
-            self.step += 1
-            seeding.seed_all(seeding.mix(stream, self.step), self.device)
+            client.post(
+                busy=client.step == client.start_step
+            )  # the first step compiles and warms up
+            client.step += 1
+            seeding.seed_all(seeding.mix(stream, client.step), self.device)
             self._in_step = self._looping = True
             for batches in self._streams:
                 batches.begin_step()
             try:
-                yield self.step
+                yield client.step
             finally:  # also after a `break`
                 self._looping = False
                 for batches in self._streams:
@@ -178,15 +185,14 @@ class Session:
 
     def _checkpoint_is_of_a_later_loop(self) -> bool:
         """For a loop that has no steps left: whether an earlier attempt went on past its end."""
-        if not self.recorder.registry.is_restoring or self.step == self._max_steps:
+        if not self.recorder.registry.is_restoring or self.step == self._client.max_steps:
             return False
-        return self.step > self._max_steps or not self.recorder.resumed_at_end
+        return self.step > self._client.max_steps or not self.recorder.resumed_at_end
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Add rank 0's values to this step's line of metrics.jsonl, and to the trackers."""
         if not self._looping:  # a loop of the script's own is alive, and has work to lose
-            self._board.promise_to_stop()
-            self._post(busy=self._board.read().busy)
+            self._client.show_life()
         if metrics := self.recorder.metrics:
             add = metrics.add if self._looping else metrics.add_apart
             add(self.step, {name: _number(name, value) for name, value in values.items()})
@@ -196,26 +202,19 @@ class Session:
         with self.busy():
             self.recorder.save_weights(parallel.unwrap(model), name)
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
+    def busy(self) -> AbstractContextManager[None]:
         """Mark long work, such as an evaluation, so that it is not taken for a hang."""
-        self._board.promise_to_stop()
-        was_busy = self._board.read().busy
-        self._post(busy=True)
-        yield
-        self._post(busy=was_busy)
+        return self._client.busy()
 
     @property
     def stop_requested(self) -> bool:
         """Whether this rank has been asked to stop; a reason to cut an evaluation short."""
-        self._board.promise_to_stop()
-        self._saw_stop = self._board.stop_signal() != 0
+        self._saw_stop = self._client.heed_stop() != 0
         return self._saw_stop
 
     def check_stop(self) -> None:
         """If any rank was asked to stop, save this step as complete and exit. All ranks call it."""
-        self._board.promise_to_stop()
-        (stop,) = self.group.highest(self._board.stop_signal())
+        (stop,) = self.group.highest(self._client.heed_stop())
         if stop:
             with self.busy():
                 self.recorder.save(self.step, final=False, wait=True)
@@ -227,7 +226,7 @@ class Session:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._post(busy=True)
+        self._client.post(busy=True)
         clean_exit = isinstance(error, SystemExit) and not error.code and not self._in_step
         gave_way = self._saw_stop and not self._exhausted and self._is_orderly(error)
         if isinstance(error, Stopped):
@@ -242,7 +241,7 @@ class Session:
         else:
             outcome, failure = Outcome.FAILED, diagnosis.describe(error, self.rank)
         record = RankRecord(outcome, self.step, time.time(), failure)
-        is_recorded = self._context.report(self.rank, record, self._board)
+        is_recorded = self._context.report(self.rank, record, self._client.board)
         self.failure_recorded = is_recorded and failure is not None
         self.recorder.close(outcome)
         self._cleanup.close()
@@ -253,18 +252,8 @@ class Session:
     def _is_orderly(self, error: BaseException | None) -> bool:
         """Whether a script that was asked to stop is leaving for that reason, and no fault."""
         if isinstance(error, SystemExit):
-            return error.code in (None, 0, 128 + self._board.stop_signal())
+            return error.code in (None, 0, 128 + self._client.board.stop_signal())
         return error is None
-
-    def _post(self, busy: bool) -> None:
-        self._board.post(self._start_step, self.step, self._max_steps, self._training, busy)
-
-    def _listen_for_signals(self) -> None:
-        for number in STOP_SIGNALS:
-            before = signal.signal(number, lambda number, frame: self._board.request_stop(number))
-            if number == signal.SIGINT:  # the others may come again at any time, and must not kill
-                self._cleanup.callback(signal.signal, number, before)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _number(name: str, value: SupportsFloat) -> float:

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from snaplaunch.client import STOP_SIGNALS
 from snaplaunch.training.torch_private import end_workers
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _START_SECONDS = 3
 
 
