@@ -10,6 +10,7 @@ from pathlib import Path
 
 from snaplaunch.common.machine import nvidia_smi
 from snaplaunch.common.records import read_if_whole
+from snaplaunch.job.program import program_of
 from snaplaunch.job.verdict import Evidence, judge
 from snaplaunch.release.manifest import Release
 from snaplaunch.runs.attempts import TIME_LIMIT, AttemptFolder
@@ -57,7 +58,7 @@ def close(
     failure = failure and _with_unreleased_file(run, failure)
 
     saved_step = Output(run.output).newest_step()
-    if spec.built_in or any(view.has_session for view, _ in evidence.views):
+    if program_of(spec.built_in, evidence.with_session).listens:
         progressed = saved_step > attempt.start_step
     else:  # an unchanged script saves where it likes, so only a failure can count against it
         stopped = outcome == Outcome.INTERRUPTED and (bool(stops) or reason == TIME_LIMIT)

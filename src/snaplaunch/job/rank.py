@@ -15,6 +15,7 @@ from snaplaunch.common.processes import process_info
 from snaplaunch.common.records import decode
 from snaplaunch.common.terminal import write_all
 from snaplaunch.job.descendants import oom_kills, signal_at_parents_death
+from snaplaunch.job.program import Program, program_of
 from snaplaunch.runs.attempts import RankRecord, RankView, Stop
 from snaplaunch.runs.spec import JobSpec
 
@@ -94,9 +95,13 @@ class Rank:
         self._killed = self._oom_killed = False
         self._stack_from: int | None = None
 
+    @property
+    def _program(self) -> Program:
+        return program_of(self._spec.built_in, self.board.read().ticks)
+
     def _before_exec(self) -> None:
         signal_at_parents_death(signal.SIGKILL)
-        if self._spec.built_in:  # a signal during `import torch` waits for the session's handler
+        if self._program.listens:  # a signal during `import torch` waits for the client's handler
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
 
     def poll(self) -> int | None:
@@ -110,7 +115,7 @@ class Rank:
         """Pass on a request to stop. It is safe to repeat."""
         self.board.request_stop(stop.signal)
         named = self._spec.script_signal
-        listens = self._spec.built_in or self.board.read().ticks > 0
+        listens = self._program.listens
         if not listens and not named and stop.is_warning:
             return
         self.told_at = self.told_at or time.monotonic()
@@ -138,7 +143,7 @@ class Rank:
         """End this rank for another's failure. A script may tidy up first."""
         if self.poll() is None:
             self._killed = True
-            gentle = not force and not self._spec.built_in and not self.board.read().ticks
+            gentle = not force and not self._program.listens
             self._send_once(signal.SIGTERM if gentle else signal.SIGKILL)
 
     def record(self) -> RankRecord | None:

@@ -19,6 +19,7 @@ from snaplaunch.job.admission import Admission, NothingToDo, admit
 from snaplaunch.job.closing import close
 from snaplaunch.job.console import Console
 from snaplaunch.job.link import Link
+from snaplaunch.job.program import program_of
 from snaplaunch.job.supervision import Supervisor
 from snaplaunch.release import workdir
 from snaplaunch.runs import advice, variables
@@ -125,7 +126,7 @@ class Runner:
             self.console.write(setup_output)
             setup_output = b""
             attempt = self._decide(self._train(attempt, setup_failure))
-            self.console.say(summary.closing(self.run, attempt, self.spec.built_in), essential=True)
+            self.console.say(summary.closing(self.run, self.spec, attempt), essential=True)
         return attempt
 
     def _record(self, history: History) -> None:
@@ -150,7 +151,7 @@ class Runner:
         attempt = self._decide(attempt)
         if attempt.action not in (Action.DONE, Action.GIVE_UP):
             return None
-        self.console.say(summary.closing(self.run, attempt, self.spec.built_in), essential=True)
+        self.console.say(summary.closing(self.run, self.spec, attempt), essential=True)
         return attempt
 
     def _open_attempt(self) -> Attempt:
@@ -228,15 +229,11 @@ class Runner:
     def _decide(self, attempt: Attempt) -> Attempt:
         spec, history = self.spec, self.history.with_attempt(attempt)
         smaller = spec.smaller_micro_batch(history.micro_batch_cap)
-        can_resume = (
-            spec.built_in
-            or spec.recovery.restart_scripts
-            or attempt.training_since
-            or attempt.saved_step
-        )
+        program = program_of(spec.built_in, attempt.training_since or attempt.saved_step)
+        can_resume = program.listens or spec.recovery.restart_scripts
         options = recovery.Options(
-            restart=bool(can_resume) and not attempt.lost_allocation and not self._stops(),
-            shrink=spec.built_in and smaller is not None,
+            restart=can_resume and not attempt.lost_allocation and not self._stops(),
+            shrink=program.can_shrink and smaller is not None,
             in_chain=self.link is not None and attempt.reason != CANCELLED,
         )
         action = recovery.next_action(history.current_attempts, spec.recovery, options)

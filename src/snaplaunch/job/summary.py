@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from snaplaunch.common import wording
+from snaplaunch.job.program import program_of
 from snaplaunch.runs import advice
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
@@ -25,7 +26,7 @@ def opening(run: Run, spec: JobSpec, attempt: Attempt) -> str:
     )
     if not attempt.start_step and run.init.exists():
         start = "starting from init_from"
-    elif not attempt.start_step and attempt.number and not spec.built_in:
+    elif not attempt.start_step and attempt.number and not program_of(spec.built_in).listens:
         start = "starting the script again"  # it may resume from a checkpoint of its own
     return (
         f"attempt {attempt.number}, {who}{requeued} on {','.join(attempt.hosts)}, "
@@ -35,7 +36,7 @@ def opening(run: Run, spec: JobSpec, attempt: Attempt) -> str:
     )
 
 
-def closing(run: Run, attempt: Attempt, built_in: bool) -> str:
+def closing(run: Run, spec: JobSpec, attempt: Attempt) -> str:
     at = f" at step {attempt.step}" if attempt.step else ""
     if attempt.failure:
         lines = [f"Failed{at}.", attempt.failure.explanation(), _NEXT.get(attempt.action, "")]
@@ -46,7 +47,7 @@ def closing(run: Run, attempt: Attempt, built_in: bool) -> str:
     else:
         saved = f" Step {attempt.saved_step} is saved." if attempt.saved_step else ""
         lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
-        if not built_in and not attempt.saved_step:
+        if not program_of(spec.built_in, attempt.saved_step).listens:
             lines.append(f"  {advice.SCRIPT_STARTS_OVER}")
         if not attempt.owner.job_id:
             lines.append(f"  Continue it with: {advice.resume(run)}")

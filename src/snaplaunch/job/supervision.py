@@ -17,9 +17,10 @@ from snaplaunch.common.terminal import write_all
 from snaplaunch.job import descendants
 from snaplaunch.job.console import Console
 from snaplaunch.job.exchange import Exchange
+from snaplaunch.job.program import program_of
 from snaplaunch.job.watchdog import Watchdog
 from snaplaunch.runs import variables
-from snaplaunch.runs.attempts import NodeRecord, Stop
+from snaplaunch.runs.attempts import NodeRecord, RankView, Stop
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.failures import Failure, FailureKind, kind_from_text
 from snaplaunch.runs.folder import Run
@@ -28,9 +29,6 @@ from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.slurm.srun import srun_command
 
-# Seconds after a request to stop at which ranks that are still starting have nothing to save. A
-# script may be in a long step of a loop of its own, and not have shown that yet.
-_BUILT_IN_GRACE, _SESSION_GRACE = 3, 15
 _AGENT_PATIENCE = 30  # seconds that agents get to end once they are told to
 _CLAIM_INTERVAL = 0.1  # seconds; less than a launch needs to put another run at this path
 _LOST_TASK = re.compile(rb"(?m)^srun: error: (\S+): tasks? [\d,-]+: (.*)$")
@@ -162,12 +160,14 @@ class Supervisor:
             hint = " Ctrl-\\ quits without saving." if stop.signal == signal.SIGINT else ""
             self.console.note(f"asked to stop ({stop.reason}).{hint}")
         views = [view for node in nodes for view in node.ranks]
-        starting = all(
-            (self.spec.built_in or view.has_session) and not (view.post.training or view.will_stop)
-            for view in views
-        )
-        grace = _BUILT_IN_GRACE if self.spec.built_in else _SESSION_GRACE
-        if views and starting and now > self._stop_since + grace:
+        waited = now - self._stop_since
+
+        def has_nothing_to_save(view: RankView) -> bool:
+            program = program_of(self.spec.built_in, view.has_session)
+            is_starting = program.listens and not (view.post.training or view.will_stop)
+            return is_starting and waited > program.start_up_grace
+
+        if views and all(map(has_nothing_to_save, views)):
             self.folder.flag("abort")
 
     def _take_progress(self, nodes: Sequence[NodeRecord]) -> Progress:

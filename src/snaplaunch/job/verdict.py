@@ -4,7 +4,9 @@ import re
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from snaplaunch.job.program import Program, program_of
 from snaplaunch.runs import failures
 from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
 from snaplaunch.runs.failures import Failure, FailureKind, kind_from_text
@@ -26,6 +28,13 @@ class Evidence:
     @property
     def views(self) -> Iterator[tuple[RankView, str]]:
         return ((view, node.host) for node in self.nodes for view in node.ranks)
+
+    @cached_property
+    def with_session(self) -> set[int]:
+        return {*self.records, *(view.rank for view, _ in self.views if view.has_session)}
+
+    def program(self, rank: int) -> Program:
+        return program_of(self.built_in, rank in self.with_session)
 
 
 @dataclass(frozen=True)
@@ -59,15 +68,7 @@ def _finished_ranks(evidence: Evidence) -> list[int]:
     views = {view.rank: view for view, _ in evidence.views}
 
     def finished(rank: int) -> bool:
-        view, record = views.get(rank), evidence.records.get(rank)
-        clean_exit = view is not None and view.exit_code == 0 and not view.killed_by_agent
-        if record:  # a script may have work left after its session
-            return record.outcome == Outcome.FINISHED and (evidence.built_in or clean_exit)
-        return (
-            view is not None
-            and clean_exit
-            and not (evidence.built_in or view.has_session or view.told_to_stop)
-        )
+        return evidence.program(rank).has_finished(views.get(rank), evidence.records.get(rank))
 
     return list(filter(finished, range(evidence.ranks)))
 
@@ -93,7 +94,7 @@ def _failures(evidence: Evidence) -> Iterator[Failure]:
         )
         if view.exit_code is None or excused or (stopping and view.exit_code == -signal.SIGTERM):
             continue
-        if view.exit_code or (not own and (view.has_session or evidence.built_in)):
+        if view.exit_code or (not own and evidence.program(view.rank).listens):
             yield replace(_from_exit(view), rank=view.rank, host=host, time=view.ended or 0)
 
 

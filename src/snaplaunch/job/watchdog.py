@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from snaplaunch.common import wording
+from snaplaunch.job.program import program_of
 from snaplaunch.runs.attempts import NodeRecord, RankView
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.spec import JobSpec
@@ -20,7 +21,7 @@ class Watchdog:
     def check(self, nodes: Sequence[NodeRecord], elapsed: float) -> Failure | None:
         """Take in the agents' latest reports, `elapsed` seconds after the ones before."""
         views = [view for node in nodes for view in node.ranks if view.exit_code is None]
-        signs = [view.post.ticks if view.has_session else view.output_bytes for view in views]
+        signs = [view.sign_of_life for view in views]
         self._silence = self._silence + min(elapsed, _LONGEST_GAP) if signs == self._signs else 0
         self._signs = signs
         limit = self._limit(views)
@@ -45,7 +46,7 @@ class Watchdog:
             return None
         if any(view.suspended for view in views):
             return strict
-        if self._spec.built_in or any(view.has_session for view in views):
+        if program_of(self._spec.built_in, any(view.has_session for view in views)).listens:
             busy = not views or any(view.post.busy or not view.has_session for view in views)
         elif rules.hang_seconds is None:  # silence may be an unchanged script's way
             return None

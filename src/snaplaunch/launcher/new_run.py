@@ -15,7 +15,7 @@ from snaplaunch.launcher.init_from import find_origin, seed_warnings
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.modules import check_targets
 from snaplaunch.launcher.plan import NewRun, PlannedRun
-from snaplaunch.launcher.scripts import Places, program_of
+from snaplaunch.launcher.scripts import Places, entry_of
 from snaplaunch.launcher.specs import Specs
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
@@ -38,7 +38,7 @@ class RunPlanner:
         interpreter = Interpreter.of(settings, self.places.cwd)
         interpreter.check_needs(settings)
         self.warnings.extend(check_targets(config, self.places, interpreter))
-        program = program_of(settings, self.places, interpreter)
+        program = entry_of(settings, self.places, interpreter)
         masked = masked_keys(recipe.raw)
         variables = stored_variables(config.tree, masked)
         spec = self.specs.job(settings, interpreter.command, program.arguments, variables.values())

@@ -24,7 +24,7 @@ from snaplaunch.launcher.command import read_command
 from snaplaunch.launcher.contents import link_changes
 from snaplaunch.launcher.interpreter import Interpreter
 from snaplaunch.launcher.plan import PlannedRun
-from snaplaunch.launcher.scripts import Places, program_of
+from snaplaunch.launcher.scripts import Places, entry_of
 from snaplaunch.launcher.specs import Specs
 from snaplaunch.release import packages
 from snaplaunch.release.freeze import ADDED, import_roots
@@ -227,7 +227,7 @@ class Resumption:
         if old and "script_args" not in self.changed and not self._unsettled:
             return list(map(self._moved, old.arguments))
         places = frozen_places(self.run, self._recipe)
-        return program_of(self.config.settings, places, interpreter).arguments
+        return entry_of(self.config.settings, places, interpreter).arguments
 
 
 def frozen_places(run: Run, recipe: Recipe) -> Places:

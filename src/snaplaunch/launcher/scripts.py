@@ -53,7 +53,7 @@ class Places:
         return None
 
 
-def program_of(settings: Settings, places: Places, interpreter: Interpreter) -> Program:
+def entry_of(settings: Settings, places: Places, interpreter: Interpreter) -> Program:
     script = settings.script
     if script is None:
         return Program(["-m", "snaplaunch.training"])

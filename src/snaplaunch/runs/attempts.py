@@ -64,6 +64,15 @@ class RankView:
     def has_session(self) -> bool:
         return self.post.ticks > 0
 
+    @property
+    def sign_of_life(self) -> int:
+        """A number that changes for as long as the rank does not hang."""
+        return self.post.ticks or self.output_bytes
+
+    @property
+    def exited_cleanly(self) -> bool:
+        return self.exit_code == 0 and not self.killed_by_agent
+
 
 @dataclass(frozen=True)
 class NodeRecord:

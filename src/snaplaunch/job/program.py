@@ -1,0 +1,64 @@
+"""The kinds of program that a rank can be, and what runner and agent may expect of each."""
+
+from abc import ABC, abstractmethod
+
+from snaplaunch.runs.attempts import RankRecord, RankView
+from snaplaunch.runs.history import Outcome
+
+
+class Program(ABC):
+    listens: bool
+    """Whether it uses the client: it posts its steps, saves when asked, and resumes from there.
+
+    Any other is stopped by a signal, and what it does can only be guessed from its output.
+    """
+
+    can_shrink = False
+    """Whether it takes a smaller micro-batch when it is told to."""
+
+    start_up_grace = 0
+    """Seconds after a request to stop at which one that is still starting has nothing to save."""
+
+    @abstractmethod
+    def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
+        """Whether a rank did all its work, by its agent's account and by its own."""
+
+
+class PlainScript(Program):
+    """A script that knows nothing of snaplaunch."""
+
+    listens = False
+
+    def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
+        return view is not None and view.exited_cleanly and not view.told_to_stop
+
+
+class SessionScript(Program):
+    """A script that has opened a `Session`. It may have work left after that has closed."""
+
+    listens = True
+    start_up_grace = 15  # it may be in a long step of a loop of its own, and not have shown that
+
+    def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
+        return _says_finished(record) and view is not None and view.exited_cleanly
+
+
+class BuiltInLoop(Program):
+    """Our own loop, which listens from its start and does nothing outside its session."""
+
+    listens = can_shrink = True
+    start_up_grace = 3
+
+    def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
+        return _says_finished(record)
+
+
+def program_of(built_in: bool, has_session: object = False) -> Program:
+    """A script counts as plain until it shows a session, so the answer can change as it runs."""
+    if built_in:
+        return BuiltInLoop()
+    return SessionScript() if has_session else PlainScript()
+
+
+def _says_finished(record: RankRecord | None) -> bool:
+    return record is not None and record.outcome == Outcome.FINISHED
