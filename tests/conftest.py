@@ -5,9 +5,9 @@ import subprocess
 import pytest
 from hypothesis import settings
 
-from snaplaunch.launcher import project as projects
 from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import read_request
+from snaplaunch.release.repository import commit_of
 from tests import cluster as clusters
 from tests.harness import Project, isolate
 
@@ -74,7 +74,7 @@ def plan(project, monkeypatch):
     monkeypatch.chdir(project.path)
 
     def plan(*lines):
-        projects.commit_of.cache_clear()
+        commit_of.cache_clear()
         return make_plan(read_request([each for each in lines if each != "-m"], "-m" in lines))
 
     return plan

@@ -170,4 +170,4 @@ def test_an_experiment_wins_over_the_projects_config(project, config, header):
 
 
 def test_slurms_options_without_slurm_get_a_warning(plan):
-    assert "without slurm=true" in plan("sbatch_args.time=10").notes[0]
+    assert "without slurm=true" in plan("sbatch_args.time=10").warnings[0]

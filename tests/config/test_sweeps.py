@@ -88,5 +88,5 @@ def test_a_range_of_floats_names_the_trials_that_a_list_would(plan):
 
 def test_a_sweep_that_never_reaches_the_script_gets_a_warning(plan):
     lines = ["-m", "script=plain.py", "training.lr=0.1,0.2"]
-    assert "the very same command" in plan(*lines).notes[0]
-    assert plan(*lines, "script_args=${training.lr}").notes == []
+    assert "the very same command" in plan(*lines).warnings[0]
+    assert plan(*lines, "script_args=${training.lr}").warnings == []

@@ -78,7 +78,9 @@ def test_a_target_whose_module_exists_nowhere_is_refused(project, plan, line, me
 
 
 def test_it_gets_a_warning_where_set_up_commands_may_bring_the_module(plan):
-    (warning,) = plan("model._target_=tyo.Net", "env.before_train_commands='module load x'").notes
+    (warning,) = plan(
+        "model._target_=tyo.Net", "env.before_train_commands='module load x'"
+    ).warnings
     assert "may fail in the job: there is no module tyo" in warning
 
 

@@ -167,5 +167,5 @@ def test_initial_weights_apply_once_and_then_the_runs_own_checkpoint_wins(
 @pytest.mark.slow
 def test_init_from_a_run_with_another_seed_gets_a_warning(plan, unbroken):
     lines = (f"init_from={unbroken().path}", "init_weights_only=true")
-    (warning,) = plan(*lines, "training.seed=3").notes
-    assert plan(*lines, warning.split()[-1].rstrip(".")).notes == []
+    (warning,) = plan(*lines, "training.seed=3").warnings
+    assert plan(*lines, warning.split()[-1].rstrip(".")).warnings == []

@@ -40,8 +40,8 @@ def test_a_path_that_the_release_lacks_gets_a_warning(project, plan):
     project.write(".gitignore", "data\n")
     project.write("data/train.csv")
     lines = [PLAIN, "script_args=--data data/train.csv"]
-    assert "'env.symlinks_to_create=[data/train.csv]'" in plan(*lines).notes[0]
-    assert plan(*lines, "env.symlinks_to_create=[data]").notes == []
+    assert "'env.symlinks_to_create=[data/train.csv]'" in plan(*lines).warnings[0]
+    assert plan(*lines, "env.symlinks_to_create=[data]").warnings == []
 
 
 def test_any_exit_after_a_request_to_stop_is_an_interruption(project):

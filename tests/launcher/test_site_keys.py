@@ -167,7 +167,7 @@ def test_a_missing_file_that_git_ignores_gets_advice_that_links_it(project):
 
 
 def test_a_variable_that_each_rank_gets_from_us_is_not_ignored_in_silence(plan):
-    assert "cannot change RANK" in plan(PLAIN, "env.variables.RANK=-1").notes[0]
+    assert "cannot change RANK" in plan(PLAIN, "env.variables.RANK=-1").warnings[0]
 
 
 def test_set_up_commands_work_where_the_callers_tmpdir_is_missing(project):

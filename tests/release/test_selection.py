@@ -114,7 +114,7 @@ def test_untracked_key_files_are_left_out_with_advice_that_brings_one_in(project
     assert planned.release.project.key_files == keys
     assert planned.release.project.files.keys() >= {"environment.py", "id_rsa_notes/a.txt"}
     assert not planned.release.project.files.keys() & set(keys)
-    (warning,) = planned.notes
+    (warning,) = planned.warnings
     project.launch(PLAIN, warning.split("'")[1], "ignore_uncommitted_changes=true")
     assert (project.run().path / ".envrc").read_text() == "text"
     if in_git:

@@ -48,7 +48,7 @@ class ChosenRuns:
         if not lines and not has_configs:  # spare the time that Hydra takes
             return (checkout_root(cwd) or cwd) / "experiments"
         from snaplaunch.config import grammar
-        from snaplaunch.launcher.project import Project
+        from snaplaunch.launcher.request import Project
 
         try:
             overrides = grammar.parse(lines, lambda group: [])[0]

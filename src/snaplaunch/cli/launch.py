@@ -8,8 +8,7 @@ from snaplaunch.config.files import to_yaml
 from snaplaunch.config.masking import callers_secrets
 from snaplaunch.launcher.launching import carry_out
 from snaplaunch.launcher.planning import make_plan
-from snaplaunch.launcher.project import Project
-from snaplaunch.launcher.request import Request, read_request
+from snaplaunch.launcher.request import Project, Request, read_request
 
 _HELP = """\
 usage: snaplaunch launch [-m] [--cfg job [--resolve]] [key=value ...]

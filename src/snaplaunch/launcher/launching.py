@@ -24,8 +24,9 @@ _CANCELLED = 128 + signal.SIGTERM
 
 def carry_out(plan: Plan, terminal: Terminal) -> int:
     """Give the exit status. For one local run, this process becomes its runner instead."""
-    for note in map(plan.mask.text, plan.notes):
-        say(note, to_stderr=note.startswith("warning:"))
+    hide = plan.mask.text
+    say(*map(hide, plan.notes))
+    say(*(f"warning: {hide(each)}" for each in dict.fromkeys(plan.warnings)), to_stderr=True)
     if plan.launch.print_only:
         say(*preview(plan) if plan.runs else ())
         return 0

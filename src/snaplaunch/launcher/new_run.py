@@ -1,56 +1,66 @@
 """Plan a run that does not exist yet."""
 
 import os
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.resolve import masked_keys
 from snaplaunch.config.tree import Tree
 from snaplaunch.config.validation import likely_typos
-from snaplaunch.launcher import checks
-from snaplaunch.launcher.init_from import find_origin, seed_warnings
-from snaplaunch.launcher.interpreter import Interpreter
-from snaplaunch.launcher.modules import check_targets
-from snaplaunch.launcher.plan import NewRun, PlannedRun
-from snaplaunch.launcher.scripts import Places, entry_of
-from snaplaunch.launcher.specs import Specs
+from snaplaunch.launcher.init_from import find_origin
+from snaplaunch.launcher.job import JobPlanner
+from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
+from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.slurm_requests import SlurmRequests
+from snaplaunch.launcher.source import Checkout, Source, interpreter_of, warnings_about
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
 
 _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
+def plan_new_run(request: Request, recipe: Recipe) -> Plan:
+    config = request.project.composer.config(recipe)
+    root = Run(Path(config.settings.project_release_dir))
+    check_folder(root.path, config.settings.experiment_name)
+    source = Checkout.of(config.settings, request.project.composer)
+    planner = RunPlanner(source, SlurmRequests(root.path, request.launch.print_only))
+    planned = planner.plan(recipe, config)
+    warnings = [*warnings_about(source.contents), *planner.warnings]
+    return Plan(root, request.launch, [planned], source.contents, warnings=warnings)
+
+
 @dataclass(frozen=True)
 class RunPlanner:
     """Plans the new runs of one release, and collects the warnings about them."""
 
-    places: Places
-    specs: Specs
+    source: Source
+    requests: SlurmRequests
     warnings: list[str] = field(default_factory=list)
 
     def plan(self, recipe: Recipe, config: Config, swept: Tree | None = None) -> PlannedRun:
-        settings = config.settings
+        settings, job, warn = config.settings, JobPlanner(config), self.warnings.append
         run = Run(Path(settings.project_release_dir))
-        checks.check(config, resuming=False)
-        interpreter = Interpreter.of(settings, self.places.cwd)
-        interpreter.check_needs(settings)
-        self.warnings.extend(check_targets(config, self.places, interpreter))
-        program = entry_of(settings, self.places, interpreter)
+        job.check(resuming=False)
+        interpreter = interpreter_of(settings, self.source.cwd)
+        job.check_interpreter(interpreter)
+        arguments = job.entry_point.arguments(self.source, interpreter, warn)
         masked = masked_keys(recipe.raw)
         variables = stored_variables(config.tree, masked)
-        spec = self.specs.job(settings, interpreter.command, program.arguments, variables.values())
-        self.warnings.extend([*program.warnings, *likely_typos(config.tree)])
+        spec = job.spec(interpreter.command, arguments, variables.values(), self.requests)
+        self.warnings.extend(likely_typos(config.tree))
 
         if ours := sorted(settings.env.variables.keys() & _SET_FOR_EACH_RANK):
-            self.warnings.append(
-                f"env.variables cannot change {', '.join(ours)}, which snaplaunch sets."
-            )
-        frozen = self.places.frozen
-        origin = find_origin(settings, self.places.cwd, Run(frozen) if frozen else None)
-        self.warnings.extend(seed_warnings(settings, origin))
+            warn(f"env.variables cannot change {', '.join(ours)}, which snaplaunch sets.")
+        origin = None
+        if settings.init_from is not None:
+            origin = find_origin(settings, self.source)
+            job.entry_point.check_origin(origin, warn)
         identity = Identity(
             name=run.path.name,
             experiment_name=settings.experiment_name,
@@ -68,3 +78,16 @@ class RunPlanner:
         )
         new = NewRun(identity, recipe, output, origin)
         return PlannedRun(run, config, spec, history, new, variables=variables)
+
+
+def check_folder(folder: Path, experiment_name: str) -> None:
+    if re.search(r"^\.|^$|/|[\x00-\x1f]", experiment_name) or len(os.fsencode(folder.name)) > 200:
+        raise Refusal(
+            f"Cannot name a folder after {experiment_name!r}.",
+            "Choose a short experiment_name or exp_suffix with no slash and no leading dot.",
+        )
+    existing = next(each for each in folder.parents if os.path.lexists(each))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise Refusal(f"Cannot create {folder}: {existing} is not a folder that you may write to.")
+    if os.pathsep in str(folder):
+        raise Refusal(f"Python cannot import from {folder}, because of the {os.pathsep} in it.")

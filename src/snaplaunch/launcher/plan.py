@@ -83,6 +83,7 @@ class Plan:
     waits: Waits = Waits()
     mode: int = 0o777  # the most that the files which hold the config may allow
     notes: list[str] = field(default_factory=list)  # said even under `quiet`
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def on_slurm(self) -> bool:

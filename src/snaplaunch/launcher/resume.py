@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, nearest
 from snaplaunch.common.paths import with_paths_moved
-from snaplaunch.common.records import Damaged, Unreadable, read_record
+from snaplaunch.common.records import Damaged, Unreadable, read_if_whole, read_record
 from snaplaunch.common.wording import some
 from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
@@ -19,26 +19,95 @@ from snaplaunch.config.resume import profile_changes, resumed_config, typed_chan
 from snaplaunch.config.schema import SITE
 from snaplaunch.config.tree import differences, map_text, under
 from snaplaunch.job.preflight import check_checkpoints, check_own_output, check_release
-from snaplaunch.launcher import checks
 from snaplaunch.launcher.command import read_command
-from snaplaunch.launcher.contents import link_changes
-from snaplaunch.launcher.interpreter import Interpreter
-from snaplaunch.launcher.plan import PlannedRun
-from snaplaunch.launcher.scripts import Places, entry_of
-from snaplaunch.launcher.specs import Specs
+from snaplaunch.launcher.job import JobPlanner
+from snaplaunch.launcher.plan import Plan, PlannedRun
+from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.slurm_requests import SlurmRequests
+from snaplaunch.launcher.source import FrozenRelease, interpreter_of, link_changes
 from snaplaunch.release import packages
-from snaplaunch.release.freeze import ADDED, import_roots
+from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.manifest import changed_files, read_release
+from snaplaunch.release.packages import Interpreter
+from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.history import Identity
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.state import LIVE, State, Status
+from snaplaunch.runs.state import LIVE, State, Status, status_of
 from snaplaunch.slurm.chain import excluded_nodes
 from snaplaunch.slurm.commands import Slurm
+from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.unsettled import held_jobs
 
 T = TypeVar("T")
 
 _MAX_STEPS = "training.max_steps"
+
+
+def find_latest(request: Request, recipe: Recipe) -> tuple[Run | None, list[str]]:
+    keys = ("experiment_name", "experiments_dir", "project_release_dir")
+    name, experiments_dir, folder = map(
+        str, request.project.composer.values(recipe, *keys).values()
+    )
+    planned = Run(Path(folder))
+    candidates = {*catalog.entries(Path(experiments_dir)), planned}
+    known = {
+        run: _identity(run, name if run == planned else None)
+        for run in candidates
+        if run.meta.is_dir()
+    }
+    matches = [
+        run
+        for run, identity in sorted(known.items(), key=lambda item: -item[1].created)
+        if identity.experiment_name == name and (identity.is_sweep or not request.is_sweep)
+    ]
+    if not matches:
+        near = nearest(name, (identity.experiment_name for identity in known.values()), cutoff=0.4)
+        others = f" The nearest names are {', '.join(near)}." if near else ""
+        return None, [f"There is no run of {name} in {experiments_dir}, so one is started.{others}"]
+    older = [run.path.name for run in matches[1:]]
+    others = f" Older runs of this experiment: {some(older)}." if older else ""
+    return Run(matches[0].path.resolve()), [f"Resuming {matches[0].path.name}.{others}"]
+
+
+def _identity(run: Run, experiment_name: str | None) -> Identity:
+    """A damaged run is known by its folder's name, so that `latest` does not pass it over."""
+    name = run.path.name
+    return read_if_whole(run.identity_file, Identity) or Identity(
+        name,
+        experiment_name or name.rpartition("-")[0],
+        created=run.code.lstat().st_mtime if os.path.lexists(run.code) else 0,
+        is_sweep=run.trials.is_dir(),
+    )
+
+
+def plan_resumed_run(request: Request, run: Run) -> Plan:
+    name = run.path.name
+    if request.is_sweep:
+        raise Refusal(f"{name} is a single run, so it cannot be resumed as a sweep.")
+    observer = Observer()
+    status = status_of(run, observer)
+    resumption = Resumption(status, request.overrides, request.project.composer)
+    if resumption.is_wanted:
+        planned = resumption.plan(SlurmRequests(run.path, request.launch.print_only))
+        notes = [*resumption.notes, *checkout_note(run)]
+        return Plan(run, request.launch, [planned], notes=notes, warnings=resumption.warnings)
+
+    unapplied = f"Not applied: {some(resumption.changed)}." if resumption.changed else ""
+    if status.state == State.FINISHED:
+        at = f", at step {status.step}" if status.step else ""
+        hint = "To train on, raise training.max_steps." if resumption.can_extend else ""
+        note = " ".join(filter(None, [f"Already finished{at}.", unapplied, hint]))
+        return Plan(run, request.launch, [], notes=[note])
+    where = f"{name} is {status.whereabouts}, so nothing was started."
+    if status.state == State.UNKNOWN:
+        way_out = f"If you know that it has ended: {advice.command('cancel --force', run)}"
+        raise Refusal(where, way_out)
+    if unapplied or not status.history.submission.on_slurm:
+        raise Refusal(where, unapplied, f"To stop it first: {advice.command('cancel', run)}")
+    held = held_jobs(status, observer)
+    return Plan(run, request.launch, [], held_jobs=held, notes=[] if held else [where])
 
 
 class Resumption:
@@ -49,6 +118,7 @@ class Resumption:
             raise (Damaged if status.is_damaged else Unreadable)(status.problem)
         self.status, self.run = status, status.run
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         self._recipe = read_record(self.run.launch_file, Recipe)
         frozen = read_frozen(self.run.config, whole=True)
         self._home = frozen["project_release_dir"]
@@ -109,7 +179,7 @@ class Resumption:
             changes = profile_changes(self._recipe, typed[-1], composer)
             return [each for each in changes if not under(each.key, pinned - {"env"})]
         except Refusal as refusal:
-            self.notes.append(f"warning: {typed[-1]} was not read again. {refusal}")
+            self.warnings.append(f"{typed[-1]} was not read again. {refusal}")
             return []
 
     def _note_config_file(self, composer: Composer) -> None:
@@ -136,17 +206,17 @@ class Resumption:
         """Whether it was training.max_steps that ended the run."""
         return self.status.step == self._before.settings.training.max_steps
 
-    def plan(self, specs: Specs) -> PlannedRun:
+    def plan(self, requests: SlurmRequests) -> PlannedRun:
         self._check()
-        run, settings = self.run, self.config.settings
+        run, settings, job = self.run, self.config.settings, JobPlanner(self.config)
         old = self._whole(run.spec)
         interpreter = self._interpreter(old)
         if self._touches("logger", "env.python_bin"):
-            interpreter.check_needs(settings)
+            job.check_interpreter(interpreter)
         from_environment = [each.key for each in self._changes if "oc.env:" in str(each)]
         variables = stored_variables(self.config.tree, from_environment)
         secrets = [*(old.secrets if old else []), *variables.values()]
-        spec = specs.job(settings, interpreter.command, self._arguments(old, interpreter), secrets)
+        spec = job.spec(interpreter.command, self._arguments(old, interpreter), secrets, requests)
         history = self.status.history.submitted(
             on_slurm=settings.slurm,
             max_steps=spec.max_steps,
@@ -187,7 +257,7 @@ class Resumption:
         check_checkpoints(run, self.status.history)
         places = [each.folder for each in self.status.history.submissions]
         check_own_output(run, [self._home, *places])
-        checks.check(self.config, resuming=True)
+        JobPlanner(self.config).check(resuming=True)
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
         if _MAX_STEPS in self.changed and last < saved:
             raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
@@ -210,7 +280,7 @@ class Resumption:
         chosen = settings.env.python_bin
         follows_setup = self._touches("env.before_train_commands") and os.sep not in (chosen or "")
         if old is None or follows_setup or self._touches("env.python_bin"):
-            return Interpreter.of(settings, self._cwd)
+            return interpreter_of(settings, self._cwd)
         if os.path.isabs(old.python) and not os.path.exists(old.python):
             if chosen:
                 raise Refusal(
@@ -218,7 +288,7 @@ class Resumption:
                     "Restore it, or resume with another: env.python_bin=PATH",
                 )
             self.notes.append(f"{old.python} is gone, so the run continues with {sys.executable}.")
-            return Interpreter.of(settings, self._cwd)
+            return interpreter_of(settings, self._cwd)
         if self._touches("logger") and not settings.env.before_train_commands:
             return Interpreter(old.python, packages.installed(old.python))
         return Interpreter(old.python, None)
@@ -226,14 +296,8 @@ class Resumption:
     def _arguments(self, old: JobSpec | None, interpreter: Interpreter) -> list[str]:
         if old and "script_args" not in self.changed and not self._unsettled:
             return list(map(self._moved, old.arguments))
-        places = frozen_places(self.run, self._recipe)
-        return entry_of(self.config.settings, places, interpreter).arguments
-
-
-def frozen_places(run: Run, recipe: Recipe) -> Places:
-    project, root = Path(read_release(run).project), run.release_root().path
-    added = list(root.glob(f"{ADDED}/*"))
-    return Places(Path(recipe.cwd), project, lambda name: os.path.exists(root / name), root, added)
+        source = FrozenRelease.of(self.run, self._recipe)
+        return JobPlanner(self.config).entry_point.arguments(source, interpreter, lambda text: None)
 
 
 def checkout_note(run: Run) -> list[str]:

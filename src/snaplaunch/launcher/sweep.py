@@ -14,23 +14,24 @@ from snaplaunch.common.wording import some
 from snaplaunch.config import grammar
 from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.grammar import Axis
-from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.resolve import Context, literal
+from snaplaunch.config.resolve import literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
 from snaplaunch.config.sweeps import Point, points, trial_name
 from snaplaunch.config.tree import under
-from snaplaunch.launcher import checks
-from snaplaunch.launcher.contents import RELEASE_KEYS, contents_of, link_changes, warnings_about
-from snaplaunch.launcher.interpreter import Interpreter
-from snaplaunch.launcher.new_run import RunPlanner
+from snaplaunch.launcher.new_run import RunPlanner, check_folder
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
 from snaplaunch.launcher.request import Request
-from snaplaunch.launcher.resume import Resumption, checkout_note, frozen_places
-from snaplaunch.launcher.scripts import Places
-from snaplaunch.launcher.specs import Specs
-from snaplaunch.release.freeze import import_roots
+from snaplaunch.launcher.resume import Resumption, checkout_note
+from snaplaunch.launcher.slurm_requests import SlurmRequests
+from snaplaunch.launcher.source import (
+    RELEASE_KEYS,
+    Checkout,
+    FrozenRelease,
+    link_changes,
+    warnings_about,
+)
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
@@ -50,10 +51,10 @@ _SHARED = (
 
 
 def plan_new_sweep(request: Request, base: Recipe) -> Plan:
-    composer, cwd = request.project.composer, request.project.cwd
+    composer = request.project.composer
     names = composer.values(base, "experiment_name", "project_release_dir")
     root, name = Run(Path(names["project_release_dir"])), str(names["experiment_name"])
-    checks.check_folder(root.path, name)
+    check_folder(root.path, name)
     sweep = SweepRecipe(
         base, [each.line for each in request.axes], request.series, request.launch.sweep
     )
@@ -62,35 +63,37 @@ def plan_new_sweep(request: Request, base: Recipe) -> Plan:
     first_name, first = next(iter(named.items()))
     with _blaming(first):
         settings = _compose(root, first_name, first, sweep, composer)[1].settings
-    release = contents_of(settings, Interpreter.of(settings, cwd).packages)
-    places = Places.of(cwd, release)
-    planner = RunPlanner(places, Specs(root.path, request.launch.print_only))
-    runs = _plan_new(root, named, sweep, composer, planner)
-    notes = [f"warning: {each}" for each in (*warnings_about(release), *planner.warnings)]
+    source = Checkout.of(settings, composer)
+    planner = RunPlanner(source, SlurmRequests(root.path, request.launch.print_only))
+    runs = _plan_new(root, named, sweep, planner)
+    notes, warnings = [], [*warnings_about(source.contents), *planner.warnings]
     commands = {repr(replace(each.spec, folder=None)) for each in runs}
     if not runs[0].spec.built_in and len(commands) < len(runs):
-        notes.append(
-            "warning: some trials run the very same command. Unless the script reads its config, "
+        warnings.append(
+            "some trials run the very same command. Unless the script reads its config, "
             "pass it the swept keys, as in 'script_args=--lr ${training.lr}'."
         )
     if sweep.sweep.trials and len(runs) < sweep.sweep.trials:
         notes.append(f"There are only {len(runs)} distinct points to draw.")
     identity = Identity(root.path.name, name, time.time(), is_sweep=True)
-    return Plan(root, request.launch, runs, release, sweep, identity, notes=notes)
+    return Plan(
+        root, request.launch, runs, source.contents, sweep, identity, notes=notes, warnings=warnings
+    )
 
 
 def plan_resumed_sweep(request: Request, root: Run) -> Plan:
     """With axes or a series on the command line, only the trials that they name take part."""
     sweep = _updated(read_record(root.launch_file, SweepRecipe), request)
-    composer = _frozen_composer(root, sweep.base)
+    source = FrozenRelease.of(root, sweep.base)
     existing = {trial.path.name: trial for trial in root.trial_runs()}
     named: dict[str, Point] = {}
     if request.is_sweep or request.launch.sweep.only:
-        named = _named_points(sweep, grammar.parse(sweep.axes, composer.groups.options)[1])
+        named = _named_points(sweep, grammar.parse(sweep.axes, source.composer.groups.options)[1])
         existing = {name: trial for name, trial in existing.items() if name in named}
 
-    observer, specs = Observer(), Specs(root.path, request.launch.print_only)
+    observer, requests = Observer(), SlurmRequests(root.path, request.launch.print_only)
     runs, notes, live_jobs, held = [], checkout_note(root), [], []
+    warnings: list[str] = []
     left_alone: Counter[str] = Counter()
     for name, trial in existing.items():
         status = status_of(trial, observer)
@@ -99,25 +102,26 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
                 resumption = Resumption(status, request.overrides, request.project.composer)
             except Unreadable as error:
                 way_on = advice.after_damage(trial) if isinstance(error, Damaged) else ""
-                notes.append(f"warning: trial {name} is skipped. {error} {way_on}")
+                warnings.append(f"trial {name} is skipped. {error} {way_on}")
                 continue
             if resumption.is_wanted:
-                runs.append(resumption.plan(specs))
+                runs.append(resumption.plan(requests))
             else:
                 left_alone[status.state] += 1
         notes += resumption.notes
+        warnings += resumption.warnings
         if status.state in LIVE:
             live_jobs += [job.id for job in observer.jobs_of(status) or []]
             held += held_jobs(status, observer)
 
     if new := {name: point for name, point in named.items() if name not in existing}:
-        planner = RunPlanner(frozen_places(root, sweep.base), specs)
+        planner = RunPlanner(source, requests)
         release = read_release(root)
-        for each in _plan_new(root, new, sweep, composer, planner):
+        for each in _plan_new(root, new, sweep, planner):
             wanted, has = each.config.settings.env.symlinks_to_create, list(release.symlinks)
             links = link_changes(root, Path(release.project), has, [*has, *wanted])
             runs.append(replace(each, prepares=release.prepares, links=links))
-        notes += [f"warning: {each}" for each in planner.warnings]
+        warnings += planner.warnings
     if len({each.spec.slurm is None for each in runs}) > 1:
         raise Refusal(
             "Some of these trials last ran on Slurm, and some here.",
@@ -127,7 +131,14 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
         counts = ", ".join(f"{number} {state}" for state, number in left_alone.items())
         notes.append(f"Trials left as they are: {counts}.")
     return Plan(
-        root, request.launch, runs, sweep=sweep, live_job_ids=live_jobs, held_jobs=held, notes=notes
+        root,
+        request.launch,
+        runs,
+        sweep=sweep,
+        live_job_ids=live_jobs,
+        held_jobs=held,
+        notes=notes,
+        warnings=warnings,
     )
 
 
@@ -166,18 +177,6 @@ def _updated_series(old: Series, new: Series) -> Series:
     return new
 
 
-def _frozen_composer(root: Run, base: Recipe) -> Composer:
-    """New trials of an old sweep are composed from its release, not from the checkout."""
-    release = read_release(root)
-    groups = Groups(
-        root.code / "snaplaunch" / "configs", root.path / base.configs if base.configs else None
-    )
-    project, roots = Path(release.project), import_roots(root.path)
-    return Composer(
-        groups, Context(Path(base.cwd), project, lambda _: release.commit, base.time, roots)
-    )
-
-
 def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
     experiments = sweep.series.names(as_list(sweep.sweep.only))
     varying = [Override.of(axis.key, None) for axis in axes]
@@ -189,9 +188,9 @@ def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
 
 
 def _plan_new(
-    root: Run, named: dict[str, Point], sweep: SweepRecipe, composer: Composer, planner: RunPlanner
+    root: Run, named: dict[str, Point], sweep: SweepRecipe, planner: RunPlanner
 ) -> list[PlannedRun]:
-    runs, jobs = [], 0
+    runs, jobs, composer = [], 0, planner.source.composer
     for name, point in named.items():
         with _blaming(point):
             own = sweep.series.experiments.get(point.experiment or "", [])

@@ -1,5 +1,7 @@
-"""The installed packages that a run relies on but does not freeze."""
+"""The interpreter that starts the ranks, and the packages that a run relies on there."""
 
+import functools
+import inspect
 import json
 import subprocess
 import sys
@@ -26,11 +28,38 @@ class Packages:
         )
 
 
+@dataclass(frozen=True)
+class Interpreter:
+    command: str
+    packages: Packages | None  # None if only env.before_train_commands can tell
+
+    @staticmethod
+    @functools.cache
+    def probed(command: str) -> "Interpreter":
+        return Interpreter(command, installed(command))
+
+    def or_launchers(self) -> "Interpreter":
+        """This one or, if nothing can be known of it yet, the launcher's own as a guess."""
+        return self if self.packages else Interpreter.probed(sys.executable)
+
+    def lacks(self, module: str, distribution: str | None = None) -> bool:
+        """Whether a top-level module is surely missing."""
+        if self.packages is None or (distribution or module) in self.packages.versions:
+            return False
+        return not _has_module(self.command, module)
+
+
+@functools.cache
+def _has_module(python: str, module: str) -> bool:
+    test = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
+    return subprocess.run([python, "-B", "-c", test, module], cwd="/", check=False).returncode == 0
+
+
 def installed(python: str, environment: Mapping[str, str] | None = None) -> Packages:
     if python == sys.executable and not sys.flags.no_site:
         return Packages(python, **probe.scan())
     try:
-        command = [python, "-B", "-c", Path(probe.__file__).read_text()]
+        command = [python, "-B", "-c", inspect.getsource(probe)]
         done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     except OSError as error:
         raise Refusal(f"Cannot run the interpreter {python}: {error.strerror}.") from error

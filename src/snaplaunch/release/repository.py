@@ -1,5 +1,6 @@
 """Questions to git about a project."""
 
+import functools
 import os
 import shutil
 from dataclasses import dataclass
@@ -97,3 +98,9 @@ class Repository:
         if status not in (0, allow):
             raise Refusal(f"`git {arguments[0]}` failed in {self.folder}:", error)
         return bytes(output)
+
+
+@functools.cache
+def commit_of(folder: Path) -> str | None:
+    repository = Repository.around(folder) if folder.is_dir() else None
+    return repository.commit() if repository else None

@@ -52,8 +52,12 @@ class Selection:
 
     def holds(self, path: str) -> bool:
         """Whether `path` will exist in the release, as a file, a folder or behind a symlink."""
-        inside = any(name.startswith(f"{path}/") for name in (*self.files, *self.symlinks))
-        return path in (*self.files, ".") or inside or _under(path, self.symlinks)
+        return path in self.files or path in self._folders or _under(path, self.symlinks)
+
+    @functools.cached_property
+    def _folders(self) -> set[str]:
+        parents = {os.path.dirname(name) for name in (*self.files, *self.symlinks)}
+        return {".", *(str(each) for name in map(Path, parents) for each in (name, *name.parents))}
 
 
 def select(root: Path, rules: Rules, *, top_level: bool = True) -> Selection:

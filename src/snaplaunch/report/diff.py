@@ -13,8 +13,8 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask, recorded_secrets
 from snaplaunch.config.resolve import masked_keys
 from snaplaunch.config.tree import Tree, differences
-from snaplaunch.launcher.contents import contents_of
-from snaplaunch.launcher.project import Project
+from snaplaunch.launcher.request import Project
+from snaplaunch.launcher.source import contents_of
 from snaplaunch.release import packages
 from snaplaunch.release.manifest import file_hash, read_release
 from snaplaunch.report.settings import NAMING

@@ -1,16 +1,14 @@
-"""From settings to what the runner is told."""
+"""From a run's settings to what it asks of Slurm."""
 
 import os
 import re
-from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.wording import show
 from snaplaunch.config.schema import Settings
-from snaplaunch.launcher.scripts import signal_name
-from snaplaunch.runs.spec import JobSpec, SlurmSpec
+from snaplaunch.runs.spec import SlurmSpec
 from snaplaunch.slurm import options
 from snaplaunch.slurm.commands import SlurmError, installed
 from snaplaunch.slurm.site import Site
@@ -18,11 +16,12 @@ from snaplaunch.slurm.site import Site
 _CPUS_PER_GPU = 4
 
 
-class Specs:
-    """Makes the specs of one launch, whose jobs all carry the name of `root`."""
+@dataclass
+class SlurmRequests:
+    """Makes the requests of one launch, whose jobs all carry the name of its run or sweep."""
 
-    def __init__(self, root: Path, print_only: bool) -> None:
-        self._root, self._print_only = root, print_only
+    root: Path
+    print_only: bool
 
     @cached_property
     def _site(self) -> Site | None:
@@ -31,7 +30,7 @@ class Specs:
         try:
             site.partitions(None)
         except SlurmError as error:
-            if self._print_only:
+            if self.print_only:
                 return None
             problem = (
                 f"Slurm does not answer: {error}" if installed() else "sbatch is not on the PATH."
@@ -42,37 +41,10 @@ class Specs:
             ) from error
         return site
 
-    def job(
-        self, settings: Settings, python: str, arguments: list[str], secrets: Iterable[str]
-    ) -> JobSpec:
-        built_in, given = settings.script is None, settings.env.variables
-        return JobSpec(
-            python=python,
-            arguments=arguments,
-            built_in=built_in,
-            nodes=settings.num_nodes,
-            ranks_per_node=settings.procs_per_node,
-            gpus_per_node=settings.num_gpus,
-            device=settings.device,
-            max_steps=settings.training.max_steps if built_in else None,
-            batch_size=settings.training.batch_size,
-            micro_batch_size=settings.training.micro_batch_size,
-            variables={name: show(value) for name, value in given.items() if value is not None},
-            torch_extensions_dir=settings.env.torch_extensions_dir,
-            dataset_path=settings.dataset.path,
-            dataset_source=settings.dataset.path_for_slurm_job,
-            script_signal=signal_name(settings.script_signal),
-            allow_changed_release=settings.allow_changed_release,
-            recovery=settings.recovery,
-            secrets=sorted(set(secrets)),
-            folder=settings.project_release_dir,
-            slurm=self._slurm(settings) if settings.slurm else None,
-        )
-
-    def _slurm(self, settings: Settings) -> SlurmSpec:
+    def spec(self, settings: Settings) -> SlurmSpec:
         requeues = settings.executor == "submitit"
-        if found := re.search(r"\\|\n|%[jtaA]" if requeues else r"\\|\n", str(self._root)):
-            raise Refusal(f"A job cannot log to {self._root}, because of the {found[0]!r} in it.")
+        if found := re.search(r"\\|\n|%[jtaA]" if requeues else r"\\|\n", str(self.root)):
+            raise Refusal(f"A job cannot log to {self.root}, because of the {found[0]!r} in it.")
         length = settings.job_sequence_length
         if requeues and length != 1:
             raise Refusal(
@@ -105,7 +77,7 @@ class Specs:
         cpus = settings.procs_per_node * (settings.training.num_workers + 1)
         return options.sbatch_options(
             given,
-            name=self._root.name,
+            name=self.root.name,
             nodes=settings.num_nodes,
             gpus=settings.num_gpus,
             cpus=max(cpus, _CPUS_PER_GPU * settings.num_gpus),

@@ -1,19 +1,27 @@
-"""What a new release holds, from the `env.*` keys."""
+"""Where a run's files and configs come from: the checkout, or a release that exists."""
 
 import glob
 import os
-from collections.abc import Iterator
+import shutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import names_in
 from snaplaunch.common.wording import some
+from snaplaunch.config.compose import Composer, Config, Recipe
+from snaplaunch.config.groups import Groups
+from snaplaunch.config.resolve import Context, absolute
 from snaplaunch.config.schema import Settings
-from snaplaunch.launcher.project import commit_of
 from snaplaunch.release import probe
-from snaplaunch.release.freeze import Contents
-from snaplaunch.release.packages import Packages, editable_warning
+from snaplaunch.release.freeze import ADDED, Contents, import_roots
+from snaplaunch.release.manifest import read_release
+from snaplaunch.release.packages import Interpreter, Packages, editable_warning
+from snaplaunch.release.repository import commit_of
 from snaplaunch.release.selection import Rules, select
 from snaplaunch.runs.folder import Run, is_reserved
 
@@ -24,6 +32,105 @@ RELEASE_KEYS = (
     "symlinks_to_create",
 )
 """The `env.*` keys that the trials of a sweep must agree on, since they share one release."""
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    """Paths are typed in `cwd`, but the ranks start at the top of the release of `project`."""
+
+    cwd: Path
+    project: Path
+    top: Path  # where the files lie now
+    added: Sequence[Path]  # the folders of the release's other packages
+    composer: Composer
+
+    @abstractmethod
+    def holds(self, name: str) -> bool:
+        """Whether the ranks will find this path of the project."""
+
+    def on_disk(self, typed: str) -> Path:
+        """Where to look at what a typed path names."""
+        name = self.in_project(typed)
+        return self.top / name if name and self.holds(name) else absolute(typed, self.cwd)
+
+    def in_project(self, typed: str) -> str | None:
+        path = absolute(typed, self.cwd)
+        for candidate in (path, path.parent.resolve() / path.name):
+            if candidate.is_relative_to(self.project):
+                return str(candidate.relative_to(self.project))
+        return None
+
+
+@dataclass(frozen=True)
+class Checkout(Source):
+    """Today's files, of which `contents` are to be frozen."""
+
+    contents: Contents
+
+    @classmethod
+    def of(cls, settings: Settings, composer: Composer) -> "Checkout":
+        cwd = composer.context.cwd
+        contents = contents_of(settings, interpreter_of(settings, cwd).packages)
+        root, added = contents.project.root, [tree.root for tree in contents.added.values()]
+        return cls(cwd, root, root, added, composer, contents)
+
+    def holds(self, name: str) -> bool:
+        return self.contents.project.holds(name)
+
+
+@dataclass(frozen=True)
+class FrozenRelease(Source):
+    """The files and configs of a run or sweep as they were launched. The checkout may be gone."""
+
+    @classmethod
+    def of(cls, run: Run, recipe: Recipe) -> "FrozenRelease":
+        root, release = run.release_root(), read_release(run)
+        cwd, project, top = Path(recipe.cwd), Path(release.project), root.path
+        ours = root.code / "snaplaunch" / "configs"
+        groups = Groups(ours, top / recipe.configs if recipe.configs else None)
+        context = Context(cwd, project, lambda _: release.commit, recipe.time, import_roots(top))
+        return cls(cwd, project, top, list(top.glob(f"{ADDED}/*")), Composer(groups, context))
+
+    def holds(self, name: str) -> bool:
+        return os.path.exists(self.top / name)
+
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class EntryPoint(ABC):
+    """What the ranks start from a source: the built-in loop, or a script. Each check may refuse."""
+
+    config: Config
+
+    @abstractmethod
+    def check(self) -> None: ...
+
+    @abstractmethod
+    def check_interpreter(self, interpreter: Interpreter) -> None: ...
+
+    @abstractmethod
+    def check_origin(self, origin: Path, warn: Warn) -> None:
+        """`origin` is the checkpoint or the file of `init_from`."""
+
+    @abstractmethod
+    def arguments(self, source: Source, interpreter: Interpreter, warn: Warn) -> list[str]:
+        """The interpreter's arguments."""
+
+
+def interpreter_of(settings: Settings, cwd: Path) -> Interpreter:
+    chosen, has_setup = settings.env.python_bin, bool(settings.env.before_train_commands)
+    if has_setup and os.sep not in (chosen or ""):
+        return Interpreter(chosen or "python", None)
+    if chosen is None:
+        return Interpreter.probed(sys.executable)
+    # A virtual environment's python is a symlink, and must not be followed.
+    found = shutil.which(absolute(chosen, cwd) if os.sep in chosen else chosen)
+    if found is None:
+        raise Refusal(f"env.python_bin={chosen} is not a program that can be run.")
+    command = os.path.abspath(found)
+    return Interpreter(command, None) if has_setup else Interpreter.probed(command)
 
 
 def contents_of(settings: Settings, packages: Packages | None) -> Contents:
