@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from hypothesis import settings
 
-from snaplaunch.launcher.planning import make_plan
+from snaplaunch.launcher.launch import make_plan
 from snaplaunch.launcher.request import read_request
 from snaplaunch.release.repository import commit_of
 from tests import cluster as clusters

@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from snaplaunch.launcher.planning import make_plan
+from snaplaunch.launcher.launch import make_plan
 from snaplaunch.launcher.request import read_request
 from tests import faults
 from tests.cluster import Cluster, obstacle, wait_until

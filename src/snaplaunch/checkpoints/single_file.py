@@ -13,14 +13,21 @@ import torch
 
 from snaplaunch.checkpoints.encoding import same, untagged
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Manifest, damage
-from snaplaunch.common.records import Unreadable, hidden_twin, read_record, sync, write_record
+from snaplaunch.common.records import (
+    PARTIAL,
+    Unreadable,
+    hidden_twin,
+    read_record,
+    sync,
+    write_record,
+)
 from snaplaunch.runs.failures import DivergedError, SetupError
 from snaplaunch.runs.output import Output
 
 
 def newest_whole(output: Output, warn: Callable[[str], None]) -> Path | None:
     """The checkpoint to resume from. Damaged ones after it are set aside, not deleted."""
-    for leftover in (*output.checkpoints.glob(".partial-*"), *output.path.glob(".partial-*")):
+    for leftover in (*output.checkpoints.glob(f"{PARTIAL}*"), *output.path.glob(f"{PARTIAL}*")):
         shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
     damaged: dict[Path, str] = {}
     for step in reversed(output.checkpoint_steps()):

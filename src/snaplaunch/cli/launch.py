@@ -6,8 +6,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
 from snaplaunch.config.files import to_yaml
 from snaplaunch.config.masking import callers_secrets
-from snaplaunch.launcher.launching import carry_out
-from snaplaunch.launcher.planning import make_plan
+from snaplaunch.launcher.launch import carry_out, make_plan
 from snaplaunch.launcher.request import Project, Request, read_request
 
 _HELP = """\

@@ -24,7 +24,7 @@ T = TypeVar("T")
 FORMAT = 1
 """The version of every record. See docs/run-folder.md before raising it."""
 
-_PARTIAL = ".partial-"
+PARTIAL = ".partial-"
 _DAY = 24 * 3600
 _NAMES = {
     int: "a whole number",
@@ -45,13 +45,13 @@ class Damaged(Unreadable):
 
 def hidden_twin(path: Path) -> Path:
     """A fresh name beside `path` that no listing shows, and that tells which process made it."""
-    return path.with_name(f"{_PARTIAL}{process_tag()}-{os.urandom(4).hex()}")
+    return path.with_name(f"{PARTIAL}{process_tag()}-{os.urandom(4).hex()}")
 
 
 def abandoned_in(folder: Path) -> Iterator[Path]:
     """The hidden twins in a folder whose maker has ended or, for lack of proof, that are old."""
     for name in names_in(folder):
-        if name.startswith(_PARTIAL):
+        if name.startswith(PARTIAL):
             alive = tag_alive(name.split("-")[1])
             with suppress(FileNotFoundError):
                 is_old = (folder / name).lstat().st_mtime < time.time() - _DAY

@@ -1,11 +1,17 @@
 """The plan: every run, file and command of a launch, as a plain value."""
 
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Owner
-from snaplaunch.common.records import read_if_whole
+from snaplaunch.common.records import names_in, read_if_whole
+from snaplaunch.common.terminal import Terminal
+from snaplaunch.common.wording import count, say, size, some
 from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import Launch, Sweep
@@ -15,6 +21,9 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.slurm.commands import Job
+
+if TYPE_CHECKING:
+    from snaplaunch.launcher.writing import Undo
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,32 @@ class Waits:
     runs: list[Run] = field(default_factory=list)
     job_ids: list[str] = field(default_factory=list)  # Slurm does this waiting
 
+    @property
+    def names(self) -> list[str]:
+        """Those that the launcher itself must wait for."""
+        return [*map(str, self.processes), *(run.path.name for run in self.runs)]
+
+
+class Executor(ABC):
+    """Starts a plan's runs: in this process, side by side on this machine, or through Slurm."""
+
+    commands: list[list[str]]
+    """What it will run. JOB1, JOB2 and so on stand for the ids that Slurm has yet to give."""
+
+    may_be_refused = False
+    """Whether starting can fail in a way that should take the whole launch back."""
+
+    @abstractmethod
+    def start(self, plan: "Plan", undo: "Undo", terminal: Terminal) -> int:
+        """Run the commands, and give the launch's exit status."""
+
+
+@dataclass(frozen=True)
+class Question:
+    problem: str
+    prompt: str
+    ways_out: str
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -84,6 +119,7 @@ class Plan:
     mode: int = 0o777  # the most that the files which hold the config may allow
     notes: list[str] = field(default_factory=list)  # said even under `quiet`
     warnings: list[str] = field(default_factory=list)
+    executor: Executor | None = None  # None if there is nothing to start
 
     @property
     def on_slurm(self) -> bool:
@@ -109,3 +145,44 @@ class Plan:
         experiments_dir = Path(self.runs[0].config.settings.experiments_dir)
         inside = self.root.path.parent.is_relative_to(experiments_dir)
         return (experiments_dir if inside else self.root.path.parent) / ".trash"
+
+    @property
+    def replaces_a_run(self) -> bool:
+        path = self.root.path
+        return self.release is not None and (os.path.isfile(path) or bool(names_in(path)))
+
+    def questions(self) -> Iterator[Question]:
+        if self.release is None:
+            return
+        if self.replaces_a_run and not self.launch.overwrite:
+            yield Question(
+                f"{self.root.path} already exists.",
+                "Move it to .trash/ and start afresh?",
+                "Continue it with resume=latest, replace it with overwrite=true, "
+                "or choose another exp_suffix.",
+            )
+        changed = self.release.project.uncommitted
+        if changed and not self.launch.ignore_uncommitted_changes:
+            yield Question(
+                f"There are uncommitted changes to released files: {some(changed)}.",
+                "Freeze them as they are?",
+                "Commit them, or freeze them as they are with ignore_uncommitted_changes=true.",
+            )
+
+    def headline(self) -> Iterator[str]:
+        yield f"{'Sweep:' if self.sweep else 'Run:':9}{self.root.path}"
+        if release := self.release:
+            trees = [release.project, *release.added.values()]
+            files, total = sum(len(each.files) for each in trees), sum(each.size for each in trees)
+            commit = f" at commit {release.commit[:7]}" if release.commit else ""
+            edits = " with uncommitted changes" if release.project.uncommitted else ""
+            source = f"{release.project.root}{commit}{edits}"
+            yield f"Release: {count(files, 'file')}, {size(total)}, from {source}"
+        for origin in self.origins:
+            yield f"From:    {self.mask.text(str(origin))}"
+        if awaited := self.waits.names:
+            yield f"Waits:   for {some(awaited)}"
+
+    def tell(self, *lines: str) -> None:
+        if not self.launch.quiet:
+            say(*lines)

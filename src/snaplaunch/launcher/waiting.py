@@ -17,7 +17,7 @@ def waits_of(plan: Plan) -> tuple[Waits, list[str]]:
     """What is still alive among the awaited, and a note on each that is not."""
     waits, notes, observer = Waits([], [], []), [], Observer()
     origins = plan.origins
-    for item in map(str, as_list(plan.launch.wait_for) if plan.runs else []):
+    for item in map(str, as_list(plan.launch.wait_for)):
         if item.isascii() and item.isdigit():
             if int(item) in (0, os.getpid()):
                 raise Refusal(f"wait_for={item} would wait for ever.")
@@ -42,10 +42,6 @@ def waits_of(plan: Plan) -> tuple[Waits, list[str]]:
             else:
                 waits.runs.append(status.run)
     return waits, notes
-
-
-def describe(waits: Waits) -> list[str]:
-    return [*map(str, waits.processes), *(run.path.name for run in waits.runs)]
 
 
 def wait(plan: Plan) -> bool:

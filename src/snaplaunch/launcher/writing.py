@@ -2,14 +2,16 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import (
+    PARTIAL,
+    abandoned_in,
     discard,
     encode_record,
     hidden_twin,
@@ -22,19 +24,65 @@ from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
 from snaplaunch.launcher.command import training_command
 from snaplaunch.launcher.init_from import copy_origin, shared_copy
-from snaplaunch.launcher.leftovers import remove_if_empty
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
-from snaplaunch.launcher.questions import check_replaceable, replaces_a_run
-from snaplaunch.launcher.undo import Content, Undo
 from snaplaunch.release.freeze import freeze
 from snaplaunch.release.manifest import read_release
 from snaplaunch.release.workdir import build_tree, link_to_sweep
-from snaplaunch.runs import catalog
+from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.slurm.observer import claim_run
+from snaplaunch.runs.state import LIVE, State, status_of
+from snaplaunch.slurm.observer import Observer, claim_run
 
 _PATIENCE = 5  # seconds, for a runner that has recorded its end and is about to let go
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+    mode: int = 0o666  # the most that its file may allow
+
+    def create(self, path: Path) -> None:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, self.mode)) as file:
+            file.write(self.text.encode(errors="surrogateescape"))
+
+
+@dataclass
+class Undo:
+    """What would take a launch back, for as long as that is possible."""
+
+    steps: ExitStack
+    clean_up: ExitStack  # what is done at the end either way
+    is_possible: bool = True
+
+    def give_up(self) -> None:
+        self.steps.pop_all()
+        self.is_possible = False
+
+    def replace_files(self, contents: Mapping[Path, Content]) -> None:
+        """Replace files durably, in this order. The old and the new are all written first."""
+        staged = []
+        for path, new in contents.items():
+            old = Content("", new.mode)
+            if path.exists():
+                text = path.read_bytes().decode(errors="surrogateescape")
+                old = Content(text, path.stat().st_mode & 0o777)
+            if new.text != old.text:
+                new_mode = new.mode & (old.mode | 0o700)  # a file that is closed stays so
+                twins = (self._stage(path, each) for each in (old, Content(new.text, new_mode)))
+                staged.append((path, *twins))
+        for path, old_twin, new_twin in staged:
+            self.steps.callback(old_twin.replace, path)
+            new_twin.replace(path)
+        for folder in {path.parent for path, *_ in staged}:
+            sync(folder)
+
+    def _stage(self, path: Path, content: Content) -> Path:
+        twin = hidden_twin(path)
+        self.clean_up.callback(discard, twin)
+        content.create(twin)
+        sync(twin)
+        return twin
 
 
 @contextmanager
@@ -76,7 +124,7 @@ def _write_new(plan: Plan, undo: Undo) -> None:
                 copy_origin(each.new.init, folder.init)
             _write_run(each, folder, plan.mode, undo)
         sync_tree(draft.path)
-        if replaces_a_run(plan):
+        if plan.replaces_a_run:
             _move_to_trash(plan, undo)
 
 
@@ -198,7 +246,7 @@ def _building(run: Run, undo: Undo) -> Iterator[Run]:
 def _prepare_parent(folder: Path) -> None:
     """Make the folder that holds the runs, and have git ignore it unless it holds other things."""
     folder.mkdir(parents=True, exist_ok=True)
-    if all(name.startswith(".partial-") for name in names_in(folder)):
+    if all(name.startswith(PARTIAL) for name in names_in(folder)):
         with publishing(folder / ".gitignore") as partial:
             partial.write_text("*\n")
         sync(folder.parent)
@@ -218,3 +266,33 @@ def _move_to_trash(plan: Plan, undo: Undo) -> None:
         undo.steps.callback(target.rename, old)
     for claim in claims:
         Claim(target / claim.token.relative_to(old)).release()
+
+
+def check_replaceable(plan: Plan) -> None:
+    root, observer = plan.root, Observer()
+    if not root.meta.is_dir():
+        raise Refusal(f"{root.path} exists and is not a run. Move it, or choose another name.")
+    for status in (status_of(run, observer) for run in catalog.runs_in(root)):
+        if status.state in LIVE and not status.problem:
+            cancel = "cancel --force" if status.state == State.UNKNOWN else "cancel"
+            raise Refusal(
+                f"{status.run.path} already exists, and is {status.whereabouts}.",
+                f"Choose another exp_suffix, or stop it: {advice.command(cancel, root)}",
+            )
+
+
+def remove_leftovers(plan: Plan) -> None:
+    """Remove the hidden files of earlier commands that were cut short."""
+    root = plan.root
+    folders = [root.path.parent, root.trials, root.arrays]
+    for run in dict.fromkeys([root, *(each.run for each in plan.runs)]):
+        folders += [run.path, run.meta, run.claims, *run.meta.glob("attempts/*")]
+    for leftover in (each for folder in folders for each in abandoned_in(folder)):
+        for run in catalog.runs_in(Run(leftover)):
+            remove_if_empty(run.output.resolve())  # it may be on other storage
+        discard(leftover)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -30,6 +30,15 @@ def sbatch(options: Mapping[str, str], folder: Path, log: str, after: Sequence[s
     return ["sbatch", "--parsable", "--hold", *flags({**options, **ours})]
 
 
+def with_job_ids(line: Sequence[str], ids: Mapping[str, str]) -> list[str]:
+    """An sbatch line that waits for the jobs with these ids, in place of the names for them."""
+
+    def filled(dependency: str) -> str:
+        return ":".join(ids.get(name, name) for name in dependency.split(":"))
+
+    return [filled(word) if word.startswith("--dependency=") else word for word in line]
+
+
 def link_command(
     run: Run, spec: SlurmSpec, submission: Submission, link: int, after: Sequence[str]
 ) -> list[str]:

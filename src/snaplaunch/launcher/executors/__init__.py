@@ -1,0 +1,1 @@
+"""The ways of starting runs. Each ends in the run's training_cmd.sh."""

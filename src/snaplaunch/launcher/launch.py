@@ -1,0 +1,135 @@
+"""The two halves of a launch: from a request to a plan, and carrying the plan out."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import Damaged
+from snaplaunch.common.terminal import Terminal
+from snaplaunch.common.wording import count, printable, say, some
+from snaplaunch.config.masking import is_named_like_a_secret
+from snaplaunch.config.tree import under
+from snaplaunch.launcher.executors.cluster import Cluster
+from snaplaunch.launcher.executors.local import Foreground, LocalQueue
+from snaplaunch.launcher.new_run import plan_new_run
+from snaplaunch.launcher.plan import Plan
+from snaplaunch.launcher.preview import preview
+from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.resume import find_latest, plan_resumed_run
+from snaplaunch.launcher.sweep import plan_new_sweep, plan_resumed_sweep
+from snaplaunch.launcher.waiting import wait, waits_of
+from snaplaunch.launcher.writing import check_replaceable, remove_leftovers, written
+from snaplaunch.runs import advice, catalog
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.state import status_of
+from snaplaunch.slurm import unsettled
+from snaplaunch.slurm.observer import Observer
+
+_SLURM_KEYS = ("sbatch_args", "srun_args", "executor", "use_qos")
+
+
+def make_plan(request: Request) -> Plan:
+    """Compose and check everything. This writes nothing."""
+    resume = request.launch.resume
+    run: Run | None = None
+    notes: list[str] = []
+    if resume == "latest" and request.recipe:
+        run, notes = find_latest(request, request.recipe)
+    elif resume:
+        run = catalog.find(resume, request.project.experiments_dir(request.overrides))
+        notes = [f"Resuming {run.path.name}."]
+    plan = _plan_resume(request, run) if run else _plan_new(request)
+    plan = replace(plan, notes=[*notes, *plan.notes], mode=request.source_mode)
+    if not plan.runs:
+        return plan
+
+    if plan.launch.wait_for:
+        waits, ended = waits_of(plan)
+        plan = replace(plan, waits=waits, notes=[*plan.notes, *ended])
+    stored = {name for each in plan.runs for name in each.variables}
+    if secrets := sorted(filter(is_named_like_a_secret, stored)):
+        warning = (
+            f"the value of {some(secrets)} is stored in the run folder. To keep a secret out of "
+            "it, have your program read it from the environment, which ranks inherit."
+        )
+        plan = replace(plan, mode=0o700, warnings=[*plan.warnings, warning])
+    executor = Cluster if plan.on_slurm else LocalQueue if plan.sweep else Foreground
+    return replace(plan, executor=executor(plan))
+
+
+def _plan_resume(request: Request, run: Run) -> Plan:
+    if request.launch.overwrite and request.launch.resume != "latest":
+        raise Refusal("resume=RUN continues a run and overwrite=true replaces one. Choose one.")
+    try:
+        return (plan_resumed_sweep if run.identity().is_sweep else plan_resumed_run)(request, run)
+    except Damaged as damage:
+        raise Refusal(str(damage), advice.after_damage(run)) from damage
+
+
+def _plan_new(request: Request) -> Plan:
+    assert request.recipe
+    plan = (plan_new_sweep if request.is_sweep else plan_new_run)(request, request.recipe)
+    foreign = request.project.composer.groups.foreign_config
+    if foreign and plan.runs[0].spec.built_in:
+        plan.notes.append(f"{foreign} is not used, because its defaults do not list `snaplaunch`.")
+    if not plan.on_slurm and any(under(each.key, _SLURM_KEYS) for each in request.overrides):
+        plan.warnings.append("without slurm=true this trains here, and Slurm's options do nothing.")
+    return plan
+
+
+def carry_out(plan: Plan, terminal: Terminal) -> int:
+    """Give the exit status. For one local run, this process becomes its runner instead."""
+    hide, executor = plan.mask.text, plan.executor
+    say(*map(hide, dict.fromkeys(plan.notes)))
+    say(*(f"warning: {hide(each)}" for each in dict.fromkeys(plan.warnings)), to_stderr=True)
+    if plan.launch.print_only:
+        say(*preview(plan) if executor else ())
+        return 0
+    _ask(plan)
+    if plan.on_slurm or plan.root.meta.is_dir():
+        say(*_settle_jobs(plan))
+    remove_leftovers(plan)
+    if executor is None:
+        return 0
+
+    replaces = plan.replaces_a_run
+    with written(plan) as undo:
+        plan.tell(*plan.headline())
+        if replaces:
+            plan.tell(f"The run that was there is now in {plan.trash}.")
+        if executor.may_be_refused and not plan.waits.names:
+            return executor.start(plan, undo, terminal)
+    if plan.waits.names and not wait(plan):
+        say("Cancelled while it was waiting.")
+        return 128 + signal.SIGTERM
+    return executor.start(plan, undo, terminal)
+
+
+def _ask(plan: Plan) -> None:
+    """Ask on a terminal. Elsewhere refuse, naming every way out at once."""
+    if plan.replaces_a_run:
+        check_replaceable(plan)
+    pending = list(plan.questions())
+    if pending and not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        raise Refusal(*(line for each in pending for line in (each.problem, each.ways_out)))
+    for question in pending:
+        try:
+            answer = input(printable(f"{question.problem}\n{question.prompt} [y/N] "))
+        except EOFError:
+            answer = ""
+        if answer.strip().lower() not in ("y", "yes"):
+            raise Refusal("Nothing was launched.", question.ways_out)
+
+
+def _settle_jobs(plan: Plan) -> Iterator[str]:
+    """Cancel the strays of the plan's folder and release its held jobs. Yield what was done."""
+    observer = Observer()
+    known = [status_of(run, observer) for run in catalog.runs_in(plan.root)]
+    if strays := unsettled.stray_jobs(plan.root, known, observer, on_slurm=plan.on_slurm):
+        unsettled.cancel(strays)
+        yield f"Cancelled {count(len(strays), 'job')} that an earlier command had left behind."
+    if plan.held_jobs:
+        unsettled.release(plan.held_jobs)
+        yield f"Released {count(len(plan.held_jobs), 'held job')}."
