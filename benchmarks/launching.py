@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measuring import LAUNCH, Bench, medians, row
-from snaplaunch.release.freeze import shipped
+from snaplaunch.release.own_code import shipped
 from tests.cluster import wait_until
 from tests.harness import git
 

@@ -3,6 +3,7 @@
 The names in `__all__` are the whole public Python API; see docs/your-project.md.
 """
 
+import sys
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
     )
     from snaplaunch.training.session import Session
 else:
+    if ".zip/" in __file__ and sys.excepthook is sys.__excepthook__:
+        import traceback
+
+        sys.excepthook = traceback.print_exception  # Python's own shows no lines from a zip file
 
     def __getattr__(name):
         """Import on first use, because `Session` needs torch and the launcher must not."""

@@ -5,8 +5,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
+from snaplaunch.common.paths import opened
 from snaplaunch.common.wording import say
-from snaplaunch.release.freeze import PACKAGE
+from snaplaunch.release.own_code import PACKAGE, own_files
 
 _STARTER = PACKAGE / "tasks" / "starter"
 _CHOICES = " model=starter dataset=starter training=starter"
@@ -18,8 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     choices = ""
-    for source in sorted([*_STARTER.glob("*.py"), *_STARTER.rglob("*.yaml")]):
-        target = Path(source.relative_to(_STARTER))
+    for name, source in sorted(own_files(_STARTER, ".")):
+        target = Path(name)
         if os.path.lexists(target):
             say(f"kept   {target}")
             choices = _CHOICES if target.name == "config.yaml" else choices
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> int:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("xb") as file:
-                file.write(source.read_bytes())
+                file.write(opened(source).read_bytes())
         except OSError as error:
             raise Refusal(f"Cannot write {target}: {error.strerror}.") from error
         say(f"wrote  {target}")

@@ -1,4 +1,7 @@
-"""Where training_cmd.sh starts the runner, and the runner its agents."""
+"""Where training_cmd.sh starts the runner, and the runner its agents.
+
+A release holds this file beside its zip of all the others.
+"""
 
 import os
 import signal
@@ -13,7 +16,7 @@ def main() -> int:
             signal.signal(number, lambda number, frame: signals.append(number))
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
-    sys.path.insert(0, os.path.abspath(os.path.join(__file__, "..", "..", "..")))
+    sys.path.insert(0, os.path.abspath(os.path.join(__file__, "../../../snaplaunch.zip")))
     if sys.argv[1] == "agent":
         from snaplaunch.job import agent
 

@@ -111,6 +111,6 @@ def _seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
         "first": list(map(inside, imports.first)),
         "last": list(map(inside, imports.last)),
     }
-    ours = [str(root.code / "snaplaunch" / "release" / "seal"), str(root.code)]
+    ours = [str(root.archive / "snaplaunch" / "release" / "seal"), str(root.archive)]
     theirs = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
     return {variables.SEAL: json.dumps(rules), "PYTHONPATH": os.pathsep.join([*ours, *theirs])}

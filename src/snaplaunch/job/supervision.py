@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from snaplaunch.common.records import write_record
 from snaplaunch.common.terminal import write_all
@@ -35,7 +34,7 @@ _LOST_TASK = re.compile(rb"(?m)^srun: error: (\S+): tasks? [\d,-]+: (.*)$")
 
 
 def agent_command(run: Run, spec: JobSpec, attempt: int, use_srun: bool) -> list[str]:
-    entry = str(Path(__file__).with_name("__main__.py"))
+    entry = str(run.release_root().runner)
     agent = [sys.executable, "-I", "-S", entry, "agent", str(run.path), str(attempt)]
     return [*srun_command(spec), *agent, "--srun"] if use_srun else agent
 

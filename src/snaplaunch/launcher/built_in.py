@@ -18,7 +18,8 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.tree import lookup
 from snaplaunch.launcher.source import EntryPoint, Source, Warn
-from snaplaunch.release.freeze import PACKAGE, import_roots
+from snaplaunch.release.freeze import import_roots
+from snaplaunch.release.own_code import PACKAGE
 from snaplaunch.release.packages import Interpreter
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.spec import divisors

@@ -16,7 +16,8 @@ from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resolve import Context, absolute
 from snaplaunch.config.schema import Launch
 from snaplaunch.config.series import Series, read_series
-from snaplaunch.release.freeze import import_roots, shipped
+from snaplaunch.release.freeze import import_roots
+from snaplaunch.release.own_code import shipped
 from snaplaunch.release.repository import checkout_root, commit_of
 
 

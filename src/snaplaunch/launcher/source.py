@@ -86,7 +86,7 @@ class FrozenRelease(Source):
     def of(cls, run: Run, recipe: Recipe) -> "FrozenRelease":
         root, release = run.release_root(), read_release(run)
         cwd, project, top = Path(recipe.cwd), Path(release.project), root.path
-        ours = root.code / "snaplaunch" / "configs"
+        ours = root.own_code / "snaplaunch" / "configs"
         groups = Groups(ours, top / recipe.configs if recipe.configs else None)
         context = Context(cwd, project, lambda _: release.commit, recipe.time, import_roots(top))
         return cls(cwd, project, top, list(top.glob(f"{ADDED}/*")), Composer(groups, context))

@@ -7,19 +7,13 @@ from pathlib import Path
 from snaplaunch.common.records import encode_record
 from snaplaunch.release.copying import copy, make_folders
 from snaplaunch.release.manifest import Imports, Release
+from snaplaunch.release.own_code import freeze_own_code
 from snaplaunch.release.packages import Packages
 from snaplaunch.release.repository import Repository
 from snaplaunch.release.selection import Selection
 from snaplaunch.runs.folder import META, Run
 
-PACKAGE = Path(__file__).resolve().parent.parent
 ADDED = f"{META}/editable"
-
-
-def shipped(name: str) -> Path:
-    """`configs` or `infra`: inside the package once it is installed, beside it in a checkout."""
-    places = (PACKAGE / name, PACKAGE.parent / name, PACKAGE.parent.parent / name)
-    return next(place for place in places if place.is_dir())
 
 
 @dataclass(frozen=True)
@@ -35,7 +29,7 @@ class Contents:
 def freeze(contents: Contents, folder: Run) -> None:
     project = contents.project
     trees = {"": project} | {f"{ADDED}/{name}/": tree for name, tree in contents.added.items()}
-    sources = _own_files()
+    sources: dict[str, str] = {}
     for prefix, tree in trees.items():
         sources |= {prefix + name: f"{tree.root}/{name}" for name in tree.files}
     symlinks = {
@@ -45,6 +39,7 @@ def freeze(contents: Contents, folder: Run) -> None:
     }
 
     folders = {prefix.rstrip("/"): str(tree.root) for prefix, tree in trees.items()}
+    own = freeze_own_code(folder)
     make_folders(folder.path, [*sources, *symlinks], lambda name: _source_of(name, folders))
     hashes = {name: copy(source, f"{folder.path}/{name}") for name, source in sources.items()}
     for name, target in symlinks.items():
@@ -57,7 +52,7 @@ def freeze(contents: Contents, folder: Run) -> None:
         project.uncommitted,
         imports,
         symlinks,
-        hashes,
+        own | hashes,
         prepares=True,
     )
     folder.release_file.write_text(encode_record(release))
@@ -75,23 +70,6 @@ def _source_of(name: str, folders: dict[str, str]) -> str | None:
     """The live folder that a folder of the release comes from. Ours come from none."""
     prefix = "/".join(name.split("/")[:3]) if name.split("/")[0] == META else ""
     return f"{folders[prefix]}/{name.removeprefix(prefix)}" if prefix in folders else None
-
-
-def _own_files() -> dict[str, str]:
-    """snaplaunch itself, so that an upgrade cannot change a queued job."""
-    files: dict[str, str] = {}
-    for prefix, top in {
-        "": PACKAGE,
-        "configs": shipped("configs"),
-        "infra": shipped("infra"),
-    }.items():
-        for folder, children, names in os.walk(top):
-            children[:] = [child for child in children if child != "__pycache__"]
-            inside = os.path.normpath(
-                f"{META}/code/snaplaunch/{prefix}/{os.path.relpath(folder, top)}"
-            )
-            files |= {f"{inside}/{name}": f"{folder}/{name}" for name in names}
-    return files
 
 
 def import_roots(root: Path) -> list[Path]:

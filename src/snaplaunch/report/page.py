@@ -18,7 +18,7 @@ from snaplaunch.report.timeline import kept_share
 
 
 def write_page(ranking: Ranking, title: str, path: Path) -> None:
-    loader = jinja2.FileSystemLoader(Path(__file__).with_name("assets"))
+    loader = jinja2.PackageLoader("snaplaunch.report", "assets")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.common.paths import ARCHIVE
 from snaplaunch.common.records import names_in, read_if_whole, read_record, write_record
 from snaplaunch.runs.attempts import AttemptFolder
 from snaplaunch.runs.history import History, Identity, Progress
@@ -61,7 +62,14 @@ class Run:
     git = _Entry(f"{META}/git")
     tree_built = _Entry(f"{META}/tree_built")
     code = _Entry(f"{META}/code")
+    archive = _Entry(f"{META}/code/{ARCHIVE}")
+    runner = _Entry(f"{META}/code/snaplaunch/job/__main__.py")
     proxy = _Entry(f"{META}/code/snaplaunch/infra/slurm_job_proxy.sh")
+
+    @property
+    def own_code(self) -> Path:
+        """Where snaplaunch is imported from. Runs of version 0.1.0 hold it unzipped."""
+        return self.archive if self.archive.exists() else self.code
 
     def exists(self) -> bool:
         return self.identity_file.is_file()

@@ -29,7 +29,7 @@ def _executor(run: Run, spec: SlurmSpec, sbatch: Sequence[str], held: HeldJobs) 
         def _make_submission_command(self, submission_file_path: Path) -> list[str]:
             return ["echo", "job", held.submit([*sbatch, str(submission_file_path)])]
 
-    path = f'PYTHONPATH={shlex.quote(str(run.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    path = f'PYTHONPATH={shlex.quote(str(run.own_code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
     python = f"SUBMITIT_LOG_LEVEL=WARNING {path} exec {shlex.quote(sys.executable)}"
     return Executor(run.submitit, spec.max_num_timeout, python=python)
 
