@@ -6,82 +6,40 @@ import re
 import shlex
 import subprocess
 import sys
-import textwrap
+from typing import TYPE_CHECKING
 
 from snaplaunch.common.records import Damaged
 from snaplaunch.config.schema import as_list
 from snaplaunch.launcher.plan import PlannedRun
 from snaplaunch.runs.folder import META, Run
 
-_HEAD = """\
-#!/usr/bin/env bash
-# Continues this run from its last checkpoint, wherever the folder is now. Each rank executes:
-{rank_command}
-
-snaplaunch_run=$(CDPATH='' cd -- "$(dirname -- "${{BASH_SOURCE[0]}}")" && pwd -P)
-snaplaunch_python={python}
-[[ -x $snaplaunch_python ]] || snaplaunch_python=python3 # the runner needs no package
-snaplaunch_main=$snaplaunch_run/{meta}/code/snaplaunch/job/__main__.py
-
-snaplaunch_runner() {{
-  exec "$snaplaunch_python" -I -S "$snaplaunch_main" runner "$snaplaunch_run" "$@"
-}}
-"""
-
-_SETUP = """
-# env.before_train_commands run in this shell. However they end, the runner starts, to record it.
-snaplaunch_log=$(mktemp 2>/dev/null || mktemp -p /dev/shm) # a node may lack the caller's TMPDIR
-snaplaunch_options=("$@" --setup-log "$snaplaunch_log")
-set -- # or a sourced script would take our arguments for its own
-exec 8>&1 9>&2 >"$snaplaunch_log" 2>&1
-snaplaunch_start() {{
-  exec >&8 2>&9 8>&- 9>&-
-  snaplaunch_runner "${{snaplaunch_options[@]}}" "$@"
-}}
-trap 'snaplaunch_options+=(--signal SIGINT)' INT
-trap 'snaplaunch_options+=(--signal SIGTERM)' TERM
-trap 'snaplaunch_options+=(--signal SIGUSR1)' USR1
-trap 'snaplaunch_start --setup-failed "$?" "$snaplaunch_command"' EXIT
-
-# A command that fails in a block of lines ends it, as under `set -e`. Functions and sourced files
-# keep their own rules.
-snaplaunch_in_block='snaplaunch_status=$? snaplaunch_failed=$BASH_COMMAND
-((${{#BASH_SOURCE[@]}} > 1)) ||
-  {{ snaplaunch_command=$snaplaunch_failed; exit $snaplaunch_status; }}'
-
-cd -- "$snaplaunch_run" || exit
-unset GIT_DIR GIT_WORK_TREE GIT_COMMON_DIR GIT_INDEX_FILE
-export GIT_CEILING_DIRECTORIES=${{snaplaunch_run%/*}} # git must not find the checkout around us
-{prepare}for snaplaunch_command in \\
-{commands}; do
-  if [[ $snaplaunch_command == *$'\\n'* ]]; then
-    trap "$snaplaunch_in_block" ERR
-    eval "$snaplaunch_command"
-    trap - ERR
-  else
-    eval "$snaplaunch_command" || exit
-  fi
-done
-snaplaunch_start
-"""
-
-_PREPARE = '"$snaplaunch_python" -I -S "$snaplaunch_main" prepare "$snaplaunch_run"\n'
-_PLAIN_END = '\nsnaplaunch_runner "$@"\n'
+if TYPE_CHECKING:
+    import jinja2
 
 
 def training_command(planned: PlannedRun) -> str:
-    rank_command = shlex.join([planned.spec.python, *planned.spec.arguments])
-    head = _HEAD.format(
-        rank_command=textwrap.indent(rank_command, "#   ", lambda line: True),
-        python=shlex.quote(sys.executable),
-        meta=META,
-    )
     blocks = as_list(planned.config.settings.env.before_train_commands)
-    commands = [f"  {shlex.quote(each)}" for block in blocks for each in _commands_in(block)]
-    if not commands:
-        return head + _PLAIN_END
-    prepare = _PREPARE if planned.prepares else ""
-    return head + _SETUP.format(prepare=prepare, commands=" \\\n".join(commands))
+    return _template().render(
+        rank_command=shlex.join([planned.spec.python, *planned.spec.arguments]),
+        python=sys.executable,
+        meta=META,
+        commands=[each for block in blocks for each in _commands_in(block)],
+        prepares=planned.prepares,
+    )
+
+
+@functools.cache
+def _template() -> "jinja2.Template":
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("snaplaunch.launcher"),
+        trim_blocks=True,
+        comment_start_string="{##",  # bash has `${#`
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters["quote"] = shlex.quote
+    return environment.get_template("training_cmd.sh.j2")
 
 
 def read_command(run: Run) -> bytes:
