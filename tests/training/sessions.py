@@ -15,7 +15,7 @@ import torch.distributed as dist
 import yaml
 
 from snaplaunch import Session
-from snaplaunch.config.validation import defaults
+from snaplaunch.config.schema import defaults
 from snaplaunch.runs import variables
 from snaplaunch.training.loop import train
 from snaplaunch.training.session import Stopped

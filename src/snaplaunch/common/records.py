@@ -5,6 +5,7 @@ import enum
 import errno
 import functools
 import json
+import math
 import os
 import re
 import shutil
@@ -154,6 +155,14 @@ class Word(str, enum.Enum):
 
     def __str__(self) -> str:
         return str(self.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """The range of a field that is a key of the config too."""
+
+    least: float = 0
+    most: float = math.inf
 
 
 class Mismatch(ValueError):

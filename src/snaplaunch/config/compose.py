@@ -11,9 +11,8 @@ from snaplaunch.config.files import read_mapping
 from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import Override, from_mapping, value_of, with_canonical_keys
 from snaplaunch.config.resolve import Context, absolute, resolve, resolve_keys
-from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings
+from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings, defaults, typed, validated
 from snaplaunch.config.tree import Tree, assign, lookup, merged, under
-from snaplaunch.config.validation import defaults, typed, validated
 
 
 @dataclass(frozen=True)

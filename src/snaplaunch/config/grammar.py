@@ -14,8 +14,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.config.limits import check_key, check_nesting
+from snaplaunch.config.limits import check_nesting
 from snaplaunch.config.overrides import Override, wants_text
+from snaplaunch.config.schema import check_key
 
 MAX_TRIALS = 10_000
 _NAMES_AND_FILES = ("resume", "init_from", "config_file", "series")

@@ -7,22 +7,11 @@ from typing import Any
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.tree import ABSENT, Tree, lookup
 
-MAX_KEY_LENGTH = 200
 MAX_NESTING = 16  # of `${...}` inside `${...}`
 MAX_INTERPOLATIONS = 10_000  # that one value needs, counting those of the values that it reads
 MAX_TEXT = 1_000_000  # characters of one value, once it is resolved
 
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.[\w.]+:\s*['\"]?)?(\.*)([\w.\[\]-]+)")
-
-
-def check_key(key: str) -> None:
-    if len(key) > MAX_KEY_LENGTH:
-        raise Refusal(f"The key {key[:30]}... is over the limit of {MAX_KEY_LENGTH} characters.")
-
-
-def check_text(text: str, where: str) -> None:
-    if "\0" in text:
-        raise Refusal(f"{where} holds a NUL character, which no path, option or variable can.")
 
 
 def check_nesting(text: str, where: str) -> None:

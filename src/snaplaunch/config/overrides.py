@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import alternatives, field_types
 from snaplaunch.common.wording import show
 from snaplaunch.config import schema
-from snaplaunch.config.limits import check_key, check_text
+from snaplaunch.config.schema import check_key, check_text, unknown_key
 from snaplaunch.config.tree import ABSENT, Tree, assign, flatten, lookup, merged, under
 
 
@@ -92,17 +91,3 @@ def apply(tree: Tree, overrides: Iterable[Override]) -> None:
 
 def _is_open(key: str) -> bool:
     return under(key, schema.OPEN)
-
-
-def unknown_key(key: str, known: Tree) -> Refusal:
-    keys = [each for each in (*flatten(known), *known, "experiment") if each != key]
-    name = key.rpartition(".")[2]
-    elsewhere = [each for each in keys if each.rpartition(".")[2] == name]
-    suggestion = f"Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, keys)
-    if under(key, schema.CLOSED) and name in known:
-        way_out = "To set it from a group's file, start that file with `# @package _global_`."
-    elif under(key, schema.CLOSED):
-        way_out = "Keys of your own go at the top level, or under model or dataset."
-    else:
-        way_out = f"To add a key of your own, write +{key}."
-    return Refusal(f"There is no key {key}.", suggestion, way_out)

@@ -10,8 +10,8 @@ from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.overrides import Override
 from snaplaunch.config.resolve import literal, references, resolve
+from snaplaunch.config.schema import defaults
 from snaplaunch.config.tree import ABSENT, Tree, assign, differences, flatten, lookup, merged, under
-from snaplaunch.config.validation import defaults
 
 _LOCATORS = ("experiments_dir", "project_release_dir", "env.project_path")  # they find the run
 _NAMING = (*_LOCATORS, "experiment_name", "exp_suffix", "git_hash")

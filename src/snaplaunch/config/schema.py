@@ -1,11 +1,20 @@
-"""Every key, with its type and default. docs/configuration.md explains them.
+"""Every key, with its type, its rules and its default, and the check of a config against them.
 
-Defaults that depend on other keys are in configs/snaplaunch.yaml.
+docs/configuration.md explains the keys. Defaults that depend on other keys are in
+configs/snaplaunch.yaml.
 """
 
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from snaplaunch.common.errors import Refusal, did_you_mean, nearest
+from snaplaunch.common.records import Bounds, Mismatch, decode
+from snaplaunch.config.tree import Tree, flatten, lookup, map_text, merged, under
 from snaplaunch.runs.spec import Recovery
 
 Target = dict[str, Any]
@@ -14,17 +23,24 @@ Target = dict[str, Any]
 Scalar = str | int | float | bool | None
 
 
+class Rule(enum.Enum):
+    PATH = "It becomes absolute at launch."
+    OPEN = "A mapping that takes new keys without a `+`."
+    RESUMABLE = "A resume may change it: a resource, the length of the run, or an interval."
+    SITE = "It describes the machine and not the experiment, so a resume may change it too."
+
+
 @dataclass(frozen=True)
 class Env:
-    project_path: str = "."
-    python_bin: str | None = None
-    before_train_commands: list[str] | str = field(default_factory=list)
+    project_path: Annotated[str, Rule.PATH] = "."
+    python_bin: Annotated[str | None, Rule.SITE] = None
+    before_train_commands: Annotated[list[str] | str, Rule.SITE] = field(default_factory=list)
     objects_to_copy: list[str] | None = None
     packages_to_copy: list[str] = field(default_factory=list)
-    symlinks_to_create: list[str] = field(default_factory=list)
-    symlink_output: str | None = None
-    torch_extensions_dir: str | None = None
-    variables: dict[str, Scalar] = field(default_factory=dict)
+    symlinks_to_create: Annotated[list[str], Rule.SITE] = field(default_factory=list)
+    symlink_output: Annotated[str | None, Rule.PATH] = None
+    torch_extensions_dir: Annotated[str | None, Rule.PATH, Rule.SITE] = None
+    variables: Annotated[dict[str, Scalar], Rule.OPEN, Rule.SITE] = field(default_factory=dict)
     max_release_mb: float = 1000
     max_release_files: int = 100_000
 
@@ -37,28 +53,32 @@ class Model:
 @dataclass(frozen=True)
 class Dataset:
     name: str = "data"
-    path: str | None = None
-    path_for_slurm_job: str | None = None
-    augment: Target | None = None
+    path: Annotated[str | None, Rule.PATH, Rule.SITE] = None
+    path_for_slurm_job: Annotated[str | None, Rule.PATH, Rule.SITE] = None
+    augment: Annotated[Target | None, Rule.OPEN] = None
 
 
 @dataclass(frozen=True)
 class Training:
-    max_steps: int = 1000
-    batch_size: int = 16
-    micro_batch_size: int | None = None
+    max_steps: Annotated[int, Rule.RESUMABLE, Bounds(1)] = 1000
+    batch_size: Annotated[int, Bounds(1, 10**12)] = 16
+    micro_batch_size: Annotated[int | None, Rule.RESUMABLE, Bounds(1)] = None
     seed: int = 0
-    num_workers: int = 0
+    num_workers: Annotated[int, Rule.RESUMABLE, Bounds(0, 1024)] = 0
 
-    optimizer: Target = field(default_factory=lambda: {"_target_": "torch.optim.AdamW"})
+    optimizer: Annotated[Target, Rule.OPEN] = field(
+        default_factory=lambda: {"_target_": "torch.optim.AdamW"}
+    )
     lr: float = 1e-3
-    schedule: Target | None = None
+    schedule: Annotated[Target | None, Rule.OPEN] = None
     warmup_steps: int = 0
     decay_steps: int = 0
     min_lr_ratio: float = 0.1
     clip_grad_norm: float | None = None
-    loss: Target | None = field(default_factory=lambda: {"_target_": "torch.nn.CrossEntropyLoss"})
-    metrics: dict[str, Target | None] = field(default_factory=dict)
+    loss: Annotated[Target | None, Rule.OPEN] = field(
+        default_factory=lambda: {"_target_": "torch.nn.CrossEntropyLoss"}
+    )
+    metrics: Annotated[dict[str, Target | None], Rule.OPEN] = field(default_factory=dict)
 
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool = False
@@ -66,23 +86,23 @@ class Training:
     sync_batch_norm: bool = True
     find_unused_parameters: bool = False
 
-    log_every: int | None = 10
-    val_every: int | None = 500
+    log_every: Annotated[int | None, Rule.RESUMABLE] = 10
+    val_every: Annotated[int | None, Rule.RESUMABLE] = 500
     monitor: str = "val/loss"
     monitor_mode: Literal["min", "max"] = "min"
-    patience: int | None = None
+    patience: Annotated[int | None, Bounds(1)] = None
 
-    checkpoint_every: int | None = 500
-    checkpoint_minutes: float | None = 15
-    keep_checkpoints: int = 3
-    milestone_every: int | None = None
+    checkpoint_every: Annotated[int | None, Rule.RESUMABLE] = 500
+    checkpoint_minutes: Annotated[float | None, Rule.RESUMABLE] = 15
+    keep_checkpoints: Annotated[int, Rule.RESUMABLE, Bounds(1)] = 3
+    milestone_every: Annotated[int | None, Rule.RESUMABLE] = None
 
 
 @dataclass(frozen=True)
 class Sweep:
-    trials: int | None = None
+    trials: Annotated[int | None, Bounds(1)] = None
     seed: int = 0
-    max_parallel: int | None = None
+    max_parallel: Annotated[int | None, Bounds(1)] = None
     only: list[str] | str | None = None
 
 
@@ -113,37 +133,39 @@ class Launch:
 class Settings(Launch):
     exp_suffix: str = "default"
     experiment_name: str = ""
-    experiments_dir: str = ""
+    experiments_dir: Annotated[str, Rule.PATH] = ""
     git_hash: str = "nogit"
-    project_release_dir: str = ""
+    project_release_dir: Annotated[str, Rule.PATH] = ""
     config_file: str | None = None
 
     init_from: str | None = None
     init_weights_only: bool = False
-    allow_changed_release: bool = False
+    allow_changed_release: Annotated[bool, Rule.RESUMABLE] = False
 
     script: str | None = None
     script_args: list[Scalar] | str = field(default_factory=list)
     script_signal: str | None = None
 
-    num_nodes: int = 1
-    num_gpus: int = 0
-    procs_per_node: int = 1
-    device: Literal["cpu", "cuda"] = "cpu"
+    num_nodes: Annotated[int, Rule.RESUMABLE, Bounds(1, 65536)] = 1
+    num_gpus: Annotated[int, Rule.RESUMABLE, Bounds(0, 1024)] = 0
+    procs_per_node: Annotated[int, Rule.RESUMABLE, Bounds(1, 1024)] = 1
+    device: Annotated[Literal["cpu", "cuda"], Rule.RESUMABLE] = "cpu"
 
-    slurm: bool = False
-    executor: Literal["sbatch", "submitit"] = "sbatch"
-    job_sequence_length: int | Literal["auto"] = 1
-    max_sequence_length: int = 100
-    max_num_timeout: int = 20
-    signal_lead_seconds: int | None = None
-    use_qos: bool = False
-    sbatch_args: dict[str, Scalar] = field(default_factory=dict)
-    srun_args: dict[str, Scalar] = field(default_factory=dict)
+    slurm: Annotated[bool, Rule.RESUMABLE] = False
+    executor: Annotated[Literal["sbatch", "submitit"], Rule.RESUMABLE] = "sbatch"
+    job_sequence_length: Annotated[int | Literal["auto"], Rule.RESUMABLE, Bounds(1, 1000)] = 1
+    max_sequence_length: Annotated[int, Rule.RESUMABLE, Bounds(1)] = 100
+    max_num_timeout: Annotated[int, Rule.RESUMABLE] = 20
+    signal_lead_seconds: Annotated[int | None, Rule.RESUMABLE, Bounds(1)] = None
+    use_qos: Annotated[bool, Rule.RESUMABLE] = False
+    sbatch_args: Annotated[dict[str, Scalar], Rule.OPEN, Rule.RESUMABLE] = field(
+        default_factory=dict
+    )
+    srun_args: Annotated[dict[str, Scalar], Rule.OPEN, Rule.RESUMABLE] = field(default_factory=dict)
 
-    logger: list[Logger] | Logger | None = None
-    tracker: Tracker = Tracker()
-    recovery: Recovery = Recovery()
+    logger: Annotated[list[Logger] | Logger | None, Rule.SITE] = None
+    tracker: Annotated[Tracker, Rule.SITE] = Tracker()
+    recovery: Annotated[Recovery, Rule.RESUMABLE] = Recovery()
 
     env: Env = Env()
     model: Model = Model()
@@ -155,111 +177,102 @@ class Settings(Launch):
         return self.num_nodes * self.procs_per_node
 
 
+def _rules(cls: type, prefix: str = "") -> Iterator[tuple[str, tuple[object, ...]]]:
+    for each in fields(cls):
+        yield prefix + each.name, getattr(each.type, "__metadata__", ())
+        if dataclasses.is_dataclass(each.default):
+            yield from _rules(type(each.default), f"{prefix}{each.name}.")
+
+
+def _keys_with(*wanted: Rule) -> tuple[str, ...]:
+    return tuple(key for key, rules in KEYS.items() if set(rules) & set(wanted))
+
+
+KEYS = dict(_rules(Settings))
+PATHS, OPEN, SITE = _keys_with(Rule.PATH), _keys_with(Rule.OPEN), _keys_with(Rule.SITE)
+RESUMABLE = _keys_with(Rule.SITE, Rule.RESUMABLE)
+CLOSED = ("env", "training", "recovery", "sweep", "tracker")  # any other key there is a mistake
 LAUNCH_KEYS = tuple(each.name for each in fields(Launch))
 
+MAX_KEY_LENGTH = 200
 ALIASES = {
     "training.resume": "resume",
     "ignore_uncommited_changes": "ignore_uncommitted_changes",
 }
 
-CLOSED = ("env", "training", "recovery", "sweep", "tracker")
-"""Sections that hold our keys alone, so any other key there is a mistake."""
-
-OPEN = (
-    "sbatch_args",
-    "srun_args",
-    "env.variables",
-    "dataset.augment",
-    "training.optimizer",
-    "training.schedule",
-    "training.loss",
-    "training.metrics",
-)
-"""Mappings that take new keys without a `+`."""
-
-PATHS = (
-    "env.project_path",
-    "experiments_dir",
-    "project_release_dir",
-    "env.symlink_output",
-    "env.torch_extensions_dir",
-    "dataset.path",
-    "dataset.path_for_slurm_job",
-)
-"""They become absolute at launch, in this order."""
-
-AT_LEAST_ONE = (
-    "num_nodes",
-    "procs_per_node",
-    "job_sequence_length",
-    "max_sequence_length",
-    "signal_lead_seconds",
-    "sweep.trials",
-    "sweep.max_parallel",
-    "recovery.max_without_progress",
-    "recovery.hang_seconds",
-    "recovery.busy_seconds",
-    "training.max_steps",
-    "training.batch_size",
-    "training.micro_batch_size",
-    "training.patience",
-    "training.keep_checkpoints",
-)
-"""Any other number of ours must be at least 0."""
-
-AT_MOST = {
-    "num_nodes": 65_536,
-    "num_gpus": 1024,
-    "procs_per_node": 1024,
-    "job_sequence_length": 1000,
-    "training.num_workers": 1024,
-    "training.batch_size": 10**12,
-}
-"""Beyond these, a launch would run for hours or swamp the machine."""
-
-SITE = (
-    "env.python_bin",
-    "env.before_train_commands",
-    "env.variables",
-    "env.symlinks_to_create",
-    "env.torch_extensions_dir",
-    "dataset.path",
-    "dataset.path_for_slurm_job",
-    "logger",
-    "tracker",
-)
-"""What describes the machine, and not the experiment."""
-
-RESUMABLE = (
-    *SITE,
-    "num_nodes",
-    "num_gpus",
-    "procs_per_node",
-    "device",
-    "slurm",
-    "executor",
-    "job_sequence_length",
-    "max_sequence_length",
-    "max_num_timeout",
-    "signal_lead_seconds",
-    "use_qos",
-    "sbatch_args",
-    "srun_args",
-    "recovery",
-    "allow_changed_release",
-    "training.max_steps",
-    "training.micro_batch_size",
-    "training.num_workers",
-    "training.log_every",
-    "training.val_every",
-    "training.checkpoint_every",
-    "training.checkpoint_minutes",
-    "training.keep_checkpoints",
-    "training.milestone_every",
-)
-"""What a resume may change: the site, resources, the length of the run, and intervals."""
-
 
 def as_list(value: list[Any] | str | None) -> list[Any]:
     """For the keys that take one item or several."""
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+_BUILT_IN_THE_JOB = [key for key in OPEN if key.startswith(("dataset.", "training."))]
+
+
+def defaults() -> Tree:
+    return dataclasses.asdict(Settings())
+
+
+def typed(tree: Tree) -> Settings:
+    try:
+        return decode(Settings, tree)
+    except Mismatch as error:
+        is_number = isinstance(lookup(tree, error.key), float) and "text" in str(error)
+        raise Refusal(
+            f"{error}.", "Put it in quotes to keep it as text." if is_number else ""
+        ) from error
+
+
+def validated(tree: Tree) -> Tree:
+    """`tree` with our values in their proper types."""
+    ours = dataclasses.asdict(typed(tree))
+    for section in CLOSED:
+        for name in tree.get(section, {}).keys() - ours[section].keys():
+            raise unknown_key(f"{section}.{name}", ours)
+    for key, value in flatten(ours).items():
+        if type(value) in (int, float) and not under(key, OPEN):
+            bounds = next((each for each in KEYS[key] if isinstance(each, Bounds)), Bounds())
+            if not bounds.least <= value < math.inf:
+                least = f"at least {bounds.least}"
+                raise Refusal(f"{key} must be a finite number of {least}, not {value}.")
+            if value > bounds.most:
+                raise Refusal(f"{key}={value} is over the limit of {bounds.most:,}.")
+        if not under(key, _BUILT_IN_THE_JOB):
+            check_key(key)
+            map_text([key, value], functools.partial(check_text, where=key))
+    result: Tree = merged(merged(ours, tree), ours)  # in the schema's order
+    return result
+
+
+def likely_typos(tree: Tree) -> list[str]:
+    """A project's own top-level keys are welcome, but one that nearly matches ours is suspect."""
+    ours = defaults()
+    return [
+        f"{key} is taken as a key of your own. Did you mean {match[0]}?"
+        for key in tree.keys() - ours.keys()
+        if (match := nearest(str(key), ours, cutoff=0.85))
+    ]
+
+
+def unknown_key(key: str, known: Tree) -> Refusal:
+    keys = [each for each in (*flatten(known), *known, "experiment") if each != key]
+    name = key.rpartition(".")[2]
+    elsewhere = [each for each in keys if each.rpartition(".")[2] == name]
+    suggestion = f"Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, keys)
+    if under(key, CLOSED) and name in known:
+        way_out = "To set it from a group's file, start that file with `# @package _global_`."
+    elif under(key, CLOSED):
+        way_out = "Keys of your own go at the top level, or under model or dataset."
+    else:
+        way_out = f"To add a key of your own, write +{key}."
+    return Refusal(f"There is no key {key}.", suggestion, way_out)
+
+
+def check_key(key: str) -> None:
+    if len(key) > MAX_KEY_LENGTH:
+        raise Refusal(f"The key {key[:30]}... is over the limit of {MAX_KEY_LENGTH} characters.")
+
+
+def check_text(text: str, where: str) -> None:
+    if "\0" in text:
+        raise Refusal(f"{where} holds a NUL character, which no path, option or variable can.")

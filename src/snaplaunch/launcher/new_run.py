@@ -10,8 +10,8 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.resolve import masked_keys
+from snaplaunch.config.schema import likely_typos
 from snaplaunch.config.tree import Tree
-from snaplaunch.config.validation import likely_typos
 from snaplaunch.launcher.init_from import find_origin
 from snaplaunch.launcher.job import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun

@@ -1,6 +1,9 @@
 """What the launcher tells the runner, which has only the standard library to read it with."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from snaplaunch.common.records import Bounds
 
 
 @dataclass(frozen=True)
@@ -11,9 +14,9 @@ class Recovery:
     restart_scripts: bool = False
     shrink_micro_batch: bool = False
     max_restarts: int = 5
-    max_without_progress: int = 3
-    hang_seconds: float | None = None
-    busy_seconds: float = 7200
+    max_without_progress: Annotated[int, Bounds(1)] = 3
+    hang_seconds: Annotated[float | None, Bounds(1)] = None
+    busy_seconds: Annotated[float, Bounds(1)] = 7200
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import wandb
 
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask
-from snaplaunch.config.validation import typed
+from snaplaunch.config.schema import typed
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output, Row

@@ -10,8 +10,8 @@ from snaplaunch.client import Board
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import encode_record, write_record
 from snaplaunch.config.files import read_frozen
+from snaplaunch.config.schema import defaults
 from snaplaunch.config.tree import Tree
-from snaplaunch.config.validation import defaults
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.claim import Claim, take

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from snaplaunch.config.validation import typed
+from snaplaunch.config.schema import typed
 from snaplaunch.runs import variables
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.training import batch_norm, datasets, parts

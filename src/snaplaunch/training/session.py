@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from snaplaunch.client import Client
-from snaplaunch.config.validation import typed
+from snaplaunch.config.schema import typed
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.runs.history import Outcome
