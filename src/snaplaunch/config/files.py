@@ -1,6 +1,6 @@
 """Read and write YAML and JSON. Every config file that a user gives us is read here."""
 
-import codecs
+import io
 import json
 import re
 from pathlib import Path
@@ -8,26 +8,23 @@ from typing import Any
 
 import yaml
 
-from snaplaunch.common import wording
 from snaplaunch.common.errors import Refusal
+from snaplaunch.common.paths import opened
 from snaplaunch.common.records import Damaged, Unreadable
+from snaplaunch.common.wording import size
 from snaplaunch.config.tree import Tree
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # with aliases expanded
 
+_TOO_DEEP = f"nested deeper than {MAX_DEPTH} levels"
+_TOO_MANY = f"over {MAX_VALUES:,} keys and values"
 _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it goes first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
     """YAML whose scalars mean what they mean on the command line."""
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
@@ -39,29 +36,19 @@ class _Loader(yaml.SafeLoader):
             return self.construct_yaml_float(node)
         return node.value if re.match(r"[-+]?0\d", node.value) else self.construct_yaml_int(node)
 
-    def construct_plain_mapping(self, node: yaml.MappingNode) -> Tree:
+    def construct_checked_mapping(self, node: yaml.MappingNode) -> Any:
         lines: dict[str, int] = {}
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise _at(key.start_mark, "a key must be plain text")
+                raise _at(key.start_mark, "a key must be a plain value")
             if key.value in lines and key.tag != f"{_TAG}merge":
                 raise _at(key.start_mark, f"{key.value} is already set on line {lines[key.value]}")
             lines[key.value] = key.start_mark.line + 1
-        merged = yaml.MappingNode(node.tag, list(node.value))
-        self.flatten_mapping(merged)
-        return {
-            self._key(key): self.construct_object(item, deep=True) for key, item in merged.value
-        }
-
-    def _key(self, node: yaml.ScalarNode) -> Any:
-        return (
-            int(node.value)
-            if re.fullmatch(r"0|[1-9]\d*", node.value) and not node.style
-            else node.value
-        )
+        # Merging `<<` changes the node, which an alias may lead to again.
+        return self.construct_mapping(yaml.MappingNode(node.tag, list(node.value)), deep=True)
 
 
-class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+class _Dumper(yaml.CSafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -70,75 +57,78 @@ for _class in (_Loader, _Dumper):
     _class.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+.0123456789"))
 _Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
 _Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
-_Loader.add_constructor(f"{_TAG}map", _Loader.construct_plain_mapping)
+_Loader.add_constructor(f"{_TAG}map", _Loader.construct_checked_mapping)
 for _name in ("timestamp", "value"):  # a date and a lone `=` stay text
     _Loader.add_constructor(f"{_TAG}{_name}", lambda loader, node: node.value)
 
 
+def read_text(path: Path, max_bytes: int | None = None) -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a mark, and with any line ends."""
+    try:
+        with opened(path).open("rb") as file:
+            data = file.read(-1 if max_bytes is None else max_bytes + 1)
+        if max_bytes is not None and len(data) > max_bytes:
+            raise Refusal(f"{path} is larger than {size(max_bytes)}, the limit for a config.")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        byte, encoding = error.object[error.start], error.encoding.upper()
+        raise Refusal(
+            f"{path}, line {line}: byte {byte:#x} is not {encoding}.", "Save the file as UTF-8."
+        ) from error
+
+
 def read_mapping(path: Path) -> Tree:
-    return parse_mapping(read_text(path, MAX_BYTES), path)
+    data = parse_text(read_text(path, MAX_BYTES), path)
+    if not isinstance(data, dict):
+        raise Refusal(f"{path}, line 1: expected `key: value` pairs, not a list.")
+    return data
 
 
-def parse_mapping(text: str, path: Path) -> Tree:
+def parse_text(text: str, path: Path) -> Tree | list[Any]:
+    """The mapping or the list that a file holds."""
     try:
         data = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
     except json.JSONDecodeError as error:
         raise Refusal(f"{path}, line {error.lineno}: {error.msg}.") from error
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        problem = error.problem or error.context or ""
-        if "'\\t'" in problem:
+        line, problem = mark.line if mark else 0, error.problem or error.context
+        if mark and text[mark.index :].startswith("\t"):
             problem = "YAML does not allow a tab here. Use spaces"
-        raise Refusal(f"{path}, line {mark.line + 1 if mark else 1}: {problem}.") from error
+        raise Refusal(f"{path}, line {line + 1}: {problem}.") from error
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = text.encode().count(b"\n", 0, error.position) + 1
         raise Refusal(f"{path}, line {line}: {error.reason}.") from error
     except RecursionError as error:
-        raise Refusal(f"{path} nests deeper than {MAX_DEPTH} levels.") from error
+        raise Refusal(f"{path}: {_TOO_DEEP}.") from error
     except ValueError as error:
         raise Refusal(f"{path}: {error}.") from error
-    if not isinstance(data, dict | None):
+    if not isinstance(data, dict | list | None):
         raise Refusal(f"{path}, line 1: expected `key: value` pairs, not {str(data)[:40]!r}.")
-    return data or {}
+    return {} if data is None else data
 
 
 def _parse_yaml(text: str) -> Any:
-    _check_limits(text)
-    return yaml.load(re.sub(r"(?m)[ \t]+$", "", text), _Loader)
-
-
-def _check_limits(text: str) -> None:
-    """Count what the text would expand to, without expanding it."""
+    """Count what the text would expand to before expanding it."""
     total = 0
     sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    try:
-        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            if isinstance(event, yaml.CollectionEndEvent):
-                anchor, start = opened.pop()
-                sizes[anchor] = total - start
-            elif isinstance(event, yaml.CollectionStartEvent):
-                opened.append((event.anchor, total))
-                sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
-            total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-            mark: Any = event.start_mark
-            if len(opened) > MAX_DEPTH:
-                raise _TooMuch(problem=f"nested deeper than {MAX_DEPTH} levels", problem_mark=mark)
-            if total > MAX_VALUES:
-                problem = f"over {MAX_VALUES:,} keys and values, with aliases expanded"
-                raise _TooMuch(problem=problem, problem_mark=mark)
-    except _TooMuch:
-        raise
-    except yaml.YAMLError:
-        pass  # the loader that follows words it better
-
-
-class _TooMuch(yaml.MarkedYAMLError):
-    pass
-
-
-def _at(mark: Any, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+    inside: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = inside.pop()
+            sizes[anchor] = total - start
+        elif isinstance(event, yaml.CollectionStartEvent):
+            inside.append((event.anchor, total))
+            sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(inside) > MAX_DEPTH:
+            raise _at(event.start_mark, _TOO_DEEP)
+        if total > MAX_VALUES:
+            raise _at(event.start_mark, f"{_TOO_MANY}, with aliases expanded")
+    return yaml.load(text, _Loader)
 
 
 def _parse_json(text: str) -> Any:
@@ -152,9 +142,22 @@ def _parse_json(text: str) -> Any:
             mapping[key] = value
         return mapping
 
+    def count(value: Any, depth: int) -> int:
+        if not isinstance(value, dict | list):
+            return 1
+        if depth > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        inner = [*value, *value.values()] if isinstance(value, dict) else value
+        return 1 + sum(count(each, depth + 1) for each in inner)
+
     data = json.loads(text, object_pairs_hook=without_duplicates) if text.strip() else None
-    _check_limits(text.replace("\t", " "))  # JSON is YAML too
+    if count(data, 1) > MAX_VALUES:
+        raise ValueError(_TOO_MANY)
     return data
+
+
+def _at(mark: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 def to_yaml(tree: Tree) -> str:
@@ -168,7 +171,7 @@ def read_frozen(path: Path, *, whole: bool = False) -> Tree:
     """
     try:
         text = path.read_bytes()
-        data = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        data = yaml.load(text, yaml.CSafeLoader)
     except (FileNotFoundError, yaml.YAMLError) as error:
         raise Damaged(f"{path} is damaged: {' '.join(str(error).split())}") from error
     except OSError as error:
@@ -176,34 +179,3 @@ def read_frozen(path: Path, *, whole: bool = False) -> Tree:
     if not isinstance(data, dict) or (whole and not ("training" in data and text.endswith(b"\n"))):
         raise Damaged(f"{path} is damaged: it is empty, or was cut short.")
     return data
-
-
-def read_text(path: Path, max_bytes: int | None = None) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a mark, and with any line ends."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(-1 if max_bytes is None else max_bytes + 1)
-    except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}.") from error
-    if max_bytes is not None and len(data) > max_bytes:
-        raise Refusal(f"{path} is larger than {wording.size(max_bytes)}, the limit for a config.")
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise Refusal(
-            f"{path}, line {line}: byte {error.object[error.start]:#x} is not {encoding.upper()}.",
-            "Save the file as UTF-8.",
-        ) from error
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0:200:2], data[1:200:2]
-    if odd.count(0) > len(odd) / 2:
-        return "utf-16-le"
-    return "utf-16-be" if even.count(0) > len(even) / 2 else "utf-8"

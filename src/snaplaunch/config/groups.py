@@ -25,7 +25,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from snaplaunch.common.errors import Refusal, did_you_mean
-from snaplaunch.config.files import MAX_BYTES, parse_mapping, read_mapping, read_text
+from snaplaunch.config.files import MAX_BYTES, parse_text, read_mapping, read_text
 from snaplaunch.config.limits import check_nesting
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.schema import as_list
@@ -48,7 +48,7 @@ class _ForgivingFiles(FileConfigSource):
         check_nesting(text, str(path))
         try:
             header = self._get_header_dict(text.replace("\t", " "))
-            config = OmegaConf.create(parse_mapping(text, path))
+            config = OmegaConf.create(parse_text(text, path))
         except (ValueError, OmegaConfBaseException) as error:
             raise Refusal(f"{path}: {error}") from error
         if header["package"] == "_group_":  # Hydra 1.0's spelling of the default
@@ -98,7 +98,7 @@ class Groups:
         text = read_text(path, MAX_BYTES)
         if BASE not in text:
             return path
-        defaults = parse_mapping(text, path).get("defaults")
+        defaults = read_mapping(path).get("defaults")
         return None if isinstance(defaults, list) and BASE in defaults else path
 
     def compose(self, choices: Sequence[Override]) -> Composed:
