@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 PYTEST := $(BIN)/pytest --numprocesses $(or $(JOBS),2) --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run setup lint test test-quick test-gpu cluster cluster-deps chaos bench
+.PHONY: run setup lint test test-quick test-hydra test-gpu cluster cluster-deps chaos bench
 
 run: .venv/installed ## Train the default experiment on 2 ranks
 	$(BIN)/python src/infra/launch.py procs_per_node=2 overwrite=true ignore_uncommitted_changes=true $(ARGS)
@@ -27,6 +27,9 @@ test: setup ## Everything that needs no GPU
 
 test-quick: setup ## The tests that train nothing and need no cluster
 	$(PYTEST) -m 'not slow and not slurm and not gpu' $(ARGS)
+
+test-hydra: setup .venv/newest-hydra ## The config tests once more, on Hydra 1.4
+	PYTHONPATH=$(CURDIR)/.venv/newest-hydra $(PYTEST) tests/config $(ARGS)
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -51,6 +54,10 @@ bench: .venv-bench/installed ## Measure snaplaunch beside its peers (needs root)
 
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dev,tensorboard,wandb]'
+	@touch $@
+
+.venv/newest-hydra: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ hydra-core==1.4.0rc3 omegaconf==2.4.1rc2
 	@touch $@
 
 .venv-bench/installed: setup.cfg constraints.txt benchmarks/requirements.txt

@@ -77,7 +77,7 @@ def test_paths_become_absolute_against_the_callers_folder(project, plan, monkeyp
     data = project.write("sub/data.txt")
     monkeypatch.chdir(data.parent)
     (run,) = plan("dataset.path=data.txt", "experiments_dir=runs", "+copy=${dataset.path}").runs
-    assert run.config.tree["copy"] == run.spec.dataset_path == str(data)
+    assert (run.config.tree["copy"], run.spec.dataset_path) == ("data.txt", str(data))
     assert run.run.path.parent == data.parent / "runs"
 
 

@@ -3,6 +3,7 @@ import codecs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.files import read_frozen, read_mapping, to_yaml
@@ -52,8 +53,16 @@ def test_an_empty_file_sets_nothing(tmp_path, suffix):
         ("1_000", 1000),
     ],
 )
-def test_a_scalar_means_what_it_means_on_the_command_line(tmp_path, written, value):
-    assert read(tmp_path, f"key: {written}") == {"key": value}
+def test_a_scalar_means_what_it_means_on_the_command_line(project, plan, written, value):
+    project.write("given.yaml", f"+in_file: {written}")
+    tree = plan("config_file=given.yaml", f"+typed={written}").runs[0].config.tree
+    assert repr(tree["in_file"]) == repr(tree["typed"]) == repr(value)
+
+
+def test_blanks_in_a_block_and_keys_that_are_numbers_are_as_under_hydra(tmp_path):
+    text = "prompt: |-\n  Answer: \nweights: {-1: a, 0.5: b, 2: c, '3': d}\n"
+    assert read(tmp_path, text) == OmegaConf.to_container(OmegaConf.create(text))
+    assert read(tmp_path, text)["prompt"] == "Answer: "
 
 
 @pytest.mark.parametrize(

@@ -47,11 +47,11 @@ class ChosenRuns:
         has_configs = any((folder / "configs").is_dir() for folder in (cwd, *cwd.parents))
         if not lines and not has_configs:  # spare the time that Hydra takes
             return (checkout_root(cwd) or cwd) / "experiments"
-        from snaplaunch.config import grammar
+        from snaplaunch.config.overrides import parse
         from snaplaunch.launcher.request import Project
 
         try:
-            overrides = grammar.parse(lines, lambda group: [])[0]
+            overrides = parse(lines)[0]
             return Project.here(overrides).experiments_dir(overrides, strict=bool(lines))
         except Refusal:
             if strict:

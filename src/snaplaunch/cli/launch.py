@@ -6,11 +6,14 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
 from snaplaunch.config.files import to_yaml
 from snaplaunch.config.masking import callers_secrets
+from snaplaunch.config.overrides import CONFIG_DIRS, CONFIG_NAME, Override
+from snaplaunch.config.schema import defaults
+from snaplaunch.config.tree import merged
 from snaplaunch.launcher.launch import carry_out, make_plan
 from snaplaunch.launcher.request import Project, Request, read_request
 
 _HELP = """\
-usage: snaplaunch launch [-m] [--cfg job [--resolve]] [key=value ...]
+usage: snaplaunch launch [-m] [-cn NAME] [-cd DIR] [--cfg job [--resolve]] [key=value ...]
 
 Compose a config, freeze the code into a run folder, and train.
 
@@ -20,6 +23,8 @@ Compose a config, freeze the code into a run folder, and train.
   slurm=true job_sequence_length=4   train as a chain of Slurm jobs
   script=train.py script_args=...    run your own program in place of the built-in loop
   -m training.lr=1e-3,3e-4           sweep
+  -cn, --config-name NAME            start from configs/NAME.yaml, not from config.yaml
+  -cd, --config-dir DIR              look for configs there too
   --cfg job                          print every key; --resolve fills in ${...}
 
 Config groups (group=option):"""
@@ -30,17 +35,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument("-cn", "--config-name")
+    parser.add_argument("-cd", "--config-dir", action="append")
     parser.add_argument("--resolve", action="store_true")
 
 
 def run(arguments: Namespace) -> int:
+    given = {CONFIG_NAME: arguments.config_name, CONFIG_DIRS: arguments.config_dir}
+    flags = [Override(key, value) for key, value in given.items() if value]
     if arguments.help:
-        groups = Project.here().composer.groups
+        groups = Project.here().composer.groups(flags)
         say(_HELP, *(f"  {name}: {', '.join(groups.options(name))}" for name in groups.names()))
         return 0
     hide = callers_secrets().text
     try:
-        request = read_request(arguments.overrides, arguments.multirun)
+        request = read_request(arguments.overrides, arguments.multirun, flags)
         if not arguments.cfg:
             return carry_out(make_plan(request), arguments.terminal)
         say(hide(_config_text(request, arguments.resolve)))
@@ -50,7 +59,8 @@ def run(arguments: Namespace) -> int:
 
 
 def _config_text(request: Request, resolve: bool) -> str:
-    if request.recipe is None:
+    if request.composition is None:
         raise Refusal("A resumed run keeps its config, which is in its experiment_config.yaml.")
-    tree = request.project.composer.config(request.recipe).tree if resolve else request.recipe.raw
+    composition = request.composition
+    tree = composition.config().tree if resolve else merged(defaults(), composition.recipe.raw)
     return to_yaml(tree).rstrip()

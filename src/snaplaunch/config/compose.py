@@ -1,18 +1,30 @@
 """Compose one experiment: defaults, then groups, then `config_file`, then the command line."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
+
+from omegaconf import DictConfig, OmegaConf
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.config import overrides as overriding
 from snaplaunch.config.files import read_mapping
 from snaplaunch.config.groups import Groups
-from snaplaunch.config.overrides import Override, from_mapping, value_of, with_canonical_keys
-from snaplaunch.config.resolve import Context, absolute, resolve, resolve_keys
-from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings, defaults, typed, validated
-from snaplaunch.config.tree import Tree, assign, lookup, merged, under
+from snaplaunch.config.overrides import (
+    SEARCH_KEYS,
+    Override,
+    apply,
+    editable,
+    from_mapping,
+    unresolved,
+    value_of,
+)
+from snaplaunch.config.resolve import Context, absolute, register_resolvers, resolve, resolve_keys
+from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings, typed, validated
+from snaplaunch.config.tree import Tree, assign, lookup, under
+
+_DEFAULTS = {"model": "gpt", "dataset": "pydoc"}
 
 
 @dataclass(frozen=True)
@@ -44,9 +56,38 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Composer:
-    groups: Groups
+class Composition:
+    """A config that is composed and not yet resolved."""
+
+    recipe: Recipe
+    node: DictConfig
     context: Context
+
+    def config(self) -> Config:
+        return Config.checked(resolve(self.node, self.recipe.hydra, self.context))
+
+    def values(self, *keys: str) -> Tree:
+        return resolve_keys(self.node, keys, self.recipe.hydra, self.context)
+
+    def launch(self) -> Launch:
+        values = {key: self.recipe.raw[key] for key in LAUNCH_KEYS if key in self.recipe.raw}
+        if "${" in str(values) or "_target_" in str(values):
+            values = self.values(*values)
+        return typed(validated(values))
+
+
+@dataclass(frozen=True)
+class Composer:
+    ours: Path  # the folder of configs that snaplaunch ships
+    theirs: Path | None
+    context: Context
+    _groups: dict[str, Groups] = field(default_factory=dict, init=False, compare=False)
+
+    def groups(self, overrides: Sequence[Override]) -> Groups:
+        flags = {each.key: each.value for each in overrides if each.key in SEARCH_KEYS}
+        if repr(flags) not in self._groups:
+            self._groups[repr(flags)] = Groups(self.ours, self.theirs, self.context, flags)
+        return self._groups[repr(flags)]
 
     def read_config_file(self, name: object) -> list[Override]:
         if name is None:
@@ -56,64 +97,76 @@ class Composer:
             raise Refusal(f"config_file must end in .json or .yaml, which {path} does not.")
         return from_mapping(read_mapping(path))
 
-    def recipe(
+    def compose(
         self, overrides: Sequence[Override], from_file: list[Override] | None = None
-    ) -> Recipe:
-        name = value_of("config_file", overrides)
+    ) -> Composition:
+        """`from_file` stands in for what `config_file` holds today."""
         if from_file is None:
-            from_file = self.read_config_file(name)
-        composed = self.groups.compose(
-            list(filter(self.groups.is_choice, [*from_file, *overrides]))
-        )
-        raw = with_canonical_keys(merged(defaults(), composed.tree))
-        if name is None and not from_file and raw.get("config_file"):  # a YAML file names one
-            return self.recipe([*overrides, Override("config_file", raw["config_file"])])
-        try:
-            overriding.apply(raw, (each for each in from_file if not self.groups.is_choice(each)))
-        except Refusal as refusal:
-            raise Refusal(f"In {name}:", str(refusal)) from refusal
-        overriding.apply(raw, (each for each in overrides if not self.groups.is_choice(each)))
-        _name_after_script(raw, composed.tree, composed.choices)
+            from_file = self.read_config_file(value_of("config_file", overrides))
+        groups, everything = self.groups(overrides), [*from_file, *overrides]
+        choices = list(filter(groups.is_choice, everything))
+        node, hydra = groups.compose(choices)
+        is_open = value_of("config_file", overrides) is None and not from_file
+        if is_open and (name := unresolved(node).get("config_file")):  # a YAML file names one
+            return self.compose([*overrides, Override("config_file", name)])
+        hydra = self._settings(hydra, groups, everything)
 
-        context, theirs = self.context, self.groups.folders[0]
-        inside = len(self.groups.folders) > 1 and theirs.is_relative_to(context.project)
-        configs = str(theirs.relative_to(context.project)) if inside else None
-        hydra = {
-            "runtime": {"cwd": str(context.cwd), "choices": composed.choices},
-            "job": {"name": "launch"},
+        def overridden(base: DictConfig) -> DictConfig:
+            config = copy.deepcopy(base)
+            register_resolvers(hydra, self.context)
+            for name, layer in ((value_of("config_file", overrides), from_file), (None, overrides)):
+                try:
+                    apply(config, (x for x in layer if x not in choices and not x.is_for_hydra))
+                except Refusal as refusal:
+                    raise Refusal(f"In {name}:" if name else "", str(refusal)) from refusal
+            return config
+
+        node = overridden(node)
+        if names := _names_for_script(unresolved(node), hydra["runtime"]["choices"]):
+            unused = [
+                Override(group, None)
+                for group in names
+                if not groups.file(f"{group}/{_DEFAULTS[group]}")
+                and not any(under(each.key, [group]) for each in everything if each not in choices)
+            ]
+            node = overridden(groups.compose([*choices, *unused])[0])
+            apply(node, [Override(f"{group}.name", name, "++") for group, name in names.items()])
+
+        context, theirs = self.context, self.theirs
+        inside = theirs and theirs != self.ours and theirs.is_relative_to(context.top)
+        configs = str(theirs.relative_to(context.top)) if theirs and inside else None
+        raw, cwd = unresolved(node), str(context.cwd)
+        recipe = Recipe(list(overrides), from_file, raw, hydra, cwd, context.time, configs)
+        return Composition(recipe, node, context)
+
+    def _settings(self, composed: Tree, groups: Groups, overrides: Sequence[Override]) -> Tree:
+        """Those of Hydra's own that say what runs and where, or that `${hydra:...}` may read."""
+        settings = {
+            "runtime": {"cwd": str(self.context.cwd), "choices": composed["runtime"]["choices"]},
+            "job": {"name": "launch", "config_name": groups.primary},
+            **{key: copy.deepcopy(composed[key]) for key in ("mode", "launcher", "sweeper")},
         }
-        return Recipe(
-            list(overrides), from_file, raw, hydra, str(context.cwd), context.time, configs
-        )
-
-    def config(self, recipe: Recipe) -> Config:
-        return Config.checked(resolve(recipe.raw, recipe.hydra, self.context))
-
-    def values(self, recipe: Recipe, *keys: str) -> Tree:
-        return resolve_keys(recipe.raw, keys, recipe.hydra, self.context)
-
-    def launch(self, recipe: Recipe) -> Launch:
-        values = {key: recipe.raw.get(key) for key in LAUNCH_KEYS}
-        if "${" in str(values) or "_target_" in str(values):
-            values = self.values(recipe, *LAUNCH_KEYS)
-        return typed(validated(values))
+        for each in overrides:
+            if each.key.startswith("hydra.") and each.key not in SEARCH_KEYS:
+                assign(settings, each.key.removeprefix("hydra."), each.value)
+        return settings
 
 
 def typed_launch(overrides: Sequence[Override]) -> Launch:
     """The launch keys on the command line alone, for when no config is to be composed."""
-    tree = defaults()
-    overriding.apply(tree, (each for each in overrides if under(each.key, LAUNCH_KEYS)))
-    return typed(validated(tree))
+    config = editable(OmegaConf.create())
+    apply(config, (each for each in overrides if under(each.key, LAUNCH_KEYS)))
+    return typed(validated(unresolved(config)))
 
 
-def _name_after_script(raw: Tree, composed: Tree, choices: Tree) -> None:
-    """A script's run should not be named after the default model and data, which it never sees."""
+def _names_for_script(raw: Tree, choices: Tree) -> dict[str, str]:
+    """A script's run is not named after our default model and data, which it never sees."""
     script = raw.get("script")
-    if isinstance(script, str):
-        stem = PurePath(script).stem if script.endswith(".py") else script.rpartition(".")[2]
-        for group, default, name in (("dataset", "pydoc", "script"), ("model", "gpt", stem)):
-            if choices.get(group) == default and lookup(raw, f"{group}.name") == default:
-                unchanged = raw[group] == merged(defaults()[group], composed.get(group))
-                assign(
-                    raw, group, {**(defaults()[group] if unchanged else raw[group]), "name": name}
-                )
+    if not isinstance(script, str):
+        return {}
+    stem = PurePath(script).stem if script.endswith(".py") else script.rpartition(".")[2]
+    return {
+        group: stem if group == "model" else "script"
+        for group, default in _DEFAULTS.items()
+        if choices.get(group) == default == lookup(raw, f"{group}.name")
+    }

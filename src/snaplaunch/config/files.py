@@ -98,6 +98,8 @@ def parse_text(text: str, path: Path) -> Tree | list[Any]:
         line, problem = mark.line if mark else 0, error.problem or error.context
         if mark and text[mark.index :].startswith("\t"):
             problem = "YAML does not allow a tab here. Use spaces"
+        if "nesting depth" in str(problem):  # libyaml's own limit, which it meets as it looks ahead
+            problem = _TOO_DEEP
         raise Refusal(f"{path}, line {line + 1}: {problem}.") from error
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1

@@ -1,170 +1,309 @@
-"""Compose config groups with Hydra. No other module touches Hydra's internals."""
+"""Compose config groups with Hydra, from the project's folders and then from ours."""
 
 import functools
+import itertools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra._internal.core_plugins import basic_launcher, basic_sweeper  # noqa: F401 (they register)
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.core_plugins.importlib_resources_config_source import (
-    ImportlibResourcesConfigSource,
-)
-from hydra._internal.core_plugins.structured_config_source import StructuredConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
+import hydra
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import DefaultsTreeNode, InputDefault
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.paths import opened
 from snaplaunch.config.files import MAX_BYTES, parse_text, read_mapping, read_text
-from snaplaunch.config.limits import check_nesting
-from snaplaunch.config.overrides import Override, value_of
+from snaplaunch.config.hooks import importing
+from snaplaunch.config.overrides import (
+    CONFIG_DIRS,
+    CONFIG_NAME,
+    Override,
+    check_nesting,
+    editable,
+    plain,
+    unresolved,
+)
+from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import as_list
 from snaplaunch.config.tree import Tree
 
 BASE = "snaplaunch"
 """The config that a project's own config.yaml lists in its defaults, to extend ours."""
 
+OUR_GROUPS = ("env", "model", "dataset", "training")
+_PACKAGE = re.compile(r"(?:\s*#\s*@.*\n)*?\s*#\s*@package\s+(\S+)")
+_LISTED_TWICE = re.compile(r"Multiple values for (\S+)\. |(\S+) appears more than once")
 
-class _ForgivingFiles(FileConfigSource):
-    """Hydra's file source, reading through our one reader."""
+
+class _Folder(ConfigSource):
+    """A folder of configs, which Hydra reads through our one reader of files."""
+
+    left_out: ClassVar[set[str]] = set()  # groups to drop from the defaults of BASE
 
     @staticmethod
     def scheme() -> str:
-        return "forgiving"
+        return "snaplaunch"
+
+    def _file(self, config_path: str) -> Path:
+        return Path(self.path, config_path.removesuffix(".yaml").lstrip("/") + ".yaml")
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = self._file(config_path)
         text = read_text(path, MAX_BYTES)
         check_nesting(text, str(path))
+        data: Any = parse_text(text, path)
+        if config_path == BASE:
+            data["defaults"] = [each for each in data["defaults"] if not self.left_out & {*each}]
         try:
-            header = self._get_header_dict(text.replace("\t", " "))
-            config = OmegaConf.create(parse_text(text, path))
-        except (ValueError, OmegaConfBaseException) as error:
+            config = OmegaConf.create(data)
+        except OmegaConfBaseException as error:
             raise Refusal(f"{path}: {error}") from error
-        if header["package"] == "_group_":  # Hydra 1.0's spelling of the default
-            header["package"] = None
+        header = _PACKAGE.match(text)
+        package = header[1] if header and header[1] != "_group_" else None  # Hydra 1.0's default
         if config_path.startswith("experiment/"):  # it would do nothing anywhere else
-            header["package"] = header["package"] or "_global_"
-        return ConfigResult(self.provider, self.full_path(), config, header)
+            package = package or "_global_"
+        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return opened(Path(self.path, config_path.lstrip("/"))).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return opened(self._file(config_path)).is_file()
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        entries = opened(Path(self.path, config_path)).iterdir()
+        if results_filter == ObjectType.GROUP:
+            return [each.name for each in entries if each.is_dir() and each.name[0] not in "._"]
+        return [each.name.removesuffix(".yaml") for each in entries if each.name.endswith(".yaml")]
 
 
-@dataclass(frozen=True)
-class Composed:
-    tree: Tree  # unresolved
-    hydra: Tree  # what `${hydra:...}` can read
+class _SearchPath(SearchPathPlugin):
+    places: ClassVar[list[str]] = []
 
-    @property
-    def choices(self) -> Tree:
-        return cast(Tree, self.hydra["runtime"]["choices"])
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for place in self.places:
+            search_path.append("snaplaunch", place)
 
 
 class Groups:
-    """The project's configs/ folder, if it has one, laid over ours."""
+    """The configs that one command can choose from. `flags` are its `hydra.*` overrides."""
 
-    def __init__(self, ours: Path, theirs: Path | None) -> None:
-        self.folders = [theirs, ours] if theirs and theirs != ours else [ours]
-        self._composed: dict[tuple[str, ...], Composed] = {}
+    def __init__(self, ours: Path, theirs: Path | None, context: Context, flags: Tree) -> None:
+        self._ours, self._theirs, self._context = ours, theirs, context
+        self._named = flags.get(CONFIG_NAME)
+        self.primary = str(self._named or "config").removesuffix(".yaml")
+        self._searched = flags.get("hydra.searchpath")
+        self._folders = [theirs] if theirs else []
+        for typed in flags.get(CONFIG_DIRS) or []:
+            if not (folder := self._located(typed)).is_dir():
+                raise Refusal(f"--config-dir {typed} is not a folder.")
+            self._folders.append(folder)
+        self._composed: dict[tuple[str, ...], tuple[DictConfig, Tree]] = {}
 
-    def names(self) -> list[str]:
-        files = (file for folder in self.folders for file in folder.glob("*/*.yaml"))
-        return sorted({file.parent.name for file in files})
+    def _located(self, typed: str) -> Path:
+        path, context = absolute(typed, self._context.cwd), self._context
+        if path.is_relative_to(context.project):
+            return context.top / path.relative_to(context.project)
+        return path
 
-    def options(self, group: str) -> list[str]:
-        return sorted(
-            {file.stem for each in self.folders for file in (each / group).glob("*.yaml")}
-        )
+    def file(self, name: str) -> Path | None:
+        """The project's own config of this name."""
+        files = (folder / f"{name}.yaml" for folder in self._folders if folder != self._ours)
+        return next(filter(Path.is_file, files), None)
 
-    def is_choice(self, override: Override) -> bool:
-        group = override.key.partition("@")[0]
-        is_group = any((folder / group).is_dir() for folder in self.folders)
-        return is_group and not isinstance(override.value, dict)
+    def _extends_ours(self, name: str, seen: tuple[str, ...] = ()) -> bool:
+        """Whether a config lists BASE in its defaults, by itself or through another."""
+        file = None if name in seen else self.file(name)
+        if file is None:
+            return name == BASE or (name == "config" and name not in seen)
+        listed = read_mapping(file).get("defaults") if "defaults" in read_text(file) else None
+        names = (each.lstrip("/") for each in as_list(listed) if isinstance(each, str))
+        return any(self._extends_ours(each, (*seen, name)) for each in names)
 
     @functools.cached_property
     def foreign_config(self) -> Path | None:
-        """The project's config.yaml, if it belongs to another Hydra application."""
-        path = self.folders[0] / "config.yaml"
-        if len(self.folders) == 1 or not path.is_file():
+        """The primary config in the project's folder, if that is another Hydra application's."""
+        if self._named or self._theirs in (None, self._ours):
             return None
-        text = read_text(path, MAX_BYTES)
-        if BASE not in text:
-            return path
-        defaults = read_mapping(path).get("defaults")
-        return None if isinstance(defaults, list) and BASE in defaults else path
-
-    def compose(self, choices: Sequence[Override]) -> Composed:
-        """Compose once for each choice of groups; that is the slow part of a sweep."""
-        key = tuple(map(str, choices))
-        if key not in self._composed:
-            self._composed[key] = self._compose(choices)
-        return self._composed[key]
-
-    def _compose(self, choices: Sequence[Override]) -> Composed:
-        # A group that the defaults list lacks needs a `+`, and one that it has must not get one.
-        lines = {choice.key: _line(choice) for choice in [*self._implied(choices), *choices]}
-        while True:
+        if primary := self.file("config"):
             try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
-                    config = self._loader.load_configuration(
-                        "config", [*lines.values()], RunMode.RUN
-                    )
-                tree = cast(Tree, OmegaConf.to_container(config))
-                return Composed(tree, tree.pop("hydra"))
-            except MissingConfigException as error:
-                raise self._missing(error) from error
-            except (HydraException, OmegaConfBaseException, ValueError) as error:
-                absent = [key for key in lines if f"list use +{key}=" in str(error)]
-                if not absent or lines[absent[0]].startswith("+"):
-                    raise Refusal("Cannot compose the config:", str(error)) from error
-                lines[absent[0]] = f"+{lines[absent[0]]}"
-
-    def _implied(self, choices: Sequence[Override]) -> Iterator[Override]:
-        """An experiment's choices of groups, which Hydra would let lose to config.yaml's."""
-        for name in as_list(value_of("experiment", choices)):
-            files = (folder / "experiment" / f"{name}.yaml" for folder in self.folders)
-            file = next(filter(Path.is_file, files), None)
-            for entry in as_list(read_mapping(file).get("defaults")) if file else ():
-                for key, option in entry.items() if isinstance(entry, dict) else ():
-                    if key.startswith("override /"):
-                        yield Override(key.removeprefix("override /"), option)
+                return None if self._extends_ours("config") else primary
+            except Refusal:
+                return None if BASE in read_text(primary) else primary
+        for file in sorted(self._folders[0].glob("*.yaml")):
+            with suppress(Refusal):
+                if "defaults" in read_mapping(file) and not self._extends_ours(file.stem):
+                    return file
+        return None
 
     @functools.cached_property
-    def _loader(self) -> ConfigLoaderImpl:
-        version.setbase("1.3")
-        for source in (
-            _ForgivingFiles,
-            ImportlibResourcesConfigSource,
-            StructuredConfigSource,
-            FileConfigSource,
-        ):
-            SourcesRegistry.instance().register(source)
-        search_path = ConfigSearchPathImpl()
-        search_path.append("hydra", "pkg://hydra.conf")
-        for folder in self.folders[:: -1 if self.foreign_config else 1]:
-            search_path.append("main", f"forgiving://{folder}")
-        search_path.append("schema", "structured://")
-        return ConfigLoaderImpl(search_path)
+    def _places(self) -> list[str]:
+        searched, primary = self._searched, self.file(self.primary)
+        if searched is None and primary and not self.foreign_config:
+            config = _Folder(BASE, f"{BASE}://{primary.parent}").load_config(primary.name).config
+            searched = OmegaConf.select(config, "hydra.searchpath")
+        if isinstance(searched, str):
+            raise Refusal(f"hydra.searchpath must be a list, such as [{searched}].")
+        entries = [str(each).removeprefix("file://") for each in searched or []]
+        theirs = [*self._folders, *(x if "://" in x else self._located(x) for x in entries)]
+        order = [self._ours, *theirs] if self.foreign_config else [*theirs, self._ours]
+        return [f"{BASE}://{each}" if isinstance(each, Path) else each for each in order]
+
+    @contextmanager
+    def _hydra(self) -> Iterator[ConfigLoader]:
+        self._context.run_hooks()
+        Plugins.instance().register(_Folder)
+        Plugins.instance().register(_SearchPath)
+        version: Any = {"version_base": None} if hydra.__version__.startswith("1.3.") else {}
+        try:
+            with ExitStack() as stack, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
+                _SearchPath.places, _Folder.left_out = self._places, set()
+                stack.callback(setattr, _SearchPath, "places", [])
+                if any(each.startswith("pkg://") for each in self._places):
+                    stack.enter_context(importing(self._context.import_roots))
+                stack.enter_context(hydra.initialize_config_module("hydra.conf", **version))
+                yield GlobalHydra.instance().config_loader()
+        except MissingConfigException as error:
+            raise self._missing(error) from error
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            reason = str(error) or str(error.__cause__)
+            raise Refusal("Cannot compose the config:", reason) from error
+
+    @functools.cache  # noqa: B019 (there are only a few, and they last as long as the command)
+    def _listed(self, group: str, kind: ObjectType) -> list[str] | None:
+        with self._hydra() as loader:
+            sources = [each for each in loader.get_sources() if each.available()]
+            found = [each.list(group, kind) for each in sources if each.is_group(group)]
+        return sorted({*itertools.chain(*found)}) if found else None
+
+    def names(self) -> list[str]:
+        names = self._listed("", ObjectType.GROUP) or []
+        return [name for name in names if self.is_choice(Override(name, "")) and name != "hydra"]
+
+    def options(self, group: str) -> list[str]:
+        return self._listed(group, ObjectType.CONFIG) or []
+
+    def is_choice(self, override: Override) -> bool:
+        group = override.key.partition("@")[0]
+        if isinstance(override.value, dict) or ("." in group and "/" not in group):
+            return False
+        if self.foreign_config and group not in (*OUR_GROUPS, "experiment"):
+            return group.startswith("hydra/")
+        return self._listed(group, ObjectType.CONFIG) is not None
+
+    def compose(self, choices: Sequence[Override]) -> tuple[DictConfig, Tree]:
+        """A config that must not be changed, and Hydra's own settings in it.
+
+        This is the slow part of a sweep, so it is done once for each choice of groups.
+        """
+        key = tuple(map(str, choices))
+        if key not in self._composed:
+            with self._hydra() as loader:
+                config = self._compose(loader, {each.key: _line(each) for each in choices})
+                settings = unresolved(config.hydra)
+                OmegaConf.set_struct(config, False)
+                del config["hydra"]
+                self._composed[key] = editable(config), settings
+        return self._composed[key]
+
+    def _compose(self, loader: ConfigLoader, lines: dict[str, str]) -> DictConfig:
+        name = self.primary
+        if self._named and self.file(name) and not self._extends_ours(name):
+            ConfigStore.instance().store(f"{BASE}_with", {"defaults": [BASE, name]})
+            name = f"{BASE}_with"
+        experiment = lines.get("experiment")
+        tried: set[str] = set()
+        while True:
+            # The search path is in place already, with our reader.
+            overrides = ["hydra.searchpath=[]", *lines.values()]
+            try:
+                if experiment:
+                    tree = loader.compute_defaults_list(name, overrides, RunMode.RUN).defaults_tree
+                    for choice in _chosen_by_experiment(loader, tree):
+                        lines.setdefault(choice.key, _line(choice))
+                    experiment = None
+                    continue
+                return hydra.compose(name, overrides, return_hydra_config=True)
+            except HydraException as error:
+                attempt = f"{error} {lines} {_Folder.left_out}"
+                if attempt in tried or not _mend(error, lines):
+                    raise
+                tried.add(attempt)
 
     def _missing(self, error: MissingConfigException) -> Refusal:
-        group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        if not group:
-            return Refusal(str(error).partition("\n")[0])
-        options = self.options(group)
+        path = error.missing_cfg_file or ""
+        group, _, name = path.rpartition("/")
+        options = [
+            each for each in self.options(group) if group or not each.startswith(("_", BASE))
+        ]
+        stored = f"If it is a structured config, put it in the ConfigStore in configs/{HOOKS}."
         return Refusal(
-            f"There is no configs/{group}/{name}.yaml.",
+            f"There is no configs/{path}.yaml.",
             did_you_mean(name, options),
-            f"The options for {group} are: {', '.join(options)}.",
+            f"The options for {group or '--config-name'} are: {', '.join(options)}.",
+            stored if str(error).startswith("In '") and "Could not load" in str(error) else "",
         )
+
+
+def _mend(error: HydraException, lines: dict[str, str]) -> bool:
+    """Remove a cause that is not the user's to mend, and say whether there was one."""
+    missing = getattr(error, "missing_cfg_file", None) or ""
+    absent = re.search(r"default list use \+(\S+?)=", str(error))
+    twice = _LISTED_TWICE.search(str(error))
+    key = absent[1] if absent else twice and (twice[1] or twice[2])
+    line = lines.get(key or "", "")
+    if missing.startswith("hydra/"):  # a plugin's, which need not be installed since it never runs
+        group, _, name = missing.rpartition("/")
+        ConfigStore.instance().store(name, {}, group)
+    elif key and absent and line:
+        lines[key] = f"+{line}"
+    elif key and twice and line.startswith("+"):
+        lines[key] = line[1:]
+    elif twice and key in OUR_GROUPS:  # the project lists it too, at the place where it wants it
+        _Folder.left_out.add(key)
+    else:
+        return False
+    return True
+
+
+def _chosen_by_experiment(
+    loader: ConfigLoader, tree: DefaultsTreeNode | InputDefault, inside: bool = False
+) -> Iterator[Override]:
+    """Its choices, the strongest first. Hydra would let them lose to those of config.yaml."""
+    node, children = (
+        (tree.node, tree.children) if isinstance(tree, DefaultsTreeNode) else (tree, [])
+    )
+    if node.is_self() or node.is_deleted() or not (node.is_virtual() or node.get_name()):
+        return
+    path = "" if node.is_virtual() else node.get_config_path()
+    if inside := inside or path.startswith("experiment/"):
+        source = next(each for each in loader.get_sources() if each.is_config(path))
+        content = plain(source.load_config(path).config, resolve=False)
+        for entry in content.get("defaults", []) if isinstance(content, dict) else ():
+            for key, option in entry.items() if isinstance(entry, dict) else ():
+                if key.startswith("override /"):
+                    yield Override(key.removeprefix("override /"), option)
+    for child in reversed(children or []):
+        yield from _chosen_by_experiment(loader, child, inside)
 
 
 def _line(choice: Override) -> str:
@@ -174,5 +313,5 @@ def _line(choice: Override) -> str:
         return QuotedString(str(value), Quote.single).with_quotes()
 
     if choice.prefix == "~":
-        return f"~{choice.key}"
-    return f"{choice.key}={quoted([] if choice.value is None else choice.value)}"
+        return f"~{choice.key}" + ("" if choice.value is None else f"={quoted(choice.value)}")
+    return f"{choice.prefix[:1]}{choice.key}={quoted([] if choice.value is None else choice.value)}"

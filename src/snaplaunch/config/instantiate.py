@@ -1,5 +1,6 @@
 """Build `_target_` nodes whose values are already resolved."""
 
+import warnings
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -8,17 +9,16 @@ from hydra.utils import instantiate
 from snaplaunch.config.tree import Tree, map_text
 
 
-def is_target(node: object) -> bool:
-    return isinstance(node, dict) and "_target_" in node
-
-
 def build(node: Tree, *, plain: bool = False, partial: bool = False) -> Any:
     """Call the node's target. With `plain` it gets lists and dicts, not OmegaConf's containers."""
     options = {"_convert_": "all" if plain else "none"}
     try:
-        return instantiate(
-            {**options, **map_text(node, _protect), **({"_partial_": True} if partial else {})}
-        )
+        with warnings.catch_warnings():
+            # Hydra 1.4 asks for a list of allowed targets. A run's config is the user's own code.
+            warnings.filterwarnings("ignore", "(?s).*_execution_whitelist_")
+            return instantiate(
+                {**options, **map_text(node, _protect), **({"_partial_": True} if partial else {})}
+            )
     except InstantiationException as error:
         raise error.__cause__ or error from None  # the user's own error, with its own type
 

@@ -1,22 +1,39 @@
-"""Overrides as plain values, and their effect on a config."""
+"""Overrides: from Hydra's grammar to plain values, and their effect on a config."""
 
 import dataclasses
+import functools
+import itertools
+import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from hydra.core.override_parser import types
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import Container, DictConfig, OmegaConf
+
+from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import alternatives, field_types
 from snaplaunch.common.wording import show
 from snaplaunch.config import schema
-from snaplaunch.config.schema import check_key, check_text, unknown_key
-from snaplaunch.config.tree import ABSENT, Tree, assign, flatten, lookup, merged, under
+from snaplaunch.config.schema import check_key, check_text
+from snaplaunch.config.tree import ABSENT, Tree, flatten, is_target, lookup, under
+
+MAX_NESTING = 16  # of `${...}` inside `${...}`
+CONFIG_NAME, CONFIG_DIRS = "hydra.job.config_name", "hydra.config_dirs"  # stand for the two flags
+SEARCH_KEYS = (CONFIG_NAME, CONFIG_DIRS, "hydra.searchpath")
+_KINDS = {"": "CHANGE", "+": "ADD", "++": "FORCE_ADD", "~": "DEL", "extend ": "EXTEND_LIST"}
+_IGNORED = re.compile(r"[+~]*hydra[./](?!launcher|sweeper|mode=|searchpath=|job\.name=)")
+_NAMES_AND_FILES = ("resume", "init_from", "config_file", "series")
 
 
 @dataclass(frozen=True)
 class Override:
     key: str
     value: Any
-    prefix: str = ""  # Hydra's `+`, `++` or `~`
+    prefix: str = ""  # one of `_KINDS`
 
     @classmethod
     def of(cls, key: str, value: Any) -> "Override":
@@ -24,12 +41,19 @@ class Override:
         check_key(key)
         check_text(key, f"The key {key!r}")
         bare = key.lstrip("+~")
-        return cls(canonical_key(bare), value, key.removesuffix(bare))
+        if canonical_key(bare) == "resume" and isinstance(value, bool):
+            value = "latest" if value else None
+        if (prefix := key.removesuffix(bare)) not in _KINDS:
+            raise Refusal(f"The key {key} may start with +, ++ or ~, and no other marks.")
+        return cls(canonical_key(bare), value, prefix)
 
     def __str__(self) -> str:
-        return (
-            f"~{self.key}" if self.prefix == "~" else f"{self.prefix}{self.key}={show(self.value)}"
-        )
+        is_bare = self.prefix == "~" and self.value is None
+        return self.prefix + self.key + ("" if is_bare else f"={show(self.value)}")
+
+    @property
+    def is_for_hydra(self) -> bool:
+        return self.key.startswith(("hydra.", "hydra/"))
 
     def same_as(self, other: "Override") -> bool:
         return str(self).lstrip("+") == str(other).lstrip("+")
@@ -40,21 +64,6 @@ def canonical_key(key: str) -> str:
     if section in ("sbatch_args", "srun_args") and option:
         return f"{section}.{option.lstrip('-').replace('-', '_')}"
     return schema.ALIASES.get(key, key)
-
-
-def with_canonical_keys(tree: Tree) -> Tree:
-    """`tree` with each key under its one name. Of two spellings, the later wins."""
-    for section in ("sbatch_args", "srun_args"):
-        if isinstance(options := tree.get(section), dict):
-            names = (canonical_key(f"{section}.{name}").partition(".")[2] for name in options)
-            tree[section] = dict(zip(names, options.values(), strict=True))
-    for alias, key in schema.ALIASES.items():
-        if (value := lookup(tree, alias)) is not ABSENT:
-            assign(tree, alias, ABSENT)
-            assign(tree, key, value)
-    if isinstance(tree.get("resume"), bool):
-        tree["resume"] = "latest" if tree["resume"] else None
-    return tree
 
 
 def from_mapping(mapping: Tree) -> list[Override]:
@@ -77,17 +86,169 @@ def wants_text(key: str) -> bool:
     return (str in options and float not in options) or key.startswith("env.variables.")
 
 
-def apply(tree: Tree, overrides: Iterable[Override]) -> None:
-    for override in overrides:
-        key, present = override.key, lookup(tree, override.key)
-        if present is ABSENT and not (override.prefix.startswith("+") or _is_open(key)):
-            raise unknown_key(key, tree)
-        if override.prefix != "~":
-            assign(tree, key, merged(present, override.value))
-        elif present is not ABSENT:
-            assign(tree, key, ABSENT)
-        with_canonical_keys(tree)
+def check_nesting(text: str, where: str) -> None:
+    depth = 0
+    for token in re.findall(r"\$\{|\}", text):
+        depth = max(0, depth - 1) if token == "}" else depth + 1
+        if depth > MAX_NESTING:
+            raise Refusal(f"{where} nests ${{...}} deeper than the limit of {MAX_NESTING} levels.")
 
 
-def _is_open(key: str) -> bool:
-    return under(key, schema.OPEN)
+def parse(lines: Iterable[str]) -> tuple[list[Override], list[str]]:
+    """The plain overrides, and the lines that sweep. Hydra's folders and logging are dropped."""
+    overrides, swept = [], []
+    for line in itertools.filterfalse(_IGNORED.match, lines):
+        parsed = parse_line(line)
+        key = parsed.get_key_element()
+        if parsed.is_sweep_override():
+            swept.append(line)
+            continue
+        value = parsed.value()
+        name = Override.of(key, value).key
+        is_switch = name == "resume" and isinstance(value, bool)
+        if isinstance(value, int | float) and wants_text(name) and not is_switch:
+            value = line.partition("=")[2].strip()
+        elif isinstance(value, list) and wants_text(name):
+            words = line.partition("=")[2].strip()[1:-1].split(",")
+            if len(words) == len(value):  # so that 1.10 stays 1.10 in a list too
+                pairs = zip(value, map(str.strip, words), strict=True)
+                value = [word if type(item) in (int, float) else item for item, word in pairs]
+        override = Override.of(key, value)
+        extends = parsed.type.name == _KINDS["extend "]
+        overrides.append(dataclasses.replace(override, prefix="extend ") if extends else override)
+    return overrides, swept
+
+
+@functools.cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
+
+
+def parse_line(line: str) -> types.Override:
+    key, equals, value = line.partition("=")
+    check_key(key if equals else "")
+    check_nesting(value, key)
+    if re.search("[\ud800-\udfff]", line):
+        raise Refusal(f"The override {line!a} is not valid UTF-8.")
+    try:
+        return _parser().parse_overrides([line])[0]
+    except (HydraException, RecursionError) as error:
+        if not equals or not re.fullmatch(r"[+~]*[\w.@/$-]+", key, re.ASCII):
+            raise Refusal(
+                f"Cannot read {line!r}. An override has the form key=value.",
+                "A script's own arguments go in script_args='...'.",
+            ) from error
+        is_text = key in _NAMES_AND_FILES or (key == "script_args" and value[:1] != "[")
+        if is_text:  # and often full of `=`
+            return _parser().parse_overrides([quoted(line)])[0]
+        if value.endswith(","):
+            raise Refusal(
+                f"{line} ends in a comma. Put no space between its values.", quoting_advice(line)
+            ) from error
+        reason = str(error).partition("\n")[0].partition(" expecting ")[0]
+        raise Refusal(f"Hydra cannot parse {line}: {reason}", quoting_advice(line)) from error
+
+
+def quoted(line: str) -> str:
+    key, _, value = line.partition("=")
+    return f"{key}={types.QuotedString(value, types.Quote.double).with_quotes()}"
+
+
+def quoting_advice(line: str) -> str:
+    return f"If the value is plain text, quote it like this: {shlex.quote(quoted(line))}"
+
+
+def apply(config: DictConfig, overrides: Iterable[Override], *, all_ours: bool = False) -> None:
+    """Apply values as Hydra does, except that `+` and `~` on our own keys always work.
+
+    Whether one of those has a value is not the user's concern. `all_ours` says that of every key.
+    """
+    for each in overrides:
+        key, value, prefix = each.key, each.value, each.prefix
+        is_open = under(key, schema.OPEN)
+        is_ours = all_ours or is_open or key in schema.KEYS
+        if prefix == "~" and is_ours and value is None:
+            if lookup(unresolved(config), key) is ABSENT:
+                continue
+            _apply_with_hydra(config, Override(key, 0, "++"))  # Hydra 1.3 cannot delete a null
+        elif (prefix == "+" and is_ours) or (prefix == "" and is_open):
+            prefix = "++"
+        elif prefix == "" and is_target(value) and lookup(unresolved(config), key) is not ABSENT:
+            prefix = "++"  # another target takes other arguments
+        _apply_with_hydra(config, Override(key, value, prefix))
+        if isinstance(value, dict):
+            use_canonical_keys(config)
+
+
+def _apply_with_hydra(config: DictConfig, override: Override) -> None:
+    """Apply one override with Hydra's private method.
+
+    The only public way is to compose afresh, which would take 60 ms for each trial of a sweep, and
+    cannot start from a run's frozen config.
+    """
+    from hydra._internal.config_loader_impl import ConfigLoaderImpl
+
+    key, _, package = override.key.partition("@")
+    kind = types.OverrideType[_KINDS[override.prefix]]
+    is_bare = override.prefix == "~" and override.value is None
+    value_type = None if is_bare else types.ValueType.ELEMENT
+    parsed = types.Override(kind, key, value_type, override.value, package or None, str(override))
+    try:
+        ConfigLoaderImpl._apply_overrides_to_config([parsed], config)
+    except (HydraException, LookupError, TypeError, ValueError) as error:
+        cause = error.__cause__ or error
+        if str(error).startswith("Could not override"):
+            inner = getattr(cause, "full_key", None) if isinstance(override.value, dict) else None
+            raise schema.unknown_key(inner or key, unresolved(config)) from error
+        reason = str(cause).partition("\n    full_key")[0].strip()
+        raise Refusal(f"Cannot apply {override}: {reason}") from error
+
+
+def use_canonical_keys(config: DictConfig) -> None:
+    """Put each key under its one name. Of two spellings, the later wins."""
+    raw = unresolved(config)
+    for section in ("sbatch_args", "srun_args"):
+        if isinstance(options := raw.get(section), dict):
+            names = (canonical_key(f"{section}.{name}").partition(".")[2] for name in options)
+            config[section] = dict(zip(names, options.values(), strict=True))
+    for alias, key in schema.ALIASES.items():
+        if (value := lookup(raw, alias)) is not ABSENT:
+            apply(config, [Override(alias, None, "~"), Override.of(key, value)], all_ours=True)
+    if isinstance(raw.get("resume"), bool):
+        apply(config, [Override.of("resume", raw["resume"])])
+
+
+def editable(config: DictConfig) -> DictConfig:
+    """Make a config ready for overrides: with our defaults where it has no value, and closed."""
+
+    def fill(defaults: Tree, given: Tree, prefix: str) -> None:
+        for name, value in defaults.items():
+            if name not in given:
+                OmegaConf.update(config, prefix + name, value, force_add=True)
+            elif isinstance(value, dict) and isinstance(given[name], dict):
+                fill(value, given[name], f"{prefix}{name}.")
+
+    fill(schema.defaults(), unresolved(config), "")
+    OmegaConf.set_struct(config, True)
+    use_canonical_keys(config)
+    return config
+
+
+def unresolved(config: DictConfig) -> Tree:
+    tree: Tree = plain(config, resolve=False)
+    return tree
+
+
+def plain(config: Container, *, resolve: bool) -> Any:
+    """As data that YAML and JSON can hold, also where a structured config has other types."""
+
+    def simple(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: simple(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(simple, value))
+        return value if isinstance(value, str | int | float | None) else str(value)
+
+    return simple(
+        OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve, enum_to_str=True)
+    )

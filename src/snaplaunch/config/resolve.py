@@ -1,18 +1,20 @@
 """Resolve a config's interpolations and launch values, once."""
 
+import copy
 import dataclasses
+import functools
 import json
 import os
 import re
-import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import omegaconf
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -20,11 +22,18 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import alternatives, field_types
 from snaplaunch.config import schema
-from snaplaunch.config.instantiate import build, is_target
-from snaplaunch.config.limits import check_expansion
-from snaplaunch.config.tree import Tree, flatten, lookup, map_text, under
+from snaplaunch.config.hooks import importing, run_hooks
+from snaplaunch.config.instantiate import build
+from snaplaunch.config.overrides import check_nesting, plain, unresolved
+from snaplaunch.config.tree import ABSENT, Tree, assign, flatten, is_target, lookup, map_text, under
+from snaplaunch.runs.folder import Run
 
-_TOO_LONG_A_CHAIN = "Cannot resolve the config: too many values read one another in a chain."
+HOOKS = "snaplaunch_hooks.py"
+_USED_IN_THE_RUN = ("script_args", "env.variables", "env.before_train_commands")
+
+MAX_INTERPOLATIONS = 10_000  # that one value needs, counting those of the values that it reads
+MAX_TEXT = 1_000_000  # characters of one value, once it is resolved
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.[\w.]+:\s*['\"]?)?(\.*)([\w.\[\]-]+)")
 
 
 @dataclass(frozen=True)
@@ -35,57 +44,148 @@ class Context:
     project: Path
     commit_of: Callable[[Path], str | None]
     time: float
-    import_roots: list[Path]  # where a launch value's `_target_` may live
+    top: Path  # where the project's files lie: the checkout, or a release
+    import_roots: list[Path]  # where hooks and a launch value's `_target_` find its modules
+    hooks: Path | None = None
+
+    def run_hooks(self) -> None:
+        if self.hooks and self.hooks.is_file():
+            run_hooks(self.hooks, self.import_roots)
 
 
-def resolve(raw: Tree, hydra: Tree, context: Context) -> Tree:
-    try:
-        config = _with_resolvers(raw, hydra, context)
-        for key in (*_launch_value_keys(raw), *schema.PATHS):
-            _settle(config, key, context)
-        return _plain(config)
-    except OmegaConfBaseException as error:
-        raise _unresolved(error) from error
-    except RecursionError as error:
-        raise Refusal(_TOO_LONG_A_CHAIN) from error
+def resolve(config: DictConfig, hydra: Tree, context: Context, paths: Tree | None = None) -> Tree:
+    """Every value. Those of our keys that are paths become absolute, unless `paths` has them."""
+    with _resolving(config, hydra, context) as launch_values:
+        for key in launch_values:
+            _compute(config, key, context)
+        tree: Tree = plain(config, resolve=True)
+        written = {key: lookup(tree, key) for key in schema.PATHS}
+        paths = {key: _path(config, key, context) for key in schema.PATHS} | (paths or {})
+        if relative := [key for key, path in paths.items() if path and path != written[key]]:
+            _use_absolute_paths(tree, copy.deepcopy(config), {key: paths[key] for key in relative})
+        return tree
 
 
-def resolve_keys(raw: Tree, keys: Iterable[str], hydra: Tree, context: Context) -> Tree:
-    """Some top-level values, from a config whose other values may still be missing."""
-    try:
-        config = _with_resolvers(raw, hydra, context)
-        for key in (*_launch_value_keys(raw), *schema.PATHS):
+def _use_absolute_paths(tree: Tree, config: DictConfig, paths: dict[str, str]) -> None:
+    """Interpolation sees a path as it was written, which the ranks' folder would not lead to.
+
+    So in the keys that we hand on to them, a word that starts with one gets it absolute.
+    """
+    undoubled = {f"/{path}": f"/{lookup(tree, key)}" for key, path in paths.items()}
+
+    def undouble(text: str) -> str:
+        for doubled in sorted(undoubled, key=len, reverse=True):
+            text = text.replace(doubled, undoubled[doubled])
+        return text
+
+    for key, path in paths.items():
+        OmegaConf.update(config, key, literal(path))
+        assign(tree, key, path)
+    for key in _USED_IN_THE_RUN:
+        if (value := _select(config, key)) is not None:
+            assign(tree, key, map_text(value, undouble))
+
+
+def relative_paths(raw: Tree, tree: Tree) -> Iterator[str]:
+    """Warnings of the user's values that start with one of our paths, and so are relative too."""
+    for key, value in flatten(raw).items():
+        read = re.match(r"\$\{([\w.]+)\}", str(value))
+        if read and read[1] in schema.PATHS and not under(key, (*schema.PATHS, *_USED_IN_THE_RUN)):
+            path = lookup(tree, key)
+            if isinstance(path, str) and not path.startswith(("/", "$")):
+                yield (
+                    f"{key} is {path}, which the run will look for in its own folder. "
+                    f"To avoid that, give {read[1]} as an absolute path."
+                )
+
+
+def resolve_keys(config: DictConfig, keys: Iterable[str], hydra: Tree, context: Context) -> Tree:
+    """Some values, from a config whose other values may still be missing."""
+    with _resolving(config, hydra, context) as launch_values:
+        for key in launch_values:
             with suppress(OmegaConfBaseException):
-                _settle(config, key, context)
-        values = {key: config[key] for key in keys}
-        return {k: _plain(v) if OmegaConf.is_config(v) else v for k, v in values.items()}
-    except OmegaConfBaseException as error:
-        raise _unresolved(error) from error
+                _compute(config, key, context)
+        return {
+            key: _path(config, key, context) if key in schema.PATHS else _select(config, key)
+            for key in keys
+        }
+
+
+@contextmanager
+def _resolving(config: DictConfig, hydra: Tree, context: Context) -> Iterator[list[str]]:
+    """Yield the keys that may be launch values, and word OmegaConf's errors."""
+    try:
+        raw = unresolved(config)
+        check_expansion(raw)
+        register_resolvers(hydra, context)
+        yield list(_launch_value_keys(raw))
     except RecursionError as error:
-        raise Refusal(_TOO_LONG_A_CHAIN) from error
+        raise Refusal("Cannot resolve the config: too many values read one another.") from error
+    except MissingMandatoryValue as error:
+        key = error.full_key
+        raise Refusal(f"{key} has no value.", f"Give it one: {key}=...") from error
+    except OmegaConfBaseException as error:
+        key, cause, hint = error.full_key, str(error).partition("\n")[0], ""
+        if "Unsupported interpolation type" in cause:
+            hint = f"Register that resolver in configs/{HOOKS}."
+        if str(key).startswith(("env.before_train_commands", "dataset.path")):
+            hint = f"For the shell's ${{NAME}}, write $NAME or \\${{NAME}}. {hint}".strip()
+        raise Refusal(f"Cannot resolve {key or 'the config'}: {cause}", hint) from error
 
 
-def _unresolved(error: OmegaConfBaseException) -> Refusal:
-    key, cause = error.full_key, str(error).partition("\n")[0]
-    if isinstance(error, MissingMandatoryValue):
-        return Refusal(f"{key} has no value.", f"Give it one: {key}=...")
-    for_shell = str(key).startswith(("env.before_train_commands", "dataset.path"))
-    hint = "For the shell's ${NAME}, write $NAME or \\${NAME}." if for_shell else ""
-    return Refusal(f"Cannot resolve {key or 'the config'}: {cause}", hint)
+def register_resolvers(hydra: Tree, context: Context) -> None:
+    """Resolvers are global, so this is done anew for each config."""
+
+    def from_hydra(key: str, *, _root_: DictConfig) -> Any:
+        if key in ("runtime.output_dir", "run.dir"):
+            return str(Run(Path(_path(_root_, "project_release_dir", context) or "")).output)
+        if (value := lookup(hydra, key)) is ABSENT:
+            raise LookupError(f"Hydra has no {key} here; try runtime.output_dir or runtime.cwd")
+        return value
+
+    setup_globals()
+    resolvers: dict[str, Callable[..., Any]] = {
+        "now": lambda pattern: datetime.fromtimestamp(context.time).strftime(pattern),
+        "hydra": from_hydra,
+        "snaplaunch.project": lambda: str(context.project),
+        "snaplaunch.git_hash": lambda path: (
+            context.commit_of(absolute(path, context.cwd)) or "nogit"
+        )[:7],
+        "snaplaunch.device": lambda gpus: "cpu" if gpus in (0, "0") else "cuda",
+        "snaplaunch.ranks": lambda gpus: 1 if gpus in (0, "0") else gpus,
+    }
+    is_renamed = not omegaconf.__version__.startswith("2.3.")
+    register = getattr(OmegaConf, "register_resolver" if is_renamed else "register_new_resolver")
+    for name, resolver in resolvers.items():
+        register(name, resolver, replace=True)
 
 
-def _settle(config: DictConfig, key: str, context: Context) -> None:
-    """Compute a launch value or make a path absolute, before other values read it."""
+def _select(config: DictConfig, key: str) -> Any:
     value = OmegaConf.select(config, key, throw_on_missing=True)
-    if isinstance(value, DictConfig) and "_target_" in value:
-        value = _compute(key, _plain(value), context)
-    elif key in schema.PATHS and isinstance(value, str | int):
-        is_staged = key == "dataset.path" and config.dataset.get("path_for_slurm_job")
-        on_node = is_staged and str(value).startswith("$")
-        value = value if on_node else str(absolute(str(value), context.cwd))
-    else:
+    return plain(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _path(config: DictConfig, key: str, context: Context) -> str | None:
+    value = _select(config, key)
+    if not isinstance(value, str | int | Path):
+        return None
+    is_staged = key == "dataset.path" and _select(config, "dataset.path_for_slurm_job")
+    on_node = is_staged and str(value).startswith("$")
+    return str(value if on_node else absolute(str(value), context.cwd))
+
+
+def _compute(config: DictConfig, key: str, context: Context) -> None:
+    """Replace a launch value's `_target_` node by its result, before other values read it."""
+    if not is_target(node := _select(config, key)):
         return
-    OmegaConf.update(config, key, literal(value), merge=False)
+    try:
+        with importing(context.import_roots):
+            value = build(node, plain=True)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise Refusal(f"Cannot compute {key} with {node['_target_']}: {cause}") from error
+    result = literal(str(value) if isinstance(value, Path) else value)
+    OmegaConf.update(config, key, result, merge=False)
 
 
 def absolute(path: str, cwd: Path) -> Path:
@@ -121,35 +221,6 @@ def masked_keys(raw: Tree) -> list[str]:
     return sorted({*masked, *computed})
 
 
-def _with_resolvers(raw: Tree, hydra: Tree, context: Context) -> DictConfig:
-    check_expansion(raw)
-    setup_globals()
-    resolvers: dict[str, Callable[..., Any]] = {
-        "now": lambda pattern: datetime.fromtimestamp(context.time).strftime(pattern),
-        "hydra": lambda key: _from_hydra(hydra, key),
-        "snaplaunch.project": lambda: str(context.project),
-        "snaplaunch.git_hash": lambda path: (
-            context.commit_of(absolute(path, context.cwd)) or "nogit"
-        )[:7],
-        "snaplaunch.device": lambda gpus: "cpu" if gpus in (0, "0") else "cuda",
-        "snaplaunch.ranks": lambda gpus: 1 if gpus in (0, "0") else gpus,
-    }
-    for name, resolver in resolvers.items():
-        OmegaConf.register_new_resolver(name, resolver, replace=True)
-    return OmegaConf.create(raw)
-
-
-def _from_hydra(hydra: Tree, key: str) -> Any:
-    value = lookup(hydra, key)
-    if not isinstance(value, str | int | float | list | dict | None) or value == "???":
-        raise LookupError(f"Hydra has no {key} here; the run's folder is ${{project_release_dir}}")
-    return value
-
-
-def _plain(config: DictConfig) -> Tree:
-    return cast(Tree, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-
-
 def _launch_value_keys(node: Any, cls: type = schema.Settings, prefix: str = "") -> Iterator[str]:
     """Our keys that hold a plain value but were given a `_target_`, or may refer to one."""
     for name, hint in field_types(cls).items() if isinstance(node, dict) else ():
@@ -172,15 +243,46 @@ def _may_be_target(value: Any) -> bool:
     )
 
 
-def _compute(key: str, node: Tree, context: Context) -> Any:
-    path, write_bytecode = sys.path[:], sys.dont_write_bytecode
-    sys.path.extend(map(str, context.import_roots))
-    sys.dont_write_bytecode = True  # a refusal and print_only leave nothing behind
-    try:
-        value = build(node, plain=True)
-    except Exception as error:
-        cause = str(error).partition("\n")[0]
-        raise Refusal(f"Cannot compute {key} with {node['_target_']}: {cause}") from error
-    finally:
-        sys.path[:], sys.dont_write_bytecode = path, write_bytecode
-    return str(value) if isinstance(value, Path) else value
+def check_expansion(raw: Tree) -> None:
+    """Refuse values that read each other so often that resolving them would not end."""
+    open_keys: set[str] = set()
+
+    @functools.cache
+    def cost(key: str) -> tuple[int, int]:
+        """The interpolations that a key needs, and the characters that it comes to."""
+        value = lookup(raw, key)
+        if value is ABSENT:  # the way to it may lead through an interpolation
+            parent = key.rpartition(".")[0]
+            return cost(parent) if isinstance(lookup(raw, parent), str) else (0, 0)
+        if key in open_keys:  # a cycle, which OmegaConf names
+            return 0, 0
+        open_keys.add(key)
+        read = _keys_read(key, value)
+        costs = list(map(cost, read))
+        open_keys.remove(key)
+        is_text = isinstance(value, str)
+        steps = sum(each[0] for each in costs) + (len(read) if is_text else 0)
+        size = sum(each[1] for each in costs) + (len(value) if is_text else 0)
+        if is_text and read and (steps > MAX_INTERPOLATIONS or size > MAX_TEXT):
+            raise Refusal(
+                f"{key} expands beyond the limits of {MAX_INTERPOLATIONS:,} interpolations "
+                f"and {MAX_TEXT:,} characters."
+            )
+        return steps, size
+
+    for key in raw:
+        cost(str(key))
+
+
+def _keys_read(key: str, value: Any) -> list[str]:
+    """A container's children, or the keys that a text interpolates."""
+    if isinstance(value, dict | list):
+        names = value if isinstance(value, dict) else range(len(value))
+        return [f"{key}.{name}" for name in names]
+    if not isinstance(value, str) or "${" not in value:
+        return []
+    check_nesting(value, key)
+    return [
+        ".".join([*(key.split(".")[: -len(dots)] if dots else []), *re.findall(r"[\w-]+", name)])
+        for dots, name in _REFERENCE.findall(value)
+    ]

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from omegaconf import OmegaConf
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
-from snaplaunch.config import overrides as overriding
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Config, Recipe
-from snaplaunch.config.overrides import Override
-from snaplaunch.config.resolve import literal, references, resolve
+from snaplaunch.config.overrides import SEARCH_KEYS, Override, apply, editable, unresolved, value_of
+from snaplaunch.config.resolve import absolute, literal, references, resolve
 from snaplaunch.config.schema import defaults
 from snaplaunch.config.tree import ABSENT, Tree, assign, differences, flatten, lookup, merged, under
 
 _LOCATORS = ("experiments_dir", "project_release_dir", "env.project_path")  # they find the run
+_NOT_CHANGES = (*schema.LAUNCH_KEYS, *_LOCATORS, "config_file")
 _NAMING = (*_LOCATORS, "experiment_name", "exp_suffix", "git_hash")
 
 
@@ -22,10 +25,19 @@ def resumed_config(
 ) -> Config:
     """The frozen config under these changes. `pinned` are keys that earlier resumes set."""
     before = merged(defaults(), frozen)
-    raw = literal(before)
-    overriding.apply(raw, changes)
-    recomputed = _recompute_dependents(raw, before, recipe, {each.key for each in changes} | pinned)
-    after = Config.checked(resolve(raw, recipe.hydra, composer.context))
+    config = editable(OmegaConf.create(literal(before)))
+    apply(config, changes, all_ours=True)
+    raw, typed = unresolved(config), {each.key for each in changes}
+    recomputed = _recompute_dependents(raw, before, recipe, typed | pinned)
+    # Those read the paths as they did at the launch, which is as they were written.
+    kept = {key: lookup(before, key) for key in schema.PATHS if not under(key, typed | recomputed)}
+    for key, path in kept.items() if recomputed else ():
+        written = lookup(recipe.raw, key)
+        if isinstance(written, str) and str(absolute(written, Path(recipe.cwd))) == path:
+            assign(raw, key, written)
+    if changes:
+        composer.context.run_hooks()
+    after = Config.checked(resolve(OmegaConf.create(raw), recipe.hydra, composer.context, kept))
 
     refused = [
         f"  {key}: {show(old)} -> {show(new)}"
@@ -46,27 +58,26 @@ def typed_changes(
     typed: Sequence[Override], recipe: Recipe, composer: Composer
 ) -> Iterator[Override]:
     """The typed overrides that could differ from the launch, with groups and files spelt out."""
-    groups, choices = composer.groups, recipe.hydra["runtime"]["choices"]
+    groups, choices = composer.groups(recipe.overrides), recipe.hydra["runtime"]["choices"]
     original = [*recipe.from_file, *recipe.overrides]
     typed_site_keys = [each for each in typed if under(each.key, schema.SITE)]
-    name = overriding.value_of("config_file", typed)
-    if name is not None and name != overriding.value_of("config_file", recipe.overrides):
+    name = value_of("config_file", typed)
+    if name is not None and name != value_of("config_file", recipe.overrides):
         typed = [*composer.read_config_file(name), *typed]
 
-    chosen = [each for each in typed if each.key in choices or groups.is_choice(each)]
+    typed = [each for each in typed if not under(each.key, _NOT_CHANGES)]
+    chosen = [x for x in typed if x.key in (*choices, *SEARCH_KEYS) or groups.is_choice(x)]
     chosen = [each for each in chosen if not isinstance(each.value, dict)]
     if any(choices.get(each.key, ABSENT) != each.value for each in chosen):
         keys = {each.key for each in chosen}
         others = [each for each in recipe.overrides if each.key not in keys]
-        old = composer.recipe(recipe.overrides, recipe.from_file).raw
-        new = composer.recipe([*others, *chosen], recipe.from_file).raw
+        old = composer.compose(recipe.overrides, recipe.from_file).recipe.raw
+        new = composer.compose([*others, *chosen], recipe.from_file).recipe.raw
         for key, (_, value) in differences(old, new).items():
             yield Override(key, None, "~") if value is ABSENT else Override(key, value, "++")
 
     for override in typed:
-        if override in chosen or under(
-            override.key, (*schema.LAUNCH_KEYS, *_LOCATORS, "config_file")
-        ):
+        if override in chosen or override.is_for_hydra:
             continue
         # A repeat of the launch's own words cannot differ, whatever `${now:}` says by now.
         is_repeat = any(map(override.same_as, original))
@@ -78,7 +89,7 @@ def typed_changes(
 def profile_changes(recipe: Recipe, profile: Override, composer: Composer) -> Iterator[Override]:
     """The site's `env.*` keys as `env=NAME` gives them today, but for formulas that still stand."""
     others = [each for each in recipe.overrides if each.key != profile.key]
-    today = composer.recipe([*others, profile], recipe.from_file).raw
+    today = composer.compose([*others, profile], recipe.from_file).recipe.raw
     old, new = (
         flatten({"env": raw["env"]}, whole=lambda node: "_target_" in node)
         for raw in (recipe.raw, today)

@@ -8,12 +8,14 @@ import dataclasses
 import enum
 import functools
 import math
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from snaplaunch.common.errors import Refusal, did_you_mean, nearest
 from snaplaunch.common.records import Bounds, Mismatch, decode
+from snaplaunch.common.wording import show
 from snaplaunch.config.tree import Tree, flatten, lookup, map_text, merged, under
 from snaplaunch.runs.spec import Recovery
 
@@ -256,7 +258,10 @@ def likely_typos(tree: Tree) -> list[str]:
 
 def unknown_key(key: str, known: Tree) -> Refusal:
     keys = [each for each in (*flatten(known), *known, "experiment") if each != key]
-    name = key.rpartition(".")[2]
+    parent, _, name = key.rpartition(".")
+    if isinstance(mapping := lookup(known, parent), dict) and name in map(show, mapping):
+        typed = shlex.quote(f"{parent}={{{name}:VALUE}}")
+        return Refusal(f"The key {name} of {parent} is not text, so set it like this: {typed}")
     elsewhere = [each for each in keys if each.rpartition(".")[2] == name]
     suggestion = f"Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, keys)
     if under(key, CLOSED) and name in known:

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch.common.errors import Refusal, did_you_mean
-from snaplaunch.config import grammar
 from snaplaunch.config.files import read_mapping
-from snaplaunch.config.overrides import Override, from_mapping
+from snaplaunch.config.overrides import Override, from_mapping, parse
 
 _SECTIONS = ("common_args", "experiments")
 
@@ -54,11 +53,7 @@ def _overrides(entry: Any, where: str) -> list[Override]:
             raise Refusal("expected a mapping or a list of key=value.")
         result = []
         for item in items:
-            plain, axes = (
-                (from_mapping(item), [])
-                if isinstance(item, dict)
-                else grammar.parse([str(item)], lambda group: [])
-            )
+            plain, axes = (from_mapping(item), []) if isinstance(item, dict) else parse([str(item)])
             if axes:
                 raise Refusal(f"{item} is a sweep. Put sweeps on the command line.")
             result += plain

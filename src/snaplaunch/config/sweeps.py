@@ -6,16 +6,32 @@ import json
 import math
 import random
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hydra.core.override_parser import types
+
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
-from snaplaunch.config.grammar import MAX_TRIALS, Axis
-from snaplaunch.config.overrides import Override
+from snaplaunch.config.overrides import Override, parse_line
 from snaplaunch.config.schema import Sweep
 from snaplaunch.config.tree import Tree
+
+MAX_TRIALS = 10_000
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A swept key: a list of values, or an interval to draw from."""
+
+    key: str  # with its prefix
+    line: str
+    values: Sequence[Any]
+    interval: tuple[float, float] | None = None
+    log: bool = False
+    whole_numbers: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,3 +120,42 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): _canonical(item) for key, item in value.items()}
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def read_axis(line: str, options_of: Callable[[str], list[str]]) -> Axis:
+    """`options_of` gives a group's options, for `glob`."""
+    parsed = parse_line(line)
+    key = parsed.get_key_element()
+    sweep = parsed.value()
+    if isinstance(sweep, types.IntervalSweep):
+        assert sweep.start is not None
+        assert sweep.end is not None
+        low, high = sorted((sweep.start, sweep.end))
+        log = "log" in sweep.tags
+        if log and low <= 0:
+            raise Refusal(f"{line}: a log interval must lie above 0.")
+        return Axis(key, line, [], (low, high), log, isinstance(low, int))
+    values: Iterable[Any]
+    if isinstance(sweep, types.Glob):
+        values = sweep.filter(options_of(parsed.key_or_group))
+    elif isinstance(sweep, types.RangeSweep):
+        values = sweep.range() if sweep.step else []
+        if not isinstance(values, range):  # 0.1 + 0.2 is the same trial as 0.3
+            values = (float(f"{value:.12g}") for value in values)
+    else:
+        values = map(_plain, parsed.sweep_iterator())
+    if isinstance(values, range) and abs(values.stop - values.start) > sys.maxsize:
+        raise Refusal(f"{line} spans more than the limit of {sys.maxsize:,}.")
+    if not isinstance(values, range):  # a huge range costs nothing, and can still be drawn from
+        values = list(itertools.islice(values, 100 * MAX_TRIALS))
+    if not values:
+        raise Refusal(f"{line} has no values.")
+    return Axis(key, line, values)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.text if isinstance(value, types.QuotedString) else value

@@ -81,3 +81,7 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(value, list):
         return [map_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
+
+
+def is_target(node: object) -> bool:
+    return isinstance(node, dict) and "_target_" in node

@@ -16,7 +16,7 @@ from snaplaunch.launcher.executors.local import Foreground, LocalQueue
 from snaplaunch.launcher.new_run import plan_new_run
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.launcher.preview import preview
-from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.request import Request, unused_note
 from snaplaunch.launcher.resume import find_latest, plan_resumed_run
 from snaplaunch.launcher.sweep import plan_new_sweep, plan_resumed_sweep
 from snaplaunch.launcher.waiting import wait, waits_of
@@ -35,13 +35,14 @@ def make_plan(request: Request) -> Plan:
     resume = request.launch.resume
     run: Run | None = None
     notes: list[str] = []
-    if resume == "latest" and request.recipe:
-        run, notes = find_latest(request, request.recipe)
+    if resume == "latest" and request.composition:
+        run, notes = find_latest(request, request.composition)
     elif resume:
         run = catalog.find(resume, request.project.experiments_dir(request.overrides))
         notes = [f"Resuming {run.path.name}."]
     plan = _plan_resume(request, run) if run else _plan_new(request)
     plan = replace(plan, notes=[*notes, *plan.notes], mode=request.source_mode)
+    plan.warnings.extend(request.warnings)
     if not plan.runs:
         return plan
 
@@ -69,11 +70,11 @@ def _plan_resume(request: Request, run: Run) -> Plan:
 
 
 def _plan_new(request: Request) -> Plan:
-    assert request.recipe
-    plan = (plan_new_sweep if request.is_sweep else plan_new_run)(request, request.recipe)
-    foreign = request.project.composer.groups.foreign_config
+    assert request.composition
+    plan = (plan_new_sweep if request.is_sweep else plan_new_run)(request, request.composition)
+    foreign = request.project.composer.groups(request.overrides).foreign_config
     if foreign and plan.runs[0].spec.built_in:
-        plan.notes.append(f"{foreign} is not used, because its defaults do not list `snaplaunch`.")
+        plan.notes.append(unused_note(foreign))
     if not plan.on_slurm and any(under(each.key, _SLURM_KEYS) for each in request.overrides):
         plan.warnings.append("without slurm=true this trains here, and Slurm's options do nothing.")
     return plan

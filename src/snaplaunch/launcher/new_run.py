@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.config.compose import Config, Recipe
+from snaplaunch.config.compose import Composition, Config, Recipe
 from snaplaunch.config.masking import stored_variables
-from snaplaunch.config.resolve import masked_keys
+from snaplaunch.config.resolve import masked_keys, relative_paths
 from snaplaunch.config.schema import likely_typos
 from snaplaunch.config.tree import Tree
 from snaplaunch.launcher.init_from import find_origin
@@ -24,13 +24,13 @@ from snaplaunch.runs.history import History, Identity
 _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
-def plan_new_run(request: Request, recipe: Recipe) -> Plan:
-    config = request.project.composer.config(recipe)
+def plan_new_run(request: Request, composition: Composition) -> Plan:
+    config = composition.config()
     root = Run(Path(config.settings.project_release_dir))
     check_folder(root.path, config.settings.experiment_name)
     source = Checkout.of(config.settings, request.project.composer)
     planner = RunPlanner(source, SlurmRequests(root.path, request.launch.print_only))
-    planned = planner.plan(recipe, config)
+    planned = planner.plan(composition.recipe, config)
     warnings = [*warnings_about(source.contents), *planner.warnings]
     return Plan(root, request.launch, [planned], source.contents, warnings=warnings)
 
@@ -53,7 +53,7 @@ class RunPlanner:
         masked = masked_keys(recipe.raw)
         variables = stored_variables(config.tree, masked)
         spec = job.spec(interpreter.command, arguments, variables.values(), self.requests)
-        self.warnings.extend(likely_typos(config.tree))
+        self.warnings.extend([*likely_typos(config.tree), *relative_paths(recipe.raw, config.tree)])
 
         if ours := sorted(settings.env.variables.keys() & _SET_FOR_EACH_RANK):
             warn(f"env.variables cannot change {', '.join(ours)}, which snaplaunch sets.")

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.config import grammar
-from snaplaunch.config.compose import Composer, Recipe, typed_launch
-from snaplaunch.config.grammar import Axis
-from snaplaunch.config.groups import Groups
-from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.resolve import Context, absolute
+from snaplaunch.config.compose import Composer, Composition, typed_launch
+from snaplaunch.config.overrides import Override, parse, quoting_advice, value_of
+from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch
 from snaplaunch.config.series import Series, read_series
+from snaplaunch.config.sweeps import Axis, read_axis
+from snaplaunch.launcher.hydra_settings import follow_hydra_settings
+from snaplaunch.launcher.script import check_reach
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.own_code import shipped
 from snaplaunch.release.repository import checkout_root, commit_of
@@ -44,8 +44,9 @@ class Project:
 
     @functools.cached_property
     def composer(self) -> Composer:
-        context = Context(self.cwd, self.root, commit_of, time.time(), import_roots(self.root))
-        return Composer(Groups(shipped("configs"), self.configs), context)
+        root, hooks = self.root, self.configs and self.configs / HOOKS
+        context = Context(self.cwd, root, commit_of, time.time(), root, import_roots(root), hooks)
+        return Composer(shipped("configs"), self.configs, context)
 
     def experiments_dir(self, overrides: Sequence[Override], *, strict: bool = False) -> Path:
         """Where the runs are. Broken configs must not hide them, so they give the default.
@@ -55,8 +56,9 @@ class Project:
         if typed := _plain_path("experiments_dir", overrides, self.cwd):
             return typed
         try:
-            recipe = self.composer.recipe(overrides)
-            return Path(self.composer.values(recipe, "experiments_dir")["experiments_dir"])
+            return Path(
+                self.composer.compose(overrides).values("experiments_dir")["experiments_dir"]
+            )
         except Refusal:
             if strict:
                 raise
@@ -70,14 +72,18 @@ class Request:
     axes: list[Axis]
     series: Series
     launch: Launch
-    recipe: Recipe | None  # without the swept values; None for `resume=RUN`, which composes nothing
+    composition: Composition | None  # without the swept values; None for `resume=RUN`
     is_sweep: bool
+    warnings: list[str]
 
     @property
     def source_mode(self) -> int:
         """What all of the user's config files allow. A resolved config is a copy of them."""
         project = self.project
-        named = (self.launch.series, self.recipe and self.recipe.raw["config_file"])
+        named = (
+            self.launch.series,
+            self.composition and self.composition.recipe.raw.get("config_file"),
+        )
         files = [absolute(str(name), project.cwd) for name in named if name]
         files += project.configs.rglob("*.yaml") if project.configs else []
         mode = 0o777
@@ -87,30 +93,56 @@ class Request:
         return mode
 
 
-def read_request(lines: Sequence[str], multirun: bool) -> Request:
-    overrides, axes = grammar.parse(lines, Project.here().composer.groups.options)
+def read_request(lines: Sequence[str], multirun: bool, flags: Sequence[Override] = ()) -> Request:
+    """`flags` stand for --config-name and --config-dir."""
+    overrides, swept = parse(lines)
+    overrides = [*flags, *overrides]
     project = Project.here(overrides)
-    composer = project.composer
+    composer, groups = project.composer, project.composer.groups(overrides)
 
+    composition = None
+    warnings: list[str] = []
     resume = value_of("resume", overrides)
-    names_a_run = isinstance(resume, str) and resume != "latest"
-    recipe = None if names_a_run else composer.recipe(overrides)
-    launch = composer.launch(recipe) if recipe else typed_launch(overrides)
+    if not isinstance(resume, str) or resume == "latest":  # or the run that is named has its config
+        if script := value_of("script", overrides):
+            check_reach(
+                str(script),
+                [*overrides, *(Override.of(*line.split("=", 1)) for line in swept)],
+                composer,
+                groups,
+            )
+        try:
+            composition = composer.compose(overrides)
+        except Refusal as refusal:
+            note = unused_note(groups.foreign_config) if groups.foreign_config else ""
+            raise Refusal(str(refusal), note) from refusal
+        hydra = composition.recipe.hydra
+        multirun = multirun or str(hydra["mode"]).endswith("MULTIRUN")
+        plugins = {hydra["runtime"]["choices"].get(f"hydra/{x}") for x in ("launcher", "sweeper")}
+        if plugins != {"basic"} or hydra["sweeper"].get("params"):
+            fixed, also_swept, warnings = follow_hydra_settings(composition, swept, multirun)
+            overrides, swept = [*fixed, *overrides], [*also_swept, *swept]
+            composition = composer.compose(overrides)
+    launch = composition.launch() if composition else typed_launch(overrides)
     series = read_series(absolute(launch.series, project.cwd)) if launch.series else Series()
 
-    is_sweep = bool(multirun or launch.series or launch.sweep.trials)
-    if axes and not is_sweep:
-        line = axes[0].line
-        raise Refusal(f"{line} is a sweep. To run it, add -m.", grammar.quoting_advice(line))
+    if swept and not (multirun or launch.series or launch.sweep.trials):
+        raise Refusal(f"{swept[0]} is a sweep. To run it, add -m.", quoting_advice(swept[0]))
+    axes = [read_axis(line, groups.options) for line in swept]
     is_sweep = bool(axes or launch.series or launch.sweep.trials)
 
-    if recipe and is_sweep:
+    if composition and is_sweep:
         # A sweep must not take the folder of the single run with the same settings.
         suffix = absolute(launch.series, project.cwd).stem if launch.series else "sweep"
-        named = [Override("exp_suffix", suffix)] if recipe.raw["exp_suffix"] == "default" else []
-        recipe = composer.recipe([*named, *series.common, *overrides])
-        launch = composer.launch(recipe)
-    return Request(project, overrides, axes, series, launch, recipe, is_sweep)
+        is_unnamed = composition.recipe.raw.get("exp_suffix") == "default"
+        named = [Override("exp_suffix", suffix)] if is_unnamed else []
+        composition = composer.compose([*named, *series.common, *overrides])
+        launch = composition.launch()
+    return Request(project, overrides, axes, series, launch, composition, is_sweep, warnings)
+
+
+def unused_note(foreign_config: Path) -> str:
+    return f"{foreign_config} is not used, because its defaults do not list `snaplaunch`."
 
 
 def _plain_path(key: str, overrides: Sequence[Override], cwd: Path) -> Path | None:

@@ -11,7 +11,7 @@ from snaplaunch.common.errors import Refusal, nearest
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.records import Damaged, Unreadable, read_if_whole, read_record
 from snaplaunch.common.wording import some
-from snaplaunch.config.compose import Composer, Config, Recipe
+from snaplaunch.config.compose import Composer, Composition, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import Override, value_of
@@ -26,7 +26,6 @@ from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import FrozenRelease, interpreter_of, link_changes
 from snaplaunch.release import packages
-from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.release.packages import Interpreter
 from snaplaunch.runs import advice, catalog
@@ -45,11 +44,9 @@ T = TypeVar("T")
 _MAX_STEPS = "training.max_steps"
 
 
-def find_latest(request: Request, recipe: Recipe) -> tuple[Run | None, list[str]]:
+def find_latest(request: Request, composition: Composition) -> tuple[Run | None, list[str]]:
     keys = ("experiment_name", "experiments_dir", "project_release_dir")
-    name, experiments_dir, folder = map(
-        str, request.project.composer.values(recipe, *keys).values()
-    )
+    name, experiments_dir, folder = map(str, composition.values(*keys).values())
     planned = Run(Path(folder))
     candidates = {*catalog.entries(Path(experiments_dir)), planned}
     known = {
@@ -133,8 +130,10 @@ class Resumption:
             self._typed = [each for each in self._typed if not self._repeats_site(each, pinned)]
         # A resume that never started may have written the config and not what follows from it.
         self._unsettled = [] if history.current_attempts else history.submission.keys
-        roots = import_roots(self.run.release_root().path)
-        composer = replace(composer, context=replace(composer.context, import_roots=roots))
+        self._source = FrozenRelease.of(self.run, self._recipe)
+        code = self._source.composer.context  # today's profiles may be read, but not today's code
+        context = replace(composer.context, import_roots=code.import_roots, hooks=code.hooks)
+        composer = replace(composer, context=context)
         self._cwd = composer.context.cwd
         self._changes = [
             *self._mended_profile(composer, pinned),
@@ -296,8 +295,9 @@ class Resumption:
     def _arguments(self, old: JobSpec | None, interpreter: Interpreter) -> list[str]:
         if old and "script_args" not in self.changed and not self._unsettled:
             return list(map(self._moved, old.arguments))
-        source = FrozenRelease.of(self.run, self._recipe)
-        return JobPlanner(self.config).entry_point.arguments(source, interpreter, lambda text: None)
+        return JobPlanner(self.config).entry_point.arguments(
+            self._source, interpreter, lambda text: None
+        )
 
 
 def checkout_note(run: Run) -> list[str]:

@@ -3,13 +3,18 @@
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, did_you_mean
-from snaplaunch.common.wording import show
-from snaplaunch.config.resolve import absolute
-from snaplaunch.config.schema import Settings
+from snaplaunch.common.wording import show, some
+from snaplaunch.config import schema
+from snaplaunch.config.compose import Composer
+from snaplaunch.config.groups import Groups
+from snaplaunch.config.overrides import Override, quoted, value_of
+from snaplaunch.config.resolve import absolute, references
+from snaplaunch.config.tree import under
 from snaplaunch.launcher.source import EntryPoint, Source, Warn
 from snaplaunch.release.packages import Interpreter
 
@@ -17,7 +22,7 @@ from snaplaunch.release.packages import Interpreter
 @dataclass(frozen=True)
 class Script(EntryPoint):
     def check(self) -> None:
-        _words(self.config.settings)
+        _words(self.config.settings.script_args)
 
     def check_interpreter(self, interpreter: Interpreter) -> None:
         """What a script imports is its own affair."""
@@ -32,7 +37,7 @@ class Script(EntryPoint):
             start = ["-m", _module(script, source, interpreter)]
         else:
             start = [_file(script, source)]
-        placed = [_placed(word, source) for word in _words(self.config.settings)]
+        placed = [_placed(word, source) for word in _words(self.config.settings.script_args)]
         for warning in filter(None, (text for _, text in placed)):
             warn(warning)
         if (folder := source.in_project(".")) not in (".", None):
@@ -40,11 +45,11 @@ class Script(EntryPoint):
         return [*start, *(word for word, _ in placed)]
 
 
-def _words(settings: Settings) -> list[str]:
-    if isinstance(settings.script_args, list):
-        return [show(each) for each in settings.script_args]
+def _words(arguments: object) -> list[str]:
+    if isinstance(arguments, list):
+        return [show(each) for each in arguments]
     try:
-        return shlex.split(settings.script_args)
+        return shlex.split(str(arguments))
     except ValueError as error:
         raise Refusal(f"Cannot split script_args into words: {error}.") from error
 
@@ -105,3 +110,40 @@ def _placed(word: str, source: Source) -> tuple[str, str]:
     else:
         way_out = f"Write it as {path}."
     return word, f"script_args names {value}, which the run will not find there. {way_out}"
+
+
+def check_reach(script: str, typed: Sequence[Override], composer: Composer, groups: Groups) -> None:
+    """Refuse keys that are meant for a script's own Hydra config, since it would never see them."""
+    if composer.theirs and not groups.foreign_config:  # the project's configs may hand them on
+        return
+    context, module = composer.context, f"{script.replace('.', '/')}.py"
+    files = [
+        context.cwd / script,
+        *(root / x for root in context.import_roots for x in (script, module)),
+    ]
+    text = b"".join(file.read_bytes() for file in files if os.path.isfile(file)).lower()
+    if b"snaplaunch" in text or b"experiment_config" in text:  # it reads the run's config
+        return
+    passed_on = [each.value for each in typed]
+
+    def is_lost(each: Override) -> bool:
+        if each.key.partition("@")[0] in ("model", "dataset", "training", "experiment"):
+            if each.key == "experiment" and b"hydra" not in text:
+                return False
+            if groups.file(f"{each.key}/{str(each.value).partition(',')[0]}"):
+                return not references(passed_on, [each.key])
+        is_ours = each.key in schema.KEYS or under(each.key, (*schema.OPEN, "env"))
+        is_used = (
+            is_ours and not under(each.key, ["training"]) and each.key not in ("model", "dataset")
+        )
+        is_used = is_used or each.is_for_hydra or references(passed_on, [each.key])
+        return b"hydra.main" in text and not is_used
+
+    if lost := [each for each in typed if is_lost(each)]:
+        words = [*_words(value_of("script_args", typed) or []), *map(str, lost)]
+        form = shlex.quote(quoted(f"script_args={shlex.join(words)}"))
+        raise Refusal(
+            f"{some([each.key for each in lost])} cannot reach {script}, which has its own config.",
+            "To sweep such a key, add it with a + and pass it on, as in 'script_args=lr=${lr}'.",
+            f"Pass {'it' if len(lost) == 1 else 'them'} on like this: {form}",
+        )

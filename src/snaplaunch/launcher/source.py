@@ -14,8 +14,7 @@ from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import names_in
 from snaplaunch.common.wording import some
 from snaplaunch.config.compose import Composer, Config, Recipe
-from snaplaunch.config.groups import Groups
-from snaplaunch.config.resolve import Context, absolute
+from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.release import probe
 from snaplaunch.release.freeze import ADDED, Contents, import_roots
@@ -87,9 +86,11 @@ class FrozenRelease(Source):
         root, release = run.release_root(), read_release(run)
         cwd, project, top = Path(recipe.cwd), Path(release.project), root.path
         ours = root.own_code / "snaplaunch" / "configs"
-        groups = Groups(ours, top / recipe.configs if recipe.configs else None)
-        context = Context(cwd, project, lambda _: release.commit, recipe.time, import_roots(top))
-        return cls(cwd, project, top, list(top.glob(f"{ADDED}/*")), Composer(groups, context))
+        theirs = top / recipe.configs if recipe.configs else None
+        hooks, roots = theirs and theirs / HOOKS, import_roots(top)
+        context = Context(cwd, project, lambda _: release.commit, recipe.time, top, roots, hooks)
+        added = list(top.glob(f"{ADDED}/*"))
+        return cls(cwd, project, top, added, Composer(ours, theirs, context))
 
     def holds(self, name: str) -> bool:
         return os.path.exists(self.top / name)

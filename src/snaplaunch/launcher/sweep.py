@@ -11,14 +11,12 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Damaged, Unreadable, read_record
 from snaplaunch.common.wording import some
-from snaplaunch.config import grammar
-from snaplaunch.config.compose import Composer, Config, Recipe
-from snaplaunch.config.grammar import Axis
-from snaplaunch.config.overrides import Override, value_of
+from snaplaunch.config.compose import Composer, Composition, Config, Recipe
+from snaplaunch.config.overrides import SEARCH_KEYS, Override, value_of
 from snaplaunch.config.resolve import literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
-from snaplaunch.config.sweeps import Point, points, trial_name
+from snaplaunch.config.sweeps import Axis, Point, points, read_axis, trial_name
 from snaplaunch.config.tree import under
 from snaplaunch.launcher.new_run import RunPlanner, check_folder
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
@@ -43,6 +41,7 @@ from snaplaunch.slurm.unsettled import held_jobs
 _MOST_JOBS = 50_000
 _SHARED = (
     *LAUNCH_KEYS,
+    *SEARCH_KEYS,
     "slurm",
     "experiments_dir",
     "project_release_dir",
@@ -50,9 +49,9 @@ _SHARED = (
 )
 
 
-def plan_new_sweep(request: Request, base: Recipe) -> Plan:
-    composer = request.project.composer
-    names = composer.values(base, "experiment_name", "project_release_dir")
+def plan_new_sweep(request: Request, composition: Composition) -> Plan:
+    composer, base = request.project.composer, composition.recipe
+    names = composition.values("experiment_name", "project_release_dir")
     root, name = Run(Path(names["project_release_dir"])), str(names["experiment_name"])
     check_folder(root.path, name)
     sweep = SweepRecipe(
@@ -88,7 +87,8 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
     existing = {trial.path.name: trial for trial in root.trial_runs()}
     named: dict[str, Point] = {}
     if request.is_sweep or request.launch.sweep.only:
-        named = _named_points(sweep, grammar.parse(sweep.axes, source.composer.groups.options)[1])
+        options = source.composer.groups(sweep.base.overrides).options
+        named = _named_points(sweep, [read_axis(line, options) for line in sweep.axes])
         existing = {name: trial for name, trial in existing.items() if name in named}
 
     observer, requests = Observer(), SlurmRequests(root.path, request.launch.print_only)
@@ -227,8 +227,8 @@ def _compose(
     folder = Override("project_release_dir", literal(str(root.trials / name)))
     overrides = [*below, *own, *above, *point.swept, folder]
     same_file = value_of("config_file", overrides) == value_of("config_file", base.overrides)
-    recipe = composer.recipe(overrides, base.from_file if same_file else None)
-    return recipe, composer.config(recipe)
+    composition = composer.compose(overrides, base.from_file if same_file else None)
+    return composition.recipe, composition.config()
 
 
 @contextmanager

@@ -56,9 +56,9 @@ class Side:
         composer = Project(Path(recipe.cwd), Path(release.project)).composer
         composer = replace(composer, context=replace(composer.context, time=recipe.time))
         try:
-            today = composer.recipe(recipe.overrides)
-            config = composer.config(today).tree
-            mask = Mask.of(config, masked_keys(today.raw))
+            today = composer.compose(recipe.overrides)
+            config = today.config().tree
+            mask = Mask.of(config, masked_keys(today.recipe.raw))
         except Refusal as refusal:
             problem = str(refusal)
         installed = self.packages and packages.installed(self.packages.python)

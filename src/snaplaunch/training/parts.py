@@ -11,9 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, ReduceLROnPlateau, SequentialLR
 
-from snaplaunch.config.instantiate import build, is_target
+from snaplaunch.config.instantiate import build
 from snaplaunch.config.schema import Training
-from snaplaunch.config.tree import Tree
+from snaplaunch.config.tree import Tree, is_target
 from snaplaunch.training import datasets
 
 
