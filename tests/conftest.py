@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from snaplaunch.launcher.launch import make_plan
 from snaplaunch.launcher.request import read_request
-from snaplaunch.release.repository import commit_of
+from snaplaunch.release.selection import commit_of
 from tests import cluster as clusters
 from tests.harness import Project, isolate
 

@@ -5,9 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.paths import opened
 from snaplaunch.common.wording import say
-from snaplaunch.release.own_code import PACKAGE, own_files
+from snaplaunch.release.own_code import PACKAGE, opened, own_files
 
 _STARTER = PACKAGE / "tasks" / "starter"
 _CHOICES = " model=starter dataset=starter training=starter"

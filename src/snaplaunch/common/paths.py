@@ -1,14 +1,7 @@
-"""Paths whose files are not where they seem: moved since they were written, or in our zip file."""
+"""Paths inside arguments and config values, for when what they name is somewhere else now."""
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import zipfile
-
-ARCHIVE = "snaplaunch.zip"
 
 _BEFORE = r"""(?:^|(?<=[\s=,:;"'(\[{@])|(?<=^-\w)|(?<=://))"""
 _AFTER = r"""(?=$|[/,:;"')\]}]|\s+[-/$])"""
@@ -21,13 +14,3 @@ def with_paths_moved(text: str, moves: Mapping[str, str]) -> str:
         return text
     pattern = f"{_BEFORE}(?:{'|'.join(map(re.escape, olds))}){_AFTER}"
     return re.sub(pattern, lambda match: moves[match[0]], text)
-
-
-def opened(path: Path) -> "Path | zipfile.Path":
-    """Something to list or read at a path that may lead into a release's zip of our own code."""
-    folder, archive, inside = str(path).partition(f"/{ARCHIVE}/")
-    if not archive:
-        return path
-    import zipfile
-
-    return zipfile.Path(f"{folder}/{ARCHIVE}") / inside

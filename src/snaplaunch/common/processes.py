@@ -1,11 +1,13 @@
-"""Who a process is, and what proves that it has ended."""
+"""Who a process is, what it has inherited, and what proves that it has ended."""
 
 import functools
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+ADDED_VARIABLES = "_SNAPLAUNCH_ADDED"  # holds the names of all that an agent has set
 
 Alive = bool | None
 """None means that there is no proof either way."""
@@ -120,3 +122,14 @@ def tag_alive(tag: str) -> Alive:
 
 def _machine_tags() -> list[str]:
     return [f"{zlib.crc32(os.fsencode(each)):x}" for each in (hostname(), *_kernel())]
+
+
+def callers_own(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment without what an agent added, for a launch from inside a run."""
+    added = {ADDED_VARIABLES, *environment.get(ADDED_VARIABLES, "").split()}
+    kept = {name: value for name, value in environment.items() if name not in added}
+    if "PYTHONPATH" in added:
+        entries = environment.get("PYTHONPATH", "").split(os.pathsep)
+        if own := [entry for entry in entries if "/.snaplaunch/code" not in entry]:
+            kept["PYTHONPATH"] = os.pathsep.join(own)
+    return kept

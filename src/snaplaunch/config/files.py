@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.paths import opened
 from snaplaunch.common.records import Damaged, Unreadable
 from snaplaunch.common.wording import size
 from snaplaunch.config.tree import Tree
+from snaplaunch.release.own_code import opened
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32

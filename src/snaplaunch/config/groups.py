@@ -26,7 +26,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from snaplaunch.common.errors import Refusal, did_you_mean
-from snaplaunch.common.paths import opened
 from snaplaunch.config.files import MAX_BYTES, parse_text, read_mapping, read_text
 from snaplaunch.config.hooks import importing
 from snaplaunch.config.overrides import (
@@ -41,6 +40,7 @@ from snaplaunch.config.overrides import (
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import as_list
 from snaplaunch.config.tree import Tree
+from snaplaunch.release.own_code import opened
 
 BASE = "snaplaunch"
 """The config that a project's own config.yaml lists in its defaults, to extend ours."""

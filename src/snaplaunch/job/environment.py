@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from snaplaunch.common import machine
+from snaplaunch.common.processes import ADDED_VARIABLES
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address
@@ -58,7 +59,7 @@ def rank_environment(
     if run.init.is_dir():
         environment[variables.INIT_FROM] = str(next(run.init.glob("weights*"), run.init))
     added = {name for name in environment if name not in inherited or name.startswith("_SNAP")}
-    return environment | {variables.ADDED: " ".join(sorted({*added, "PYTHONPATH"}))}
+    return environment | {ADDED_VARIABLES: " ".join(sorted({*added, "PYTHONPATH"}))}
 
 
 def _cores(inherited: Mapping[str, str]) -> int:

@@ -9,7 +9,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.launcher.source import Source
-from snaplaunch.release.copying import copy
+from snaplaunch.release.manifest import copy
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output

@@ -18,7 +18,7 @@ from snaplaunch.launcher.hydra_settings import follow_hydra_settings
 from snaplaunch.launcher.script import check_reach
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.own_code import shipped
-from snaplaunch.release.repository import checkout_root, commit_of
+from snaplaunch.release.selection import checkout_root, commit_of
 
 
 @dataclass(frozen=True)

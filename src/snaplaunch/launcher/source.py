@@ -20,8 +20,7 @@ from snaplaunch.release import probe
 from snaplaunch.release.freeze import ADDED, Contents, import_roots
 from snaplaunch.release.manifest import read_release
 from snaplaunch.release.packages import Interpreter, Packages, editable_warning
-from snaplaunch.release.repository import commit_of
-from snaplaunch.release.selection import Rules, select
+from snaplaunch.release.selection import Rules, commit_of, select
 from snaplaunch.runs.folder import Run, is_reserved
 
 RELEASE_KEYS = (

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snaplaunch.common.records import encode_record
-from snaplaunch.release.copying import copy, make_folders
-from snaplaunch.release.manifest import Imports, Release
+from snaplaunch.release.manifest import Imports, Release, copy, make_folders
 from snaplaunch.release.own_code import freeze_own_code
 from snaplaunch.release.packages import Packages
-from snaplaunch.release.repository import Repository
-from snaplaunch.release.selection import Selection
+from snaplaunch.release.selection import Repository, Selection
 from snaplaunch.runs.folder import META, Run
 
 ADDED = f"{META}/editable"

@@ -13,9 +13,8 @@ from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from types import CodeType
 
-from snaplaunch.common.paths import opened
 from snaplaunch.release.manifest import file_hash
-from snaplaunch.runs.folder import Run
+from snaplaunch.runs.folder import ARCHIVE, Run
 
 PACKAGE = Path(__file__).resolve().parent.parent
 _NOT_FOR_JOBS = ("cli", "infra", "launcher", "report")  # so not worth compiling
@@ -73,3 +72,9 @@ def _compiled(source: Path, shown_as: str) -> bytes:
     code = SourceFileLoader("module", str(source)).get_code("module")
     assert code
     return MAGIC_NUMBER + _NEVER_STALE + marshal.dumps(renamed(code))
+
+
+def opened(path: Path) -> Path | zipfile.Path:
+    """Something to list or read at a path that may lead into a release's zip of our own code."""
+    folder, archive, inside = str(path).partition(f"/{ARCHIVE}/")
+    return zipfile.Path(f"{folder}/{ARCHIVE}") / inside if archive else path

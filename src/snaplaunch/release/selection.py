@@ -1,8 +1,9 @@
-"""Choose the files of a release."""
+"""Choose the files of a release, as git and the `env.*` keys say."""
 
 import functools
 import os
 import re
+import shutil
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +12,6 @@ from pathlib import Path
 
 from snaplaunch.common import wording
 from snaplaunch.common.errors import Refusal
-from snaplaunch.release.repository import Repository, checkout_root
 from snaplaunch.runs.folder import META, is_reserved
 
 _NEVER = {".git", "__pycache__", ".trash"}
@@ -23,6 +23,102 @@ _KEY_FILE = re.compile(
 )
 _LOGS = (".log", ".out", ".err")  # an untracked one is no change to the code
 _IMPORTABLE = (".py", ".so", ".pyd")
+
+
+def checkout_root(folder: Path) -> Path | None:
+    """The top of the git checkout or worktree that holds `folder`."""
+    for candidate in (folder, *folder.parents):
+        if (candidate / META).is_dir():  # a run, whose .git is only a stand-in
+            continue
+        if (candidate / ".git").is_file() or (candidate / ".git" / "HEAD").is_file():
+            return candidate
+    return None
+
+
+@functools.cache
+def commit_of(folder: Path) -> str | None:
+    repository = Repository.around(folder) if folder.is_dir() else None
+    return repository.commit() if repository else None
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder in a git checkout. Paths are relative to that folder."""
+
+    folder: Path
+
+    @classmethod
+    def around(cls, folder: Path) -> "Repository | None":
+        return cls(folder) if checkout_root(folder) else None
+
+    def commit(self) -> str | None:
+        return self._git("rev-parse", "--verify", "--quiet", "HEAD", allow=1).decode() or None
+
+    def tracked(self) -> list[str]:
+        return self._paths("ls-files", "-z", "--cached")
+
+    def untracked(self) -> list[str]:
+        return self._paths("ls-files", "-z", "--others", "--exclude-standard")
+
+    def edited(self) -> list[str]:
+        """Tracked paths that differ from the last commit."""
+        prefix = self.folder.relative_to(checkout_root(self.folder) or self.folder).as_posix()
+        lines = self._paths("status", "--porcelain", "-z", "--no-renames", "-uno", "--", ".")
+        return [line[3:].removeprefix(f"{prefix}/") for line in lines]
+
+    def diff(self) -> bytes:
+        arguments = ("--no-ext-diff", "--no-color", "--relative", "--submodule=diff")
+        return self._git("diff", *arguments, "HEAD") + b"\n"
+
+    def write_stand_in(self, target: Path, commit: str, *, has_all_files: bool) -> None:
+        """Write a small repository that stays at this commit, and borrows the checkout's objects.
+
+        Unless the release has all of the checkout's files, it is bare: it knows no work tree.
+        """
+        common, branch = self._lines(
+            "rev-parse", "--git-common-dir", "--symbolic-full-name", "HEAD"
+        )
+        source = (self.folder / common).resolve()
+        refs = self._lines("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+        is_detached = branch == "HEAD"
+        is_sha256 = len(commit) == 64
+        config = ["[core]", f"repositoryFormatVersion={is_sha256:d}", f"bare={not has_all_files}"]
+        config += ["[status]", "showUntrackedFiles=no"]
+        if is_sha256:
+            config += ["[extensions]", "objectFormat=sha256"]
+        files = {
+            "HEAD": [commit if is_detached else f"ref: {branch}"],
+            "packed-refs": refs if is_detached else [f"{commit} {branch}", *refs],
+            "objects/info/alternates": [str(source / "objects")],
+            "config": config,
+        }
+        if (source / "shallow").exists():
+            files["shallow"] = (source / "shallow").read_text().split()
+        for folder in ("refs", "objects/info"):
+            (target / folder).mkdir(parents=True)
+        for name, lines in files.items():
+            (target / name).write_bytes(os.fsencode("".join(f"{line}\n" for line in lines)))
+        if has_all_files:
+            self._git(f"--git-dir={target}", "read-tree", commit)
+
+    def _lines(self, *arguments: str) -> list[str]:
+        return os.fsdecode(self._git(*arguments)).splitlines()
+
+    def _paths(self, *arguments: str) -> list[str]:
+        return [os.fsdecode(path) for path in self._git(*arguments).split(b"\0") if path]
+
+    def _git(self, *arguments: str, allow: int = 0) -> bytes:
+        if not shutil.which("git"):
+            raise Refusal(f"{self.folder} is a git checkout, but git is not on the PATH.")
+        from git import Git
+
+        command = ["git", "--no-optional-locks", *arguments]
+        status, output, error = Git(self.folder).execute(
+            command, with_extended_output=True, with_exceptions=False, stdout_as_string=False
+        )
+        if status not in (0, allow):
+            raise Refusal(f"`git {arguments[0]}` failed in {self.folder}:", error)
+        return bytes(output)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from snaplaunch.common.records import publishing, sync_all
-from snaplaunch.release.copying import copy, make_folders
-from snaplaunch.release.manifest import read_release
+from snaplaunch.release.manifest import copy, make_folders, read_release
 from snaplaunch.runs.folder import META, Run
 
 

@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.common.paths import ARCHIVE
 from snaplaunch.common.records import names_in, read_if_whole, read_record, write_record
 from snaplaunch.runs.attempts import AttemptFolder
 from snaplaunch.runs.history import History, Identity, Progress
 from snaplaunch.runs.spec import JobSpec
 
 META = ".snaplaunch"
+ARCHIVE = "snaplaunch.zip"
 _LOG = re.compile(r"(slurm|local)_(\d+)\.log")
 _RESERVED = {META, "output", "trials", "training_cmd.sh", "experiment_config.yaml"}
 

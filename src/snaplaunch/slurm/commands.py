@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.runs import variables
+from snaplaunch.common.processes import callers_own
 from snaplaunch.runs.folder import META
 
 _ENDED = {
@@ -71,7 +71,7 @@ def installed() -> bool:
 
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    own = variables.callers_own(environment)
+    own = callers_own(environment)
     if "SLURM_JOB_ID" in own:
         own.pop("CUDA_VISIBLE_DEVICES", None)
     return {

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from snaplaunch.common import machine
+from snaplaunch.common.processes import callers_own
 from snaplaunch.common.terminal import Terminal
 from snaplaunch.common.wording import say
 from snaplaunch.config.masking import masked
@@ -36,7 +37,7 @@ class Foreground(Executor):
         terminal.drain()
         plan.runs[0].check_current()
         (command,) = self.commands
-        os.execvpe(command[0], command, variables.callers_own(os.environ))
+        os.execvpe(command[0], command, callers_own(os.environ))
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class LocalQueue(Executor):
     def _spawn(self, planned: PlannedRun, command: list[str]) -> _Started:
         needed = planned.spec.gpus_per_node
         gpus, self._free = self._free[:needed], self._free[needed:]
-        environment = variables.callers_own(os.environ)
+        environment = callers_own(os.environ)
         environment[variables.CORES] = str(max(1, machine.cores() // self._slots))
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
