@@ -208,7 +208,7 @@ def model_for_two_gpus(folder):
 
     def train(session):
         session.device, session.world_size, session.parallel = torch.device("cuda"), 2, hand_over
-        Trainer(session, mock.Mock())
+        Trainer(session)
 
     with mock.patch.object(sessions, "train", train), pytest.raises(Wrapped) as caught:
         built_in(folder, target(norms), target(Ragged))
