@@ -1,5 +1,7 @@
-import functools
+import fcntl
+import hashlib
 import os
+import pickle
 import subprocess
 
 import pytest
@@ -9,7 +11,10 @@ from snaplaunch.launcher.launch import make_plan
 from snaplaunch.launcher.request import read_request
 from snaplaunch.release.selection import commit_of
 from tests import cluster as clusters
+from tests import forks
 from tests.harness import Project, isolate
+
+_LONGEST_FIRST = ("lengthy", "slurm", "slow")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150
@@ -17,11 +22,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # Linux shares the cores out among sessions, and each run starts some. In one session together,
+    # the workers would fall far behind the runs that they watch.
+    if hasattr(config, "workerinput"):
+        os.setsid()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "test_cluster" in item.fixturenames:
             item.add_marker("slurm")
+    # The longest tests start first, and the shortest fill the gaps at the end. A worker is handed
+    # its next test in advance, so each of the longest is followed by a short one.
+    items.sort(key=lambda item: [not item.get_closest_marker(name) for name in _LONGEST_FIRST])
+    for index in range(sum(bool(item.get_closest_marker("lengthy")) for item in items)):
+        items.insert(2 * index + 1, items.pop())
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -54,8 +71,10 @@ def test_cluster(need):
 
 
 @pytest.fixture
-def project(tmp_path):
-    project = Project(tmp_path)
+def project(tmp_path, request):
+    marked = request.node.get_closest_marker
+    server = None if marked("unforked") else forks.TORCH if marked("slow") else forks.COMMAND
+    project = Project(tmp_path, server=server)
     yield project
     project.close()
 
@@ -81,16 +100,33 @@ def plan(project, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def unbroken(tmp_path_factory):
+def once(tmp_path_factory):
+    """Give `build(folder, *arguments)`, which only the first worker to ask for it has to call."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def once(build, *arguments):
+        name = f"{build.__name__}-{hashlib.sha256(repr(arguments).encode()).hexdigest()[:12]}"
+        with (shared / f"{name}.pickle").open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not file.seek(0, os.SEEK_END):
+                pickle.dump(build(tmp_path_factory.mktemp(name), *arguments), file)
+            file.seek(0)
+            return pickle.load(file)
+
+    return once
+
+
+def _unbroken(folder, server, *overrides):
+    project = Project(folder, server=server)
+    project.launch(*overrides)
+    return project.run()
+
+
+@pytest.fixture
+def unbroken(once, project):
     """A local run of the toy that nothing disturbed, made once for each set of overrides."""
-
-    @functools.cache
-    def unbroken(*overrides):
-        project = Project(tmp_path_factory.mktemp("unbroken"))
-        project.launch(*overrides)
-        return project.run()
-
-    return unbroken
+    return lambda *overrides: once(_unbroken, project.server, *overrides)
 
 
 @pytest.fixture

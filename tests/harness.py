@@ -1,5 +1,6 @@
 """A user's repository in a temporary folder, driven through the real command line."""
 
+import hashlib
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +16,14 @@ from pathlib import Path
 import psutil
 import yaml
 
+from tests import forks
 from tests.cluster import wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
 TOY = ROOT / "tests" / "toy"
 PLAIN = "script=plain.py"
+_PROGRAM = (sys.executable, "-m", "snaplaunch")
+_WRITTEN_BY_A_RUN = re.compile(r"/(attempts(/|$)|progress\.json$|\.partial|\w+\.log$)")
 _KEPT = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "TMPDIR", "SLURM_CONF")
 
 
@@ -42,14 +47,17 @@ class Result:
 
 
 class Project:
-    def __init__(self, folder, template=TOY, name="project"):
+    def __init__(self, folder, template=TOY, name="project", server=forks.COMMAND):
+        """Commands are forks of `server` where they can be, and with None new interpreters."""
+        self.server = server
         self.path, self.control = folder / name, folder / f"{name}-control"
         self.control.mkdir()
         shutil.copytree(template, self.path) if template else self.path.mkdir()
-        self.program = [sys.executable, "-m", "snaplaunch"]
+        self.program = list(_PROGRAM)
         self.env = {name: os.environ[name] for name in _KEPT if name in os.environ}
         self.env |= {"TOY_CONTROL": str(self.control)}
         self.env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+        self.env |= {"OMP_WAIT_POLICY": "passive"}  # or threads spin while others need the core
         self.started = []
         git(self.path, "init", "-q")
         self.commit()
@@ -70,17 +78,22 @@ class Project:
         git(self.path, "commit", "-q", "--allow-empty", "-m", "work")
         return git(self.path, "rev-parse", "--short=7", "HEAD")
 
-    def call(self, *arguments, code=0, env=None, cwd=None):
-        done = subprocess.run(
-            [*self.program, *map(str, arguments)],
-            cwd=cwd or self.path,
-            env=self.env | (env or {}),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            check=False,
+    def _spawn(self, arguments, env, cwd, stdout, stderr, server):
+        command = [*self.program, *map(str, arguments)]
+        options = {"cwd": cwd, "env": self.env | (env or {}), "stdout": stdout, "stderr": stderr}
+        needs_start_up = any(name.startswith(("PYTHON", "LC_")) for name in options["env"])
+        if server and tuple(self.program) == _PROGRAM and not needs_start_up:
+            return forks.Fork(server, self.control, command[1:], **options)
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, start_new_session=True, **options
         )
-        result = Result(done.returncode, done.stdout, done.stderr)
+
+    def call(self, *arguments, code=0, env=None, cwd=None):
+        with tempfile.TemporaryFile("a+") as out, tempfile.TemporaryFile("a+") as err:
+            status = self._spawn(arguments, env, cwd or self.path, out, err, self.server).wait()
+            out.seek(0)
+            err.seek(0)
+            result = Result(status, out.read(), err.read())
         assert code in (None, result.code), f"exit status {result.code}:\n{result.text}"
         return result
 
@@ -101,33 +114,29 @@ class Project:
         return result.err
 
     def listing(self):
-        return {
-            path
-            for path in self.path.rglob("*")
-            if ".git" not in path.parts
-            and not {"attempts", "progress.json"} & set(path.parts)
-            and not path.name.startswith(".partial")
-        }
+        """The mode of each path, with a file's content or a link's target."""
+        is_live = bool(self.processes())
+        found = {}
+        for path in self.path.rglob("*"):
+            name = str(path.relative_to(self.path))
+            if ".git" not in path.parts and not (is_live and _WRITTEN_BY_A_RUN.search(name)):
+                found[path] = path.lstat().st_mode, _content(path)
+        return found
 
     def start(self, *arguments, env=None, stdout=None):
         """Launch in the background. `finish` gives the result."""
         log = self.control / f"launch_{len(self.started)}.out"
         with log.open("w") as file:
-            process = subprocess.Popen(
-                [*self.program, "launch", *map(str, arguments)],
-                cwd=self.path,
-                env=self.env | (env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=stdout or file,
-                stderr=file,
-                start_new_session=True,
+            server = None if stdout else self.server
+            process = self._spawn(
+                ["launch", *arguments], env, self.path, stdout or file, file, server
             )
         process.log = log
         self.started.append(process)
         return process
 
     def finish(self, process, code=0):
-        process.wait(240)
+        process.wait(400)
         assert code in (None, process.returncode), (
             f"{process.returncode}:\n{process.log.read_text()}"
         )
@@ -146,7 +155,8 @@ class Project:
         return json.loads(self.call("status", "--json", *runs).out)
 
     def set(self, name, text=""):
-        (self.control / name).write_text(str(text))
+        (self.control / ".partial").write_text(str(text))
+        (self.control / ".partial").rename(self.control / name)
 
     def unset(self, name):
         (self.control / name).unlink(missing_ok=True)
@@ -157,15 +167,25 @@ class Project:
             json.dumps({"place": place, "code": code, "step": step, "rank": rank, "once": once}),
         )
 
+    def pause_in(self, step, place="model"):
+        """Make rank 0 wait in this step, until `go_on`."""
+        wait = "while (CONTROL / 'paused').exists(): time.sleep(0.02)"
+        self.fault(place, f"(CONTROL / 'paused').touch()\n{wait}", step=step, rank=0, once=True)
+
+    def wait_paused(self):
+        self.run().wait_for((self.control / "paused").exists, "it has paused")
+
+    def go_on(self):
+        self.unset("paused")
+
     def processes(self):
         """Every process that descends from this project's commands, on any node."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if (
-                    process.environ().get("TOY_CONTROL") == str(self.control)
-                    and process.status() != psutil.STATUS_ZOMBIE
-                ):
+                is_fork = process.name() == forks.process_name(self.control)
+                is_ours = is_fork or process.environ().get("TOY_CONTROL") == str(self.control)
+                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 
@@ -250,8 +270,21 @@ class RunFolder:
 
         self.wait_for(is_training, f"attempt {attempt} trains")
 
+    def wait_asked_to_stop(self):
+        """Wait until the agent has passed a request to stop on to rank 0."""
+        node = f"attempts/{len(self.attempts) - 1}/node_0.json"
+        self.wait_for(
+            lambda: any(v["told_to_stop"] for v in self.record(node)["ranks"]), "it knows"
+        )
+
     def wait_started(self, count=1):
         self.wait_for(lambda: len(self.seen) >= count, "the script has started")
+
+
+def _content(path):
+    if path.is_symlink():
+        return path.readlink()
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 def _lines(path):

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 import zipfile
 
@@ -26,16 +25,17 @@ def install(folder, requirement):
     venv.create(folder, symlinks=True)
     python = folder / "bin" / "python"
     (site,) = folder.glob("lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "borrowed.pth").write_text(
+        "\n".join(each for each in sys.path if each.endswith("-packages"))
+    )
+    # Collecting garbage takes a third of the time that importing torch does.
+    (site / "faster.pth").write_text("import gc; gc.set_threshold(100_000)")
     options = ["--quiet", "--no-deps", "--no-build-isolation", "--ignore-installed"]
     subprocess.run([python, "-m", "pip", "install", *options, requirement], check=True, cwd=folder)
     return [str(folder / "bin" / "snaplaunch")]
 
 
-@pytest.fixture(scope="session")
-def checkout(tmp_path_factory):
-    """A repository with the files of this one, as they are on disk."""
-    folder = tmp_path_factory.mktemp("checkout")
+def _checkout(folder):
     for name in ("src", "configs"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md"):
@@ -46,19 +46,26 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def wheel(checkout):
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", checkout],
-        check=True,
-        capture_output=True,
-    )
-    return next(checkout.glob("dist/*.whl"))
+def _wheel(folder, checkout):
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", f"--outdir={folder}"]
+    subprocess.run([*command, checkout], check=True)
+    return next(folder.glob("*.whl"))
 
 
-@pytest.fixture(scope="session")
-def program(wheel, tmp_path_factory):
-    return install(tmp_path_factory.mktemp("installed"), wheel)
+@pytest.fixture
+def checkout(once):
+    """A repository with the files of this one, as they are on disk."""
+    return once(_checkout)
+
+
+@pytest.fixture
+def wheel(once, checkout):
+    return once(_wheel, checkout)
+
+
+@pytest.fixture
+def program(once, wheel):
+    return once(install, wheel)
 
 
 @pytest.fixture

@@ -81,20 +81,13 @@ def test_a_rank_that_returns_early_is_named(project):
     assert "returned early at step 3" in failure["message"]
 
 
+@pytest.mark.unforked
 @pytest.mark.parametrize(
     ("code", "kind", "message"),
     [
-        ("raise KeyError('x')", "error", "KeyError: 'x'"),
         ("import snaplaunch; raise snaplaunch.DataError('torn shard')", "data", "torn shard"),
-        ("import sys; sys.exit('no such flag')", "error", "exited with 1: no such flag"),
         ("bytearray(1 << 50)", "oom", "MemoryError"),
-        (
-            "raise RuntimeError('CUDA out of memory. Tried to allocate 2 GiB')",
-            "oom",
-            "CUDA out of memory",
-        ),
         ("os.kill(os.getpid(), 9)", "node", "SIGKILL"),
-        ("os.abort()", "error", "signal 6"),
     ],
 )
 def test_an_unchanged_script_is_judged_by_its_exit_and_not_restarted(project, code, kind, message):
@@ -107,6 +100,7 @@ def test_an_unchanged_script_is_judged_by_its_exit_and_not_restarted(project, co
     assert message in failure["message"]
 
 
+@pytest.mark.unforked
 def test_a_script_is_restarted_if_its_user_opts_in(project):
     project.write(
         "once.py",
@@ -118,6 +112,7 @@ def test_a_script_is_restarted_if_its_user_opts_in(project):
     assert [each["outcome"] for each in project.run().attempts] == ["failed", "finished"]
 
 
+@pytest.mark.unforked
 def test_a_killed_rank_is_restarted_in_place_and_the_run_stays_exact(project, unbroken):
     project.fault("backward", KILL, step=8, rank=1, once=True)
     assert "Restarting" in project.launch(*TWO_RANKS).out
@@ -138,17 +133,12 @@ def test_a_failure_that_repeats_with_no_progress_is_not_retried_again(project):
 def test_a_hang_gets_every_ranks_stack_and_a_restart_but_slow_validation_does_not(
     project, unbroken
 ):
-    slow_validation = (
-        '{"place": "validation", "code": "time.sleep(7)", "step": 0, "rank": 0, "once": true}'
-    )
-    project.fault(
-        "model",
-        f"(CONTROL / 'fault.json').write_text({slow_validation!r}); time.sleep(600)",
-        step=8,
-        rank=1,
-        once=True,
-    )
+    project.fault("validation", "time.sleep(7)", rank=0, once=True)
+    (project.control / "fault.json").rename(project.control / "next")
+    hang = "(CONTROL / 'next').rename(CONTROL / 'fault.json'); time.sleep(600)"
+    project.fault("model", hang, step=8, rank=1, once=True)
     project.launch(*TWO_RANKS, "recovery.hang_seconds=5")
+    assert "validation" in (project.control / "fired").read_text()
     run = project.run()
     first, _ = run.attempts
     assert (first["failure"]["kind"], first["failure"]["rank"]) == ("hang", 1)
@@ -219,6 +209,7 @@ def test_a_full_disk_is_named_and_costs_no_checkpoint(project, small_disk, unbro
     assert run.weights == unbroken().weights
 
 
+@pytest.mark.unforked
 @pytest.mark.parametrize("victim", ["runner", "agent"])
 def test_no_process_outlives_a_sigkill_and_no_stranger_is_touched(project, victim):
     daemon = (

@@ -73,19 +73,23 @@ def test_so_it_is_on_two_nodes(project, small_disk, lines, need):
 
 @pytest.mark.slow
 def test_the_built_in_loop_saves_at_a_stop_and_can_finish(project, small_disk, lines, unbroken):
-    project.set("pace", 0.3)
+    project.pause_in(3)
     launch = project.start(*lines)
     run = project.run()
-    run.wait_training()
+    project.wait_paused()
     fill(small_disk)
     launch.send_signal(signal.SIGTERM)
+    project.set("pace", 1)  # no record can tell when the request has reached the rank
+    project.go_on()
     assert "is saved" in project.finish(launch, 143)
     assert run.checkpoints[-1] == run.status["step"] < 20
 
     (small_disk / "filler").unlink()
-    launch = project.start("resume=latest")
-    run.wait_training(attempt=1)
-    fill(small_disk)
     project.unset("pace")
+    project.pause_in(run.checkpoints[-1] + 1)
+    launch = project.start("resume=latest")
+    project.wait_paused()
+    fill(small_disk)
+    project.go_on()
     project.finish(launch)
     assert (run.status["state"], run.weights) == ("finished", unbroken().weights)

@@ -56,7 +56,8 @@ def test_a_launch_freezes_the_code_and_runs_it_in_the_run_folder(project):
     assert (run.seen[0]["cwd"], run.seen[0]["env"]["TOKEN"]) == (str(run.path), "hunter2")
     assert "plain script says hello" in (run.path / "local_0.log").read_text()
     assert run.status["state"] == "finished"
-    assert {path for path in project.listing() - before if "experiments" not in path.parts} == set()
+    after = project.listing()
+    assert {path: after[path] for path in after if "experiments" not in path.parts} == before
     ours = (path for path in run.path.rglob("*") if path.is_file() and path.name != "seen.jsonl")
     assert not any(b"hunter2" in path.read_bytes() for path in ours)
 

@@ -3,6 +3,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from tests.cluster import wait_until
 from tests.harness import PLAIN, RunFolder
 
@@ -102,6 +104,7 @@ def test_killing_the_queue_leaves_no_trial_running(project):
     assert set(states(project, project.run("sweep")).values()) == {"interrupted"}
 
 
+@pytest.mark.unforked
 def test_a_run_freezes_now_and_starts_when_the_awaited_have_ended(project):
     project.set("hold_first")
     first = project.start(PLAIN, "script_args=first")

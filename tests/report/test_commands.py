@@ -31,10 +31,14 @@ setTimeout(() => {
 </script>"""
 
 
-@pytest.fixture(scope="module")
-def swept(tmp_path_factory):
+@pytest.fixture
+def swept(once):
+    return once(_swept)
+
+
+def _swept(folder):
     """A real sweep: two trials finished, one interrupted, one failed. And a damaged run."""
-    project = Project(tmp_path_factory.mktemp("swept"))
+    project = Project(folder)
     act = (
         "import yaml\nseed = yaml.safe_load(open('experiment_config.yaml'))['training']['seed']\n"
         "if seed == 10: os.kill(os.getpid(), signal.SIGTERM)\n"
@@ -180,6 +184,7 @@ def test_diff_shows_config_and_code_between_runs_and_against_the_checkout(projec
         assert part in today
 
 
+@pytest.mark.unforked
 def test_every_command_works_on_a_live_run(project):
     project.set("hold")
     project.start(PLAIN)

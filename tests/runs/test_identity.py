@@ -31,6 +31,7 @@ def copy_of(run):
     return RunFolder(run.project, copy)
 
 
+@pytest.mark.unforked  # the runner counts on the time that a launch takes
 @pytest.mark.parametrize(
     "where", ["slurm=false", pytest.param("slurm=true", marks=pytest.mark.slurm)]
 )

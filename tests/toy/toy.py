@@ -4,6 +4,7 @@ The folder in $TOY_CONTROL may hold `pace` (seconds to sleep in each step), `tra
 samples are noted) and `fault.json`. None of them is part of the config or changes the weights.
 """
 
+import gc
 import json
 import os
 import random
@@ -17,6 +18,8 @@ import torch
 from torch import nn
 
 from snaplaunch.client import Board
+
+gc.set_threshold(100_000)  # collecting takes a third of the time of torch's lazy imports
 
 CONTROL = Path(os.environ.get("TOY_CONTROL", "/nonexistent"))
 RANK = int(os.environ.get("RANK", "0"))
@@ -37,7 +40,10 @@ def hook(place):
     if fault["place"] != place or step() < fault["step"] or fault["rank"] not in (RANK, None):
         return 1.0
     if fault["once"]:
-        (CONTROL / "fault.json").rename(CONTROL / "fired")
+        try:
+            (CONTROL / "fault.json").rename(CONTROL / "fired")
+        except FileNotFoundError:  # another process came first
+            return 1.0
     scope = {
         "os": os,
         "signal": signal,

@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +18,7 @@ from snaplaunch.config.schema import defaults
 from snaplaunch.runs import variables
 from snaplaunch.training.loop import train
 from snaplaunch.training.session import Stopped
+from tests import forks
 from tests.harness import ROOT
 
 
@@ -84,13 +84,17 @@ def built_in(folder, model, dataset, **training):
 
 def on_ranks(count, function, folder):
     """Call `function(folder)` on each of `count` new processes, which share a process group."""
-    command = [sys.executable, "-m", "tests.training.sessions", function.__module__]
-    shared = os.environ | {"WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
+    arguments = ["-m", __name__, function.__module__, function.__name__, str(folder)]
+    shared = {"WORLD_SIZE": count, "OMP_NUM_THREADS": 1}
     ranks = [
-        subprocess.Popen(
-            [*command, function.__name__, folder],
+        forks.Fork(
+            forks.TORCH,
+            folder,
+            arguments,
             cwd=ROOT,
-            env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            env=shared | {"RANK": rank, "LOCAL_RANK": rank},
+            stdout=sys.__stderr__,
+            stderr=sys.__stderr__,
         )
         for rank in range(count)
     ]

@@ -21,24 +21,22 @@ def assert_same(run, reference):
     ).read_bytes()
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.unforked), 2, 4])
 def test_sigterm_and_sigkill_change_no_byte(project, unbroken, ranks):
     lines = (f"procs_per_node={ranks}", *HARD)
-    hold = "(CONTROL / 'there').touch()\nwhile (CONTROL / 'there').exists(): time.sleep(0.02)"
-
-    project.fault("backward", hold, step=7, rank=0, once=True)
+    project.pause_in(7, "backward")
     launch = project.start(*lines)
-    wait_until((project.control / "there").exists, "it is in step 7")
+    project.wait_paused()
     for process in project.processes():  # as Slurm does: the workers too
         process.send_signal(signal.SIGTERM)
-    project.unset("there")
+    project.go_on()
     project.finish(launch, 143)
     run = project.run()
     assert (run.checkpoints, run.status["state"]) == ([5, 7], "interrupted")
 
-    project.fault("backward", hold, step=14, rank=0, once=True)
+    project.pause_in(14, "backward")
     launch = project.start(*lines, "resume=latest")
-    wait_until((project.control / "there").exists, "it is in step 14")
+    project.wait_paused()
     wait_until(lambda: 10 in run.checkpoints, "step 10 is saved")
     launch.kill()
     wait_until(lambda: not project.processes(), "no process is left", 20)
@@ -92,17 +90,19 @@ def test_ctrl_c_saves_and_a_torch_scheduler_and_fp16_resume_exactly(project, unb
         "training.precision=fp16",
         "model.width=16",
     )
-    project.set("pace", 0.2)
+    project.pause_in(3)
     launch = project.start(*lines)
-    project.run().wait_training()
+    project.wait_paused()
     os.killpg(launch.pid, signal.SIGINT)
+    project.run().wait_asked_to_stop()
+    project.go_on()
     assert "is saved" in project.finish(launch, 130)
-    project.unset("pace")
     project.launch("resume=latest")
     assert_same(project.run(), unbroken(*lines))
     assert project.run().metrics[-1]["train/lr"] == pytest.approx(1e-4)
 
 
+@pytest.mark.unforked
 def test_a_signal_during_start_up_stops_promptly(project):
     project.fault("start", "(CONTROL / 'there').touch(); time.sleep(600)")
     launch = project.start()
