@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses $(or $(JOBS),2) --dist worksteal
+# More workers than cores, because many tests mostly wait for Slurm or for a timer.
+PYTEST := $(BIN)/pytest --numprocesses $(or $(JOBS),6) --dist load --maxschedchunk 1
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: run setup lint test test-quick test-hydra test-gpu cluster cluster-deps chaos bench

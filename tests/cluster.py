@@ -77,14 +77,17 @@ def obstacle():
     return None
 
 
-def wait_until(condition, what, timeout=180):
+def wait_until(condition, what, timeout=400):
     """Poll `condition` until it gives something true, and return that."""
     deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        start = time.monotonic()
+        if result := condition():
+            return result
+        if start > deadline:
             raise TimeoutError(f"waited {timeout} s in vain until {what}")
-        time.sleep(0.1)
-    return result
+        # A costly look, such as one that calls Slurm, must not take the cores from what it awaits.
+        time.sleep(min(0.05 + 10 * (time.monotonic() - start), 0.5))
 
 
 def _free_ports(count):

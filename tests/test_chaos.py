@@ -10,6 +10,7 @@ from tests.harness import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_run_survives_one_fault_of_each_kind(project, cluster):
     tally = campaign(project, cluster, seed=1, count=len(FAULTS))
     assert {fault for fault, _ in tally.faults} == set(FAULTS)
@@ -18,6 +19,7 @@ def test_a_run_survives_one_fault_of_each_kind(project, cluster):
 
 @pytest.mark.slow
 @pytest.mark.slurm
+@pytest.mark.lengthy
 def test_commands_survive_a_sample_of_their_interruptions(need):
     need(obstacle())
     command = [sys.executable, "-m", "tests.interruptions", "--sample=80", "--workers=3"]

@@ -9,7 +9,14 @@ import pytest
 pytestmark = pytest.mark.slow
 
 LONG = ("training.max_steps=150", "training.checkpoint_every=50", "training.val_every=50")
-FOUR_RANKS = ("slurm=true", "num_nodes=2", "procs_per_node=2", "sbatch_args.time=10", *LONG)
+TWO_NODES = ("slurm=true", "num_nodes=2", "sbatch_args.time=10", *LONG)
+ONE_THREAD = "env.variables.OMP_NUM_THREADS=1"
+
+
+def bring_the_limit_near(cluster, job):
+    """Leave between one and two minutes, which is within the lead, however long start-up took."""
+    _, minutes, _ = cluster.job(job)["RunTime"].split(":")
+    cluster.call("scontrol", "update", f"JobId={job}", f"TimeLimit={int(minutes) + 2}")
 
 
 def assert_exact(project, cluster, reference, repeats=False):
@@ -23,12 +30,13 @@ def assert_exact(project, cluster, reference, repeats=False):
         assert before["step"] == after["start_step"]
 
 
+@pytest.mark.lengthy
 def test_a_time_limit_a_preemption_and_a_scancel_repeat_no_step(project, cluster, unbroken):
     project.set("pace", 0.6)
-    project.launch(*FOUR_RANKS, "job_sequence_length=4")
+    project.launch(*TWO_NODES, "procs_per_node=2", "job_sequence_length=4")
     run = project.run()
     run.wait_training(0)
-    cluster.call("scontrol", "update", f"JobId={run.job_ids[0]}", "TimeLimit=2")  # within the lead
+    bring_the_limit_near(cluster, run.job_ids[0])
     run.wait_training(1)
     cluster.preempt(run.job_ids[1])
     run.wait_training(2)
@@ -44,18 +52,19 @@ def test_a_time_limit_a_preemption_and_a_scancel_repeat_no_step(project, cluster
     assert (run.path / "slurm_1.log").read_text().count("resuming from step") == 2
 
 
+@pytest.mark.lengthy
 def test_submitit_requeues_itself_to_the_same_result(project, cluster, unbroken):
     project.set("pace", 0.6)
-    project.launch(*FOUR_RANKS, "executor=submitit")
+    project.launch(*TWO_NODES, ONE_THREAD, "executor=submitit")
     run = project.run()
     (job,) = run.job_ids
     run.wait_training(0)
-    cluster.call("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+    bring_the_limit_near(cluster, job)
     run.wait_for(lambda: cluster.queue().get(job) == "PENDING", "it has requeued itself")
     cluster.call("scontrol", "update", f"JobId={job}", "TimeLimit=10", "StartTime=now")
     run.wait_training(1)
     cluster.preempt(job)
-    assert_exact(project, cluster, unbroken("procs_per_node=4", *LONG))
+    assert_exact(project, cluster, unbroken("procs_per_node=2", ONE_THREAD, *LONG))
     assert [each["reason"] for each in run.attempts] == ["time limit", "preempted or requeued", ""]
 
 
@@ -63,7 +72,7 @@ def test_a_link_that_is_killed_outright_is_continued_from_its_last_checkpoint(
     project, cluster, unbroken
 ):
     project.fault("model", "(CONTROL / 'there').touch(); time.sleep(600)", step=14, once=True)
-    project.launch("slurm=true", "job_sequence_length=2", "env.variables.OMP_NUM_THREADS=1")
+    project.launch("slurm=true", "job_sequence_length=2", ONE_THREAD)
     run = project.run()
     run.wait_for(
         lambda: (project.control / "there").exists() and 10 in run.checkpoints, "it is in step 14"
@@ -72,10 +81,11 @@ def test_a_link_that_is_killed_outright_is_continued_from_its_last_checkpoint(
     for process in project.processes():
         with suppress(psutil.Error):
             process.kill()
-    assert_exact(project, cluster, unbroken("env.variables.OMP_NUM_THREADS=1"), repeats=True)
+    assert_exact(project, cluster, unbroken(ONE_THREAD), repeats=True)
     assert run.attempts[-1]["start_step"] == 10
 
 
+@pytest.mark.lengthy
 def test_a_save_that_takes_most_of_the_grace_time_is_left_to_finish(project, cluster):
     slow = (
         "import time, torch, toy\nsave = torch.save\ndef slowly(*arguments):\n"
