@@ -6,10 +6,12 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from omegaconf import OmegaConf
 from submitit import SlurmExecutor
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from snaplaunch.config import overrides
 from snaplaunch.training import torch_private
 
 
@@ -85,3 +87,9 @@ def test_tensors_are_found_and_changed_in_nested_containers():
 )
 def test_submitit_has_the_methods_that_we_override(method, parameters):
     assert list(inspect.signature(getattr(SlurmExecutor, method)).parameters) == parameters
+
+
+def test_hydra_applies_a_parsed_override_to_a_config_that_exists():
+    config = OmegaConf.create({"width": 1})
+    overrides.apply(config, [overrides.Override("width", 2), overrides.Override("depth", 3, "+")])
+    assert config == {"width": 2, "depth": 3}
