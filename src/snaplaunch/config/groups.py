@@ -86,7 +86,9 @@ class _Folder(ConfigSource):
         return opened(Path(self.path, config_path.lstrip("/"))).is_dir()
 
     def is_config(self, config_path: str) -> bool:
-        return opened(self._file(config_path)).is_file()
+        with suppress(OSError):  # such as a name that is too long
+            return opened(self._file(config_path)).is_file()
+        return False
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         entries = opened(Path(self.path, config_path)).iterdir()

@@ -120,7 +120,8 @@ def _resolving(config: DictConfig, hydra: Tree, context: Context) -> Iterator[li
         register_resolvers(hydra, context)
         yield list(_launch_value_keys(raw))
     except RecursionError as error:
-        raise Refusal("Cannot resolve the config: too many values read one another.") from error
+        cause = "too many values read one another in a chain"
+        raise Refusal(f"Cannot resolve the config: {cause}.") from error
     except MissingMandatoryValue as error:
         key = error.full_key
         raise Refusal(f"{key} has no value.", f"Give it one: {key}=...") from error
