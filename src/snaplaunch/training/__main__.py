@@ -1,12 +1,11 @@
 """The built-in loop's entry point. Under torchrun or srun, give it experiment_config.yaml."""
 
+import gc
 import os
 import sys
 from pathlib import Path
 
 from snaplaunch.runs import variables
-from snaplaunch.training.loop import train
-from snaplaunch.training.session import Session, Stopped
 
 
 def main() -> int:
@@ -17,6 +16,12 @@ def main() -> int:
     elif variables.CONFIG not in os.environ:
         sys.exit("usage: python -m snaplaunch.training RUN/experiment_config.yaml")
 
+    gc.disable()  # importing torch makes no garbage, and looking for it takes a third of the time
+    from snaplaunch.training.loop import train
+    from snaplaunch.training.session import Session, Stopped
+
+    gc.freeze()
+    gc.enable()
     session = Session()
     try:
         with session:
