@@ -228,6 +228,40 @@ def test_a_named_config_need_not_list_ours(project):
     assert "Did you mean plain" in project.refused("-cn", "plian")
 
 
+@pytest.mark.parametrize("name", ["plain", "deep/plain"])
+def test_a_named_config_keeps_its_search_path(project, name):
+    project.write("shared/db/small.yaml", "# @package _global_\nsize: 1")
+    text = "defaults: [{/db: small}, _self_]\nhydra: {searchpath: [shared]}"
+    project.write(f"configs/{name}.yaml", f"# @package _global_\n{text}")
+    shown = project.launch("-cn", name, "--cfg", "job", "model=net").out
+    assert {"size: 1", "  name: net"} <= set(shown.splitlines())
+
+
+def test_the_name_and_the_variables_of_hydras_job_are_followed(primary, config):
+    primary("title: ${hydra:job.name}")
+    assert config()["title"] == "launch"
+    primary("title: ${hydra:job.name}\nn: 3\nhydra: {job: {name: 'x${n}', env_set: {A: a, B: b}}}")
+    tree = config("hydra.job.env_set.B=typed", "+hydra.job.env_set.C=1.10")
+    assert tree["title"] == "x3"
+    assert tree["env"]["variables"] == {"A": "a", "B": "typed", "C": "1.10"}
+
+
+@pytest.mark.parametrize("text", ["model: resnet", "logger: {csv: {every: 1}}", "slurm: {mem: 1}"])
+def test_a_name_of_ours_in_another_sense_is_refused_with_a_way_out(primary, plan, config, text):
+    primary(text)
+    (name, *_) = advised(plan, after="rename it, to ")
+    primary(f"{name}:{text.partition(':')[2]}")
+    assert config()[name]
+
+
+def test_a_file_that_asks_to_overwrite_is_named_as_the_cause(project, primary, plan):
+    primary("overwrite: true")
+    assert not plan().warnings
+    project.launch("ignore_uncommitted_changes=true")
+    assert "a config file has overwrite: true" in plan().warnings[0]
+    assert not plan("overwrite=true").warnings
+
+
 @pytest.fixture
 def app(project):
     """Another Hydra application, whose groups have the names of ours."""

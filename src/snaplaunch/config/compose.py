@@ -21,7 +21,7 @@ from snaplaunch.config.overrides import (
     value_of,
 )
 from snaplaunch.config.resolve import Context, absolute, register_resolvers, resolve, resolve_keys
-from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings, typed, validated
+from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings, check_names, typed, validated
 from snaplaunch.config.tree import Tree, assign, lookup, under
 
 _DEFAULTS = {"model": "gpt", "dataset": "pydoc"}
@@ -64,6 +64,7 @@ class Composition:
     context: Context
 
     def config(self) -> Config:
+        check_names(self.recipe.raw)
         return Config.checked(resolve(self.node, self.recipe.hydra, self.context))
 
     def values(self, *keys: str) -> Tree:
@@ -109,11 +110,13 @@ class Composer:
         is_open = value_of("config_file", overrides) is None and not from_file
         if is_open and (name := unresolved(node).get("config_file")):  # a YAML file names one
             return self.compose([*overrides, Override("config_file", name)])
+        variables = from_mapping({"env": {"variables": hydra["job"]["env_set"]}})
         hydra = self._settings(hydra, groups, everything)
 
         def overridden(base: DictConfig) -> DictConfig:
             config = copy.deepcopy(base)
             register_resolvers(hydra, self.context)
+            apply(config, (each for each in variables if each.key != "env.variables"))
             for name, layer in ((value_of("config_file", overrides), from_file), (None, overrides)):
                 try:
                     apply(config, (x for x in layer if x not in choices and not x.is_for_hydra))
@@ -143,7 +146,7 @@ class Composer:
         """Those of Hydra's own that say what runs and where, or that `${hydra:...}` may read."""
         settings = {
             "runtime": {"cwd": str(self.context.cwd), "choices": composed["runtime"]["choices"]},
-            "job": {"name": "launch", "config_name": groups.primary},
+            "job": {"name": composed["job"]["name"], "config_name": groups.primary},
             **{key: copy.deepcopy(composed[key]) for key in ("mode", "launcher", "sweeper")},
         }
         for each in overrides:

@@ -54,6 +54,7 @@ class _Folder(ConfigSource):
     """A folder of configs, which Hydra reads through our one reader of files."""
 
     left_out: ClassVar[set[str]] = set()  # groups to drop from the defaults of BASE
+    extended: ClassVar[str | None] = None  # a primary config that is read as if it listed BASE
 
     @staticmethod
     def scheme() -> str:
@@ -67,8 +68,10 @@ class _Folder(ConfigSource):
         text = read_text(path, MAX_BYTES)
         check_nesting(text, str(path))
         data: Any = parse_text(text, path)
-        if config_path == BASE:
+        if config_path.lstrip("/") == BASE:
             data["defaults"] = [each for each in data["defaults"] if not self.left_out & {*each}]
+        elif config_path.removesuffix(".yaml") == self.extended and isinstance(data, dict):
+            data["defaults"] = [f"/{BASE}@_global_", *as_list(data.get("defaults"))]
         try:
             config = OmegaConf.create(data)
         except OmegaConfBaseException as error:
@@ -180,9 +183,14 @@ class Groups:
                 warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
                 _SearchPath.places, _Folder.left_out = self._places, set()
                 stack.callback(setattr, _SearchPath, "places", [])
+                if self._named and not self._extends_ours(self.primary):
+                    _Folder.extended = self.primary
+                    stack.callback(setattr, _Folder, "extended", None)
                 if any(each.startswith("pkg://") for each in self._places):
                     stack.enter_context(importing(self._context.import_roots))
-                stack.enter_context(hydra.initialize_config_module("hydra.conf", **version))
+                stack.enter_context(
+                    hydra.initialize_config_module("hydra.conf", "launch", **version)
+                )
                 yield GlobalHydra.instance().config_loader()
         except MissingConfigException as error:
             raise self._missing(error) from error
@@ -229,9 +237,6 @@ class Groups:
 
     def _compose(self, loader: ConfigLoader, lines: dict[str, str]) -> DictConfig:
         name = self.primary
-        if self._named and self.file(name) and not self._extends_ours(name):
-            ConfigStore.instance().store(f"{BASE}_with", {"defaults": [BASE, name]})
-            name = f"{BASE}_with"
         experiment = lines.get("experiment")
         tried: set[str] = set()
         while True:

@@ -25,7 +25,7 @@ MAX_NESTING = 16  # of `${...}` inside `${...}`
 CONFIG_NAME, CONFIG_DIRS = "hydra.job.config_name", "hydra.config_dirs"  # stand for the two flags
 SEARCH_KEYS = (CONFIG_NAME, CONFIG_DIRS, "hydra.searchpath")
 _KINDS = {"": "CHANGE", "+": "ADD", "++": "FORCE_ADD", "~": "DEL", "extend ": "EXTEND_LIST"}
-_IGNORED = re.compile(r"[+~]*hydra[./](?!launcher|sweeper|mode=|searchpath=|job\.name=)")
+_IGNORED = re.compile(r"[+~]*hydra[./](?!launcher|sweeper|mode=|searchpath=|job\.(name=|env_set))")
 _NAMES_AND_FILES = ("resume", "init_from", "config_file", "series")
 
 
@@ -63,7 +63,7 @@ def canonical_key(key: str) -> str:
     section, _, option = key.partition(".")
     if section in ("sbatch_args", "srun_args") and option:
         return f"{section}.{option.lstrip('-').replace('-', '_')}"
-    return schema.ALIASES.get(key, key)
+    return re.sub(r"^hydra\.job\.env_set\b", "env.variables", schema.ALIASES.get(key, key))
 
 
 def from_mapping(mapping: Tree) -> list[Override]:

@@ -141,8 +141,9 @@ def register_resolvers(hydra: Tree, context: Context) -> None:
         if key in ("runtime.output_dir", "run.dir"):
             return str(Run(Path(_path(_root_, "project_release_dir", context) or "")).output)
         if (value := lookup(hydra, key)) is ABSENT:
-            raise LookupError(f"Hydra has no {key} here; try runtime.output_dir or runtime.cwd")
-        return value
+            known = "runtime.output_dir, runtime.cwd, runtime.choices and job.name"
+            raise LookupError(f"hydra:{key} has no meaning here. These have: {known}")
+        return OmegaConf.create([value], parent=_root_)[0]  # it may read other keys
 
     setup_globals()
     resolvers: dict[str, Callable[..., Any]] = {

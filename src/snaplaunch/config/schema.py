@@ -246,6 +246,22 @@ def validated(tree: Tree) -> Tree:
     return result
 
 
+def check_names(raw: Tree) -> None:
+    """Refuse a tree that uses one of our top-level names for something of its own."""
+    for name, default in defaults().items():
+        value, is_section = raw.get(name), isinstance(default, dict)
+        if isinstance(value, dict):
+            fits = is_section or "_target_" in value
+        else:
+            fits = not is_section or value is None or "${" in str(value)
+        if not fits:
+            raise Refusal(
+                f"{name} is a key of snaplaunch's, and {'must' if is_section else 'cannot'} be a "
+                f"mapping, but it is {show(value)[:60]}.",
+                f"If it is meant as a key of your own, rename it, to my_{name} for example.",
+            )
+
+
 def likely_typos(tree: Tree) -> list[str]:
     """A project's own top-level keys are welcome, but one that nearly matches ours is suspect."""
     ours = defaults()

@@ -10,6 +10,7 @@ from snaplaunch.common.records import Damaged
 from snaplaunch.common.terminal import Terminal
 from snaplaunch.common.wording import count, printable, say, some
 from snaplaunch.config.masking import is_named_like_a_secret
+from snaplaunch.config.overrides import value_of
 from snaplaunch.config.tree import under
 from snaplaunch.launcher.executors.cluster import Cluster
 from snaplaunch.launcher.executors.local import Foreground, LocalQueue
@@ -75,6 +76,9 @@ def _plan_new(request: Request) -> Plan:
     foreign = request.project.composer.groups(request.overrides).foreign_config
     if foreign and plan.runs[0].spec.built_in:
         plan.notes.append(unused_note(foreign))
+    is_typed = value_of("overwrite", request.overrides) is not None
+    if plan.launch.overwrite and not is_typed and plan.replaces_a_run:
+        plan.warnings.append("a config file has overwrite: true, so the existing run is replaced.")
     if not plan.on_slurm and any(under(each.key, _SLURM_KEYS) for each in request.overrides):
         plan.warnings.append("without slurm=true this trains here, and Slurm's options do nothing.")
     return plan
