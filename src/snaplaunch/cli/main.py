@@ -1,6 +1,8 @@
 """The `snaplaunch` command."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -47,6 +49,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # A short command would spend a sixth of its time in the collector, mostly as it exits.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
