@@ -13,14 +13,14 @@ from snaplaunch.checkpoints import single_file, weights
 from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
+from snaplaunch.job.trackers import Trackers
 from snaplaunch.runs.failures import SetupError
 from snaplaunch.runs.history import Outcome
+from snaplaunch.runs.metrics import MetricLog
 from snaplaunch.runs.output import Output
 from snaplaunch.training.context import RankContext
 from snaplaunch.training.group import Group
-from snaplaunch.training.metrics import MetricLog
 from snaplaunch.training.registry import Origin, Registry
-from snaplaunch.training.trackers import Trackers
 
 
 class Recorder:
