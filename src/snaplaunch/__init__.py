@@ -1,6 +1,6 @@
 """Launch PyTorch experiments from frozen code, and resume them exactly.
 
-The names in `__all__` are the whole public Python API; see docs/your-project.md.
+The names in `__all__` are the whole public Python API. docs/your-project.md lists them.
 """
 
 import sys
@@ -17,9 +17,12 @@ __all__ = [
     "Session",
     "SetupError",
     "TrainingError",
+    "log",
+    "stop_requested",
 ]
 
 if TYPE_CHECKING:
+    from snaplaunch.client import log, stop_requested
     from snaplaunch.runs.failures import (
         AugmentationError,
         DataError,
@@ -42,5 +45,6 @@ else:
             raise AttributeError(f"module 'snaplaunch' has no attribute {name!r}")
         from importlib import import_module
 
-        module = "training.session" if name == "Session" else "runs.failures"
+        homes = {"Session": "training.session", "log": "client", "stop_requested": "client"}
+        module = homes.get(name, "runs.failures")
         return getattr(import_module(f"snaplaunch.{module}"), name)

@@ -1,21 +1,27 @@
-"""What a rank tells its agent (its step, that it is busy, how it ended) and hears from it (stop).
+"""What a rank tells its agent (its step, its metrics, how it ended) and hears from it (stop).
 
-The two share a few bytes of memory, so neither costs a system call. Programs import this in their
-own interpreter, so it needs only the standard library and must stay valid for Python 3.8.
+The two share a few bytes of memory, the board, so a step costs no system call. Rank 0 also has a
+pipe for messages. Programs import this in their own interpreter, so it needs only the standard
+library and must stay valid for Python 3.8.
 """
 
 from __future__ import annotations
 
+import functools
+import json
 import mmap
 import os
 import signal
 import struct
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any, SupportsFloat
 
 BOARD_VARIABLE = "_SNAPLAUNCH_BOARD"  # holds the descriptor of the shared memory
+PIPE_VARIABLE = "_SNAPLAUNCH_PIPE"  # holds a path, so that the children of a script can write too
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 _MAGIC = b"snaplaunch-board"
@@ -138,3 +144,49 @@ class Client:
     def release_interrupt(self) -> None:
         """Let Ctrl-C act as before. The other signals may come again, and must not kill."""
         signal.signal(signal.SIGINT, self._on_interrupt)
+
+
+keeper: Callable[[Mapping[str, float]], None] | None = None
+"""What takes the metrics once a session or an adapter counts the steps."""
+
+_sending = threading.Lock()
+
+
+def send(**message: Any) -> None:
+    """Pass a message to the agent. Only rank 0 of a run has anyone to tell."""
+    path = os.environ.get(PIPE_VARIABLE)
+    if path and os.environ.get("RANK") == "0":
+        with _sending, suppress(OSError), open(path, "a") as pipe:
+            print(json.dumps(message), file=pipe)
+
+
+def log(values: Mapping[str, SupportsFloat], step: int | None = None) -> None:
+    """Add rank 0's numbers to the run's metrics. Outside a run this does nothing."""
+    if keeper or PIPE_VARIABLE in os.environ:
+        numbers = {str(name): number(name, value) for name, value in values.items()}
+        if keeper:
+            keeper(numbers)
+        else:
+            send(values=numbers, step=None if step is None else int(step))
+
+
+def number(name: str, value: Any) -> float:
+    try:
+        return float(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"Cannot log {name}, which is not a single number.") from error
+
+
+def stop_requested() -> bool:
+    """Whether this rank should save and exit. Once it has asked, SIGTERM only sets this."""
+    return _heeded_board().stop_signal() != 0
+
+
+@functools.lru_cache(maxsize=None)
+def _heeded_board() -> Board:
+    board = Board.inherited()
+    board.promise_to_stop()
+    can_catch = board.descriptor >= 0 and threading.current_thread() is threading.main_thread()
+    if can_catch and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, frame: board.request_stop(number))
+    return board

@@ -138,7 +138,7 @@ def parse_line(line: str) -> types.Override:
                 f"Cannot read {line!r}. An override has the form key=value.",
                 "A script's own arguments go in script_args='...'.",
             ) from error
-        is_text = key in _NAMES_AND_FILES or (key == "script_args" and value[:1] != "[")
+        is_text = key in _NAMES_AND_FILES or (key.startswith("script_") and value[:1] != "[")
         if is_text:  # and often full of `=`
             return _parser().parse_overrides([quoted(line)])[0]
         if value.endswith(","):

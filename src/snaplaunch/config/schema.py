@@ -146,7 +146,8 @@ class Settings(Launch):
 
     script: str | None = None
     script_args: list[Scalar] | str = field(default_factory=list)
-    script_signal: str | None = None
+    script_signal: Annotated[str | None, Rule.RESUMABLE] = None
+    script_metrics: Annotated[list[str] | str, Rule.RESUMABLE] = field(default_factory=list)
 
     num_nodes: Annotated[int, Rule.RESUMABLE, Bounds(1, 65536)] = 1
     num_gpus: Annotated[int, Rule.RESUMABLE, Bounds(0, 1024)] = 0

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from snaplaunch.client import PIPE_VARIABLE
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.processes import hostname
@@ -18,12 +19,14 @@ from snaplaunch.common.terminal import write_all
 from snaplaunch.job import descendants, staging
 from snaplaunch.job.environment import rank_environment
 from snaplaunch.job.exchange import Exchange
-from snaplaunch.job.rank import Rank
+from snaplaunch.job.rank import Rank, Stream
+from snaplaunch.job.script_metrics import ScriptMetrics
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.spec import Layout
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
@@ -48,8 +51,9 @@ class Agent:
     def __init__(self, run: Run, attempt: int, under_srun: bool, signals: list[int]) -> None:
         self.run, self.spec, self.signals = run, run.spec(), signals
         self.attempt = attempt
-        claim = Claim(Path(os.environ[variables.CLAIM]))
-        self.folder = Exchange(run.attempt(attempt).path, claim, partial(write_all, 2))
+        self.claim = Claim(Path(os.environ[variables.CLAIM]))
+        self.folder = Exchange(run.attempt(attempt).path, self.claim, partial(write_all, 2))
+        self.metrics = ScriptMetrics(run, self.spec, self._keeps_metrics)
         self.from_runner = [0]  # empty once that has closed
         self.under_srun = under_srun
         nodes = self.spec.nodes if under_srun else 1
@@ -69,6 +73,7 @@ class Agent:
             self._report()
             self._start_ranks(self._data_path(), self._rendezvous())
             self._supervise()
+            self._close_metrics()
         except _Interrupted:
             pass
         except (OSError, Refusal) as error:
@@ -76,10 +81,27 @@ class Agent:
             self.folder.flag("abort")
         finally:
             descendants.kill_all()
-        for stream in (stream for rank in self.ranks for stream in rank.streams):
-            stream.pump()  # the last output
-            stream.pump()  # and the end of it
+        self._take_last_output()
         self._report(failure, ended=True)
+
+    def _take_last_output(self) -> None:
+        for stream in (stream for rank in self.ranks for stream in rank.streams):
+            stream.pump()
+            stream.pump()  # the end of it
+
+    def _keeps_metrics(self) -> bool:
+        """A session writes its own."""
+        return (
+            not (self.spec.built_in or self.ranks[0].board.read().ticks) and self.claim.in_place()
+        )
+
+    def _close_metrics(self) -> None:
+        if all(rank.ended for rank in self.ranks):
+            self._take_last_output()
+            has_failed = any(rank.poll() for rank in self.ranks)
+            outcome = Outcome.FAILED if has_failed else Outcome.FINISHED
+            was_stopped = any(rank.told_at for rank in self.ranks)
+            self.metrics.close(Outcome.INTERRUPTED if was_stopped else outcome)
 
     def _data_path(self) -> str | None:
         path, source = self.spec.dataset_path, self.spec.dataset_source
@@ -144,7 +166,7 @@ class Agent:
 
     def _start_ranks(self, data_path: str | None, address: Address) -> None:
         spec = self.spec
-        extra = {variables.ATTEMPT: str(self.attempt)}
+        extra = dict.fromkeys((variables.ATTEMPT, variables.SUPERVISED), str(self.attempt))
         moves = {spec.folder: str(self.run.path)} if spec.folder else {}
         if spec.dataset_path and data_path:
             extra[variables.DATASET_PATH] = moves[spec.dataset_path] = data_path
@@ -153,19 +175,23 @@ class Agent:
         spec = replace(spec, variables=given)
         keyboard = int(os.environ.pop(variables.KEYBOARD, "0")) or None
         for local_rank in range(self.layout.ranks_per_node):
-            environment = rank_environment(self.run, spec, self.layout, local_rank, address, extra)
+            number = self.layout.rank(local_rank)
+            own = extra | ({} if number else {PIPE_VARIABLE: self.metrics.pipe})
+            environment = rank_environment(self.run, spec, self.layout, local_rank, address, own)
             threads = environment["OMP_NUM_THREADS"]
             self.threads = int(threads) if threads.isdecimal() else None
-            number = self.layout.rank(local_rank)
             self.ranks.append(Rank(number, spec, command, environment, keyboard))
+        for stream in self.ranks[0].streams if self.layout.node == 0 else ():
+            stream.reader = self.metrics.scan
 
     def _supervise(self) -> None:
         next_look = 0.0
         abort_at: float | None = None
         while any(rank.ended is None for rank in self.ranks):
             open_streams = [each for rank in self.ranks for each in rank.streams if not each.closed]
-            for stream in select.select(open_streams, [], [], 0.05 if open_streams else 0.005)[0]:
-                stream.pump()
+            sources: list[Stream | ScriptMetrics] = [*open_streams, self.metrics]
+            for source in select.select(sources, [], [], 0.05 if open_streams else 0.005)[0]:
+                source.pump()
             if os.getppid() != self.parent:  # the runner was killed, so the run is free to be taken
                 return
             now = time.monotonic()
@@ -220,5 +246,7 @@ class Agent:
             if (record := rank.record()) and name not in self.folder.names():
                 self.folder.post(name, record)
         node, views = self.layout.node, [rank.view() for rank in self.ranks]
-        report = NodeRecord(node, hostname(), os.getpid(), views, failure, ended, self.threads)
+        report = NodeRecord(
+            node, hostname(), os.getpid(), views, failure, ended, self.threads, self.metrics.step
+        )
         self.folder.post(record_name("node", node), report)

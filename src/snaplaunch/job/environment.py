@@ -56,6 +56,8 @@ def rank_environment(
         variables.OUTPUT_DIR: str(run.output),
         **extra,
     }
+    if not spec.built_in:
+        environment[variables.SCRIPT] = "1"
     if run.init.is_dir():
         environment[variables.INIT_FROM] = str(next(run.init.glob("weights*"), run.init))
     added = {name for name in environment if name not in inherited or name.startswith("_SNAP")}

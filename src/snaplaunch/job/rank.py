@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
@@ -30,6 +30,7 @@ class Stream:
     def __init__(self, pipe: IO[bytes], prefix: bytes, shows_prompts: bool) -> None:
         self._pipe, self._prefix, self._shows_prompts = pipe, prefix, shows_prompts
         self._unfinished = b""
+        self.reader: Callable[[bytes], None] = lambda line: None
         self.total = 0
         self.tail = b""
         self.closed = False
@@ -46,14 +47,13 @@ class Stream:
         self.closed = not data
         self.total += len(data)
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
-        if self._shows_prompts:
-            write_all(1, data)
-            return
         *lines, self._unfinished = re.split(rb"(?<=\n)|(?<=\r)(?!\n)", self._unfinished + data)
         if self._unfinished and (self.closed or len(self._unfinished) > _TAIL_BYTES):
             lines.append(self._unfinished + b"\n")
             self._unfinished = b""
-        write_all(1, b"".join(self._prefix + line for line in lines))
+        write_all(1, data if self._shows_prompts else b"".join(self._prefix + x for x in lines))
+        for line in lines:
+            self.reader(line)
 
     def since(self, total: int) -> str:
         count = self.total - total
@@ -115,7 +115,7 @@ class Rank:
         """Pass on a request to stop. It is safe to repeat."""
         self.board.request_stop(stop.signal)
         named = self._spec.script_signal
-        listens = self._program.listens
+        listens = self._program.listens or (self.board.will_stop() and not named)
         if not listens and not named and stop.is_warning:
             return
         self.told_at = self.told_at or time.monotonic()
@@ -152,6 +152,10 @@ class Rank:
             return decode(RankRecord, json.loads(self.board.last_word()))
         return None
 
+    def _may_have_heard(self) -> bool:
+        """Whether it looks for a request to stop by itself, and there is one."""
+        return self.board.will_stop() and bool(self.board.stop_signal())
+
     def view(self) -> RankView:
         info = None if self.ended else process_info(self._process.pid)
         return RankView(
@@ -162,7 +166,7 @@ class Rank:
             suspended=bool(info and info.state == "T"),
             in_debugger=self._has_keyboard and bool(_PROMPT.search(self._stdout.tail[-16:])),
             will_stop=self.board.will_stop(),
-            told_to_stop=self.told_at is not None,
+            told_to_stop=self.told_at is not None or self._may_have_heard(),
             killed_by_agent=self._killed,
             oom_killed=self._oom_killed,
             exit_code=self._process.returncode,

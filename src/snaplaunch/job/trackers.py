@@ -6,17 +6,25 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
+from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
-from snaplaunch.runs.output import Row
+from snaplaunch.runs.output import Output, Row
 
 
 class Trackers:
-    def __init__(self, names: Sequence[str], run: Path, step: int) -> None:
-        self._feeds = [_Feed(name, run, step) for name in dict.fromkeys(names)]
+    def __init__(
+        self,
+        names: Sequence[str],
+        run: Run,
+        step: int | None,
+        python: str = sys.executable,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """The history up to `step` stands, and later steps come again. With None, none do."""
+        self._feeds = [_Feed(name, run, step, python, environment) for name in dict.fromkeys(names)]
 
     def send(self, row: Row) -> None:
         for feed in self._feeds:
@@ -39,13 +47,25 @@ class Trackers:
 
 
 class _Feed:
-    def __init__(self, name: str, run: Path, step: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        run: Run,
+        step: int | None,
+        python: str,
+        environment: Mapping[str, str] | None,
+    ) -> None:
         self.name = name
         self.lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        if step is None and not run.tracker_cursor(name).exists():
+            for row in Output(run.output).rows():
+                self.lines.put(json.dumps(row))
         # From code, not `-m`, so that a wandb/ folder in the release cannot hide the library.
         entry = "import sys; del sys.path[0]; from snaplaunch.tracking.relay import main; main()"
-        command = [sys.executable, "-c", entry, name, str(run), str(step)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, bufsize=1)
+        command = [python, "-c", entry, name, str(run.path), json.dumps(step)]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, env=environment, text=True, bufsize=1
+        )
         threading.Thread(target=self._forward, daemon=True).start()
 
     def _forward(self) -> None:

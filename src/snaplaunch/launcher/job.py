@@ -18,7 +18,7 @@ from snaplaunch.launcher.script import Script
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import EntryPoint
 from snaplaunch.release.packages import Interpreter
-from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.spec import JobSpec, ScriptSpec
 
 _visible_gpus = functools.cache(machine.visible_gpus)
 
@@ -79,6 +79,7 @@ class JobPlanner:
             secrets=sorted(set(secrets)),
             folder=settings.project_release_dir,
             slurm=requests.spec(settings) if settings.slurm else None,
+            script=ScriptSpec(as_list(settings.script_metrics), as_list(settings.logger)),
         )
 
 

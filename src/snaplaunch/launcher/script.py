@@ -14,6 +14,7 @@ from snaplaunch.config.compose import Composer
 from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import Override, quoted, value_of
 from snaplaunch.config.resolve import absolute, references
+from snaplaunch.config.schema import as_list
 from snaplaunch.config.tree import under
 from snaplaunch.launcher.source import EntryPoint, Source, Warn
 from snaplaunch.release.packages import Interpreter
@@ -22,7 +23,10 @@ from snaplaunch.release.packages import Interpreter
 @dataclass(frozen=True)
 class Script(EntryPoint):
     def check(self) -> None:
-        _words(self.config.settings.script_args)
+        settings = self.config.settings
+        _words(settings.script_args)
+        for pattern in as_list(settings.script_metrics):
+            _check_pattern(pattern)
 
     def check_interpreter(self, interpreter: Interpreter) -> None:
         """What a script imports is its own affair."""
@@ -52,6 +56,20 @@ def _words(arguments: object) -> list[str]:
         return shlex.split(str(arguments))
     except ValueError as error:
         raise Refusal(f"Cannot split script_args into words: {error}.") from error
+
+
+def _check_pattern(pattern: str) -> None:
+    try:
+        names = re.compile(pattern).groupindex
+    except re.error as error:
+        raise Refusal(
+            f"script_metrics has {pattern}, which is no regular expression: {error}."
+        ) from error
+    if not names:
+        raise Refusal(
+            f"script_metrics has {pattern}, which names no group.",
+            r"Name each number, as in: iter (?P<step>\d+): loss (?P<loss>\S+)",
+        )
 
 
 def _file(script: str, source: Source) -> str:

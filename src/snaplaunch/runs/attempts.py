@@ -83,6 +83,7 @@ class NodeRecord:
     failure: Failure | None = None
     ended: bool = False
     threads: int | None = None  # of each rank
+    logged_step: int | None = None  # the highest in a script's metrics
 
 
 @dataclass(frozen=True)

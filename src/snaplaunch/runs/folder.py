@@ -95,6 +95,10 @@ class Run:
     def is_cancelled(self, submission: int) -> bool:
         return self.cancel_marker(submission).name in names_in(self.meta)
 
+    def tracker_cursor(self, name: str) -> Path:
+        """Holds the last step that a tracker has been given."""
+        return self.meta / f"delivered_to_{name}"
+
     def slurm_log(self, number: int) -> Path:
         return self.path / f"slurm_{number}.log"
 

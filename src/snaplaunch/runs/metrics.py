@@ -4,20 +4,22 @@ import json
 import math
 import mmap
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import BinaryIO
 
+from snaplaunch.common.records import publishing
 from snaplaunch.runs.output import Output, Row, format_metrics, parse_row
 
 _PRINT_SECONDS = 2
 
 
 class MetricLog:
-    def __init__(self, output: Output, step: int | None) -> None:
+    def __init__(self, output: Output, step: float | None, *, prints: bool = True) -> None:
         """Drop the lines after `step`, or all of them: those steps will be taken again."""
         self._file = output.metrics.open("a+b")
         self._last, self._last_start = _cut_after(self._file, step)
         self._pending: Row = {}
+        self._prints = prints
         self._printed_at = -math.inf
         self._names: set[str] = set()
         self.listener: Callable[[Row], None] = lambda row: None
@@ -48,7 +50,8 @@ class MetricLog:
         self._file.write(json.dumps(self._last).encode() + b"\n")
         self._file.flush()
         self.listener(news)
-        self._print(news)
+        if self._prints:
+            self._print(news)
 
     def _print(self, row: Row) -> None:
         """Show a line every few seconds, and any that has rarer metrics than the usual ones."""
@@ -61,7 +64,16 @@ class MetricLog:
         self._file.close()
 
 
-def _cut_after(file: BinaryIO, step: int | None) -> tuple[Row, int]:
+def drop_from(output: Output, step: int, names: Collection[str]) -> None:
+    """Take the values of some metrics out of the history, from a step on."""
+    with publishing(output.metrics) as partial, partial.open("w") as file:
+        for row in output.rows():
+            kept = {k: v for k, v in row.items() if row["step"] < step or k not in names}
+            if len(kept) > 1:
+                print(json.dumps(kept), file=file)
+
+
+def _cut_after(file: BinaryIO, step: float | None) -> tuple[Row, int]:
     """Truncate the file, and give its last row and where that starts."""
     end, start, last = file.seek(0, 2), 0, None
     if end and step is not None:

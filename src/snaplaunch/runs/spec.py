@@ -30,6 +30,14 @@ class SlurmSpec:
 
 
 @dataclass(frozen=True)
+class ScriptSpec:
+    """The `script_*` keys."""
+
+    metrics: list[str] = field(default_factory=list)
+    loggers: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class JobSpec:
     python: str
     arguments: list[str]
@@ -51,6 +59,7 @@ class JobSpec:
     slurm: SlurmSpec | None = None
     folder: str | None = None  # the run's, as `arguments` and `variables` may name it
     secrets: list[str] = field(default_factory=list)  # variables' values that the config holds
+    script: ScriptSpec = ScriptSpec()
 
     @property
     def ranks(self) -> int:

@@ -28,15 +28,17 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)  # rank 0 says when to end
     name, folder, step = sys.argv[1:]
     try:
-        relay(name, Run(Path(folder)), int(step))
+        relay(name, Run(Path(folder)), json.loads(step))
     except Exception as error:
         print(f"snaplaunch: warning: {name} failed, and training goes on without it: {error!r}")
 
 
-def relay(name: str, run: Run, resumed_at: int) -> None:
-    cursor = run.meta / f"delivered_to_{name}"
-    delivered = int(cursor.read_text()) if cursor.exists() else -1
+def relay(name: str, run: Run, resumed_at: int | None) -> None:
+    """Without `resumed_at`, the sender sees to it that no step comes twice."""
+    cursor = run.tracker_cursor(name)
+    delivered = int(cursor.read_text()) if cursor.exists() and resumed_at is not None else -1
     tracker = _open(name, run, delivered, resumed_at)
+    resumed_at = -1 if resumed_at is None else resumed_at
 
     def checkpoint() -> None:
         tracker.flush()
@@ -66,11 +68,11 @@ def relay(name: str, run: Run, resumed_at: int) -> None:
     tracker.finish(outcome)
 
 
-def _open(name: str, run: Run, delivered: int, resumed_at: int) -> Tracker:
+def _open(name: str, run: Run, delivered: int, resumed_at: int | None) -> Tracker:
     if name == "tensorboard":
         from snaplaunch.tracking.to_tensorboard import TensorBoard
 
-        return TensorBoard(run, first_step=min(delivered, resumed_at) + 1)
+        return TensorBoard(run, None if resumed_at is None else min(delivered, resumed_at) + 1)
     from snaplaunch.tracking.to_wandb import WeightsAndBiases
 
     return WeightsAndBiases(run, first_step=delivered + 1)

@@ -12,13 +12,13 @@ from snaplaunch.runs.output import Row
 
 
 class TensorBoard:
-    def __init__(self, run: Run, first_step: int) -> None:
-        self.first_step = first_step
+    def __init__(self, run: Run, first_step: int | None) -> None:
+        self.first_step = first_step or 0
         self._writer = EventFileWriter(str(run.output / "tensorboard"), max_queue_size=1000)
         self._seen: set[tuple[int, str]] = set()
-        # This tells readers to forget what earlier attempts wrote from this step on.
-        start = SessionLog(status=SessionLog.START)
-        self._writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=start))
+        if first_step is not None:  # readers forget what earlier attempts wrote from this step on
+            start = SessionLog(status=SessionLog.START)
+            self._writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=start))
 
     def log(self, row: Row) -> None:
         keys = {(row["step"], name) for name in row if name != "step"}

@@ -36,7 +36,7 @@ class RankContext:
             config["dataset"]["path"] = data
         scratch = f"experiments/.scratch/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         output = Path(environment.get(variables.OUTPUT_DIR) or output_dir or scratch).absolute()
-        attempt = environment.get(variables.ATTEMPT)
+        attempt = environment.get(variables.SUPERVISED)
         is_run = run is not None and run.exists() and run.output.resolve() == output.resolve()
         return cls(config, output, run if is_run else None, int(attempt) if attempt else None)
 

@@ -61,7 +61,7 @@ class Recorder:
             self.metrics = MetricLog(self.output, kept)
             if run and settings.logger:
                 self._trackers = Trackers(
-                    as_list(settings.logger), run.path, -1 if kept is None else kept
+                    as_list(settings.logger), run, -1 if kept is None else kept
                 )
                 self.metrics.listener = self._trackers.send
             if run is None:

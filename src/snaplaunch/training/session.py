@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from snaplaunch import client as clients
 from snaplaunch.client import Client
 from snaplaunch.config.schema import typed
 from snaplaunch.runs.attempts import RankRecord
@@ -79,6 +80,8 @@ class Session:
         self.output_dir: Path = self.recorder.output.path
         self._client.start_step = self.step = self.recorder.saved_step
         self._streams: list[Batches] = []
+        clients.keeper = self.log
+        self._cleanup.callback(setattr, clients, "keeper", None)
         seeding.seed_all(self._seed, self.device)
 
     @property
@@ -258,6 +261,6 @@ class Session:
 
 def _number(name: str, value: SupportsFloat) -> float:
     try:
-        return float(value.detach() if isinstance(value, torch.Tensor) else value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise MetricError(f"Cannot log {name}, which is not a single number.") from error
+        return clients.number(name, value)
+    except TypeError as error:
+        raise MetricError(str(error)) from error

@@ -87,4 +87,6 @@ def _run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if "_SNAPLAUNCH_SEAL" in os.environ:
         _install(json.loads(os.environ["_SNAPLAUNCH_SEAL"]))
+    if "_SNAPLAUNCH_SCRIPT" in os.environ:
+        importlib.import_module("snaplaunch.adapters").install()
     _run_hidden_sitecustomize()

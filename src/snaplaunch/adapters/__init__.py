@@ -1,0 +1,61 @@
+"""What a script's libraries get added as it imports them, so that it needs no edit.
+
+The seal calls `install` as each of a rank's Python processes starts. This file, like the
+client, must stay valid for Python 3.8.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_ADAPTERS = {  # a module of a library, and the module and function of ours that adapt it
+    "torch.utils.tensorboard.writer": ("scalars", "adapt_summary_writer"),
+    "tensorboardX.writer": ("scalars", "adapt_summary_writer"),
+    "wandb": ("scalars", "adapt_wandb"),
+}
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _AfterImport())
+    for name in _ADAPTERS.keys() & sys.modules.keys():
+        _adapt(sys.modules[name])
+
+
+def _adapt(module: ModuleType) -> None:
+    ours, function = _ADAPTERS[module.__name__]
+    try:
+        getattr(importlib.import_module(f"{__name__}.{ours}"), function)(module)
+    except Exception as error:  # such as for a project's own module of that name
+        print(f"snaplaunch: warning: cannot adapt {module.__name__}: {error!r}", file=sys.stderr)
+
+
+class _AfterImport:
+    """A finder that leaves the finding to the others, and adapts a module once it has run."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _ADAPTERS:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec:
+                if spec.has_location:
+                    spec.loader = _Adapting(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Adapting:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _adapt(module)

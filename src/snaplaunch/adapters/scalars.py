@@ -1,0 +1,84 @@
+"""Take a copy of the numbers that a script gives to TensorBoard or W&B.
+
+A session or a framework's adapter counts the steps itself, and has the same numbers first hand.
+This file must stay valid for Python 3.8.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from snaplaunch import client
+
+_STEP_NAMES = ("step", "global_step", "iter", "iteration")
+
+
+def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """The single numbers in nested mappings, without the images, tables and text."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from numbers_in(value, f"{prefix}{name}.")
+        elif hasattr(value, "__float__"):
+            with suppress(TypeError):
+                yield f"{prefix}{name}", client.number(name, value)
+
+
+def _copy(values: Mapping[Any, Any], step: Any) -> None:
+    if client.keeper is None:
+        numbers = dict(numbers_in(values))
+        if step is None:
+            step = next((numbers.pop(name) for name in _STEP_NAMES if name in numbers), None)
+        with suppress(TypeError, ValueError, OverflowError):  # a step that is no number
+            client.log(numbers, step)
+
+
+def adapt_summary_writer(module: Any) -> None:
+    writer = module.SummaryWriter
+    add_one, add_several = writer.add_scalar, writer.add_scalars
+
+    @functools.wraps(add_one)
+    def add_scalar(
+        self: Any, tag: str, scalar_value: Any, global_step: Any = None, *args: Any, **options: Any
+    ) -> None:
+        add_one(self, tag, scalar_value, global_step, *args, **options)
+        _copy({tag: scalar_value}, global_step)
+
+    @functools.wraps(add_several)
+    def add_scalars(
+        self: Any,
+        main_tag: str,
+        tag_scalar_dict: Any,
+        global_step: Any = None,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        add_several(self, main_tag, tag_scalar_dict, global_step, *args, **options)
+        _copy({f"{main_tag}/{tag}": value for tag, value in tag_scalar_dict.items()}, global_step)
+
+    writer.add_scalar, writer.add_scalars = add_scalar, add_scalars
+
+
+def adapt_wandb(wandb: Any) -> None:
+    """`init` makes `log` anew for each run, and in a form of its own when W&B is disabled."""
+    start = wandb.init
+
+    @functools.wraps(start)
+    def init(*args: Any, **options: Any) -> Any:
+        run = start(*args, **options)
+        theirs = run.log
+        if not hasattr(theirs, "is_copied"):  # `init` may give the same run again
+
+            def log(data: Any, step: Any = None, *args: Any, **options: Any) -> None:
+                theirs(data, step, *args, **options)
+                _copy(data, step)
+
+            log.is_copied = True  # type: ignore[attr-defined]
+            run.log = log
+        if wandb.run is run:
+            wandb.log = run.log
+        return run
+
+    wandb.init = init

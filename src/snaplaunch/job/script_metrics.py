@@ -1,0 +1,129 @@
+"""The metrics of a script with no session, which rank 0's agent writes down for it.
+
+They come as messages from the client, or from lines of output that `script_metrics` matches.
+"""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from snaplaunch.common import wording
+from snaplaunch.common.terminal import write_all
+from snaplaunch.job.environment import shared_environment
+from snaplaunch.job.trackers import Trackers
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Outcome
+from snaplaunch.runs.metrics import MetricLog, drop_from
+from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.spec import JobSpec
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+
+
+class ScriptMetrics:
+    def __init__(self, run: Run, spec: JobSpec, may_write: Callable[[], bool]) -> None:
+        self._run, self._spec, self._output = run, spec, Output(run.output)
+        self._may_write = may_write
+        self._patterns = list(map(re.compile, spec.script.metrics))
+        # Both ends stay open here, so writers may come and go.
+        self._reader, writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        self.pipe = f"/proc/{os.getpid()}/fd/{writer}"
+        self._unfinished = b""
+        self._log: MetricLog | None = None
+        self._trackers: Trackers | None = None
+        self._earlier: dict[str, int] = {}  # the last step of each metric in the attempts before
+        self._seen: dict[str, int] = {}  # and in this one
+        self._counts_steps = False
+        self._has_warned = False
+        self._current = 0
+        self.step: int | None = None  # the highest of this attempt
+
+    def fileno(self) -> int:
+        return self._reader
+
+    def pump(self) -> None:
+        with suppress(BlockingIOError):
+            *lines, self._unfinished = (self._unfinished + os.read(self._reader, 1 << 20)).split(
+                b"\n"
+            )
+            for line in lines:
+                with suppress(ValueError):  # its writer was killed, or another cut into it
+                    self._take(json.loads(line))
+
+    def _take(self, message: dict[str, Any]) -> None:
+        self._guarded(lambda: self._add(message["values"], message["step"]))
+
+    def scan(self, line: bytes) -> None:
+        """Take in a line of rank 0's output."""
+        text = _COLOURS.sub("", line.decode(errors="replace")) if self._patterns else ""
+        for match in filter(None, (pattern.search(text) for pattern in self._patterns)):
+            values = {}
+            for name, found in match.groupdict().items():
+                with suppress(TypeError, ValueError):
+                    values[name] = float(re.sub(r",(?=\d{3}\b)|[.,]$", "", found))
+            step = values.pop("step", math.nan)
+            self._take({"values": values, "step": int(step) if math.isfinite(step) else None})
+
+    def _guarded(self, write: Callable[[], None]) -> None:
+        try:
+            if self._may_write():
+                write()
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                text = f"snaplaunch: warning: metrics are being lost: {wording.os_error(error)}\n"
+                write_all(1, os.fsencode(text))
+
+    def _add(self, values: Mapping[str, float], step: int | None) -> None:
+        if self._log is None:
+            self._begin()
+        values = {name: value for name, value in values.items() if name != "step"}
+        self._counts_steps |= step is not None
+        step = self._implied_step(values) if step is None else step
+        self._current, self.step = step, max(step, self.step or 0)
+        new = values.keys() - self._seen.keys()
+        if repeated := [name for name in new if self._earlier.get(name, -math.inf) >= step]:
+            drop_from(self._output, step, repeated)
+            self._open()
+        self._seen |= dict.fromkeys(values, step)
+        assert self._log
+        if values:
+            self._log.add(step, values)
+            self._log.flush()
+
+    def _implied_step(self, names: Iterable[str]) -> int:
+        """The last that the script named or, if it names none, a count that goes on."""
+        latest = self._earlier | self._seen
+        is_taken = any(latest.get(name) == self._current for name in names)
+        return self._current + 1 if is_taken and not self._counts_steps else self._current
+
+    def _begin(self) -> None:
+        for row in self._output.rows():
+            self._current = int(row.pop("step"))
+            self._earlier |= dict.fromkeys(row, self._current)
+        if loggers := self._spec.script.loggers:
+            environment = shared_environment(self._run, self._spec, os.environ)
+            self._trackers = Trackers(loggers, self._run, None, self._spec.python, environment)
+        self._open()
+
+    def _open(self) -> None:
+        if self._log:
+            self._log.close()
+        self._log = MetricLog(self._output, math.inf, prints=False)
+        self._log.listener = self._track
+
+    def _track(self, row: Row) -> None:
+        """A tracker cannot take back what it has, so it gets only the steps beyond those."""
+        news = {k: v for k, v in row.items() if row["step"] > self._earlier.get(k, -math.inf)}
+        if self._trackers and len(news) > 1:
+            self._trackers.send(news)
+
+    def close(self, outcome: Outcome) -> None:
+        self.pump()
+        if self._trackers:
+            self._trackers.close(outcome)
