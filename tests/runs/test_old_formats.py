@@ -36,7 +36,11 @@ def assert_resumes_at_step_7(project, archive, suffix):
         safetensors.torch.load_file(run.output / f"{name}.safetensors")
         for name in ("final", "unbroken")
     )
-    torch.testing.assert_close(resumed, unbroken)  # another machine may round differently
+    # Another processor rounds differently. The bias before a batch norm has no gradient but that
+    # rounding, which Adam scales up, and the running mean follows the bias.
+    for weights in (resumed, unbroken):
+        del weights["0.bias"], weights["1.running_mean"]
+    torch.testing.assert_close(resumed, unbroken)
     return run
 
 
