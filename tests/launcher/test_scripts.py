@@ -72,3 +72,26 @@ def test_a_launch_from_inside_a_run_is_a_run_of_its_own(project):
         for value in run.seen[0]["env"].values()
         if value != run.seen[0]["env"].get("OLDPWD")
     )
+
+
+def test_a_script_from_a_subfolder_finds_its_data_by_following_the_advice(project):
+    project.write(".gitignore", "data\n")
+    project.write("sub/data/words.txt", "found")
+    project.write("sub/small.yaml", "too")
+    code = "import sys\nprint(open('./data/words.txt').read(), open(sys.argv[1]).read())"
+    folder = project.write("sub/train.py", code).parent
+    project.commit()
+    lines = ["script=train.py", "script_args=small.yaml", "overwrite=true"]
+    assert "add script_dir=sub." in project.launch(*lines, cwd=folder, code=1).err
+    link = "env.symlinks_to_create=[sub/data]"
+    assert link in project.launch(*lines, "script_dir=sub", cwd=folder, code=1).out
+    assert "found too" in project.launch(*lines[:2], "resume=latest", link, cwd=folder).out
+    assert "not a folder of the release" in project.refused("script=sub/train.py", "script_dir=x")
+
+
+def test_a_missing_file_is_recognized_in_a_librarys_own_words(project):
+    project.write(".gitignore", "data\n")
+    project.write("data/a.csv")
+    project.write("job.py", "raise FileNotFoundError('Unable to find data/a.csv.')")
+    project.commit()
+    assert "env.symlinks_to_create=[data]" in project.launch("script=job.py", code=1).out

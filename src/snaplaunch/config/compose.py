@@ -167,9 +167,13 @@ def _names_for_script(raw: Tree, choices: Tree) -> dict[str, str]:
     script = raw.get("script")
     if not isinstance(script, str):
         return {}
-    stem = PurePath(script).stem if script.endswith(".py") else script.rpartition(".")[2]
+    stem = (
+        PurePath(script).stem
+        if script.endswith((".py", ".sh", ".bash"))
+        else script.rpartition(".")[2]
+    )
     return {
-        group: stem if group == "model" else "script"
+        group: stem.rpartition("/")[2] if group == "model" else "script"
         for group, default in _DEFAULTS.items()
         if choices.get(group) == default == lookup(raw, f"{group}.name")
     }

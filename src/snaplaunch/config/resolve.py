@@ -29,7 +29,13 @@ from snaplaunch.config.tree import ABSENT, Tree, assign, flatten, is_target, loo
 from snaplaunch.runs.folder import Run
 
 HOOKS = "snaplaunch_hooks.py"
-_USED_IN_THE_RUN = ("script_args", "env.variables", "env.before_train_commands")
+_USED_IN_THE_RUN = (
+    "script_args",
+    "script_resume_args",
+    "script_checkpoint",
+    "env.variables",
+    "env.before_train_commands",
+)
 
 MAX_INTERPOLATIONS = 10_000  # that one value needs, counting those of the values that it reads
 MAX_TEXT = 1_000_000  # characters of one value, once it is resolved

@@ -49,7 +49,7 @@ def resumed_config(
             "A resumed run keeps its config, and these overrides would change it:",
             *refused,
             "Launch a new run under another exp_suffix. init_from=RUN takes over its checkpoint, "
-            "if it has one; for one that a script has saved by itself, use init_from=FILE.",
+            "if it has one; a script's own must match script_checkpoint, or use init_from=FILE.",
         )
     return after
 

@@ -20,6 +20,7 @@ from snaplaunch.job import descendants, staging
 from snaplaunch.job.environment import rank_environment
 from snaplaunch.job.exchange import Exchange
 from snaplaunch.job.rank import Rank, Stream
+from snaplaunch.job.script_checkpoints import PLACEHOLDER
 from snaplaunch.job.script_metrics import ScriptMetrics
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
@@ -170,7 +171,12 @@ class Agent:
         moves = {spec.folder: str(self.run.path)} if spec.folder else {}
         if spec.dataset_path and data_path:
             extra[variables.DATASET_PATH] = moves[spec.dataset_path] = data_path
-        command = [spec.python, *(with_paths_moved(word, moves) for word in spec.arguments)]
+        program, *words = spec.command
+        if checkpoint := os.environ.pop(variables.RESUME_FROM, ""):
+            words += [
+                each.replace(PLACEHOLDER, checkpoint) for each in spec.script.resume_arguments
+            ]
+        command = [program, *(with_paths_moved(word, moves) for word in words)]
         given = {name: with_paths_moved(value, moves) for name, value in spec.variables.items()}
         spec = replace(spec, variables=given)
         keyboard = int(os.environ.pop(variables.KEYBOARD, "0")) or None
@@ -187,7 +193,7 @@ class Agent:
     def _supervise(self) -> None:
         next_look = 0.0
         abort_at: float | None = None
-        while any(rank.ended is None for rank in self.ranks):
+        while any(rank.is_at_work for rank in self.ranks):
             open_streams = [each for rank in self.ranks for each in rank.streams if not each.closed]
             sources: list[Stream | ScriptMetrics] = [*open_streams, self.metrics]
             for source in select.select(sources, [], [], 0.05 if open_streams else 0.005)[0]:

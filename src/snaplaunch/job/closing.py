@@ -8,15 +8,16 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from snaplaunch.checkpoints.manifest import MANIFEST_FILE
 from snaplaunch.common.machine import nvidia_smi
 from snaplaunch.common.records import read_if_whole
-from snaplaunch.job.program import program_of
+from snaplaunch.job import script_checkpoints
 from snaplaunch.job.verdict import Evidence, judge
 from snaplaunch.release.manifest import Release
 from snaplaunch.runs.attempts import TIME_LIMIT, AttemptFolder
 from snaplaunch.runs.failures import NOT_RELEASED, Failure, FailureKind
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Attempt, Outcome
+from snaplaunch.runs.history import Attempt, Outcome, Saves
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.slurm.endings import why_slurm_ended
@@ -55,12 +56,15 @@ def close(
     outcome = Outcome.INTERRUPTED if verdict.failure and not failure else verdict.outcome
     if failure and failure.kind == FailureKind.OOM and not failure.details:
         failure = replace(failure, details=nvidia_smi() or "")
-    failure = failure and _with_unreleased_file(run, failure)
+    failure = failure and _with_unreleased_file(run, spec, failure)
 
     saved_step = Output(run.output).newest_step()
-    if program_of(spec.built_in, evidence.with_session).listens:
+    saves = _way_of_saving(run, spec, evidence, saved_step)
+    if saves == Saves.WITH_US:
         progressed = saved_step > attempt.start_step
-    else:  # an unchanged script saves where it likes, so only a failure can count against it
+    elif saves == Saves.BY_ITSELF:
+        progressed = script_checkpoints.newest_time(run, spec.script) > attempt.own_checkpoint_time
+    else:  # it saves where it likes, so only a failure can count against it
         stopped = outcome == Outcome.INTERRUPTED and (bool(stops) or reason == TIME_LIMIT)
         progressed = stopped or _wrote_output(run, attempt.started)
     return replace(
@@ -76,17 +80,46 @@ def close(
         progressed=progressed,
         lost_allocation=lost_allocation,
         threads=next((node.threads for node in evidence.nodes), None),
+        saves=saves,
+        trouble=attempt.trouble or _death_by_script_signal(spec, evidence),
     )
 
 
-def _with_unreleased_file(run: Run, failure: Failure) -> Failure:
+def _way_of_saving(run: Run, spec: JobSpec, evidence: Evidence, saved_step: int) -> Saves:
+    """A script that ends in its start-up has not shown what it is, but a checkpoint tells."""
+    has_ours = (Output(run.output).checkpoint(saved_step) / MANIFEST_FILE).exists()
+    if has_ours or any(evidence.program(rank).saves_with_us for rank in range(evidence.ranks)):
+        return Saves.WITH_US
+    return Saves.BY_ITSELF if spec.script.checkpoint else Saves.UNKNOWN
+
+
+def _death_by_script_signal(spec: JobSpec, evidence: Evidence) -> str:
+    name = spec.script_signal
+    number = signal.Signals[name] if name else 0
+    codes = {view.exit_code for view, _ in evidence.views if view.told_to_stop}
+    if not number or not codes & {-number, *([128 + number] if spec.script.shell else [])}:
+        return ""
+    return (
+        f"The script died of {name}, its script_signal, and had no time to save. "
+        "Give it a handler for that signal, or resume with script_signal=null."
+    )
+
+
+def _with_unreleased_file(run: Run, spec: JobSpec, failure: Failure) -> Failure:
     """If a file was missed that the checkout has, say how to link it."""
-    missed = re.search(r"No such file or directory: '([^']+)'", failure.message)
+    missed = re.search(r"FileNotFoundError|No such file or directory", failure.message)
     release = missed and read_if_whole(run.release_file, Release)
-    if not missed or not release:
+    if not release:
         return failure
-    name = os.path.relpath(run.path / missed[1], run.path)
-    if name.startswith("..") or not os.path.exists(f"{release.project}/{name}"):
+    # Libraries word this as they like, so any quoted text or other word may be the path.
+    quoted = re.findall(r"'([^']+)'", failure.message)
+    words = [word.strip("\"'.,:") if word[0] != "." else word for word in failure.message.split()]
+    start = run.path / spec.script.folder
+    for name in (os.path.relpath(start / each, run.path) for each in (*quoted, *words)):
+        is_there = not name.startswith("..") and os.path.exists(f"{release.project}/{name}")
+        if is_there and not os.path.exists(run.path / name):
+            break
+    else:
         return failure
     # Link as much as the run lacks, since the files beside this one may be needed next.
     parts = [*reversed(Path(name).parents), Path(name)]

@@ -32,11 +32,16 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def of(root: int, spare: Collection[int] = ()) -> list[int]:
+def children_by_parent() -> dict[int, list[int]]:
     children = defaultdict(list)
     for name in names_in(Path("/proc")):
         if name.isdigit() and (info := process_info(int(name))):
             children[info.parent].append(int(name))
+    return children
+
+
+def of(root: int, spare: Collection[int] = ()) -> list[int]:
+    children = children_by_parent()
     found = [root]
     for pid in found:
         found.extend(child for child in children[pid] if child not in spare)

@@ -57,7 +57,12 @@ def rank_environment(
         **extra,
     }
     if not spec.built_in:
-        environment[variables.SCRIPT] = "1"
+        environment |= {
+            variables.SCRIPT: "1",
+            "PWD": os.path.normpath(run.path / spec.script.folder),
+        }
+    if spec.script.shell and (folder := os.path.dirname(spec.python)):  # so `python` is the run's
+        environment["PATH"] = os.pathsep.join([folder, environment.get("PATH", os.defpath)])
     if run.init.is_dir():
         environment[variables.INIT_FROM] = str(next(run.init.glob("weights*"), run.init))
     added = {name for name in environment if name not in inherited or name.startswith("_SNAP")}

@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 
+from snaplaunch.client import Post
 from snaplaunch.runs.attempts import RankRecord, RankView
 from snaplaunch.runs.history import Outcome
 
 
 class Program(ABC):
     listens: bool
-    """Whether it uses the client: it posts its steps, saves when asked, and resumes from there.
+    """Whether it ends by itself when it is asked to. Any other is stopped by a signal."""
 
-    Any other is stopped by a signal, and what it does can only be guessed from its output.
-    """
+    posts_steps: bool
+    """Whether it gives signs of life. What any other does can only be guessed from its output."""
+
+    saves_with_us: bool
+    """Whether it resumes from the run's checkpoints."""
 
     can_shrink = False
     """Whether it takes a smaller micro-batch when it is told to."""
@@ -27,7 +31,7 @@ class Program(ABC):
 class PlainScript(Program):
     """A script that knows nothing of snaplaunch."""
 
-    listens = False
+    listens = posts_steps = saves_with_us = False
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
         return view is not None and view.exited_cleanly and not view.told_to_stop
@@ -36,7 +40,7 @@ class PlainScript(Program):
 class SessionScript(Program):
     """A script that has opened a `Session`. It may have work left after that has closed."""
 
-    listens = True
+    listens = posts_steps = saves_with_us = True
     start_up_grace = 15  # it may be in a long step of a loop of its own, and not have shown that
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
@@ -46,18 +50,18 @@ class SessionScript(Program):
 class BuiltInLoop(Program):
     """Our own loop, which listens from its start and does nothing outside its session."""
 
-    listens = can_shrink = True
+    listens = posts_steps = saves_with_us = can_shrink = True
     start_up_grace = 3
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
         return _says_finished(record)
 
 
-def program_of(built_in: bool, has_session: object = False) -> Program:
-    """A script counts as plain until it shows a session, so the answer can change as it runs."""
+def program_of(built_in: bool, post: Post = Post()) -> Program:  # noqa: B008 (it is frozen)
+    """A script counts as plain until it posts, so the answer can change as it runs."""
     if built_in:
         return BuiltInLoop()
-    return SessionScript() if has_session else PlainScript()
+    return SessionScript() if post.ticks else PlainScript()
 
 
 def _says_finished(record: RankRecord | None) -> bool:

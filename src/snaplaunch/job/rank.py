@@ -14,6 +14,7 @@ from snaplaunch.client import BOARD_VARIABLE, Board
 from snaplaunch.common.processes import process_info
 from snaplaunch.common.records import decode
 from snaplaunch.common.terminal import write_all
+from snaplaunch.job import shells
 from snaplaunch.job.descendants import oom_kills, signal_at_parents_death
 from snaplaunch.job.program import Program, program_of
 from snaplaunch.runs.attempts import RankRecord, RankView, Stop
@@ -75,6 +76,7 @@ class Rank:
         self._oom_kills_before = oom_kills()
         self._process = subprocess.Popen(
             command,
+            cwd=spec.script.folder,
             env={**environment, BOARD_VARIABLE: str(self.board.descriptor)},
             stdin=subprocess.DEVNULL if keyboard is None else keyboard,
             stdout=subprocess.PIPE,
@@ -97,7 +99,7 @@ class Rank:
 
     @property
     def _program(self) -> Program:
-        return program_of(self._spec.built_in, self.board.read().ticks)
+        return program_of(self._spec.built_in, self.board.read())
 
     def _before_exec(self) -> None:
         signal_at_parents_death(signal.SIGKILL)
@@ -111,6 +113,16 @@ class Rank:
             self._oom_killed = code != 0 and oom_kills() > self._oom_kills_before
         return code
 
+    @property
+    def is_at_work(self) -> bool:
+        """A shell dies of a request to stop at once, while the program that it ran still saves."""
+        if self.ended is None:
+            return True
+        if not self._spec.script.shell or self.told_at is None or self._killed:
+            return False
+        is_in_time = time.monotonic() < self.told_at + self._spec.recovery.busy_seconds
+        return is_in_time and not all(stream.closed for stream in self.streams)
+
     def tell(self, stop: Stop) -> None:
         """Pass on a request to stop. It is safe to repeat."""
         self.board.request_stop(stop.signal)
@@ -118,8 +130,10 @@ class Rank:
         listens = self._program.listens or (self.board.will_stop() and not named)
         if not listens and not named and stop.is_warning:
             return
-        self.told_at = self.told_at or time.monotonic()
+        is_new, self.told_at = self.told_at is None, self.told_at or time.monotonic()
         if listens:
+            if is_new and self._spec.script.shell and self.poll() is None:
+                shells.end(self._process.pid)  # or it would go on to its next command
             return
         if named:
             self._send_once(signal.Signals[named])
@@ -129,7 +143,10 @@ class Rank:
     def _send_once(self, number: int) -> None:
         if number not in self._sent:
             self._sent.add(number)
-            self._process.send_signal(number)
+            if self._spec.script.shell and self.poll() is None:
+                shells.pass_through(self._process.pid, number)
+            else:
+                self._process.send_signal(number)
 
     def dump_stack(self) -> None:
         if self.poll() is not None:

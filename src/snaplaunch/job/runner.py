@@ -14,7 +14,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import hostname
 from snaplaunch.common.records import discard
 from snaplaunch.common.terminal import decoupled
-from snaplaunch.job import preflight, recovery, summary
+from snaplaunch.job import preflight, recovery, script_checkpoints, summary
 from snaplaunch.job.admission import Admission, NothingToDo, admit
 from snaplaunch.job.closing import close
 from snaplaunch.job.console import Console
@@ -27,7 +27,7 @@ from snaplaunch.runs.attempts import CANCELLED, TIME_LIMIT, Stop
 from snaplaunch.runs.claim import ClaimLost
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Action, Attempt, History, Outcome
+from snaplaunch.runs.history import Action, Attempt, History, Outcome, Saves
 from snaplaunch.runs.output import Output
 from snaplaunch.slurm.commands import Slurm, SlurmError
 
@@ -170,6 +170,7 @@ class Runner:
             saved_step=step,
             max_steps=self.spec.max_steps,
             micro_batch_size=self.spec.shrunk_micro_batch(self.history.micro_batch_cap),
+            own_checkpoint_time=script_checkpoints.newest_time(self.run, self.spec.script),
         )
         self.claim.check()
         self.run.attempt(attempt.number).path.mkdir(parents=True, exist_ok=True)
@@ -186,9 +187,10 @@ class Runner:
             self.run.set_reserve()
             workdir.prepare(self.run)
             for warning in preflight.check(self.run, self.spec, self.history):
-                self.console.note(f"warning: {warning}")
+                self._warn(warning)
             if not self._stops():
                 private = {
+                    variables.RESUME_FROM: self._scripts_own_checkpoint(),
                     variables.CLAIM: str(self.claim.token),
                     variables.MICRO_BATCH: str(attempt.micro_batch_size or ""),
                     variables.THREADS: str(self._threads_so_far() or ""),
@@ -208,6 +210,16 @@ class Runner:
             folder.request_stop(stop)
         self.stop_signal = next((stop.signal for stop in folder.stops()), self.stop_signal)
         return close(self.run, self.spec, supervisor.attempt, supervisor.noticed, folder=folder)
+
+    def _warn(self, text: str) -> None:
+        self.console.note(f"warning: {text}")
+
+    def _scripts_own_checkpoint(self) -> str:
+        """The runner chooses for all nodes, so that they cannot see different files."""
+        checkpoint = script_checkpoints.to_resume_from(self.run, self.spec.script, self._warn)
+        if checkpoint:
+            self.console.note(f"the script continues from {checkpoint}")
+        return str(checkpoint or "")
 
     def _threads_so_far(self) -> int | None:
         """On the CPU the number of threads decides the rounding, so a run keeps it."""
@@ -229,11 +241,10 @@ class Runner:
     def _decide(self, attempt: Attempt) -> Attempt:
         spec, history = self.spec, self.history.with_attempt(attempt)
         smaller = spec.smaller_micro_batch(history.micro_batch_cap)
-        program = program_of(spec.built_in, attempt.training_since or attempt.saved_step)
-        can_resume = program.listens or spec.recovery.restart_scripts
+        can_resume = attempt.saves != Saves.UNKNOWN or spec.recovery.restart_scripts
         options = recovery.Options(
             restart=can_resume and not attempt.lost_allocation and not self._stops(),
-            shrink=program.can_shrink and smaller is not None,
+            shrink=program_of(spec.built_in).can_shrink and smaller is not None,
             in_chain=self.link is not None and attempt.reason != CANCELLED,
         )
         action = recovery.next_action(history.current_attempts, spec.recovery, options)
@@ -256,7 +267,7 @@ class Runner:
             try:
                 self.link.grow(self.history, self._record)
             except (SlurmError, OSError) as error:
-                self.console.note(f"warning: could not queue the next link: {error}")
+                self._warn(f"could not queue the next link: {error}")
             self.link.avoid_bad_nodes(self.history)
 
     def _leave(self, attempt: Attempt) -> int:

@@ -3,11 +3,10 @@
 from datetime import datetime
 
 from snaplaunch.common import wording
-from snaplaunch.job.program import program_of
 from snaplaunch.runs import advice
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Action, Attempt, Outcome
+from snaplaunch.runs.history import Action, Attempt, Outcome, Saves
 from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.spec import JobSpec
 
@@ -26,7 +25,7 @@ def opening(run: Run, spec: JobSpec, attempt: Attempt) -> str:
     )
     if not attempt.start_step and run.init.exists():
         start = "starting from init_from"
-    elif not attempt.start_step and attempt.number and not program_of(spec.built_in).listens:
+    elif not attempt.start_step and attempt.number and not spec.built_in:
         start = "starting the script again"  # it may resume from a checkpoint of its own
     return (
         f"attempt {attempt.number}, {who}{requeued} on {','.join(attempt.hosts)}, "
@@ -47,7 +46,7 @@ def closing(run: Run, spec: JobSpec, attempt: Attempt) -> str:
     else:
         saved = f" Step {attempt.saved_step} is saved." if attempt.saved_step else ""
         lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
-        if not program_of(spec.built_in, attempt.saved_step).listens:
+        if attempt.saves == Saves.UNKNOWN:
             lines.append(f"  {advice.SCRIPT_STARTS_OVER}")
         if not attempt.owner.job_id:
             lines.append(f"  Continue it with: {advice.resume(run)}")

@@ -162,7 +162,7 @@ class Supervisor:
         waited = now - self._stop_since
 
         def has_nothing_to_save(view: RankView) -> bool:
-            program = program_of(self.spec.built_in, view.has_session)
+            program = program_of(self.spec.built_in, view.post)
             is_starting = program.listens and not (view.post.training or view.will_stop)
             return is_starting and waited > program.start_up_grace
 

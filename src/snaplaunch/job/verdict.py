@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from snaplaunch.client import Post
 from snaplaunch.job.program import Program, program_of
 from snaplaunch.runs import failures
 from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
@@ -30,11 +31,13 @@ class Evidence:
         return ((view, node.host) for node in self.nodes for view in node.ranks)
 
     @cached_property
-    def with_session(self) -> set[int]:
-        return {*self.records, *(view.rank for view, _ in self.views if view.has_session)}
+    def _posts(self) -> dict[int, Post]:
+        """A rank that left a record has posted, also if its agent did not live to tell."""
+        told = {view.rank: view.post for view, _ in self.views if view.has_posted}
+        return dict.fromkeys(self.records, Post(ticks=1)) | told
 
     def program(self, rank: int) -> Program:
-        return program_of(self.built_in, rank in self.with_session)
+        return program_of(self.built_in, self._posts.get(rank, Post()))
 
 
 @dataclass(frozen=True)

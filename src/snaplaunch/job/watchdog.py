@@ -46,8 +46,9 @@ class Watchdog:
             return None
         if any(view.suspended for view in views):
             return strict
-        if program_of(self._spec.built_in, any(view.has_session for view in views)).listens:
-            busy = not views or any(view.post.busy or not view.has_session for view in views)
+        posting = [program_of(self._spec.built_in, view.post).posts_steps for view in views]
+        if any(posting) or program_of(self._spec.built_in).posts_steps:
+            busy = not views or any(view.post.busy or not view.has_posted for view in views)
         elif rules.hang_seconds is None:  # silence may be an unchanged script's way
             return None
         else:

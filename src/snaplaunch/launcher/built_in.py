@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snaplaunch.checkpoints.manifest import MANIFEST_FILE, Manifest
+from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Manifest
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import Unreadable, names_in, read_record
 from snaplaunch.common.wording import count
@@ -17,7 +17,7 @@ from snaplaunch.config.compose import Config
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.tree import lookup
-from snaplaunch.launcher.source import EntryPoint, Source, Warn
+from snaplaunch.launcher.source import EntryPoint, Source, Start, Warn
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.own_code import PACKAGE
 from snaplaunch.release.packages import Interpreter
@@ -41,7 +41,11 @@ _NEEDS = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core", "safetensor
 class BuiltIn(EntryPoint):
     def check(self) -> None:
         _check_sections(self.config)
-        _check_batch(self.config.settings)
+        settings = self.config.settings
+        for key in ("script_dir", "script_checkpoint", "script_resume_args", "script_metrics"):
+            if getattr(settings, key):
+                raise Refusal(f"{key} needs a script. Name one with script=FILE.")
+        _check_batch(settings)
 
     def check_interpreter(self, interpreter: Interpreter) -> None:
         for module, name in _NEEDS.items():
@@ -50,6 +54,8 @@ class BuiltIn(EntryPoint):
 
     def check_origin(self, origin: Path, warn: Warn) -> None:
         settings = self.config.settings
+        if origin.is_dir() and not (origin / STATE_FILE).exists():
+            raise Refusal(f"init_from: {origin} was saved by a script. Name a file of weights.")
         if origin.is_file() and not _holds_weights(origin):
             raise Refusal(
                 f"init_from: {origin} is neither a .safetensors file nor one of torch.save."
@@ -71,9 +77,9 @@ class BuiltIn(EntryPoint):
                         f"add training.seed={seed}."
                     )
 
-    def arguments(self, source: Source, interpreter: Interpreter, warn: Warn) -> list[str]:
+    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
         _check_targets(self.config, source, interpreter, warn)
-        return ["-m", "snaplaunch.training"]
+        return Start(["-m", "snaplaunch.training"])
 
 
 def _check_sections(config: Config) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def training_command(planned: PlannedRun) -> str:
     blocks = as_list(planned.config.settings.env.before_train_commands)
     return _template().render(
-        rank_command=shlex.join([planned.spec.python, *planned.spec.arguments]),
+        rank_command=shlex.join(planned.spec.command),
         python=sys.executable,
         meta=META,
         commands=[each for block in blocks for each in _commands_in(block)],

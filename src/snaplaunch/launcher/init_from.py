@@ -2,17 +2,21 @@
 
 import hashlib
 import os
+import shutil
 from pathlib import Path
 
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, damage
 from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import read_if_whole
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings
+from snaplaunch.job import script_checkpoints
 from snaplaunch.launcher.source import Source
 from snaplaunch.release.manifest import copy
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.spec import JobSpec
 
 
 def find_origin(settings: Settings, source: Source) -> Path:
@@ -21,7 +25,8 @@ def find_origin(settings: Settings, source: Source) -> Path:
     path = absolute(typed, source.cwd)
     if (copied := shared_copy(Run(source.top), settings)).is_dir():
         path = next(copied.glob("weights*"), copied)
-    if path.is_file() or (path / STATE_FILE).exists():
+    is_scripts_own = settings.script_checkpoint and path.is_dir() and not Run(path).meta.exists()
+    if path.is_file() or (path / STATE_FILE).exists() or is_scripts_own:
         return path
     return _newest_checkpoint(catalog.find(typed, Path(settings.experiments_dir)))
 
@@ -31,6 +36,9 @@ def _newest_checkpoint(source: Run) -> Path:
     for step in reversed(output.checkpoint_steps()):
         if damage(output.checkpoint(step)) is None:
             return output.checkpoint(step)
+    spec = read_if_whole(source.spec_file, JobSpec)
+    if spec and (own := script_checkpoints.newest_whole(source, spec.script, lambda text: None)):
+        return own
     raise Refusal(
         f"init_from: {source.path} has no whole checkpoint.",
         "Name a run or a trial that has one, or a file. To start afresh, leave init_from out.",
@@ -48,6 +56,9 @@ def copy_origin(origin: Path, target: Path) -> None:
     target.mkdir()
     if origin.is_file():
         copy(origin, target / f"weights{origin.suffix}")
+        return
+    if not (origin / STATE_FILE).exists():  # a folder that a script has saved
+        shutil.copytree(origin, target / "weights", copy_function=copy)
         return
     for name in (MANIFEST_FILE, STATE_FILE):
         copy(origin / name, target / name)

@@ -16,9 +16,9 @@ from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.launcher.built_in import BuiltIn
 from snaplaunch.launcher.script import Script
 from snaplaunch.launcher.slurm_requests import SlurmRequests
-from snaplaunch.launcher.source import EntryPoint
+from snaplaunch.launcher.source import EntryPoint, Start
 from snaplaunch.release.packages import Interpreter
-from snaplaunch.runs.spec import JobSpec, ScriptSpec
+from snaplaunch.runs.spec import JobSpec
 
 _visible_gpus = functools.cache(machine.visible_gpus)
 
@@ -54,13 +54,13 @@ class JobPlanner:
                 )
 
     def spec(
-        self, python: str, arguments: list[str], secrets: Iterable[str], requests: SlurmRequests
+        self, python: str, start: Start, secrets: Iterable[str], requests: SlurmRequests
     ) -> JobSpec:
         settings = self.config.settings
         built_in, given = settings.script is None, settings.env.variables
         return JobSpec(
             python=python,
-            arguments=arguments,
+            arguments=start.arguments,
             built_in=built_in,
             nodes=settings.num_nodes,
             ranks_per_node=settings.procs_per_node,
@@ -79,7 +79,7 @@ class JobPlanner:
             secrets=sorted(set(secrets)),
             folder=settings.project_release_dir,
             slurm=requests.spec(settings) if settings.slurm else None,
-            script=ScriptSpec(as_list(settings.script_metrics), as_list(settings.logger)),
+            script=self.entry_point.script_spec(start),
         )
 
 

@@ -12,6 +12,7 @@ from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.resolve import masked_keys, relative_paths
 from snaplaunch.config.schema import likely_typos
 from snaplaunch.config.tree import Tree
+from snaplaunch.launcher import continuing
 from snaplaunch.launcher.init_from import find_origin
 from snaplaunch.launcher.job import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
@@ -49,12 +50,13 @@ class RunPlanner:
         job.check(resuming=False)
         interpreter = interpreter_of(settings, self.source.cwd)
         job.check_interpreter(interpreter)
-        arguments = job.entry_point.arguments(self.source, interpreter, warn)
+        start = job.entry_point.start(self.source, interpreter, warn)
         masked = masked_keys(recipe.raw)
         variables = stored_variables(config.tree, masked)
-        spec = job.spec(interpreter.command, arguments, variables.values(), self.requests)
+        spec = job.spec(interpreter.command, start, variables.values(), self.requests)
         self.warnings.extend([*likely_typos(config.tree), *relative_paths(recipe.raw, config.tree)])
 
+        continuing.check(settings, spec, self.source, warn)
         if ours := sorted(settings.env.variables.keys() & _SET_FOR_EACH_RANK):
             warn(f"env.variables cannot change {', '.join(ours)}, which snaplaunch sets.")
         origin = None

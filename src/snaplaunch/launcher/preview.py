@@ -37,7 +37,7 @@ def preview(plan: Plan) -> Iterator[str]:
         "Each job starts one agent on each node with:": (
             shown(srun_command(run.spec)) for run in plan.runs if run.spec.slurm
         ),
-        "Each rank runs:": (shown([run.spec.python, *run.spec.arguments]) for run in plan.runs),
+        "Each rank runs:": (shown(run.spec.command) for run in plan.runs),
     }
     for title, lines in steps.items():
         if distinct := [f"  {line}" for line in dict.fromkeys(lines)]:

@@ -16,15 +16,15 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resume import profile_changes, resumed_config, typed_changes
-from snaplaunch.config.schema import SITE
-from snaplaunch.config.tree import differences, map_text, under
+from snaplaunch.config.schema import LAUNCH_KEYS, SITE, defaults
+from snaplaunch.config.tree import differences, map_text, merged, under
 from snaplaunch.job.preflight import check_checkpoints, check_own_output, check_release
 from snaplaunch.launcher.command import read_command
 from snaplaunch.launcher.job import JobPlanner
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.slurm_requests import SlurmRequests
-from snaplaunch.launcher.source import FrozenRelease, interpreter_of, link_changes
+from snaplaunch.launcher.source import FrozenRelease, Start, interpreter_of, link_changes
 from snaplaunch.release import packages
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.release.packages import Interpreter
@@ -42,6 +42,7 @@ from snaplaunch.slurm.unsettled import held_jobs
 T = TypeVar("T")
 
 _MAX_STEPS = "training.max_steps"
+_NEWER_KEYS = ("script_checkpoint", "script_resume_args", "script_metrics")  # than version 0.1.0
 
 
 def find_latest(request: Request, composition: Composition) -> tuple[Run | None, list[str]]:
@@ -142,7 +143,8 @@ class Resumption:
         self.config = resumed_config(
             self._before.tree, self._recipe, self._changes, pinned, composer
         )
-        self.changed = list(differences(self._before.tree, self.config.tree))
+        self.changed = list(differences(merged(defaults(), self._before.tree), self.config.tree))
+        self.changed = [key for key in self.changed if not under(key, LAUNCH_KEYS)]
         self._note_config_file(composer)
 
     def _moved(self, text: str) -> str:
@@ -215,7 +217,7 @@ class Resumption:
         from_environment = [each.key for each in self._changes if "oc.env:" in str(each)]
         variables = stored_variables(self.config.tree, from_environment)
         secrets = [*(old.secrets if old else []), *variables.values()]
-        spec = job.spec(interpreter.command, self._arguments(old, interpreter), secrets, requests)
+        spec = job.spec(interpreter.command, self._start(old, interpreter), secrets, requests)
         history = self.status.history.submitted(
             on_slurm=settings.slurm,
             max_steps=spec.max_steps,
@@ -257,6 +259,12 @@ class Resumption:
         places = [each.folder for each in self.status.history.submissions]
         check_own_output(run, [self._home, *places])
         JobPlanner(self.config).check(resuming=True)
+        unknown = [key for key in self.changed if key in _NEWER_KEYS]
+        if unknown and not run.release_root().archive.exists():
+            raise Refusal(
+                f"The version of snaplaunch that is frozen in {run.path.name} lacks {unknown[0]}.",
+                "Resume it without that key, or launch a new run.",
+            )
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
         if _MAX_STEPS in self.changed and last < saved:
             raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
@@ -292,12 +300,10 @@ class Resumption:
             return Interpreter(old.python, packages.installed(old.python))
         return Interpreter(old.python, None)
 
-    def _arguments(self, old: JobSpec | None, interpreter: Interpreter) -> list[str]:
+    def _start(self, old: JobSpec | None, interpreter: Interpreter) -> Start:
         if old and "script_args" not in self.changed and not self._unsettled:
-            return list(map(self._moved, old.arguments))
-        return JobPlanner(self.config).entry_point.arguments(
-            self._source, interpreter, lambda text: None
-        )
+            return Start(list(map(self._moved, old.arguments)), old.script.folder, old.script.shell)
+        return JobPlanner(self.config).entry_point.start(self._source, interpreter, lambda _: None)
 
 
 def checkout_note(run: Run) -> list[str]:

@@ -1,5 +1,6 @@
 """The user's script as what the ranks start: where it is in the release, and its arguments."""
 
+import json
 import os
 import re
 import shlex
@@ -16,8 +17,13 @@ from snaplaunch.config.overrides import Override, quoted, value_of
 from snaplaunch.config.resolve import absolute, references
 from snaplaunch.config.schema import as_list
 from snaplaunch.config.tree import under
-from snaplaunch.launcher.source import EntryPoint, Source, Warn
+from snaplaunch.job import shells
+from snaplaunch.launcher import continuing
+from snaplaunch.launcher.source import EntryPoint, Source, Start, Warn
 from snaplaunch.release.packages import Interpreter
+from snaplaunch.runs.spec import ScriptSpec
+
+_SHELL_ENDINGS = (".sh", ".bash")
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,11 @@ class Script(EntryPoint):
     def check(self) -> None:
         settings = self.config.settings
         _words(settings.script_args)
+        if _words(settings.script_resume_args) and not settings.script_checkpoint:
+            raise Refusal(
+                "script_resume_args are added once the script has saved, which we cannot tell.",
+                "Name the files that it saves, as in 'script_checkpoint=out/*.pt'.",
+            )
         for pattern in as_list(settings.script_metrics):
             _check_pattern(pattern)
 
@@ -32,21 +43,55 @@ class Script(EntryPoint):
         """What a script imports is its own affair."""
 
     def check_origin(self, origin: Path, warn: Warn) -> None:
-        """A script gets any file or checkpoint as it is."""
+        continuing.check_origin(self.config.settings, origin)
 
-    def arguments(self, source: Source, interpreter: Interpreter, warn: Warn) -> list[str]:
-        script = str(self.config.settings.script)
-        is_module = re.fullmatch(r"[\w.]+", script) and not script.endswith((".py", ".sh"))
+    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
+        script, folder = str(self.config.settings.script), self._folder(source, warn)
+        is_module = re.fullmatch(r"[\w.]+", script) and not script.endswith(
+            (".py", *_SHELL_ENDINGS)
+        )
+        shell = []
         if is_module and not source.on_disk(script).is_file():
-            start = ["-m", _module(script, source, interpreter)]
+            program = ["-m", _module(script, source, folder, interpreter)]
         else:
-            start = [_file(script, source)]
-        placed = [_placed(word, source) for word in _words(self.config.settings.script_args)]
+            name = _file(script, source)
+            shell = _shell_of(source.top / name, warn)
+            name = os.path.relpath(name, folder)
+            program = [f"./{name}" if name.startswith("-") else name]
+        placed = [
+            _placed(word, source, folder) for word in _words(self.config.settings.script_args)
+        ]
         for warning in filter(None, (text for _, text in placed)):
             warn(warning)
-        if (folder := source.in_project(".")) not in (".", None):
-            warn(f"the script starts at the top of the release, not in {folder}/.")
-        return [*start, *(word for word, _ in placed)]
+        return Start([*program, *(word for word, _ in placed)], folder, shell)
+
+    def _folder(self, source: Source, warn: Warn) -> str:
+        typed, here = self.config.settings.script_dir, source.in_project(".")
+        if typed is None:
+            if here not in (".", None):
+                warn(
+                    f"the script starts at the top of the release, not in {here}/. "
+                    f"To start it there, add {shlex.quote(f'script_dir={here}')}."
+                )
+            return "."
+        name = source.in_project(str(source.project / typed))
+        if name is None or not (source.top / name).is_dir() or not source.holds(name):
+            raise Refusal(
+                f"script_dir={typed} is not a folder of the release.",
+                f"Give its path from {source.project}. It needs a file that git does not ignore.",
+            )
+        return name
+
+    def script_spec(self, start: Start) -> ScriptSpec:
+        settings = self.config.settings
+        return ScriptSpec(
+            folder=start.folder,
+            shell=start.shell,
+            checkpoint=continuing.pattern(settings, start.folder),
+            resume_arguments=_words(settings.script_resume_args),
+            metrics=as_list(settings.script_metrics),
+            loggers=as_list(settings.logger),
+        )
 
 
 def _words(arguments: object) -> list[str]:
@@ -55,7 +100,7 @@ def _words(arguments: object) -> list[str]:
     try:
         return shlex.split(str(arguments))
     except ValueError as error:
-        raise Refusal(f"Cannot split script_args into words: {error}.") from error
+        raise Refusal(f"Cannot split {arguments} into words: {error}.") from error
 
 
 def _check_pattern(pattern: str) -> None:
@@ -81,22 +126,40 @@ def _file(script: str, source: Source) -> str:
         neighbours = (str(Path(script).with_name(each.name)) for each in path.parent.glob("*.py"))
         hint = "Its arguments go in script_args." if " " in script else ""
         raise Refusal(f"There is no script {path}.", hint or did_you_mean(script, neighbours))
-    if path.suffix == ".sh":
-        raise Refusal(
-            f"script={script} must be Python. Shell lines go in env.before_train_commands."
-        )
     name = source.in_project(str(path))
     if name is None or not source.holds(name):
         raise Refusal(
             f"The script {path} is not in the release of {source.project}.",
             "Check .gitignore and env.objects_to_copy, or launch from the script's own project.",
         )
-    return f"./{name}" if name.startswith("-") else name
+    return name
 
 
-def _module(module: str, source: Source, interpreter: Interpreter) -> str:
+def _shell_of(path: Path, warn: Warn) -> list[str]:
+    """The command that runs a shell script. For any other file it is empty."""
+    text = path.read_bytes()
+    first_line = re.match(rb"#!(.*)", text)
+    command = os.fsdecode(first_line[1]).split() if first_line else []
+    if not any(os.path.basename(word) in shells.NAMES for word in command):
+        command = ["bash"] if path.suffix in _SHELL_ENDINGS else []
+    if command and (b"\r\n" in text or json.detect_encoding(text) != "utf-8"):
+        raise Refusal(
+            f"{path} has Windows line ends or a byte order mark, which a shell cannot read.",
+            "Save it as plain UTF-8 with Unix line ends.",
+        )
+    if command and re.search(rb"(?m)^#SBATCH", text):
+        warn(f"the #SBATCH lines of {path.name} do nothing here. Give them as sbatch_args.")
+    if command and (starter := re.search(rb"(?m)^[^#]*?\b(srun|torchrun|mpirun)\b", text)):
+        warn(
+            f"each rank runs all of {path.name}, so it needs no {starter[1].decode()}. Let it call "
+            "python itself, and set num_gpus or procs_per_node."
+        )
+    return command
+
+
+def _module(module: str, source: Source, folder: str, interpreter: Interpreter) -> str:
     path, top = module.replace(".", "/"), module.partition(".")[0]
-    roots = ("", "src/")
+    roots = ("", "src/", *([] if folder == "." else [f"{folder}/"]))
     if any(source.holds(root + path + end) for root in roots for end in (".py", "/__main__.py")):
         return module
     is_ours = any(source.holds(root + top) for root in roots)
@@ -105,7 +168,7 @@ def _module(module: str, source: Source, interpreter: Interpreter) -> str:
     return module
 
 
-def _placed(word: str, source: Source) -> tuple[str, str]:
+def _placed(word: str, source: Source, folder: str) -> tuple[str, str]:
     """An argument as the ranks need it, and a warning if it names a path that they will miss."""
     option, equals, value = word.rpartition("=")
     if re.match(r"~/|\$\{?SNAPLAUNCH_", value):
@@ -115,10 +178,13 @@ def _placed(word: str, source: Source) -> tuple[str, str]:
         return word, ""
     name = source.in_project(value)
     if name and source.holds(name):
+        name = os.path.relpath(name, folder)
+        if name == os.path.normpath(value):
+            return word, ""
         if os.path.isfile(path) and (os.path.isabs(value) or "." in value or "/" in value):
             note = f"{value} in script_args now means its frozen copy."
             return option + equals + name, note if os.path.isabs(value) else ""
-        if source.cwd == source.project or os.path.isabs(value):
+        if os.path.isabs(value):
             return word, ""
         way_out = f"In the release it is {name}."
     elif os.path.isabs(value):

@@ -2,12 +2,13 @@
 
 import glob
 import os
+import re
 import shutil
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, did_you_mean
@@ -22,6 +23,7 @@ from snaplaunch.release.manifest import read_release
 from snaplaunch.release.packages import Interpreter, Packages, editable_warning
 from snaplaunch.release.selection import Rules, commit_of, select
 from snaplaunch.runs.folder import Run, is_reserved
+from snaplaunch.runs.spec import ScriptSpec
 
 RELEASE_KEYS = (
     "project_path",
@@ -30,6 +32,8 @@ RELEASE_KEYS = (
     "symlinks_to_create",
 )
 """The `env.*` keys that the trials of a sweep must agree on, since they share one release."""
+
+_NAMES_OF_CODE = re.compile(r"(?m)(?:^\s*(?:from|import)|\s-m) +([\w.]+)|\s([\w./-]+\.py)\b")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,22 @@ class Source(ABC):
         """Where to look at what a typed path names."""
         name = self.in_project(typed)
         return self.top / name if name and self.holds(name) else absolute(typed, self.cwd)
+
+    def code_behind(self, arguments: Sequence[str], folder: str) -> str:
+        """The text of a program, and of the project's files that it imports or names."""
+        start = self.top / folder
+        first = start / arguments[0]
+        roots = [first.parent, start, *import_roots(self.top)]
+        names = [arguments[1] if arguments[0] == "-m" else str(first)]
+        texts: dict[Path, str] = {}
+        for name in names:
+            module = name.strip(".").replace(".", "/")
+            forms = (name, f"{module}.py", f"{module}/__init__.py", f"{module}/__main__.py")
+            for path in (root / form for root in roots for form in forms):
+                if path not in texts and os.path.isfile(path):
+                    texts[path] = text = path.read_text("utf-8", "replace")
+                    names += ["".join(each) for each in _NAMES_OF_CODE.findall(text)]
+        return "\n".join(texts.values())
 
     def in_project(self, typed: str) -> str | None:
         path = absolute(typed, self.cwd)
@@ -99,6 +119,15 @@ Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
+class Start:
+    """How the ranks are started."""
+
+    arguments: list[str]  # of the interpreter, or of the shell
+    folder: str = "."
+    shell: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class EntryPoint(ABC):
     """What the ranks start from a source: the built-in loop, or a script. Each check may refuse."""
 
@@ -115,8 +144,10 @@ class EntryPoint(ABC):
         """`origin` is the checkpoint or the file of `init_from`."""
 
     @abstractmethod
-    def arguments(self, source: Source, interpreter: Interpreter, warn: Warn) -> list[str]:
-        """The interpreter's arguments."""
+    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start: ...
+
+    def script_spec(self, start: Start) -> ScriptSpec:
+        return ScriptSpec()
 
 
 def interpreter_of(settings: Settings, cwd: Path) -> Interpreter:

@@ -18,6 +18,7 @@ from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
 from snaplaunch.config.sweeps import Axis, Point, points, read_axis, trial_name
 from snaplaunch.config.tree import under
+from snaplaunch.launcher import continuing
 from snaplaunch.launcher.new_run import RunPlanner, check_folder
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
 from snaplaunch.launcher.request import Request
@@ -203,6 +204,7 @@ def _plan_new(
                 f"This sweep has over {_MOST_JOBS:,} jobs, which is the limit.",
                 "Narrow it, or use job_sequence_length=auto, which queues two links at a time.",
             )
+    continuing.check_trials((each.config.settings, each.spec) for each in runs)
     settings = [each.config.settings for each in runs]
     shared = {
         repr([each.slurm, *(getattr(each.env, key) for key in RELEASE_KEYS)]) for each in settings

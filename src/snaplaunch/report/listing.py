@@ -149,8 +149,9 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield "  Recovery shrank the micro-batch, so the weights differ from an unbroken run's."
     if status.state in LIVE:
         yield from (f"  {line}" for line in list(_jobs(status, observer)) or [status.whereabouts])
-    if status.last and status.last.trouble:
-        yield f"  {status.last.trouble}"
+    if troubled := [each for each in status.history.current_attempts if each.trouble]:
+        when = "" if troubled[-1] == status.last else f"In attempt {troubled[-1].number}: "
+        yield f"  {when}{troubled[-1].trouble}"
     elif status.state in LIVE and not shutil.disk_usage(status.run.path).free:
         yield "  The disk that holds this folder is full, so the step and the log lag behind."
     if status.original:

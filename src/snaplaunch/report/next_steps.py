@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from snaplaunch.common.wording import count
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Saves
 from snaplaunch.runs.state import State, Status
 from snaplaunch.slurm.observer import Observer
 from snaplaunch.slurm.unsettled import held_jobs, stray_jobs
@@ -54,5 +55,8 @@ def _can_go_on(status: Status) -> bool:
 
 def _starts_over(status: Status) -> bool:
     """Whether it is an unchanged script that has run, and has not finished."""
-    has_run = status.last is not None and status.state != State.FINISHED
-    return has_run and status.max_steps is None and not status.step
+    if status.last is None or status.state == State.FINISHED:
+        return False
+    if status.last.saves:
+        return status.last.saves == Saves.UNKNOWN
+    return status.max_steps is None and not status.step

@@ -61,7 +61,7 @@ class RankView:
     stack: str = ""
 
     @property
-    def has_session(self) -> bool:
+    def has_posted(self) -> bool:
         return self.post.ticks > 0
 
     @property

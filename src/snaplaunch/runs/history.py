@@ -28,6 +28,14 @@ class Action(Word):
     GIVE_UP = "give up"
 
 
+class Saves(Word):
+    """Where a program leaves the state from which its next attempt goes on."""
+
+    WITH_US = "with us"  # in output/checkpoints
+    BY_ITSELF = "by itself"  # in files that `script_checkpoint` matches
+    UNKNOWN = "unknown"
+
+
 @dataclass(frozen=True)
 class Identity:
     """Written once, at launch, for a run or a sweep."""
@@ -102,6 +110,8 @@ class Attempt:
     micro_batch_size: int | None = None
     threads: int | None = None  # of each rank
     trouble: str = ""  # what went wrong beside the training, such as a full disk
+    saves: Saves | None = None  # known once it has ended
+    own_checkpoint_time: float = 0  # of the newest that `script_checkpoint` matched at its start
 
     @property
     def ending(self) -> str:

@@ -33,6 +33,10 @@ class SlurmSpec:
 class ScriptSpec:
     """The `script_*` keys."""
 
+    folder: str = "."  # of the release, in which the ranks start
+    shell: list[str] = field(default_factory=list)  # takes the interpreter's place, if there is one
+    checkpoint: str | None = None
+    resume_arguments: list[str] = field(default_factory=list)
     metrics: list[str] = field(default_factory=list)
     loggers: list[str] = field(default_factory=list)
 
@@ -64,6 +68,11 @@ class JobSpec:
     @property
     def ranks(self) -> int:
         return self.nodes * self.ranks_per_node
+
+    @property
+    def command(self) -> list[str]:
+        """What each rank runs."""
+        return [*(self.script.shell or [self.python]), *self.arguments]
 
     def shrunk_micro_batch(self, cap: int | None) -> int | None:
         """The micro-batch under recovery's cap, or None if the configured one stands."""

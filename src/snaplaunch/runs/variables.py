@@ -15,5 +15,6 @@ MICRO_BATCH = "_SNAPLAUNCH_MICRO_BATCH"
 CORES = "_SNAPLAUNCH_CORES"  # a trial's share of this machine
 THREADS = "_SNAPLAUNCH_THREADS"  # of each rank in the attempt before
 KEYBOARD = "_SNAPLAUNCH_KEYBOARD"  # a descriptor of the user's terminal
+RESUME_FROM = "_SNAPLAUNCH_RESUME_FROM"  # a script's own checkpoint
 SCRIPT = "_SNAPLAUNCH_SCRIPT"  # set for the ranks of a script
 SEAL = "_SNAPLAUNCH_SEAL"

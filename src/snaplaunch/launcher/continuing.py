@@ -1,0 +1,79 @@
+"""How a script will continue after an interruption, as far as that can be told at the launch."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.config.schema import Settings, as_list
+from snaplaunch.job.script_checkpoints import PLACEHOLDER, has_wildcard
+from snaplaunch.launcher.source import Source, Warn
+from snaplaunch.runs.spec import JobSpec
+
+_SIGNS_OF_SAVING = (r"\bsnaplaunch\b.*\bSession\b",)
+
+
+def pattern(settings: Settings, folder: str) -> str | None:
+    """`script_checkpoint`, made relative if it lies in the run, since that may be moved."""
+    typed, run = settings.script_checkpoint, settings.project_release_dir
+    if typed and Path(typed).is_relative_to(run):
+        return os.path.relpath(typed, os.path.join(run, folder))
+    return os.path.expanduser(typed) if typed else None
+
+
+def check(settings: Settings, spec: JobSpec, source: Source, warn: Warn) -> None:
+    """For a new run."""
+    if spec.built_in:
+        return
+    if checkpoint := spec.script.checkpoint:
+        start = source.top / spec.script.folder
+        for path in (
+            start / name for name in glob.iglob(checkpoint, root_dir=start, recursive=True)
+        ):
+            name = os.path.relpath(path, source.top)
+            if os.path.isabs(checkpoint) or source.holds(name):
+                raise Refusal(
+                    f"script_checkpoint already matches {path}, from which a new run would go on.",
+                    "Have the script save somewhere else. To start from that file, move it and "
+                    "name it in init_from.",
+                )
+    elif spec.slurm and (spec.slurm.max_links > 1 or spec.slurm.executor == "submitit"):
+        text = source.code_behind(spec.arguments, spec.script.folder)
+        if not any(re.search(sign, text, re.DOTALL) for sign in _SIGNS_OF_SAVING):
+            warn(
+                "each link will run the script from its top, and we know of no way in which it "
+                "continues. Name its checkpoints with script_checkpoint, and any arguments that "
+                "it needs to load one with script_resume_args."
+            )
+
+
+def check_trials(trials: Iterable[tuple[Settings, JobSpec]]) -> None:
+    """Refuse trials that would take each other's checkpoints for their own."""
+    outside: Counter[str] = Counter()
+    for settings, spec in trials:
+        if spec.script.checkpoint:
+            place = Path(os.path.normpath(Path(spec.script.folder, spec.script.checkpoint)))
+            is_linked = any(map(place.is_relative_to, settings.env.symlinks_to_create))
+            if is_linked or place.is_absolute() or place.parts[0] == "..":
+                outside[str(place)] += 1
+    for shared, _ in filter(lambda each: each[1] > 1, outside.items()):
+        raise Refusal(
+            f"Several trials would share the checkpoints {shared}.",
+            "Have the script save under a relative path that is not linked, such as output/.",
+        )
+
+
+def check_origin(settings: Settings, origin: Path) -> None:
+    """Refuse an `init_from` that could not be put where the script looks."""
+    wanted = settings.script_checkpoint
+    if not wanted or PLACEHOLDER in str(as_list(settings.script_resume_args)):
+        return
+    folder, name = os.path.split(wanted)
+    if has_wildcard(folder) or (has_wildcard(name) and not origin.match(name)):
+        raise Refusal(
+            f"init_from: script_checkpoint={wanted} does not tell where to put {origin.name}.",
+            f"Pass it to the script with {PLACEHOLDER} in script_resume_args.",
+        )

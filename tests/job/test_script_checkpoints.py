@@ -1,0 +1,120 @@
+"""A script that saves by itself, and is told where to go on from."""
+
+import signal
+
+import pytest
+
+from tests.backends.test_chain import drain
+from tests.job.test_scripts import script
+
+SAVER = """
+import os, sys, time, zipfile
+from pathlib import Path
+control, fixed = Path(os.environ["TOY_CONTROL"]), "--fixed" in sys.argv
+step = 0
+if "--resume" in sys.argv:
+    step = int(zipfile.ZipFile("out/last.pt" if fixed else sys.argv[-1]).read("step"))
+print("from", step)
+if (control / "idle").exists():
+    os.kill(os.getpid(), 9)
+os.makedirs("out", exist_ok=True)
+with zipfile.ZipFile("out/last.pt" if fixed else f"out/at_{step + 1}.pt", "w") as file:
+    file.writestr("step", str(step + 1))
+print("saved", step + 1)
+while (control / f"hold_{step + 1}").exists():
+    time.sleep(0.05)
+if (control / f"die_{step + 1}").exists():
+    os.kill(os.getpid(), 9)
+sys.exit((control / "fail").exists())
+"""
+NUMBERED = ("script_checkpoint=out/at_*.pt", "script_resume_args=--resume {checkpoint}")
+FIXED = ("script_args=--fixed", "script_checkpoint=out/last.pt", "script_resume_args=--resume")
+
+
+def starts(run):
+    return [int(line[5:]) for line in run.log.splitlines() if line.startswith("from ")]
+
+
+@pytest.mark.parametrize("keys", [NUMBERED, FIXED])
+def test_a_killed_script_is_restarted_from_its_newest_checkpoint_and_serves_as_init_from(
+    project, keys
+):
+    line = script(project, SAVER)
+    project.set("die_1")
+    project.set("die_2")
+    project.launch(line, *keys)
+    assert starts(project.run()) == [0, 1, 2]
+    project.set("die_4")
+    project.launch(line, *keys, f"init_from={project.run().name}", "exp_suffix=heir")
+    assert starts(project.run("heir")) == [3, 4]
+
+
+def test_only_a_newer_checkpoint_is_progress(project):
+    project.set("idle")
+    project.launch(script(project, SAVER), *NUMBERED, code=1)
+    assert [each["progressed"] for each in project.run().attempts] == [False, False]
+
+
+def test_the_next_link_continues_a_script(project, cluster):
+    project.set("hold_1")
+    launch = project.launch(script(project, SAVER), *FIXED, "slurm=true", "job_sequence_length=2")
+    run = project.run()
+    run.wait_for(lambda: "saved 1" in run.log, "it has saved")
+    cluster.call("scancel", run.job_ids[0])
+    drain(cluster)
+    assert (starts(run), run.status["state"]) == ([0, 1], "finished")
+    assert "warning" not in launch.text
+    assert "from its top" not in run.log
+
+
+def test_the_keys_may_be_added_on_a_resume_and_a_torn_checkpoint_is_passed_over(project):
+    line = script(project, SAVER)
+    project.set("fail")
+    project.launch(line, code=1)
+    project.launch(line, "resume=latest", *NUMBERED, code=1)
+    run = project.run()
+    first, second = (run.path / f"out/at_{step}.pt" for step in (1, 2))
+    second.write_bytes(second.read_bytes()[:30])
+    assert "at_2.pt was cut short" in project.launch(line, "resume=latest", code=1).out
+    first.write_bytes(b"")
+    second.write_bytes(b"")
+    assert "or delete it" in project.launch(line, "resume=latest", code=1).out
+    first.unlink()
+    second.unlink()
+    project.unset("fail")
+    project.launch(line, "resume=latest")
+    assert starts(run) == [0, 1, 1, 0]
+
+
+def test_checkpoints_that_are_not_the_runs_own_are_refused(project, tmp_path):
+    line = script(project, SAVER)
+    assert "script_checkpoint=" in project.refused(line, "script_resume_args=--resume")
+    assert "needs a script" in project.refused(*NUMBERED)
+    sweep = (line, "-m", "training.lr=1,2")
+    assert "would share" in project.refused(*sweep, f"script_checkpoint={tmp_path}/*.pt")
+    project.write("out/at_7.pt")
+    project.commit()
+    assert "already matches" in project.refused(line, *NUMBERED)
+    elsewhere = ("script_checkpoint=*/last.pt", "init_from=out/at_7.pt")
+    assert "where to put at_7.pt" in project.refused(line, *elsewhere)
+
+
+def test_a_chain_of_a_script_with_no_known_way_to_continue_gets_a_warning(project, plan):
+    project.write("pkg/loop.py", "import snaplaunch\nsnaplaunch.Session()")
+    chain = ("slurm=true", "print_only=true", "job_sequence_length=2")
+    assert "script_checkpoint" in plan(script(project, "import os"), *chain).warnings[0]
+    assert plan("script=job.py", *chain[:2]).warnings == []
+    assert plan(script(project, "from pkg.loop import main"), *chain).warnings == []
+
+
+def test_a_script_that_dies_of_its_signal_is_told_so(project):
+    project.set("hold_1")
+    line = script(project, SAVER)
+    launch = project.start(line, "script_signal=USR1")
+    run = project.run()
+    run.wait_for(lambda: "saved 1" in run.log, "it runs")
+    launch.send_signal(signal.SIGTERM)
+    for text in (project.finish(launch, 143), project.call("status", run.name).out):
+        assert "died of SIGUSR1" in text
+    project.unset("hold_1")
+    project.launch("resume=latest", line, "script_signal=null")
