@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from snaplaunch.training.group import Group
+from snaplaunch.training.group import Peers
 
 _SECONDS = 0.25  # between two votes, when steps are faster than that
 _MOST_STEPS = 8
@@ -12,7 +12,7 @@ _MOST_STEPS = 8
 class Agreement:
     """A vote costs half a millisecond, so very fast steps share one, and overlap it."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Peers) -> None:
         self._group = group
         self._calls = self._last_call = self._next_call = 0
         self._last_time = time.monotonic()

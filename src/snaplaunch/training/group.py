@@ -33,20 +33,15 @@ def place_from(environment: Mapping[str, str]) -> Place:
     return Place()
 
 
-class Group:
-    def __init__(self, device: str | None, timeout: float) -> None:
-        place = place_from(os.environ)
-        self.rank, self.size = place.rank, place.size
-        self.device = _device(device, place.local_rank)
+class Peers:
+    """The ranks of a process group that exists, with a channel of their own on the CPU."""
+
+    def __init__(self, timeout: float) -> None:
+        is_joined = dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
         self._control: Any = None
-        self._started = self.size > 1 and not dist.is_initialized()
-        patience = timedelta(seconds=timeout)
-        if self._started:
-            _find_rank_zero()
-            backend = "nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, rank=self.rank, world_size=self.size, timeout=patience)
         if self.size > 1:
-            self._control = dist.new_group(backend="gloo", timeout=patience)
+            self._control = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
     def highest(self, *values: int) -> list[int]:
         """The largest of each value on any rank. It does not wait for the GPU."""
@@ -87,6 +82,23 @@ class Group:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._control)
         return values
+
+
+class Group(Peers):
+    """Chooses this rank's device, and starts the process group if nobody has."""
+
+    def __init__(self, device: str | None, timeout: float) -> None:
+        place = place_from(os.environ)
+        self.device = _device(device, place.local_rank)
+        self._started = place.size > 1 and not dist.is_initialized()
+        if self._started:
+            _find_rank_zero()
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            patience = timedelta(seconds=timeout)
+            dist.init_process_group(
+                backend, rank=place.rank, world_size=place.size, timeout=patience
+            )
+        super().__init__(timeout)
 
     def close(self) -> None:
         if self._started:

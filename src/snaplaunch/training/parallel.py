@@ -1,5 +1,6 @@
 """Wrap a model for DDP so that it adds up gradients in the same order in every attempt."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,34 +22,34 @@ def distribute(model: nn.Module, group: Group, **options: Any) -> nn.Module:
     if options.get("static_graph"):
         fix_buckets(wrapped)
     elif not options.get("find_unused_parameters"):
-        _settle_buckets(wrapped)
+        settle_buckets(wrapped, list(model.parameters())[::-1])  # roughly as in training
     return wrapped
 
 
-def _settle_buckets(wrapped: DistributedDataParallel) -> None:
-    """DDP regroups its buckets after the first backward pass, which changes the rounding.
+def settle_buckets(wrapped: DistributedDataParallel, arrivals: Sequence[nn.Parameter]) -> None:
+    """Have DDP regroup its buckets as if the gradients arrived in this order.
 
-    A resumed run would therefore take its first step differently from an unbroken one. So spend
-    that pass now, on a stand-in that needs no data and touches no buffer and no generator.
+    It does that after the first backward pass, which changes the rounding. A resumed run would
+    therefore take its first step differently from an unbroken one. So spend that pass now, on a
+    stand-in that needs no data and touches no buffer and no generator.
     """
-    model = wrapped.module
-    wrapped.module = _SumOfParameters(model)
+    model, was_syncing = wrapped.module, wrapped.require_backward_grad_sync
+    wrapped.module, wrapped.require_backward_grad_sync = _SumOfParameters(model, arrivals), True
     try:
         wrapped(0).backward()
     finally:
-        wrapped.module = model
+        wrapped.module, wrapped.require_backward_grad_sync = model, was_syncing
     model.zero_grad(set_to_none=True)
 
 
 class _SumOfParameters(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, arrivals: Sequence[nn.Parameter]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._arrivals = model, arrivals
 
     def forward(self, _: int) -> torch.Tensor:
-        # Gradients arrive last parameter first, as they roughly do in training.
-        sums = [each.sum().real.float() for each in self.model.parameters() if each.requires_grad]
-        return torch.stack(sums).sum()
+        last_first = (each for each in reversed(self._arrivals) if each.requires_grad)
+        return torch.stack([each.sum().real.float() for each in last_first]).sum()
 
 
 def unwrap(model: Any) -> Any:

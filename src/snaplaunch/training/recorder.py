@@ -4,12 +4,13 @@ import math
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from snaplaunch.checkpoints import single_file, weights
+from snaplaunch.checkpoints import single_file, store, weights
 from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
@@ -52,8 +53,8 @@ class Recorder:
         self.resumed_at_end = bool(origin.manifest and origin.manifest.final)
         self.registry = Registry(origin, group, self.warn)
 
-        retention = single_file.Retention(training.keep_checkpoints, training.milestone_every)
-        self._writer = single_file.Writer(self.output, retention, self._check_claim)
+        retention = store.Retention(training.keep_checkpoints, training.milestone_every)
+        self._writer = store.Writer(self.output, retention, self._check_claim)
         self.metrics: MetricLog | None = None
         self._trackers: Trackers | None = None
         if group.rank == 0:
@@ -76,7 +77,7 @@ class Recorder:
                 self._claim = context.claim()
                 self._check_claim()
                 self.output.path.mkdir(parents=True, exist_ok=True)
-                choice = single_file.newest_whole(self.output, self.warn)
+                choice = store.newest_whole(self.output, self.warn)
             except (SetupError, Refusal) as error:
                 choice = SetupError(str(error))
         choice = self._group.gather(choice)[0]
@@ -134,7 +135,7 @@ class Recorder:
             state, parameters = self.registry.snapshot(step)
             if self._group.rank == 0:
                 manifest = Manifest(step, self._group.size, torch.get_num_threads(), 0, 0, final)
-                self._writer.start(state, manifest, parameters)
+                self._writer.start(partial(single_file.for_any_reader, state), manifest, parameters)
         elif final and self._group.rank == 0 and self.output.checkpoint(step).is_dir():
             self._writer.mark_final(step)
         self.saved_step, self._saved_at = step, time.monotonic()
