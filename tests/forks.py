@@ -3,6 +3,7 @@
 With the `COMMAND` server only the command is a fork, and all that it starts is started as usual.
 With the `TORCH` server a local run's runner, agent and ranks are forks too. They still are
 processes of their own, with their parents, pipes and signals, and import the run's frozen code.
+The `FRAMEWORKS` server has imported Lightning and transformers as well.
 """
 
 import atexit
@@ -22,7 +23,7 @@ import sys
 import zlib
 from pathlib import Path
 
-COMMAND, TORCH = "command", "torch"
+COMMAND, TORCH, FRAMEWORKS = "command", "torch", "frameworks"
 _SHOW_EXEC = r'exec() { printf "%s\0" "$@"; exit; }; source "$0" "$@"'
 
 
@@ -86,7 +87,9 @@ def _serve(kind):
     gc.disable()
     for module in pkgutil.iter_modules(importlib.import_module("snaplaunch.cli").__path__):
         importlib.import_module(f"snaplaunch.cli.{module.name}")
-    if kind == TORCH:
+    for name in ("lightning", "transformers.trainer") if kind == FRAMEWORKS else ():
+        importlib.import_module(name)
+    if kind != COMMAND:
         for name in ("numpy.random", "safetensors.torch", "torch._dynamo"):
             importlib.import_module(name)
         os.execvpe, subprocess.Popen = _exec_in_place, _ForkingPopen

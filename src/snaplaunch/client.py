@@ -25,10 +25,11 @@ PIPE_VARIABLE = "_SNAPLAUNCH_PIPE"  # holds a path, so that the children of a sc
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 _MAGIC = b"snaplaunch-board"
-_POST = struct.Struct("qqqq??")
+_POST = struct.Struct("qqqq??q??")
 _STOP_AT = len(_MAGIC) + _POST.size
 _HEEDS_AT = _STOP_AT + 1
-_SIZE = _HEEDS_AT + 1  # a rank's last word follows
+_RECEIPTS_AT = _HEEDS_AT + 1
+_SIZE = _RECEIPTS_AT + 1  # a rank's last word follows
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class Post:
     max_steps: int = 0
     training: bool = False  # past start-up
     busy: bool = False  # in work that may take long, so silence is no hang
+    fits: int = 0  # the calls of a framework's training loop that an adapter has seen
+    in_loop: bool = False  # between the first step and the end of such a call
+    saving: bool = False  # whether the adapter writes checkpoints
 
 
 class Board:
@@ -47,7 +51,7 @@ class Board:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._memory = mmap.mmap(descriptor, _SIZE)
-        self._ticks = 0
+        self._ticks = self.read().ticks  # a shell script may run one program after another
 
     @classmethod
     def create(cls) -> Board:
@@ -67,10 +71,11 @@ class Board:
             pass
         return cls(-1)
 
-    def post(self, start_step: int, step: int, max_steps: int, training: bool, busy: bool) -> None:
+    def post(self, *fields: int) -> None:
+        """Takes those of `Post` after its first."""
         self._ticks += 1
         # `pack_into` would zero the fields first, and the agent might see that.
-        packed = _POST.pack(self._ticks, start_step, step, max_steps, training, busy)
+        packed = _POST.pack(self._ticks, *fields)
         self._memory[len(_MAGIC) : _STOP_AT] = packed
 
     def read(self) -> Post:
@@ -90,6 +95,13 @@ class Board:
     def will_stop(self) -> bool:
         return bool(self._memory[_HEEDS_AT])
 
+    def give_receipt(self) -> None:
+        """Say that the messages so far have been dealt with."""
+        self._memory[_RECEIPTS_AT] = (self.receipts() + 1) % 256
+
+    def receipts(self) -> int:
+        return self._memory[_RECEIPTS_AT]
+
     def leave(self, last_word: str) -> bool:
         """Hand the agent this rank's record, in case its file could not be written."""
         with suppress(OSError):
@@ -108,12 +120,13 @@ class Client:
         self.board = Board.inherited()
         self.start_step = self.step = self.max_steps = 0
         self.training = self._busy = False
-        self.post(busy=True)
+        self.fits, self.in_loop, self.saving = 0, False, False
 
     def post(self, busy: bool) -> None:
         """Give a sign of life, with the steps as they stand."""
         self._busy = busy
-        self.board.post(self.start_step, self.step, self.max_steps, self.training, busy)
+        steps = self.start_step, self.step, self.max_steps
+        self.board.post(*steps, self.training, busy, self.fits, self.in_loop, self.saving)
 
     def show_life(self) -> None:
         """Give a sign of life from a loop that will end by itself when it is asked to stop."""
@@ -136,14 +149,23 @@ class Client:
 
     def catch_stop_signals(self) -> None:
         """From now on, a signal to stop only sets the request. Call this in the main thread."""
-        self._on_interrupt = signal.getsignal(signal.SIGINT)
+        self._handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         for number in STOP_SIGNALS:
             signal.signal(number, lambda number, frame: self.board.request_stop(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-    def release_interrupt(self) -> None:
-        """Let Ctrl-C act as before. The other signals may come again, and must not kill."""
-        signal.signal(signal.SIGINT, self._on_interrupt)
+    def release_signals(self, *numbers: signal.Signals) -> None:
+        """Let these act as they did before."""
+        for number in numbers:
+            signal.signal(number, self._handlers[number] or signal.SIG_DFL)
+
+
+class Stopped(SystemExit):
+    """Leaves the loop and the program once the state is saved. `except Exception` lets it pass."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.status = 128 + signal_number
+        super().__init__(self.status)
 
 
 keeper: Callable[[Mapping[str, float]], None] | None = None

@@ -16,6 +16,9 @@ _ADAPTERS = {  # a module of a library, and the module and function of ours that
     "torch.utils.tensorboard.writer": ("scalars", "adapt_summary_writer"),
     "tensorboardX.writer": ("scalars", "adapt_summary_writer"),
     "wandb": ("scalars", "adapt_wandb"),
+    "lightning.pytorch.trainer.trainer": ("for_lightning", "adapt"),
+    "pytorch_lightning.trainer.trainer": ("for_lightning", "adapt"),
+    "transformers.trainer": ("for_transformers", "adapt"),
 }
 
 
@@ -27,6 +30,10 @@ def install() -> None:
 
 def _adapt(module: ModuleType) -> None:
     ours, function = _ADAPTERS[module.__name__]
+    if ours.startswith("for_") and sys.version_info < (3, 10):
+        client = importlib.import_module("snaplaunch.client")
+        client.send(caveat="Lightning and transformers are adapted only on Python 3.10 or later.")
+        return
     try:
         getattr(importlib.import_module(f"{__name__}.{ours}"), function)(module)
     except Exception as error:  # such as for a project's own module of that name

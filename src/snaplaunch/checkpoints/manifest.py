@@ -12,6 +12,18 @@ MANIFEST_FILE = "manifest.json"
 
 
 @dataclass(frozen=True)
+class FitMark:
+    """Which call of a framework's training loop an adapter's checkpoint belongs to."""
+
+    framework: str
+    number: int  # among the script's calls, from 1
+    shape: str  # a digest of the parameters' names and sizes
+    start: str  # and one of the weights and the data that the call began with
+    end: str  # the limits of epochs and steps that it was given
+    offset: int = 0  # the steps of the calls before it
+
+
+@dataclass(frozen=True)
 class Manifest:
     step: int
     ranks: int
@@ -19,6 +31,7 @@ class Manifest:
     size: int
     crc32: int
     final: bool = False
+    fit: FitMark | None = None  # None in a session's
 
 
 def damage(checkpoint: Path) -> str | None:

@@ -8,15 +8,19 @@ import torch
 from snaplaunch.checkpoints.encoding import same, untagged
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Manifest
 from snaplaunch.common.records import read_record
+from snaplaunch.runs.failures import SetupError
 
 
 def read(checkpoint: Path) -> tuple[Manifest, dict[str, Any]]:
     """The manifest and the state, in which each registered thing has its stored form."""
+    manifest = read_record(checkpoint / MANIFEST_FILE, Manifest)
+    if manifest.fit:
+        raise SetupError(f"A session cannot go on from a checkpoint of {manifest.fit.framework}.")
     state = torch.load(checkpoint / STATE_FILE, map_location="cpu", weights_only=True)
     tagged = state.pop("tagged", [])
     for things, exact in zip([state["shared"], *state["per_rank"]], tagged, strict=False):
         things.update(exact)
-    return read_record(checkpoint / MANIFEST_FILE, Manifest), state
+    return manifest, state
 
 
 def for_any_reader(state: dict[str, Any]) -> dict[str, Any]:

@@ -86,17 +86,17 @@ class Writer:
         manifest: Manifest,
         weights: Sequence[torch.Tensor],
     ) -> None:
-        self._in_flight = self._thread.submit(self._write, state, manifest, weights)
+        self._in_flight = self._thread.submit(self.write, state, manifest, weights)
 
     def mark_final(self, step: int) -> None:
         path = self._output.checkpoint(step) / MANIFEST_FILE
         write_record(path, replace(read_record(path, Manifest), final=True))
 
-    def _write(
+    def write(
         self,
         state: Callable[[], dict[str, Any]],
         manifest: Manifest,
-        weights: Sequence[torch.Tensor],
+        weights: Sequence[torch.Tensor] = (),
     ) -> None:
         if not all(each.isfinite().all() for each in weights if not each.sum().isfinite()):
             raise DivergedError(f"the weights are not finite at step {manifest.step}")

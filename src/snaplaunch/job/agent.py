@@ -19,6 +19,7 @@ from snaplaunch.common.terminal import write_all
 from snaplaunch.job import descendants, staging
 from snaplaunch.job.environment import rank_environment
 from snaplaunch.job.exchange import Exchange
+from snaplaunch.job.program import program_of
 from snaplaunch.job.rank import Rank, Stream
 from snaplaunch.job.script_checkpoints import PLACEHOLDER
 from snaplaunch.job.script_metrics import ScriptMetrics
@@ -54,7 +55,7 @@ class Agent:
         self.attempt = attempt
         self.claim = Claim(Path(os.environ[variables.CLAIM]))
         self.folder = Exchange(run.attempt(attempt).path, self.claim, partial(write_all, 2))
-        self.metrics = ScriptMetrics(run, self.spec, self._keeps_metrics)
+        self.metrics = ScriptMetrics(run, self.spec, self._keeps_metrics, self._give_receipt)
         self.from_runner = [0]  # empty once that has closed
         self.under_srun = under_srun
         nodes = self.spec.nodes if under_srun else 1
@@ -91,10 +92,13 @@ class Agent:
             stream.pump()  # the end of it
 
     def _keeps_metrics(self) -> bool:
-        """A session writes its own."""
         return (
-            not (self.spec.built_in or self.ranks[0].board.read().ticks) and self.claim.in_place()
+            not program_of(self.spec.built_in, self.ranks[0].board.read()).writes_metrics
+            and self.claim.in_place()
         )
+
+    def _give_receipt(self) -> None:
+        self.ranks[0].board.give_receipt()
 
     def _close_metrics(self) -> None:
         if all(rank.ended for rank in self.ranks):
@@ -253,6 +257,14 @@ class Agent:
                 self.folder.post(name, record)
         node, views = self.layout.node, [rank.view() for rank in self.ranks]
         report = NodeRecord(
-            node, hostname(), os.getpid(), views, failure, ended, self.threads, self.metrics.step
+            node,
+            hostname(),
+            os.getpid(),
+            views,
+            failure,
+            ended,
+            self.threads,
+            self.metrics.step,
+            self.metrics.caveats,
         )
         self.folder.post(record_name("node", node), report)

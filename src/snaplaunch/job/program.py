@@ -17,6 +17,9 @@ class Program(ABC):
     saves_with_us: bool
     """Whether it resumes from the run's checkpoints."""
 
+    writes_metrics: bool
+    """Whether it keeps metrics.jsonl. For any other, the agent does."""
+
     can_shrink = False
     """Whether it takes a smaller micro-batch when it is told to."""
 
@@ -31,16 +34,27 @@ class Program(ABC):
 class PlainScript(Program):
     """A script that knows nothing of snaplaunch."""
 
-    listens = posts_steps = saves_with_us = False
+    listens = posts_steps = saves_with_us = writes_metrics = False
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
         return view is not None and view.exited_cleanly and not view.told_to_stop
 
 
+class AdaptedScript(PlainScript):
+    """A script whose framework has an adapter. Outside that framework's loop it is plain."""
+
+    def __init__(self, post: Post) -> None:
+        self.posts_steps, self.saves_with_us = post.in_loop, post.saving
+        self.listens = post.in_loop and post.saving
+
+    def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
+        return record is None and super().has_finished(view, record)  # only a stop leaves one
+
+
 class SessionScript(Program):
     """A script that has opened a `Session`. It may have work left after that has closed."""
 
-    listens = posts_steps = saves_with_us = True
+    listens = posts_steps = saves_with_us = writes_metrics = True
     start_up_grace = 15  # it may be in a long step of a loop of its own, and not have shown that
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
@@ -50,7 +64,7 @@ class SessionScript(Program):
 class BuiltInLoop(Program):
     """Our own loop, which listens from its start and does nothing outside its session."""
 
-    listens = posts_steps = saves_with_us = can_shrink = True
+    listens = posts_steps = saves_with_us = writes_metrics = can_shrink = True
     start_up_grace = 3
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
@@ -61,6 +75,8 @@ def program_of(built_in: bool, post: Post = Post()) -> Program:  # noqa: B008 (i
     """A script counts as plain until it posts, so the answer can change as it runs."""
     if built_in:
         return BuiltInLoop()
+    if post.fits:
+        return AdaptedScript(post)
     return SessionScript() if post.ticks else PlainScript()
 
 

@@ -25,9 +25,15 @@ _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 
 class ScriptMetrics:
-    def __init__(self, run: Run, spec: JobSpec, may_write: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        spec: JobSpec,
+        may_write: Callable[[], bool],
+        give_receipt: Callable[[], None],
+    ) -> None:
         self._run, self._spec, self._output = run, spec, Output(run.output)
-        self._may_write = may_write
+        self._may_write, self._give_receipt = may_write, give_receipt
         self._patterns = list(map(re.compile, spec.script.metrics))
         # Both ends stay open here, so writers may come and go.
         self._reader, writer = os.pipe()
@@ -42,6 +48,7 @@ class ScriptMetrics:
         self._has_warned = False
         self._current = 0
         self.step: int | None = None  # the highest of this attempt
+        self.caveats: list[str] = []
 
     def fileno(self) -> int:
         return self._reader
@@ -56,7 +63,15 @@ class ScriptMetrics:
                     self._take(json.loads(line))
 
     def _take(self, message: dict[str, Any]) -> None:
-        self._guarded(lambda: self._add(message["values"], message["step"]))
+        match message:
+            case {"values": values, "step": step}:
+                self._guarded(lambda: self._add(values, step))
+            case {"rewind": step}:
+                self._guarded(lambda: self._rewind(step))
+            case {"caveat": text}:
+                self.caveats.append(text)
+            case {"receipt": True}:
+                self._give_receipt()
 
     def scan(self, line: bytes) -> None:
         """Take in a line of rank 0's output."""
@@ -72,6 +87,8 @@ class ScriptMetrics:
     def _guarded(self, write: Callable[[], None]) -> None:
         try:
             if self._may_write():
+                if self._log is None:
+                    self._begin()
                 write()
         except OSError as error:
             if not self._has_warned:
@@ -80,8 +97,6 @@ class ScriptMetrics:
                 write_all(1, os.fsencode(text))
 
     def _add(self, values: Mapping[str, float], step: int | None) -> None:
-        if self._log is None:
-            self._begin()
         values = {name: value for name, value in values.items() if name != "step"}
         self._counts_steps |= step is not None
         step = self._implied_step(values) if step is None else step
@@ -102,6 +117,11 @@ class ScriptMetrics:
         is_taken = any(latest.get(name) == self._current for name in names)
         return self._current + 1 if is_taken and not self._counts_steps else self._current
 
+    def _rewind(self, step: int) -> None:
+        """An adapter goes on from this step, so what follows it will come again."""
+        self._current, self._counts_steps = step, True
+        self._open(step)
+
     def _begin(self) -> None:
         for row in self._output.rows():
             self._current = int(row.pop("step"))
@@ -111,10 +131,10 @@ class ScriptMetrics:
             self._trackers = Trackers(loggers, self._run, None, self._spec.python, environment)
         self._open()
 
-    def _open(self) -> None:
+    def _open(self, last_step: float = math.inf) -> None:
         if self._log:
             self._log.close()
-        self._log = MetricLog(self._output, math.inf, prints=False)
+        self._log = MetricLog(self._output, last_step, prints=False)
         self._log.listener = self._track
 
     def _track(self, row: Row) -> None:

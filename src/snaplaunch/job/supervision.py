@@ -181,6 +181,7 @@ class Supervisor:
             saved_step=Output(self.run.output).newest_step(),
             max_steps=max((post.max_steps for post in posts), default=0) or None,
             training_since=attempt.training_since or (time.time() if posts else None),
+            caveats=[text for node in nodes for text in node.caveats] or attempt.caveats,
         )
         self.attempt = attempt.at(progress)
         try:

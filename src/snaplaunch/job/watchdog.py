@@ -52,5 +52,6 @@ class Watchdog:
         elif rules.hang_seconds is None:  # silence may be an unchanged script's way
             return None
         else:
-            busy = not any(view.output_bytes for view in views)
+            has_spoken = any(view.output_bytes for view in views)
+            busy = not has_spoken or any(view.has_posted for view in views)
         return max(rules.busy_seconds, strict) if busy else strict

@@ -11,7 +11,7 @@ from typing import Any
 
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Manifest
 from snaplaunch.common.errors import Refusal, did_you_mean
-from snaplaunch.common.records import Unreadable, names_in, read_record
+from snaplaunch.common.records import Unreadable, names_in, read_if_whole, read_record
 from snaplaunch.common.wording import count
 from snaplaunch.config.compose import Config
 from snaplaunch.config.files import read_frozen
@@ -54,7 +54,8 @@ class BuiltIn(EntryPoint):
 
     def check_origin(self, origin: Path, warn: Warn) -> None:
         settings = self.config.settings
-        if origin.is_dir() and not (origin / STATE_FILE).exists():
+        manifest = read_if_whole(origin / MANIFEST_FILE, Manifest) if origin.is_dir() else None
+        if origin.is_dir() and (not (origin / STATE_FILE).exists() or (manifest and manifest.fit)):
             raise Refusal(f"init_from: {origin} was saved by a script. Name a file of weights.")
         if origin.is_file() and not _holds_weights(origin):
             raise Refusal(

@@ -13,7 +13,8 @@ from snaplaunch.job.script_checkpoints import PLACEHOLDER, has_wildcard
 from snaplaunch.launcher.source import Source, Warn
 from snaplaunch.runs.spec import JobSpec
 
-_SIGNS_OF_SAVING = (r"\bsnaplaunch\b.*\bSession\b",)
+_SESSION = r"\bsnaplaunch\b.*\bSession\b"
+_ADAPTED = r"\b(import|from) +(lightning|pytorch_lightning|transformers|trl)\b.*(Trainer|CLI)\b"
 
 
 def pattern(settings: Settings, folder: str) -> str | None:
@@ -28,6 +29,7 @@ def check(settings: Settings, spec: JobSpec, source: Source, warn: Warn) -> None
     """For a new run."""
     if spec.built_in:
         return
+    is_chain = spec.slurm and (spec.slurm.max_links > 1 or spec.slurm.executor == "submitit")
     if checkpoint := spec.script.checkpoint:
         start = source.top / spec.script.folder
         for path in (
@@ -40,14 +42,19 @@ def check(settings: Settings, spec: JobSpec, source: Source, warn: Warn) -> None
                     "Have the script save somewhere else. To start from that file, move it and "
                     "name it in init_from.",
                 )
-    elif spec.slurm and (spec.slurm.max_links > 1 or spec.slurm.executor == "submitit"):
-        text = source.code_behind(spec.arguments, spec.script.folder)
-        if not any(re.search(sign, text, re.DOTALL) for sign in _SIGNS_OF_SAVING):
-            warn(
-                "each link will run the script from its top, and we know of no way in which it "
-                "continues. Name its checkpoints with script_checkpoint, and any arguments that "
-                "it needs to load one with script_resume_args."
-            )
+    elif is_chain and not seems_to_save_with_us(spec, source):
+        warn(
+            "each link will run the script from its top, and we know of no way in which it "
+            "continues. Name its checkpoints with script_checkpoint, and any arguments that "
+            "it needs to load one with script_resume_args."
+        )
+
+
+def seems_to_save_with_us(spec: JobSpec, source: Source) -> bool:
+    """A guess from the script's text. Only its run will show."""
+    text = source.code_behind(spec.arguments, spec.script.folder)
+    signs = [_SESSION, _ADAPTED] if spec.script.adapter else [_SESSION]
+    return any(re.search(sign, text, re.DOTALL) for sign in signs)
 
 
 def check_trials(trials: Iterable[tuple[Settings, JobSpec]]) -> None:

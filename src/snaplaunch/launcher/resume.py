@@ -42,7 +42,8 @@ from snaplaunch.slurm.unsettled import held_jobs
 T = TypeVar("T")
 
 _MAX_STEPS = "training.max_steps"
-_NEWER_KEYS = ("script_checkpoint", "script_resume_args", "script_metrics")  # than version 0.1.0
+# Keys that a resume may change, and that version 0.1.0 does not have.
+_NEWER_KEYS = ("script_adapter", "script_checkpoint", "script_resume_args", "script_metrics")
 
 
 def find_latest(request: Request, composition: Composition) -> tuple[Run | None, list[str]]:

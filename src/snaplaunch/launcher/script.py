@@ -21,7 +21,7 @@ from snaplaunch.job import shells
 from snaplaunch.launcher import continuing
 from snaplaunch.launcher.source import EntryPoint, Source, Start, Warn
 from snaplaunch.release.packages import Interpreter
-from snaplaunch.runs.spec import ScriptSpec
+from snaplaunch.runs.spec import AdapterSpec, ScriptSpec
 
 _SHELL_ENDINGS = (".sh", ".bash")
 
@@ -91,7 +91,22 @@ class Script(EntryPoint):
             resume_arguments=_words(settings.script_resume_args),
             metrics=as_list(settings.script_metrics),
             loggers=as_list(settings.logger),
+            adapter=_adapter_spec(settings) if settings.script_adapter else None,
         )
+
+
+def _adapter_spec(settings: schema.Settings) -> AdapterSpec:
+    training = settings.training
+    # An adapter's save holds up the training, so the built-in loop's default would be too often.
+    is_chosen = training.checkpoint_every != schema.Training.checkpoint_every
+    return AdapterSpec(
+        is_fast=settings.script_adapter == "fast",
+        checkpoint_minutes=training.checkpoint_minutes,
+        checkpoint_every=training.checkpoint_every if is_chosen else None,
+        milestone_every=training.milestone_every,
+        keep_checkpoints=training.keep_checkpoints,
+        init_weights_only=settings.init_weights_only,
+    )
 
 
 def _words(arguments: object) -> list[str]:

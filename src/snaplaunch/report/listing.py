@@ -31,6 +31,7 @@ def as_json(status: Status) -> dict[str, Any]:
         "attempts": [_attempt_json(each) for each in status.history.attempts],
         "failure": _failure_json(status.failure),
         "inexact": status.inexact,
+        "caveats": status.caveats,
     }
 
 
@@ -145,8 +146,10 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
             yield f"  resumed with {' '.join(submission.overrides)}"
     if metrics := format_metrics(Output(status.run.output).latest_metrics()):
         yield f"  {metrics}"
-    if status.inexact:
+    if status.was_shrunk:
         yield "  Recovery shrank the micro-batch, so the weights differ from an unbroken run's."
+    lead = "It may be inexact" if status.inexact else "A resume may be inexact"
+    yield from (f"  {lead}: {text}" for text in status.caveats)
     if status.state in LIVE:
         yield from (f"  {line}" for line in list(_jobs(status, observer)) or [status.whereabouts])
     if troubled := [each for each in status.history.current_attempts if each.trouble]:

@@ -57,7 +57,11 @@ def rank(statuses: Sequence[Status], metric: str | None, mode: str | None) -> Ra
         raise Refusal(
             f"None of these runs has logged {metric}.", did_you_mean(metric, logged), known
         )
-    usual = (name for name in (*monitors, "train/loss", *logged) if name in logged)
+    losses = sorted(
+        (name for name in logged if "loss" in name),
+        key=lambda x: ("val" not in x, x != "train/loss"),
+    )
+    usual = (name for name in (*monitors, *losses, *logged) if name in logged)
     metric = metric or next(usual, "val/loss")
     mode = mode or monitors.get(metric) or ("max" if "acc" in metric else "min")
 

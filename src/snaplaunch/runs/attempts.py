@@ -67,7 +67,8 @@ class RankView:
     @property
     def sign_of_life(self) -> int:
         """A number that changes for as long as the rank does not hang."""
-        return self.post.ticks or self.output_bytes
+        is_posting = self.post.in_loop if self.post.fits else self.has_posted
+        return self.post.ticks + (0 if is_posting else self.output_bytes)
 
     @property
     def exited_cleanly(self) -> bool:
@@ -84,6 +85,7 @@ class NodeRecord:
     ended: bool = False
     threads: int | None = None  # of each rank
     logged_step: int | None = None  # the highest in a script's metrics
+    caveats: list[str] = field(default_factory=list)  # why an adapter cannot resume exactly
 
 
 @dataclass(frozen=True)

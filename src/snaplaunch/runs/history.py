@@ -81,6 +81,7 @@ class Progress:
     saved_step: int
     max_steps: int | None = None
     training_since: float | None = None
+    caveats: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class Attempt:
     trouble: str = ""  # what went wrong beside the training, such as a full disk
     saves: Saves | None = None  # known once it has ended
     own_checkpoint_time: float = 0  # of the newest that `script_checkpoint` matched at its start
+    caveats: list[str] = field(default_factory=list)  # why an adapter cannot resume it exactly
 
     @property
     def ending(self) -> str:
@@ -131,6 +133,7 @@ class Attempt:
             saved_step=progress.saved_step,
             max_steps=progress.max_steps or self.max_steps,
             training_since=progress.training_since,
+            caveats=progress.caveats,
             last_seen=progress.time,
         )
 

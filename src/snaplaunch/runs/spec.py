@@ -30,6 +30,18 @@ class SlurmSpec:
 
 
 @dataclass(frozen=True)
+class AdapterSpec:
+    """`script_adapter`, and the keys that an adapter follows."""
+
+    is_fast: bool
+    checkpoint_minutes: float | None
+    checkpoint_every: int | None
+    milestone_every: int | None
+    keep_checkpoints: int
+    init_weights_only: bool
+
+
+@dataclass(frozen=True)
 class ScriptSpec:
     """The `script_*` keys."""
 
@@ -39,6 +51,7 @@ class ScriptSpec:
     resume_arguments: list[str] = field(default_factory=list)
     metrics: list[str] = field(default_factory=list)
     loggers: list[str] = field(default_factory=list)
+    adapter: AdapterSpec | None = None
 
 
 @dataclass(frozen=True)

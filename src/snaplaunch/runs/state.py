@@ -112,9 +112,20 @@ class Status:
         return [*self.identity.masked, *later]
 
     @property
-    def inexact(self) -> bool:
+    def was_shrunk(self) -> bool:
         """Whether recovery changed the micro-batch, and with it the weights."""
         return any(each.micro_batch_size for each in self.history.attempts)
+
+    @property
+    def caveats(self) -> list[str]:
+        """Why an adapter cannot resume the run exactly."""
+        return list({text: None for each in self.history.attempts for text in each.caveats})
+
+    @property
+    def inexact(self) -> bool:
+        """Whether the weights may differ from an unbroken run's."""
+        trained = [each for each in self.history.attempts if each.training_since]
+        return self.was_shrunk or (bool(self.caveats) and len(trained) > 1)
 
     @property
     def whereabouts(self) -> str:

@@ -17,8 +17,9 @@ def main() -> int:
         sys.exit("usage: python -m snaplaunch.training RUN/experiment_config.yaml")
 
     gc.disable()  # importing torch makes no garbage, and looking for it takes a third of the time
+    from snaplaunch.client import Stopped
     from snaplaunch.training.loop import train
-    from snaplaunch.training.session import Session, Stopped
+    from snaplaunch.training.session import Session
 
     gc.freeze()
     gc.enable()

@@ -1,6 +1,7 @@
 """The session: what a training loop needs from snaplaunch to be stopped and resumed exactly."""
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from snaplaunch import client as clients
-from snaplaunch.client import Client
+from snaplaunch.client import Client, Stopped
 from snaplaunch.config.schema import typed
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.failures import MetricError
@@ -27,14 +28,6 @@ from snaplaunch.training.group import Group
 from snaplaunch.training.recorder import Recorder
 from snaplaunch.training.registry import Stateful
 from snaplaunch.training.torch_private import uncompiled
-
-
-class Stopped(SystemExit):
-    """Leaves the loop and the program once the state is saved. `except Exception` lets it pass."""
-
-    def __init__(self, signal_number: int) -> None:
-        self.status = 128 + signal_number
-        super().__init__(self.status)
 
 
 class Session:
@@ -54,11 +47,13 @@ class Session:
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._client = Client()
+        self._client.post(busy=True)
         self._client.catch_stop_signals()
         self._in_step = self.failure_recorded = False
         self._looping = self._exhausted = self._saw_stop = self._saw_resumed = False
         self._cleanup = ExitStack()
-        self._cleanup.callback(self._client.release_interrupt)
+        # The other signals may come again, and must not kill.
+        self._cleanup.callback(self._client.release_signals, signal.SIGINT)
 
         self._context = RankContext.find(output_dir)
         self.config = self._context.config

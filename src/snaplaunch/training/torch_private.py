@@ -50,7 +50,7 @@ def chained_schedulers(state: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def iterator_of(loader: object) -> object:
-    """The iterator that a stateful loader is using. `iter` would start a new epoch."""
+    """The iterator that a stateful or persistent loader is using. `iter` would start an epoch."""
     return loader._iterator if isinstance(loader, DataLoader) else None
 
 
@@ -76,3 +76,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """A copy of such containers, with each tensor changed."""
     return _pytree.tree_map_only(torch.Tensor, change, value)
+
+
+def forget_workers(loader: DataLoader[Any]) -> None:
+    """Have a loader with persistent workers start new ones."""
+    loader._iterator = None
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often a tensor was changed in place, which is cheaper than comparing its numbers."""
+    return 0 if tensor.is_inference() else tensor._version

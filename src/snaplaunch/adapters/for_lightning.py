@@ -1,0 +1,297 @@
+"""The adapter for Lightning's `Trainer`.
+
+Its callbacks come too early or too late to save between two steps, and its own resume is inexact.
+So this file wraps private parts of it, all of which `_NEEDED` lists.
+"""
+
+import inspect
+import io
+import math
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from snaplaunch import client
+from snaplaunch.adapters.fit import Fit, State
+from snaplaunch.adapters.patching import Call, lacking, skip, wrap, wrapping
+from snaplaunch.adapters.rank import AdaptedRank, adapted_rank
+
+_NEEDED = (
+    "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector.dump_checkpoint",
+    "_checkpoint_connector.restore_callbacks",
+    "_checkpoint_connector.restore_datamodule",
+    "_checkpoint_connector.restore_model",
+    "_checkpoint_connector.restore_optimizers_and_schedulers",
+    "_checkpoint_connector.restore_precision_plugin_state",
+    "_checkpoint_connector.restore_training_state",
+    "_checkpoint_connector.resume_start",
+    "_logger_connector._callback_metrics",
+    "_logger_connector._first_loop_iter",
+    "_logger_connector._logged_metrics",
+    "_logger_connector.log_metrics",
+    "_signal_connector.register_signal_handlers",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._data_source.instance",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop._load_from_state_dict",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._should_accumulate",
+    "fit_loop.epoch_loop.advance",
+)
+_SAVED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
+_TUNERS = ("LearningRateFinder", "BatchSizeFinder")
+_HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+def adapt(module: Any) -> None:
+    wrap(module.Trainer, "fit", _fit)
+    for name in ("validate", "test"):
+        wrap(module.Trainer, name, _evaluate)
+
+
+def _fit(original: Call, trainer: Any, *args: Any, **options: Any) -> Any:
+    rank = adapted_rank()
+    if rank is None or rank.in_loop or any(getattr(x, "_early_exit", 0) for x in trainer.callbacks):
+        return original(trainer, *args, **options)  # the last is a trial run of a `Tuner`
+    package = sys.modules[original.__module__.removesuffix(".trainer.trainer")]
+    name = f"Lightning {package.__version__}"
+    if not package.__version__.startswith("2.") or lacking(trainer, *_NEEDED):
+        rank.cannot_save(f"{name} is beyond the adapter")
+    elif hasattr(trainer.strategy.launcher, "_start_method"):
+        rank.cannot_save("it starts processes of its own, as strategy='ddp' would not")
+    else:
+        fit = LightningFit(rank, f"Trainer.fit of {name}", trainer, package)
+        with fit.running():
+            fit.attach()
+            return original(trainer, *args, **options)
+    client.keeper = None  # so the metrics are copied from its loggers
+    return original(trainer, *args, **options)
+
+
+def _evaluate(original: Call, trainer: Any, *args: Any, **options: Any) -> Any:
+    results = original(trainer, *args, **options)
+    if rank := adapted_rank():
+        for values in results or ():
+            rank.log(values)
+    return results
+
+
+class LightningFit(Fit):
+    framework = "Lightning"
+    spared = ("_metric_attributes", "_current_fx_name")
+
+    def __init__(self, rank: AdaptedRank, description: str, trainer: Any, package: Any) -> None:
+        super().__init__(rank, description)
+        self._trainer, self._package = trainer, package
+        self._loop, self._connector = trainer.fit_loop, trainer._checkpoint_connector
+        self._is_prepared = False
+
+    def attach(self) -> None:
+        self._wrap(self._connector, "resume_start", self._read_checkpoint)
+        self._wrap(self._loop, "run", self._run)
+        self._wrap(self._loop.epoch_loop, "advance", self._advance)
+        self._wrap(self._trainer._logger_connector, "log_metrics", self._log_metrics)
+        self._wrap(self._trainer.strategy, "validation_step", self.evaluating)
+
+    def _wrap(self, owner: Any, name: str, wrapper: Call) -> None:
+        self.patches.enter_context(wrapping(owner, name, wrapper))
+
+    def _read_checkpoint(self, original: Call, *args: Any, **options: Any) -> None:
+        """By now the ranks have joined and the model is built. Ours wins over `ckpt_path`."""
+        trainer = self._trainer
+        if self._is_prepared:  # a callback loads a checkpoint of its own
+            original(*args, **options)
+            return
+        self._is_prepared = True
+        if obstacle := self._obstacle():
+            self.only_watch(obstacle)
+        else:
+            dataset = getattr(self._loop._data_source.instance, "dataset", None)
+            self.prepare(dataset, [trainer.max_epochs, trainer.max_steps])
+        if self.saves:
+            self._wrap(trainer._signal_connector, "register_signal_handlers", skip)
+            self._wrap(self._package.utilities.CombinedLoader, "__iter__", self._start_epoch)
+            if trainer.reload_dataloaders_every_n_epochs:
+                self.rank.caveat("it reloads its loaders, which a resume does in the middle too.")
+        if self.saved:
+            self._connector._loaded_checkpoint, self._connector._ckpt_path = self.saved, None
+            self._wrap(self._connector, "restore_training_state", self._set_counters)
+            self._keep_checkpoint_folders()
+        else:
+            original(*args, **options)
+
+    def _obstacle(self) -> str | None:
+        trainer = self._trainer
+        strategy = next(each for each in type(trainer.strategy).__mro__ if self._is_theirs(each))
+        if strategy.__name__ not in _SAVED_STRATEGIES:
+            return f"it uses {type(trainer.strategy).__name__}"
+        kinds = {kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__}
+        if tuners := kinds.intersection(_TUNERS):
+            return f"it uses {min(tuners)}"
+        if "dataloader_iter" in inspect.signature(self.model().training_step).parameters:  # type: ignore[arg-type]
+            return "its training_step takes dataloader_iter"
+        return None
+
+    def _is_theirs(self, kind: type) -> bool:
+        return kind.__module__.startswith(f"{self._package.__name__}.")
+
+    def _keep_checkpoint_folders(self) -> None:
+        """Each attempt gets a new logger folder, in which a callback would forget its best."""
+        assert self.saved
+        for callback in self._trainer.checkpoint_callbacks:
+            folder = self.saved["callbacks"].get(callback.state_key, {}).get("dirpath")
+            if folder and Path(folder).is_relative_to(self.rank.run.path):
+                callback.dirpath = folder
+
+    def _set_counters(self, original: Call) -> None:
+        """The start-up hooks then see the checkpoint's epoch as one that is about to begin."""
+        assert self.saved
+        self._load_counters(self.saved)
+        progress = self._loop.epoch_progress
+        for count in (progress.total, progress.current) if not self.had_ended else ():
+            count.ready = count.started = count.processed
+
+    def _load_counters(self, saved: State) -> None:
+        """Without `load_state_dict`, which would switch on Lightning's own way of resuming."""
+        pending = [("", self._loop)]
+        for prefix, loop in pending:
+            loop._load_from_state_dict(saved["loops"]["fit_loop"], prefix)
+            inner = (
+                each for each in vars(loop).items() if hasattr(each[1], "_load_from_state_dict")
+            )
+            pending += [(f"{prefix}{name}.", each) for name, each in inner]
+
+    def _start_epoch(self, original: Call, loader: Any) -> Any:
+        if loader is self._loop._combined_loader:
+            self.loaders.begin_epoch(loader.flattened)
+        return original(loader)
+
+    def _run(self, original: Call) -> None:
+        if self.had_ended:
+            self.pass_over()
+        else:
+            original()
+            self.finish()
+
+    def _advance(self, original: Call, batches: Iterator[Any]) -> None:
+        loop = self._loop.epoch_loop
+        is_first = loop.batch_progress.current.ready == 0
+        if is_first or not loop._should_accumulate() or not self.rank.in_loop:
+            self.boundary(batches)
+        else:
+            self.working()
+        self.loaders.fetching(1, looks_ahead=self._loop._data_fetcher.length is None)
+        original(batches)
+        self.step_ended()
+
+    def _log_metrics(self, original: Call, metrics: State, *args: Any, **options: Any) -> None:
+        if metrics and not self._trainer.sanity_checking:
+            self.log(metrics)
+        original(metrics, *args, **options)
+
+    @property
+    def step(self) -> int:
+        return int(self._loop.epoch_loop.global_step)
+
+    def last_step(self) -> int:
+        trainer = self._trainer
+        if trainer.max_epochs == -1 or not self.model().automatic_optimization or self.had_ended:
+            return self.step if self.had_ended else max(0, trainer.max_steps)
+        steps = trainer.estimated_stepping_batches
+        return max(0, int(steps)) if math.isfinite(steps) else 0
+
+    def model(self) -> nn.Module:
+        module: nn.Module = self._trainer.lightning_module
+        return module
+
+    def wrapped_model(self) -> nn.Module:
+        module: nn.Module = self._trainer.strategy.model
+        return module
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._trainer.optimizers)
+
+    def helpers(self) -> dict[str, object]:
+        """Lightning's own callbacks have a state_dict, and clocks that must not go back."""
+        return {
+            f"callback.{number}": each
+            for number, each in enumerate(self._trainer.callbacks)
+            if not any(self._is_theirs(kind) for kind in type(each).__mro__[:-2])
+        }
+
+    def shared_state(self) -> State:
+        """A checkpoint as Lightning writes them."""
+        state: State = self._connector.dump_checkpoint(False)
+        for key in state.keys() & _HYPER_PARAMETERS:
+            try:
+                pickle.Pickler(_Nowhere()).dump(state[key])
+            except Exception:
+                del state[key]
+        return state
+
+    def own_state(self) -> State:
+        """What has been logged in this epoch, which callbacks and schedulers will act on."""
+        logs, model, packed = self._trainer._logger_connector, self.model(), io.BytesIO()
+        names = {id(each): name for name, each in self._lasting().items()}
+        pickler = type(
+            "Pickler", (pickle.Pickler,), {"persistent_id": lambda _, x: names.get(id(x))}
+        )
+        pickler(packed).dump(dict(self._loop.epoch_loop._results))
+        # Without automatic optimization, one optimizer may be collecting while another has stepped.
+        waiting = () if model.automatic_optimization else model.named_parameters()
+        return {
+            "results": packed.getvalue(),
+            "logs": (logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter),
+            "should_stop": self._trainer.should_stop,
+            "fetched": self._loop._data_fetcher.fetched,
+            "reloaded": self._loop._last_train_dl_reload_epoch,
+            "gradients": {name: each.grad for name, each in waiting},
+        }
+
+    def _lasting(self) -> dict[str, object]:
+        """Objects that logged results refer to, and that a resumed script makes anew."""
+        return {"strategy": self._trainer.strategy} | {
+            f".{k}": v for k, v in self.model().named_modules()
+        }
+
+    def load(self, shared: State, own: State) -> None:
+        connector, logs, loop = self._connector, self._trainer._logger_connector, self._loop
+        connector._loaded_checkpoint = shared
+        if not self.had_ended:  # no hook has run since the first time
+            connector.restore_model()
+            connector.restore_datamodule()
+            connector.restore_callbacks()
+        connector.restore_precision_plugin_state()
+        connector.restore_optimizers_and_schedulers()
+        connector._loaded_checkpoint = {}
+        self._load_counters(shared)
+        lasting = self._lasting()
+        reader = type("Reader", (pickle.Unpickler,), {"persistent_load": lambda _, x: lasting[x]})
+        loop.epoch_loop._results.clear()
+        dict.update(loop.epoch_loop._results, reader(io.BytesIO(own["results"])).load())
+        logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter = own["logs"]
+        self._trainer.should_stop, loop._last_train_dl_reload_epoch = (
+            own["should_stop"],
+            own["reloaded"],
+        )
+        if not self.had_ended:  # more than we have replayed, if the run began at a `ckpt_path`
+            loop._data_fetcher.fetched = own["fetched"]
+        for name, gradient in own["gradients"].items():
+            self.model().get_parameter(name).grad = gradient
+
+    def load_weights(self, shared: State) -> None:
+        self._connector._loaded_checkpoint = shared
+        self._connector.restore_model()
+        self._connector._loaded_checkpoint = {}
+
+
+class _Nowhere:
+    def write(self, data: bytes) -> None:
+        pass

@@ -1,0 +1,87 @@
+"""This rank as the adapters know it, across all the trainers and calls of a script."""
+
+import functools
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from snaplaunch import client
+from snaplaunch.adapters.scalars import numbers_in
+from snaplaunch.client import Board, Client
+from snaplaunch.runs import variables
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import Output
+
+_RECEIPT_SECONDS = 30
+
+
+def adapted_rank() -> "AdaptedRank | None":
+    """None where nothing is to be adapted, as in a script that has a session."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or multiprocessing.parent_process() or variables.RUN_DIR not in os.environ:
+        return None
+    return _adapted_rank()
+
+
+@functools.cache
+def _adapted_rank() -> "AdaptedRank | None":
+    board, run = Board.inherited(), Run(Path(os.environ[variables.RUN_DIR]))
+    post = board.read()
+    if run.spec().script.adapter is None or (post.ticks and not post.fits):
+        return None
+    if board.descriptor < 0:
+        client.send(
+            caveat="another program, such as torchrun, starts the trainer, which is therefore "
+            "not adapted. Launch its script itself, with num_gpus or procs_per_node."
+        )
+        return None
+    return AdaptedRank(run)
+
+
+class AdaptedRank(Client):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run, self.spec, self.output = run, run.spec(), Output(run.output)
+        self.is_first = os.environ.get("RANK") == "0"
+        before = self.board.read()  # of an earlier program of the same shell script
+        self.start_step, self.step, self.training = before.start_step, before.step, before.training
+        self.fits, self.saving = before.fits, before.saving
+        self._recorded = self.output.newest_step()
+        self._caveats: set[str] = set()
+        client.keeper = self.log
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Code that comes before the checkpoint runs again, and its metrics are there already."""
+        if self.is_first and self.step >= self._recorded:
+            client.send(values=dict(numbers_in(values)), step=self.step)
+
+    def rewind_metrics(self) -> None:
+        self._recorded = 0
+        client.send(rewind=self.step)
+
+    def wait_for_metrics(self) -> None:
+        """Wait until the agent has written them, since no step before a checkpoint comes again."""
+        before, deadline = self.board.receipts(), time.monotonic() + _RECEIPT_SECONDS
+        client.send(receipt=True)
+        while self.board.receipts() == before and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def say(self, text: str) -> None:
+        if self.is_first:
+            print(f"snaplaunch: {text}", file=sys.stderr, flush=True)
+
+    def caveat(self, text: str) -> None:
+        """Tell the log and `status` why a resume may not be exact."""
+        if text not in self._caveats:
+            self._caveats.add(text)
+            self.say(f"warning: a resume may be inexact: {text}")
+            client.send(caveat=text)
+
+    def cannot_save(self, reason: str) -> None:
+        self.saving = False
+        self.caveat(f"{reason}, so it is not saved by us, and must find its own checkpoint.")

@@ -1,0 +1,188 @@
+"""Scripts for Lightning and transformers, stopped anywhere, against the same scripts left alone."""
+
+import re
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+LIT, HF = "script=lit.py", "script=hf.py"
+ALONE = "script_adapter=null"
+both = pytest.mark.parametrize("script", [LIT, HF])
+
+
+def steady(run):
+    """Its metrics, without those that come from the clock."""
+    timed = re.compile("runtime|per_second")
+    return [{k: v for k, v in row.items() if not timed.search(k)} for row in run.metrics]
+
+
+def stop_and_go(project, lines, batches):
+    """Train to the end, with a stop after so many batches of each attempt."""
+    project.set("stop_after", batches)
+    for _ in range(20):
+        result = project.launch(*lines, "resume=latest", code=None)
+        if result.code != 143:
+            break
+        assert "after training" not in result.text
+    assert result.code == 0, result.text
+    return project.run()
+
+
+CASES = {
+    "lightning": (LIT, "", 1, 1),
+    "lightning on 3 ranks with workers": (LIT, "workers", 3, 4),
+    "lightning with a generator and the best weights": (LIT, "generator best", 1, 3),
+    "lightning by hand": (LIT, "manual", 1, 4),
+    "transformers": (HF, "", 1, 1),
+    "transformers on 3 ranks with workers": (HF, "workers", 3, 4),
+    "transformers with early stopping and the best weights": (HF, "best epochs=9", 1, 3),
+}
+
+
+@pytest.mark.parametrize(("script", "words", "ranks", "batches"), CASES.values(), ids=CASES)
+def test_stops_change_neither_weights_nor_metrics(project, unbroken, script, words, ranks, batches):
+    lines = (script, f"script_args='{words}'", f"procs_per_node={ranks}")
+    run = stop_and_go(project, lines, batches)
+    assert run.weights == unbroken(*lines, ALONE).weights
+    assert steady(run) == steady(unbroken(*lines))
+    attempts, status = run.attempts, run.status
+    assert len(attempts) > 3
+    assert [each["step"] for each in attempts[:-1]] == [each["start_step"] for each in attempts[1:]]
+    assert (status["inexact"], status["caveats"]) == (False, [])
+    assert "adapted Trainer." in run.log
+
+
+@both
+def test_status_and_compare_show_steps_and_metrics(project, unbroken, script):
+    run = unbroken(script, "script_args=''", "procs_per_node=1")
+    assert (run.status["step"], run.status["max_steps"]) == (9, 9)
+    steps = [row["step"] for row in run.metrics]
+    assert steps == sorted(set(steps))
+    assert re.search(r"(val/|eval_)loss \(min\)", project.call("compare", run.path).out)
+
+
+@both
+def test_fast_skips_the_loading_and_is_exact_without_workers(project, unbroken, script):
+    run = stop_and_go(project, (script, "script_adapter=fast"), 3)
+    assert run.weights == unbroken(script, "script_args=''", "procs_per_node=1", ALONE).weights
+
+
+CAVEATS = {
+    "persistent workers": ["script_args='workers persistent unaugmented'"],
+    "a stream": ["script_args='stream steps=8'"],
+    "more than once": ["script_args='fits=2 epochs=1'"],
+    "script_adapter=fast": ["script_args='workers unaugmented'", "script_adapter=fast"],
+}
+
+
+@both
+@pytest.mark.parametrize("caveat", CAVEATS)
+def test_what_may_be_inexact_is_named_and_still_is_exact_here(project, unbroken, script, caveat):
+    lines = (script, *CAVEATS[caveat])
+    run = stop_and_go(project, lines, 4)
+    assert run.weights == unbroken(*lines[:2], ALONE).weights
+    assert run.status["inexact"]
+    assert re.search(f"may be inexact: .*{caveat}", project.call("status", run.name).out)
+
+
+@both
+def test_the_code_after_training_is_run_again_without_the_training(project, unbroken, script):
+    project.set("hold")
+    launch = project.start(script)
+    run = project.run()
+    run.wait_for((run.output / "final.safetensors").exists, "it has trained")
+    launch.terminate()
+    project.finish(launch, 143)
+    project.unset("hold")
+    project.set("stop_after", 1)
+    project.launch(script, "resume=latest")
+    whole = unbroken(script, "script_args=''", "procs_per_node=1")
+    assert (run.weights, steady(run)) == (whole.weights, steady(whole))
+
+
+def test_a_finished_run_trains_on_when_its_end_is_moved(project, unbroken):
+    lines = (LIT, "script_args=epochs=${training.max_steps}", "training.checkpoint_every=2")
+    project.launch(*lines, "training.max_steps=1")
+    assert "resuming at step 2" in project.launch("resume=latest", LIT, "training.max_steps=3").out
+    assert project.run().weights == unbroken(LIT, "script_args=''", "procs_per_node=1").weights
+
+
+@both
+@pytest.mark.parametrize(
+    ("kind", "fault"), [("node", "os.kill(os.getpid(), 9)"), ("hang", "time.sleep(600)")]
+)
+def test_a_lost_or_hung_rank_is_restarted_from_a_checkpoint_by_the_clock(
+    project, unbroken, script, kind, fault
+):
+    project.set("fault", fault)
+    lines = (script, "procs_per_node=2")
+    project.launch(*lines, "training.checkpoint_minutes=0.00001", "recovery.hang_seconds=6")
+    run, whole = project.run(), unbroken(*lines)
+    first, second = run.attempts
+    assert (first["failure"]["kind"], second["start_step"] > 0) == (kind, True)
+    assert (run.weights, steady(run)) == (whole.weights, steady(whole))
+
+
+@both
+def test_init_from_takes_over_a_checkpoint_or_its_weights(project, unbroken, script):
+    project.set("stop_after", 5)
+    project.launch(script, code=143)
+    project.unset("stop_after")
+    origin = f"init_from={project.run().name}"
+    project.launch(script, origin, "exp_suffix=heir")
+    whole = unbroken(script, "script_args=''", "procs_per_node=1")
+    assert project.run("heir").weights == whole.weights
+    project.launch(script, origin, "exp_suffix=tuned", "init_weights_only=true")
+    tuned = project.run("tuned")
+    assert (tuned.attempts[0]["start_step"], tuned.weights == whole.weights) == (0, False)
+    assert "saved by a script" in project.refused(origin, "exp_suffix=ours")
+
+
+def test_several_calls_without_a_seed_start_over_and_take_no_others_state(project):
+    lines = (HF, "script_args='unseeded fits=2 epochs=1'")
+    project.set("stop_after", 7)
+    project.launch(*lines, code=143)
+    project.unset("stop_after")
+    assert "is set aside" in project.launch(*lines, "resume=latest").out
+    run = project.run()
+    assert [(each["start_step"], each["step"]) for each in run.attempts] == [(0, 4), (0, 6)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        ((HF, "script_args=search"), "auto_find_batch_size"),
+        ((LIT, "script_args=strategy=ddp_fork"), "processes of its own"),
+        (("script=future.py",), "transformers 9.0 is beyond"),
+    ],
+)
+def test_what_is_beyond_the_adapter_trains_as_it_would_alone(project, lines, reason):
+    project.write("future.py", "import transformers\ntransformers.__version__ = '9.0'\nimport hf")
+    project.commit()
+    project.launch(*lines)
+    run = project.run()
+    assert (run.checkpoints, bool(run.weights)) == ([], True)
+    assert reason in project.call("status", run.name).out
+
+
+def test_a_checkpoint_that_cannot_be_written_does_not_end_the_training(project):
+    project.set("fault", "torch.save = lambda *_: 1 / 0")
+    assert "could not be saved: ZeroDivisionError" in project.launch(HF).out
+    assert project.run().status["caveats"]
+
+
+def test_programs_of_one_shell_script_do_not_take_each_others_checkpoints(project, unbroken):
+    project.write("both.sh", "python hf.py epochs=1\npython lit.py epochs=1\necho went on")
+    project.commit()
+    project.set("stop_after", 3)
+    first = project.launch("script=both.sh", code=143)
+    project.unset("stop_after")
+    project.launch("script=both.sh", "resume=latest")
+    assert "went on" not in first.out
+    assert project.run().weights == unbroken(LIT, "script_args=epochs=1").weights
+
+
+def test_ranks_that_have_drifted_apart_are_named(project):
+    project.launch(LIT, "script_args=unsynced", "procs_per_node=3")
+    assert "ranks hold different weights" in project.run().status["caveats"][0]
