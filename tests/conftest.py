@@ -94,7 +94,9 @@ def plan(project, monkeypatch):
 
     def plan(*lines):
         commit_of.cache_clear()
-        return make_plan(read_request([each for each in lines if each != "-m"], "-m" in lines))
+        end = lines.index("--") if "--" in lines else len(lines)
+        keys = [each for each in lines[:end] if each != "-m"]
+        return make_plan(read_request(keys, "-m" in lines[:end], words=lines[end + 1 :]))
 
     return plan
 

@@ -95,3 +95,14 @@ def test_a_missing_file_is_recognized_in_a_librarys_own_words(project):
     project.write("job.py", "raise FileNotFoundError('Unable to find data/a.csv.')")
     project.commit()
     assert "env.symlinks_to_create=[data]" in project.launch("script=job.py", code=1).out
+
+
+@pytest.mark.parametrize("given", ["script_args=--lr ${training.lr}", "script_args=[--lr,0.01]"])
+def test_what_follows_two_dashes_goes_to_the_script_as_it_is(project, given):
+    words = ["-m", "--", "a b", "${training.lr}", "x=1,2", "it's", "", "\\${x}", "./toy.py"]
+    project.set("fail_--lr")
+    project.launch(PLAIN, given, "--", *words, code=1)
+    project.launch(PLAIN, "resume=latest", "--", *words, code=1)
+    assert [each["argv"] for each in project.run().seen] == [["--lr", "0.01", *words]] * 2
+    assert "keeps its arguments" in project.refused(PLAIN, "resume=latest", "--", "other")
+    assert "Name one with script=" in project.refused("--", "word")

@@ -13,7 +13,7 @@ from snaplaunch.launcher.launch import carry_out, make_plan
 from snaplaunch.launcher.request import Project, Request, read_request
 
 _HELP = """\
-usage: snaplaunch launch [-m] [-cn NAME] [-cd DIR] [--cfg job [--resolve]] [key=value ...]
+usage: snaplaunch launch [-m] [-cn NAME] [-cd DIR] [--cfg job] [key=value ...] [-- ARGS]
 
 Compose a config, freeze the code into a run folder, and train.
 
@@ -21,7 +21,8 @@ Compose a config, freeze the code into a run folder, and train.
   print_only=true                    show the plan and touch nothing
   resume=latest                      continue the newest run of this experiment
   slurm=true job_sequence_length=4   train as a chain of Slurm jobs
-  script=train.py script_args=...    run your own program in place of the built-in loop
+  script=train.py -- --epochs 3      run your own program in place of the built-in loop
+  hydra_app=train.py -- model=big    run a Hydra application, with its own overrides
   -m training.lr=1e-3,3e-4           sweep
   -cn, --config-name NAME            start from configs/NAME.yaml, not from config.yaml
   -cd, --config-dir DIR              look for configs there too
@@ -49,7 +50,7 @@ def run(arguments: Namespace) -> int:
         return 0
     hide = callers_secrets().text
     try:
-        request = read_request(arguments.overrides, arguments.multirun, flags)
+        request = read_request(arguments.overrides, arguments.multirun, flags, arguments.words)
         if not arguments.cfg:
             return carry_out(make_plan(request), arguments.terminal)
         say(hide(_config_text(request, arguments.resolve)))

@@ -27,6 +27,7 @@ _COMMANDS = {
     "report": "write an HTML page about runs",
     "init": "write a minimal project here, overwriting nothing",
 }
+_LAUNCHING = ("launch",)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -41,10 +42,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     module, parser = import_module(f"snaplaunch.cli.{name}"), commands.choices[name]
     module.add_arguments(parser)
     parser.set_defaults(command=name, run=module.run)
-    arguments, unknown = parser.parse_known_intermixed_args(argv[1:])
+    end = argv.index("--") if "--" in argv and name in _LAUNCHING else len(argv)
+    arguments, unknown = parser.parse_known_intermixed_args(argv[1:end])
+    arguments.words = list(argv[end + 1 :])
     if unknown:
-        hint = " Give key=value pairs, and a script's own options in script_args='...'."
-        parser.error(f"there is no option {unknown[0]}.{hint if name == 'launch' else ''}")
+        hint = " Give key=value pairs, and a script's own options after --, or in script_args."
+        parser.error(f"there is no option {unknown[0]}.{hint if name in _LAUNCHING else ''}")
     return arguments
 
 

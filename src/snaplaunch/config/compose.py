@@ -1,6 +1,7 @@
 """Compose one experiment: defaults, then groups, then `config_file`, then the command line."""
 
 import copy
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,18 +10,29 @@ from pathlib import Path, PurePath
 from omegaconf import DictConfig, OmegaConf
 
 from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import show
 from snaplaunch.config.files import read_mapping
 from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import (
+    APP,
+    ARGUMENTS,
     SEARCH_KEYS,
     Override,
     apply,
+    as_word,
     editable,
     from_mapping,
     unresolved,
     value_of,
 )
-from snaplaunch.config.resolve import Context, absolute, register_resolvers, resolve, resolve_keys
+from snaplaunch.config.resolve import (
+    Context,
+    absolute,
+    literal,
+    register_resolvers,
+    resolve,
+    resolve_keys,
+)
 from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings, check_names, typed, validated
 from snaplaunch.config.tree import Tree, assign, lookup, under
 
@@ -105,13 +117,17 @@ class Composer:
         if from_file is None:
             from_file = self.read_config_file(value_of("config_file", overrides))
         groups, everything = self.groups(overrides), [*from_file, *overrides]
-        choices = list(filter(groups.is_choice, everything))
+        choices = [x for x in everything if not x.key.startswith(APP) and groups.is_choice(x)]
         node, hydra = groups.compose(choices)
         is_open = value_of("config_file", overrides) is None and not from_file
-        if is_open and (name := unresolved(node).get("config_file")):  # a YAML file names one
+        in_files = unresolved(node)
+        if is_open and (name := in_files.get("config_file")):  # a YAML file names one
             return self.compose([*overrides, Override("config_file", name)])
         variables = from_mapping({"env": {"variables": hydra["job"]["env_set"]}})
         hydra = self._settings(hydra, groups, everything)
+        is_app = value_of("hydra_app", everything) or in_files.get("hydra_app")
+        for_app = [each for each in everything if is_app and each.key.startswith(APP)]
+        elsewhere = [*choices, *for_app]
 
         def overridden(base: DictConfig) -> DictConfig:
             config = copy.deepcopy(base)
@@ -119,7 +135,7 @@ class Composer:
             apply(config, (each for each in variables if each.key != "env.variables"))
             for name, layer in ((value_of("config_file", overrides), from_file), (None, overrides)):
                 try:
-                    apply(config, (x for x in layer if x not in choices and not x.is_for_hydra))
+                    apply(config, (x for x in layer if x not in elsewhere and not x.is_for_hydra))
                 except Refusal as refusal:
                     raise Refusal(f"In {name}:" if name else "", str(refusal)) from refusal
             return config
@@ -134,6 +150,8 @@ class Composer:
             ]
             node = overridden(groups.compose([*choices, *unused])[0])
             apply(node, [Override(f"{group}.name", name, "++") for group, name in names.items()])
+        words = [as_word(x.prefix + x.key.removeprefix(APP), x.value) for x in for_app]
+        _add_arguments(node, [*(value_of(ARGUMENTS, overrides) or []), *words])
 
         context, theirs = self.context, self.theirs
         inside = theirs and theirs != self.ours and theirs.is_relative_to(context.top)
@@ -150,7 +168,7 @@ class Composer:
             **{key: copy.deepcopy(composed[key]) for key in ("mode", "launcher", "sweeper")},
         }
         for each in overrides:
-            if each.key.startswith("hydra.") and each.key not in SEARCH_KEYS:
+            if each.key.startswith("hydra.") and each.key not in (*SEARCH_KEYS, ARGUMENTS):
                 assign(settings, each.key.removeprefix("hydra."), each.value)
         return settings
 
@@ -162,9 +180,23 @@ def typed_launch(overrides: Sequence[Override]) -> Launch:
     return typed(validated(unresolved(config)))
 
 
+def _add_arguments(config: DictConfig, words: list[str]) -> None:
+    """Put these after `script_args`, in a form that comes out as the same words."""
+    if not words:
+        return
+    raw = unresolved(config)
+    if not raw["script"] and not raw["hydra_app"]:
+        raise Refusal("What follows -- is for your program. Name one with script= or hydra_app=.")
+    given = raw["script_args"]
+    if isinstance(given, list):
+        config.script_args = [*given, *literal(words)]
+    else:
+        config.script_args = f"{show(given)} {literal(shlex.join(words))}"
+
+
 def _names_for_script(raw: Tree, choices: Tree) -> dict[str, str]:
     """A script's run is not named after our default model and data, which it never sees."""
-    script = raw.get("script")
+    script = raw.get("hydra_app") or raw.get("script")
     if not isinstance(script, str):
         return {}
     stem = (

@@ -23,6 +23,8 @@ from snaplaunch.config.tree import ABSENT, Tree, flatten, is_target, lookup, und
 
 MAX_NESTING = 16  # of `${...}` inside `${...}`
 CONFIG_NAME, CONFIG_DIRS = "hydra.job.config_name", "hydra.config_dirs"  # stand for the two flags
+ARGUMENTS = "hydra.arguments"  # stands for the words after `--`
+APP = "app."  # starts a key of a Hydra application
 SEARCH_KEYS = (CONFIG_NAME, CONFIG_DIRS, "hydra.searchpath")
 _KINDS = {"": "CHANGE", "+": "ADD", "++": "FORCE_ADD", "~": "DEL", "extend ": "EXTEND_LIST"}
 _IGNORED = re.compile(r"[+~]*hydra[./](?!launcher|sweeper|mode=|searchpath=|job\.(name=|env_set))")
@@ -136,7 +138,7 @@ def parse_line(line: str) -> types.Override:
         if not equals or not re.fullmatch(r"[+~]*[\w.@/$-]+", key, re.ASCII):
             raise Refusal(
                 f"Cannot read {line!r}. An override has the form key=value.",
-                "A script's own arguments go in script_args='...'.",
+                "A script's own arguments go after --, or in script_args='...'.",
             ) from error
         is_text = key in _NAMES_AND_FILES or (key.startswith("script_") and value[:1] != "[")
         if is_text:  # and often full of `=`
@@ -147,6 +149,24 @@ def parse_line(line: str) -> types.Override:
             ) from error
         reason = str(error).partition("\n")[0].partition(" expecting ")[0]
         raise Refusal(f"Hydra cannot parse {line}: {reason}", quoting_advice(line)) from error
+
+
+def as_word(key: str, value: Any) -> str:
+    """The override that Hydra reads as this value."""
+
+    def text(item: Any) -> str:
+        if isinstance(item, list):
+            return f"[{','.join(map(text, item))}]"
+        if isinstance(item, dict):
+            return "{" + ",".join(f"{name}:{text(each)}" for name, each in item.items()) + "}"
+        if not isinstance(item, str):
+            return show(item)
+        is_plain = (
+            re.fullmatch(r"[\w./-]+", item, re.ASCII) and parse_line(f"a={item}").value() == item
+        )
+        return item if is_plain else types.QuotedString(item, types.Quote.double).with_quotes()
+
+    return key if key.startswith("~") and value is None else f"{key}={text(value)}"
 
 
 def quoted(line: str) -> str:

@@ -1,6 +1,7 @@
 """Apply a resume's overrides to a frozen config, or refuse them."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +11,15 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Config, Recipe
-from snaplaunch.config.overrides import SEARCH_KEYS, Override, apply, editable, unresolved, value_of
+from snaplaunch.config.overrides import (
+    ARGUMENTS,
+    SEARCH_KEYS,
+    Override,
+    apply,
+    editable,
+    unresolved,
+    value_of,
+)
 from snaplaunch.config.resolve import absolute, literal, references, resolve
 from snaplaunch.config.schema import defaults
 from snaplaunch.config.tree import ABSENT, Tree, assign, differences, flatten, lookup, merged, under
@@ -60,6 +69,7 @@ def typed_changes(
     """The typed overrides that could differ from the launch, with groups and files spelt out."""
     groups, choices = composer.groups(recipe.overrides), recipe.hydra["runtime"]["choices"]
     original = [*recipe.from_file, *recipe.overrides]
+    _check_arguments(value_of(ARGUMENTS, typed) or [], recipe)
     typed_site_keys = [each for each in typed if under(each.key, schema.SITE)]
     name = value_of("config_file", typed)
     if name is not None and name != value_of("config_file", recipe.overrides):
@@ -84,6 +94,18 @@ def typed_changes(
         is_resource = under(override.key, schema.RESUMABLE) and "${" not in str(override)
         if not is_repeat or is_resource or override in typed_site_keys:
             yield override
+
+
+def _check_arguments(words: list[str], recipe: Recipe) -> None:
+    """A Hydra application's overrides stand each for itself, so some of them may be left out."""
+    before = value_of(ARGUMENTS, recipe.overrides) or []
+    if words and not (
+        set(words) <= set(before) if recipe.raw.get("hydra_app") else words == before
+    ):
+        raise Refusal(
+            f"A resumed run keeps its arguments. After -- it had: {shlex.join(before) or 'none'}",
+            "Leave them out, or launch a new run under another exp_suffix.",
+        )
 
 
 def profile_changes(recipe: Recipe, profile: Override, composer: Composer) -> Iterator[Override]:

@@ -145,6 +145,7 @@ class Settings(Launch):
     allow_changed_release: Annotated[bool, Rule.RESUMABLE] = False
 
     script: str | None = None
+    hydra_app: str | None = None
     script_args: list[Scalar] | str = field(default_factory=list)
     script_dir: str | None = None
     script_adapter: Annotated[Literal["exact", "fast"] | None, Rule.RESUMABLE] = "exact"
@@ -178,6 +179,11 @@ class Settings(Launch):
     model: Model = Model()
     dataset: Dataset = Dataset()
     training: Training = Training()
+
+    @property
+    def program(self) -> str | None:
+        """The user's file or module, or None for the built-in loop."""
+        return self.hydra_app or self.script
 
     @property
     def ranks(self) -> int:

@@ -15,7 +15,7 @@ from hydra.core.override_parser import types
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
-from snaplaunch.config.overrides import Override, parse_line
+from snaplaunch.config.overrides import APP, Override, parse_line
 from snaplaunch.config.schema import Sweep
 from snaplaunch.config.tree import Tree
 
@@ -123,9 +123,11 @@ def _canonical(value: Any) -> Any:
 
 
 def read_axis(line: str, options_of: Callable[[str], list[str]]) -> Axis:
-    """`options_of` gives a group's options, for `glob`."""
-    parsed = parse_line(line)
+    """`options_of` gives a group's options, for `glob`. An application's line starts with `-- `."""
+    parsed = parse_line(line.removeprefix("-- "))
     key = parsed.get_key_element()
+    if line.startswith("-- "):
+        key = re.sub(r"^[+~]*", rf"\g<0>{APP}", key)
     sweep = parsed.value()
     if isinstance(sweep, types.IntervalSweep):
         assert sweep.start is not None
@@ -143,7 +145,7 @@ def read_axis(line: str, options_of: Callable[[str], list[str]]) -> Axis:
         if not isinstance(values, range):  # 0.1 + 0.2 is the same trial as 0.3
             values = (float(f"{value:.12g}") for value in values)
     else:
-        values = map(_plain, parsed.sweep_iterator())
+        values = map(plain_value, parsed.sweep_iterator())
     if isinstance(values, range) and abs(values.stop - values.start) > sys.maxsize:
         raise Refusal(f"{line} spans more than the limit of {sys.maxsize:,}.")
     if not isinstance(values, range):  # a huge range costs nothing, and can still be drawn from
@@ -153,9 +155,9 @@ def read_axis(line: str, options_of: Callable[[str], list[str]]) -> Axis:
     return Axis(key, line, values)
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [plain_value(item) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain_value(item) for key, item in value.items()}
     return value.text if isinstance(value, types.QuotedString) else value

@@ -31,7 +31,7 @@ def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) ->
     if "SLURM_SUBMIT_DIR" in environment:
         environment["SLURM_SUBMIT_DIR"] = str(run.path)
     environment |= spec.variables
-    return environment | _seal_variables(run, environment)
+    return environment | seal_variables(run, environment)
 
 
 def rank_environment(
@@ -61,6 +61,8 @@ def rank_environment(
             variables.SCRIPT: "1",
             "PWD": os.path.normpath(run.path / spec.script.folder),
         }
+    if run.app_config.exists():
+        environment[variables.RETURN_VALUE] = str(run.return_value)
     if spec.script.shell and (folder := os.path.dirname(spec.python)):  # so `python` is the run's
         environment["PATH"] = os.pathsep.join([folder, environment.get("PATH", os.defpath)])
     if run.init.is_dir():
@@ -104,7 +106,7 @@ def _as_torchrun(run: Run, layout: Layout, local_rank: int, address: Address) ->
     return {name: str(value) for name, value in values.items()}
 
 
-def _seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
+def seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
     imports = read_release(run).imports
     root, tree = run.release_root(), run.tree_root()
 

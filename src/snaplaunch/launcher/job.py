@@ -14,6 +14,7 @@ from snaplaunch.common.wording import count, show
 from snaplaunch.config.compose import Config
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.launcher.built_in import BuiltIn
+from snaplaunch.launcher.hydra_app import HydraApp
 from snaplaunch.launcher.script import Script
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import EntryPoint, Start
@@ -29,7 +30,10 @@ class JobPlanner:
 
     @property
     def entry_point(self) -> EntryPoint:
-        return (BuiltIn if self.config.settings.script is None else Script)(self.config)
+        settings = self.config.settings
+        if settings.hydra_app:
+            return HydraApp(self.config)
+        return (BuiltIn if settings.script is None else Script)(self.config)
 
     def check(self, *, resuming: bool) -> None:
         settings = self.config.settings
@@ -57,7 +61,7 @@ class JobPlanner:
         self, python: str, start: Start, secrets: Iterable[str], requests: SlurmRequests
     ) -> JobSpec:
         settings = self.config.settings
-        built_in, given = settings.script is None, settings.env.variables
+        built_in, given = settings.program is None, settings.env.variables
         return JobSpec(
             python=python,
             arguments=start.arguments,

@@ -12,6 +12,7 @@ from snaplaunch.common.wording import count, printable, say, some
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.config.overrides import value_of
 from snaplaunch.config.tree import under
+from snaplaunch.launcher.application import Application
 from snaplaunch.launcher.executors.cluster import Cluster
 from snaplaunch.launcher.executors.local import Foreground, LocalQueue
 from snaplaunch.launcher.new_run import plan_new_run
@@ -41,7 +42,10 @@ def make_plan(request: Request) -> Plan:
     elif resume:
         run = catalog.find(resume, request.project.experiments_dir(request.overrides))
         notes = [f"Resuming {run.path.name}."]
-    plan = _plan_resume(request, run) if run else _plan_new(request)
+    try:
+        plan = _plan_resume(request, run) if run else _plan_new(request)
+    finally:
+        Application.end_all()
     plan = replace(plan, notes=[*notes, *plan.notes], mode=request.source_mode)
     plan.warnings.extend(request.warnings)
     if not plan.runs:

@@ -78,7 +78,7 @@ class RunPlanner:
         history = History().submitted(
             on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[], folder=run.path
         )
-        new = NewRun(identity, recipe, output, origin)
+        new = NewRun(identity, recipe, output, origin, start.app_config)
         return PlannedRun(run, config, spec, history, new, variables=variables)
 
 

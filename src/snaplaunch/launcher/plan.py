@@ -16,6 +16,7 @@ from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import Launch, Sweep
 from snaplaunch.config.series import Series
+from snaplaunch.config.tree import Tree
 from snaplaunch.release.freeze import Contents
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
@@ -34,6 +35,7 @@ class NewRun:
     recipe: Recipe
     output: Path | None  # a fresh folder on other storage
     init: Path | None  # a checkpoint or a weights file
+    app_config: Tree | None = None
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,18 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.compose import Composer, Composition, typed_launch
-from snaplaunch.config.overrides import Override, parse, quoting_advice, value_of
+from snaplaunch.config.overrides import ARGUMENTS, Override, parse, quoting_advice, value_of
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch
 from snaplaunch.config.series import Series, read_series
 from snaplaunch.config.sweeps import Axis, read_axis
+from snaplaunch.launcher import hydra_app
 from snaplaunch.launcher.hydra_settings import follow_hydra_settings
 from snaplaunch.launcher.script import check_reach
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.own_code import shipped
 from snaplaunch.release.selection import checkout_root, commit_of
+from snaplaunch.runs import catalog
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,10 @@ class Request:
         return mode
 
 
-def read_request(lines: Sequence[str], multirun: bool, flags: Sequence[Override] = ()) -> Request:
-    """`flags` stand for --config-name and --config-dir."""
+def read_request(
+    lines: Sequence[str], multirun: bool, flags: Sequence[Override] = (), words: Sequence[str] = ()
+) -> Request:
+    """`flags` stand for --config-name and --config-dir, and `words` are what follows `--`."""
     overrides, swept = parse(lines)
     overrides = [*flags, *overrides]
     project = Project.here(overrides)
@@ -104,7 +108,11 @@ def read_request(lines: Sequence[str], multirun: bool, flags: Sequence[Override]
     warnings: list[str] = []
     resume = value_of("resume", overrides)
     if not isinstance(resume, str) or resume == "latest":  # or the run that is named has its config
-        if script := value_of("script", overrides):
+        if value_of("hydra_app", overrides):
+            hydra_app.check_side(
+                [*overrides, *(Override.of(*x.split("=", 1)) for x in swept)], composer
+            )
+        elif script := value_of("script", overrides):
             check_reach(
                 str(script),
                 [*overrides, *(Override.of(*line.split("=", 1)) for line in swept)],
@@ -126,8 +134,18 @@ def read_request(lines: Sequence[str], multirun: bool, flags: Sequence[Override]
     launch = composition.launch() if composition else typed_launch(overrides)
     series = read_series(absolute(launch.series, project.cwd)) if launch.series else Series()
 
+    if _is_hydra_app(composition, project, overrides, words):
+        words, also_swept = hydra_app.split_sweeps(
+            words, composition, multirun, launch.sweep.trials
+        )
+        swept = [*swept, *also_swept]
+    if words:
+        overrides = [*overrides, Override(ARGUMENTS, list(words))]
+        composition = composition and composer.compose(overrides)
+
     if swept and not (multirun or launch.series or launch.sweep.trials):
-        raise Refusal(f"{swept[0]} is a sweep. To run it, add -m.", quoting_advice(swept[0]))
+        line = swept[0].removeprefix("-- ")
+        raise Refusal(f"{line} is a sweep. To run it, add -m.", quoting_advice(line))
     axes = [read_axis(line, groups.options) for line in swept]
     is_sweep = bool(axes or launch.series or launch.sweep.trials)
 
@@ -139,6 +157,20 @@ def read_request(lines: Sequence[str], multirun: bool, flags: Sequence[Override]
         composition = composer.compose([*named, *series.common, *overrides])
         launch = composition.launch()
     return Request(project, overrides, axes, series, launch, composition, is_sweep, warnings)
+
+
+def _is_hydra_app(
+    composition: Composition | None,
+    project: Project,
+    overrides: Sequence[Override],
+    words: Sequence[str],
+) -> bool:
+    if composition:
+        return bool(composition.recipe.raw.get("hydra_app"))
+    if not words:
+        return False
+    run = catalog.find(value_of("resume", overrides), project.experiments_dir(overrides))
+    return any(each.app_config.exists() for each in catalog.runs_in(run))
 
 
 def unused_note(foreign_config: Path) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, did_you_mean
@@ -46,34 +46,36 @@ class Script(EntryPoint):
         continuing.check_origin(self.config.settings, origin)
 
     def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
-        script, folder = str(self.config.settings.script), self._folder(source, warn)
+        program = self.program(source, interpreter, warn)
+        words = _words(self.config.settings.script_args)
+        placed = [_placed(word, source, program.folder) for word in words]
+        for warning in filter(None, (text for _, text in placed)):
+            warn(warning)
+        return replace(program, arguments=[*program.arguments, *(word for word, _ in placed)])
+
+    def program(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
+        """The start without the script's arguments."""
+        script, folder = str(self.config.settings.program), self._folder(source, warn)
         is_module = re.fullmatch(r"[\w.]+", script) and not script.endswith(
             (".py", *_SHELL_ENDINGS)
         )
-        shell = []
         if is_module and not source.on_disk(script).is_file():
-            program = ["-m", _module(script, source, folder, interpreter)]
-        else:
-            name = _file(script, source)
-            shell = _shell_of(source.top / name, warn)
-            name = os.path.relpath(name, folder)
-            program = [f"./{name}" if name.startswith("-") else name]
-        placed = [
-            _placed(word, source, folder) for word in _words(self.config.settings.script_args)
-        ]
-        for warning in filter(None, (text for _, text in placed)):
-            warn(warning)
-        return Start([*program, *(word for word, _ in placed)], folder, shell)
+            return Start(["-m", _module(script, source, folder, interpreter)], folder)
+        name = _file(script, source)
+        shell, name = _shell_of(source.top / name, warn), os.path.relpath(name, folder)
+        return Start([f"./{name}" if name.startswith("-") else name], folder, shell)
+
+    def default_folder(self, source: Source, warn: Warn) -> str:
+        if (here := source.in_project(".")) not in (".", None):
+            warn(
+                f"the script starts at the top of the release, not in {here}/. "
+                f"To start it there, add {shlex.quote(f'script_dir={here}')}."
+            )
+        return "."
 
     def _folder(self, source: Source, warn: Warn) -> str:
-        typed, here = self.config.settings.script_dir, source.in_project(".")
-        if typed is None:
-            if here not in (".", None):
-                warn(
-                    f"the script starts at the top of the release, not in {here}/. "
-                    f"To start it there, add {shlex.quote(f'script_dir={here}')}."
-                )
-            return "."
+        if (typed := self.config.settings.script_dir) is None:
+            return self.default_folder(source, warn)
         name = source.in_project(str(source.project / typed))
         if name is None or not (source.top / name).is_dir() or not source.holds(name):
             raise Refusal(
@@ -243,6 +245,6 @@ def check_reach(script: str, typed: Sequence[Override], composer: Composer, grou
         form = shlex.quote(quoted(f"script_args={shlex.join(words)}"))
         raise Refusal(
             f"{some([each.key for each in lost])} cannot reach {script}, which has its own config.",
-            "To sweep such a key, add it with a + and pass it on, as in 'script_args=lr=${lr}'.",
+            f"To sweep and compare its keys, use hydra_app={script} and put them after --.",
             f"Pass {'it' if len(lost) == 1 else 'them'} on like this: {form}",
         )

@@ -17,6 +17,7 @@ from snaplaunch.common.wording import some
 from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Settings
+from snaplaunch.config.tree import Tree
 from snaplaunch.release import probe
 from snaplaunch.release.freeze import ADDED, Contents, import_roots
 from snaplaunch.release.manifest import read_release
@@ -125,6 +126,7 @@ class Start:
     arguments: list[str]  # of the interpreter, or of the shell
     folder: str = "."
     shell: list[str] = field(default_factory=list)
+    app_config: Tree | None = None  # what a Hydra application makes of the arguments
 
 
 @dataclass(frozen=True)

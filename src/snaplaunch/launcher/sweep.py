@@ -12,7 +12,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Damaged, Unreadable, read_record
 from snaplaunch.common.wording import some
 from snaplaunch.config.compose import Composer, Composition, Config, Recipe
-from snaplaunch.config.overrides import SEARCH_KEYS, Override, value_of
+from snaplaunch.config.overrides import ARGUMENTS, SEARCH_KEYS, Override, value_of
 from snaplaunch.config.resolve import literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
@@ -154,6 +154,9 @@ def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
         typed["trials"] = request.launch.sweep.trials
     ours = ("experiments_dir", "env.project_path", "config_file", *LAUNCH_KEYS)
     news = [each for each in request.overrides if not under(each.key, ours)]
+    if stored.base.raw.get("hydra_app") and (words := value_of(ARGUMENTS, news)):
+        before = value_of(ARGUMENTS, stored.base.overrides) or []
+        news.append(Override(ARGUMENTS, list(dict.fromkeys([*before, *words]))))
     retyped = {each.key for each in news}
     kept = [each for each in stored.base.overrides if each.key not in retyped]
     return SweepRecipe(

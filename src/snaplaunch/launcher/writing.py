@@ -203,6 +203,8 @@ def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
         draft.output.mkdir()
     for path, content in _contents(planned, draft, mode).items():
         content.create(path)
+    if new.app_config is not None:
+        Content(to_yaml(new.app_config), mode & 0o666).create(draft.app_config)
     _record(new.recipe, mode).create(draft.launch_file)
     _record(new.identity).create(draft.identity_file)
 

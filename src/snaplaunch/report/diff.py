@@ -9,15 +9,16 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole, read_record
 from snaplaunch.common.wording import show
 from snaplaunch.config.compose import Config, Recipe
-from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask, recorded_secrets
+from snaplaunch.config.overrides import APP
 from snaplaunch.config.resolve import masked_keys
 from snaplaunch.config.tree import Tree, differences
+from snaplaunch.launcher.hydra_app import app_config_today
 from snaplaunch.launcher.request import Project
 from snaplaunch.launcher.source import contents_of
 from snaplaunch.release import packages
 from snaplaunch.release.manifest import file_hash, read_release
-from snaplaunch.report.settings import NAMING
+from snaplaunch.report.settings import NAMING, shown_config, with_app_config
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.state import Status
 
@@ -37,7 +38,7 @@ class Side:
     @classmethod
     def of_run(cls, status: Status) -> "Side":
         run = status.run
-        config, root = read_frozen(run.config), run.release_root()
+        config, root = shown_config(status), run.release_root()
         hashes = read_release(run).users_hashes
         installed = read_if_whole(root.packages_file, packages.Packages)
         return cls(
@@ -53,16 +54,20 @@ class Side:
         """What the command that launched `run` would freeze and compose today."""
         recipe, release = read_record(run.launch_file, Recipe), read_release(run)
         config, mask, problem = self.config, self.mask, ""
+        settings = Config(config).settings
         composer = Project(Path(recipe.cwd), Path(release.project)).composer
         composer = replace(composer, context=replace(composer.context, time=recipe.time))
         try:
             today = composer.compose(recipe.overrides)
-            config = today.config().tree
+            config, settings = today.config().tree, today.config().settings
             mask = Mask.of(config, masked_keys(today.recipe.raw))
+            if settings.hydra_app:
+                choices = {key: value for key, value in self.config.items() if key.startswith(APP)}
+                config = with_app_config(config, app_config_today(today)) | choices
         except Refusal as refusal:
             problem = str(refusal)
         installed = self.packages and packages.installed(self.packages.python)
-        contents = contents_of(Config(config).settings, installed)
+        contents = contents_of(settings, installed)
         trees = {"": contents.project} | {
             f"{META}/editable/{n}/": tree for n, tree in contents.added.items()
         }

@@ -39,6 +39,7 @@ class Run:
 
     command = _Entry("training_cmd.sh")
     config = _Entry("experiment_config.yaml")
+    app_config = _Entry("app_config.yaml")
     output = _Entry("output")
     trials = _Entry("trials")
     writer_file = _Entry("output/.snaplaunch-writer")
@@ -50,6 +51,7 @@ class Run:
     history_file = _Entry(f"{META}/history.json")
     progress_file = _Entry(f"{META}/progress.json")
     claims = _Entry(f"{META}/claims")
+    return_value = _Entry(f"{META}/return_value.json")
     reserve = _Entry(f"{META}/reserve")
     init = _Entry(f"{META}/init")
     extensions = _Entry(f"{META}/torch_extensions")

@@ -16,5 +16,6 @@ CORES = "_SNAPLAUNCH_CORES"  # a trial's share of this machine
 THREADS = "_SNAPLAUNCH_THREADS"  # of each rank in the attempt before
 KEYBOARD = "_SNAPLAUNCH_KEYBOARD"  # a descriptor of the user's terminal
 RESUME_FROM = "_SNAPLAUNCH_RESUME_FROM"  # a script's own checkpoint
+RETURN_VALUE = "_SNAPLAUNCH_RETURN_VALUE"  # the file for that of a Hydra application
 SCRIPT = "_SNAPLAUNCH_SCRIPT"  # set for the ranks of a script
 SEAL = "_SNAPLAUNCH_SEAL"

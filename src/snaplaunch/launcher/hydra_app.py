@@ -1,0 +1,258 @@
+"""A Hydra application as what the ranks start. It keeps its own config, and we record that."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser import types
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.paths import with_paths_moved
+from snaplaunch.common.processes import callers_own
+from snaplaunch.common.wording import show, some
+from snaplaunch.config import schema
+from snaplaunch.config.compose import Composer, Composition
+from snaplaunch.config.overrides import APP, Override, as_word, parse_line
+from snaplaunch.config.resolve import literal, masked_keys, references
+from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, under
+from snaplaunch.job.environment import seal_variables
+from snaplaunch.launcher.application import Application
+from snaplaunch.launcher.script import Script
+from snaplaunch.launcher.source import Checkout, FrozenRelease, Source, Start, Warn, interpreter_of
+from snaplaunch.release.freeze import import_roots
+from snaplaunch.release.own_code import shipped
+from snaplaunch.release.packages import Interpreter
+from snaplaunch.runs.folder import Run
+
+FLAGS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
+_FOR_SAVING = (
+    "checkpoint_minutes",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "milestone_every",
+    "monitor",
+    "monitor_mode",
+    "num_workers",
+)
+_NOW = re.compile(r"(?<!\\)\$\{now:\s*['\"]?([^}'\"]*)['\"]?\}")
+
+
+@dataclass(frozen=True)
+class HydraApp(Script):
+    def check(self) -> None:
+        super().check()
+        if self.config.settings.script:
+            raise Refusal("script and hydra_app both name the program. Set one of them to null.")
+
+    def default_folder(self, source: Source, warn: Warn) -> str:
+        here = source.in_project(".")
+        return here if here and source.holds(here) else "."
+
+    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
+        program, whole = (
+            self.program(source, interpreter, warn),
+            super().start(source, interpreter, warn),
+        )
+        flags, words = split_flags(whole.arguments[len(program.arguments) :])
+        # The launch's time stands for the time of each link, which would differ.
+        launched = datetime.fromtimestamp(source.composer.context.time)
+
+        def pinned(text: str) -> str:
+            return _NOW.sub(lambda match: launched.strftime(match[1]), text)
+
+        words = list(map(pinned, words))
+        reply = self.application(source, program, flags).compose(words)
+        _check_files(reply["files"], source, warn)
+        _check_values(reply["problems"], words, warn)
+        run = Run(Path(self.config.settings.project_release_dir))
+        if isinstance(source, Checkout) and source.holds(run.app_config.name):
+            raise Refusal(f"The run needs the name {run.app_config.name}. Rename the project's.")
+        if str(reply["mode"]).endswith("MULTIRUN"):
+            if missed := _params_of(reply).keys() - set(map(_key_of, words)):
+                raise Refusal(f"The application's config sweeps {some(sorted(missed))}. Add -m.")
+            words.append("hydra.mode=RUN")
+        if "hydra.run.dir" not in map(_key_of, words):
+            words.append(as_word("hydra.run.dir", literal(str(run.output))))
+        for key, value in flatten(reply["raw"]).items():
+            if _NOW.search(str(value)) and re.fullmatch(r"[\w.-]+", key, re.ASCII):
+                words.append(as_word(f"++{key}", map_text(value, pinned)))
+
+        def frozen(word: str) -> str:
+            return with_paths_moved(word, {str(source.project): str(run.path)})
+
+        words = [frozen(word) if _key_of(word) == "hydra.searchpath" else word for word in words]
+        arguments = [*program.arguments, *map(frozen, flags), *words]
+        return replace(whole, arguments=arguments, app_config=_without_secrets(reply))
+
+    def application(self, source: Source, program: Start, flags: list[str]) -> Application:
+        settings = self.config.settings
+        if program.shell or not re.search(
+            "hydra", source.code_behind(program.arguments, program.folder) or "hydra"
+        ):
+            raise Refusal(
+                f"{settings.hydra_app} is not a Hydra application.",
+                f"Launch it with script={settings.hydra_app}.",
+            )
+        # What env.before_train_commands would activate is not to be had here.
+        python = interpreter_of(settings, source.cwd).command
+        if not os.path.isabs(python):
+            python = (settings.env.python_bin and shutil.which(python)) or sys.executable
+        given = {k: show(v) for k, v in settings.env.variables.items() if v is not None}
+        environment = callers_own(os.environ) | given
+        if isinstance(source, FrozenRelease):
+            environment |= seal_variables(Run(source.top), environment)
+        options = {
+            "program": program.arguments,
+            "flags": flags,
+            "roots": list(map(str, import_roots(source.top))),
+            "time": source.composer.context.time,
+        }
+        return Application.of(python, source.top / program.folder, environment, options)
+
+
+def split_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Hydra's flags that say where the configs are, and the overrides."""
+    flags, overrides, rest = [], [], iter(words)
+    for word in rest:
+        if word.partition("=")[0] in FLAGS:
+            flags += [word] if "=" in word else [word, next(rest, "")]
+        elif word.startswith("-"):
+            hint = "Put it before --." if word in ("-m", "--multirun") else ""
+            raise Refusal(f"A Hydra application cannot be given {word} here.", hint)
+        else:
+            overrides.append(word)
+    return flags, overrides
+
+
+def split_sweeps(
+    words: Sequence[str], composition: Composition | None, multirun: bool, trials: int | None
+) -> tuple[list[str], list[str]]:
+    """The words that all trials get, and the lines that sweep, those of its YAML included."""
+    flags, overrides = split_flags(words)
+    if composition and (multirun or trials):
+        overrides += _from_yaml(composition, flags, overrides, trials)
+    swept = [word for word in overrides if parse_line(word).is_sweep_override()]
+    lines = [f"-- {_without_glob(word, composition, flags)}" for word in swept]
+    return [*flags, *(word for word in overrides if word not in swept)], lines
+
+
+def app_config_today(composition: Composition) -> Tree:
+    """What the checkout's application makes of a run's arguments."""
+    app, source, interpreter = _checked_out(composition)
+    try:
+        return app.start(source, interpreter, lambda _: None).app_config or {}
+    finally:
+        Application.end_all()
+
+
+def _checked_out(composition: Composition) -> tuple[HydraApp, Source, Interpreter]:
+    config = composition.config()
+    source = Checkout.of(config.settings, Composer(shipped("configs"), None, composition.context))
+    return HydraApp(config), source, interpreter_of(config.settings, source.cwd)
+
+
+def _in_checkout(composition: Composition, flags: list[str]) -> Application:
+    app, source, interpreter = _checked_out(composition)
+    return app.application(source, app.program(source, interpreter, lambda _: None), flags)
+
+
+def _from_yaml(
+    composition: Composition, flags: list[str], words: list[str], trials: int | None
+) -> list[str]:
+    reply = None
+    with suppress(Refusal):  # each trial will say what is wrong
+        fixed = [word for word in words if not parse_line(word).is_sweep_override()]
+        reply = _in_checkout(composition, flags).compose(fixed)
+    params = _params_of(reply) if reply else {}
+    lines = [line for key, line in params.items() if key not in map(_key_of, words)]
+    if reply and lines and not trials and "BasicSweeper" not in reply["sweeper"]["_target_"]:
+        raise Refusal(
+            "The application's own sweeper runs only from its own command line, "
+            "with hydra/launcher=snaplaunch.",
+            "For a random search of the same space, add: "
+            f"sweep.trials={reply['sweeper'].get('n_trials', 20)}",
+        )
+    return lines
+
+
+def _params_of(reply: dict[str, Any]) -> dict[str, str]:
+    params = flatten(reply["sweeper"].get("params") or {})
+    return {_key_of(key): f"{key}={show(value)}" for key, value in params.items()}
+
+
+def _without_glob(word: str, composition: Composition | None, flags: list[str]) -> str:
+    parsed = parse_line(word)
+    if not isinstance(pattern := parsed.value(), types.Glob):
+        return word
+    if composition is None:
+        raise Refusal(f"To add to a sweep, list the options in place of {word}.")
+    if not (
+        options := pattern.filter(_in_checkout(composition, flags).options(parsed.key_or_group))
+    ):
+        raise Refusal(f"{word} has no values.")
+    return f"{parsed.get_key_element()}=choice({','.join(options)})"
+
+
+def check_side(typed: Sequence[Override], composer: Composer) -> None:
+    """Refuse keys before `--` that only the application could have a use for."""
+    groups = composer.groups(typed)
+    if composer.theirs and groups.file(groups.primary) and not groups.foreign_config:
+        # The project's configs extend ours, and may hand them on.
+        return
+    values = [each.value for each in typed]
+
+    def is_lost(each: Override) -> bool:
+        key = each.key
+        is_ours = key in schema.KEYS or under(key, (*schema.OPEN, *schema.CLOSED))
+        if key in ("model", "dataset") or under(key, ["training"]):
+            is_ours = key.removeprefix("training.") in _FOR_SAVING
+        return not (
+            is_ours or each.is_for_hydra or key.startswith(APP) or references(values, [key])
+        )
+
+    if lost := list(filter(is_lost, typed)):
+        raise Refusal(
+            f"{some([each.key for each in lost])} would not reach the application.",
+            f"Put its overrides after --, like this: -- {shlex.join(map(str, lost))}",
+        )
+
+
+def _key_of(word: str) -> str:
+    return word.partition("=")[0].lstrip("+~")
+
+
+def _check_files(files: list[str], source: Source, warn: Warn) -> None:
+    """The job composes again, from the release, and would not miss an optional file."""
+    for path in map(Path, files):
+        if path.is_relative_to(source.top):
+            if not source.holds(name := str(path.relative_to(source.top))):
+                raise Refusal(
+                    f"The application reads {name}, which is not in the release.",
+                    f"Have git track it, or link it: 'env.symlinks_to_create=[{name}]'.",
+                )
+        elif not any(map(path.is_relative_to, source.added)):
+            warn(f"{path} is outside the release, so a later edit of it would reach the run.")
+
+
+def _check_values(problems: dict[str, str], words: list[str], warn: Warn) -> None:
+    for key, problem in problems.items():
+        if under(key, map(_key_of, words)):
+            raise Refusal(f"The application cannot resolve {key}: {problem}")
+        warn(f"the application will fail if it reads {key}: {problem}")
+
+
+def _without_secrets(reply: dict[str, Any]) -> Tree:
+    """The resolved config, in which what comes from the environment stays as it was written."""
+    config: Tree = reply["resolved"]
+    for key in masked_keys(reply["raw"]):
+        if "${" in str(written := lookup(reply["raw"], key)):
+            assign(config, key, written)
+    return config
