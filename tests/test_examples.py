@@ -85,9 +85,10 @@ def example(project, program):
     return example
 
 
-def test_the_wheel_has_one_top_level_name_and_every_file(checkout, wheel):
+def test_the_wheel_has_every_file_and_no_other(checkout, wheel):
     homes = {
         "src/snaplaunch/": "snaplaunch/",
+        "src/hydra_plugins/": "hydra_plugins/",
         "src/infra/": "snaplaunch/infra/",
         "configs/": "snaplaunch/configs/",
     }

@@ -15,6 +15,7 @@ from typing import Any
 _ADAPTERS = {  # a module of a library, and the module and function of ours that adapt it
     "torch.utils.tensorboard.writer": ("scalars", "adapt_summary_writer"),
     "tensorboardX.writer": ("scalars", "adapt_summary_writer"),
+    "hydra.core.utils": ("hydra_result", "adapt"),
     "wandb": ("scalars", "adapt_wandb"),
     "lightning.pytorch.trainer.trainer": ("for_lightning", "adapt"),
     "pytorch_lightning.trainer.trainer": ("for_lightning", "adapt"),

@@ -6,20 +6,9 @@ from collections.abc import Sequence
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
 from snaplaunch.config.compose import Composition
-from snaplaunch.config.overrides import Override, parse, value_of
+from snaplaunch.config.overrides import Override, as_word, parse, value_of
 from snaplaunch.config.tree import flatten
-
-_OUR_KEYS = {  # for those of Hydra's submitit launcher
-    "nodes": "num_nodes",
-    "gpus_per_node": "num_gpus",
-    "timeout_min": "sbatch_args.time",
-    "mem_gb": "sbatch_args.mem",
-    "array_parallelism": "sweep.max_parallel",
-    **{
-        name: f"sbatch_args.{name}"
-        for name in ("partition", "account", "qos", "constraint", "exclude", "cpus_per_task")
-    },
-}
+from snaplaunch.launcher import submitit_keys
 
 
 def follow_hydra_settings(
@@ -49,11 +38,8 @@ def _check_launcher(composition: Composition) -> list[str]:
     name, given = hydra["runtime"]["choices"].get("hydra/launcher"), hydra["launcher"]
     if name == "basic":
         return []
-    ours = [
-        f"{key}={show(given[theirs])}{'G' if theirs == 'mem_gb' else ''}"
-        for theirs, key in _OUR_KEYS.items()
-        if given.get(theirs) is not None
-    ]
+    chosen = {key: value for key, value in given.items() if "${" not in str(value)}
+    ours = [as_word(key, value) for key, value in submitit_keys.translated(chosen).items()]
     is_local = name in ("submitit_local", "joblib")
     stays_here = is_local or value_of("slurm", composition.recipe.overrides) is False
     if not stays_here and not composition.values("slurm")["slurm"]:
