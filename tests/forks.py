@@ -133,12 +133,15 @@ class _ForkingPopen(subprocess.Popen):
     """Runs a file or a module of this interpreter in the forked child, in place of the exec."""
 
     def __init__(self, args, **options):
-        if args[0] == sys.executable and "-c" not in args:
+        is_run = args[0] == "bash" and args[1].endswith("/training_cmd.sh")
+        if is_run or (args[0] == sys.executable and "-c" not in args):
             prepare, env = options.get("preexec_fn"), options.get("env") or os.environ
 
             def become():
                 if prepare:
                     prepare()
+                if is_run:
+                    _exec_in_place(args[0], args, env)
                 _forget_snaplaunch()
                 _become_python(list(map(str, args[1:])), env, options.get("pass_fds", ()))
 

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from snaplaunch.training.digests import GENERATORS, generator_digest, tensor_digest
 from snaplaunch.training.torch_private import writes_to
 
 Saved = dict[tuple[str, str], Any]  # by the owner's name and the attribute's
 
 _SCALARS = (bool, int, float, str, type(None), np.number)
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _MOST_ITEMS, _MOST_NUMBERS = 1000, 1_000_000  # beyond these, the content is not compared
 _NOT_PLAIN = object()
@@ -39,7 +39,7 @@ class Attributes:
                 values = {key: values[key] for key in values.keys() - _OF_EVERY_MODULE}
                 values |= dict(owner.named_buffers(recurse=False))
             for key, value in values.items():
-                is_wanted = not self._shallow or isinstance(value, _SCALARS + _GENERATORS)
+                is_wanted = not self._shallow or isinstance(value, _SCALARS + GENERATORS)
                 if is_wanted and key not in self._spared:
                     yield (name, key), value
 
@@ -96,25 +96,6 @@ class _GeneratorState:
         return generator
 
 
-def generator_digest(value: Any) -> int | None:
-    """A number for the state of a random generator, and None for anything else."""
-    if isinstance(value, torch.Generator):
-        return zlib.crc32(value.get_state().numpy().data)
-    if isinstance(value, np.random.RandomState):
-        _, keys, *rest = value.get_state()
-        return zlib.crc32(repr([np.asarray(keys).tolist(), rest]).encode())
-    if isinstance(value, np.random.Generator):
-        return zlib.crc32(repr(value.bit_generator.state).encode())
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return zlib.crc32(repr(value.getstate()).encode())
-    return None
-
-
-def tensor_digest(tensor: torch.Tensor) -> int:
-    numbers = tensor.detach().to_dense().reshape(-1).cpu().contiguous()
-    return zlib.crc32(numbers.view(torch.uint8).numpy().data) if numbers.numel() else 0
-
-
 def _signature(value: Any, depth: int = 0) -> object:
     """Something that differs once a value has changed, or _NOT_PLAIN if it cannot be saved."""
     if isinstance(value, _SCALARS):
@@ -136,7 +117,7 @@ def _signature(value: Any, depth: int = 0) -> object:
 def _detached(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach()
-    if isinstance(value, _GENERATORS):
+    if isinstance(value, GENERATORS):
         return _GeneratorState(value)
     if type(value) is dict:
         return {key: _detached(item) for key, item in value.items()}

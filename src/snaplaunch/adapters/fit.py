@@ -7,6 +7,7 @@ checkpoint, so that whatever the start-up did to the model, the optimizer or a g
 import io
 import math
 import os
+import signal
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,7 @@ from snaplaunch.training.agreement import Agreement
 from snaplaunch.training.group import Peers
 from snaplaunch.training.parallel import settle_buckets
 from snaplaunch.training.torch_private import uncompiled
+from snaplaunch.training.tracer import Tracer
 
 State = dict[str, Any]
 
@@ -200,11 +202,18 @@ class Fit(ABC):
             stop, overdue = self._agreement.vote(
                 rank.board.stop_signal(), time.monotonic() > self._due
             )
+            if (tracer := Tracer.of_this_rank()) and self._trace(tracer):
+                stop = signal.SIGTERM
             if stop or overdue or any(rank.step % each == 0 for each in self._intervals):
                 self._save(final=False)
             if stop:
                 self._stop(stop)
         self.working()
+
+    def _trace(self, tracer: Tracer) -> bool:
+        optimizers = [each.state_dict() for each in self.optimizers()]
+        state = {"model": self.model().state_dict(), "optimizer": optimizers}
+        return tracer.note(self.rank.step, state, self.loaders.parts.values())
 
     def working(self) -> None:
         """From here on, silence is a hang. The first step may compile, and gets longer."""

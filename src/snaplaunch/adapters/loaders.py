@@ -44,7 +44,8 @@ class Loaders:
     def __init__(self, is_fast: bool, caveat: Callable[[str], None]) -> None:
         self._is_fast, self._caveat = is_fast, caveat
         self._loaders: Sequence[Any] = ()
-        self._parts = Attributes({})
+        self.parts: dict[str, object] = {}
+        self._state = Attributes({})
         self._epoch: Position | None = None
         self._at_first_batch: Generators | None = None
         self._at_last_batches: Generators | None = None
@@ -62,17 +63,18 @@ class Loaders:
         if wanted := self.wanted:
             for loader in plain if wanted.had_workers else ():
                 _warm(loader)
-            self._parts.restore(wanted.parts)
+            self._state.restore(wanted.parts)
             wanted.at_start.restore()
             if self._is_fast and len(plain) == 1:
                 self._unloaded = max(0, wanted.batches - wanted.last_batches - 1)
         had_workers = any(iterator_of(each) is not None for each in plain)
-        self._epoch = Position(Generators.now(), self._parts.changed(), had_workers)
+        self._epoch = Position(Generators.now(), self._state.changed(), had_workers)
         self.batches = 0
 
     def _adopt(self, loaders: Sequence[Any]) -> None:
         self._loaders = loaders
-        self._parts = Attributes(_parts_of(loaders), spared=("iteration",), shallow=True)
+        self.parts = _parts_of(loaders)
+        self._state = Attributes(self.parts, spared=("iteration",), shallow=True)
         if len(loaders) > 1:
             self._caveat("it trains on several data loaders, whose order a resume may not repeat.")
         for loader in loaders:
@@ -105,7 +107,7 @@ class Loaders:
         assert self._epoch
         warm = (each for each in self._others if iterator_of(each) is not None)
         others = [*self._to_warm, *map(_likeness, warm)]
-        position = replace(self._epoch, parts_now=self._parts.changed(), others_with_workers=others)
+        position = replace(self._epoch, parts_now=self._state.changed(), others_with_workers=others)
         if self.batches == 0:
             return position
         return replace(
@@ -126,7 +128,7 @@ class Loaders:
         if wanted.at_last_batches:
             wanted.at_last_batches.restore()
         _discard(iterator, wanted.last_batches)
-        self._parts.restore(wanted.parts_now or {})
+        self._state.restore(wanted.parts_now or {})
         self.batches, self._unloaded = wanted.batches, 0
         self._to_warm = set(wanted.others_with_workers)
         self._at_first_batch = wanted.at_first_batch

@@ -1,6 +1,6 @@
 """`snaplaunch launch`."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
@@ -32,18 +32,28 @@ Config groups (group=option):"""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*")
+    add_config_arguments(parser)
     parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
-    parser.add_argument("-cn", "--config-name")
-    parser.add_argument("-cd", "--config-dir", action="append")
     parser.add_argument("--resolve", action="store_true")
 
 
-def run(arguments: Namespace) -> int:
+def add_config_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="and `-- ARGS`, as for launch"
+    )
+    parser.add_argument("-m", "--multirun", action="store_true", help=SUPPRESS)
+    parser.add_argument("-cn", "--config-name")
+    parser.add_argument("-cd", "--config-dir", action="append")
+
+
+def flags_of(arguments: Namespace) -> list[Override]:
     given = {CONFIG_NAME: arguments.config_name, CONFIG_DIRS: arguments.config_dir}
-    flags = [Override(key, value) for key, value in given.items() if value]
+    return [Override(key, value) for key, value in given.items() if value]
+
+
+def run(arguments: Namespace) -> int:
+    flags = flags_of(arguments)
     if arguments.help:
         groups = Project.here().composer.groups(flags)
         say(_HELP, *(f"  {name}: {', '.join(groups.options(name))}" for name in groups.names()))

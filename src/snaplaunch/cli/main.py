@@ -18,6 +18,7 @@ from snaplaunch.common.wording import os_error, say
 
 _COMMANDS = {
     "launch": "compose a config, freeze the code and train",
+    "rehearse": "test, in a few steps, whether a launch would resume exactly",
     "status": "show all runs, a sweep's trials, or one run's attempts",
     "logs": "print a run's logs, across links",
     "cancel": "save and stop runs or sweeps",
@@ -27,7 +28,7 @@ _COMMANDS = {
     "report": "write an HTML page about runs",
     "init": "write a minimal project here, overwriting nothing",
 }
-_LAUNCHING = ("launch",)
+_LAUNCHING = ("launch", "rehearse")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):  # leave as an exception does, tidying up
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
-    if arguments.command not in ("launch", "cancel"):
+    if arguments.command not in (*_LAUNCHING, "cancel"):
         return _call(arguments)
     with decoupled() as arguments.terminal, suppress(KeyboardInterrupt):
         status = _call(arguments)

@@ -79,9 +79,10 @@ def _start(arguments: argparse.Namespace, signals: list[int]) -> int:
     try:
         admission = admit(run, arguments.link if is_link else arguments.local, is_link)
         with admission.claim:
-            return Runner(run, admission, signals, arguments.quiet).serve(
-                setup_output, setup_failure
-            )
+            from snaplaunch.job.rehearser import Rehearser  # which imports this module
+
+            kind = Rehearser if run.spec().is_rehearsal else Runner
+            return kind(run, admission, signals, arguments.quiet).serve(setup_output, setup_failure)
     except NothingToDo as reason:
         print(f"snaplaunch: {reason} There is nothing to do.")
         return 0
@@ -109,6 +110,7 @@ class Runner:
             self.log = run.next_local_log()
         self.console = Console(None if self.link else self.log, quiet)
         self.stop_signal: int = signal.SIGTERM
+        self.variables: dict[str, str] = {}  # for the next attempt
 
     def serve(self, setup_output: bytes, setup_failure: Refusal | None) -> int:
         try:
@@ -195,7 +197,7 @@ class Runner:
                     variables.MICRO_BATCH: str(attempt.micro_batch_size or ""),
                     variables.THREADS: str(self._threads_so_far() or ""),
                 }
-                supervisor.watch(self.use_srun, {**os.environ, **private})
+                supervisor.watch(self.use_srun, {**os.environ, **private, **self.variables})
         except (Refusal, OSError) as error:
             if not self.signals:  # Slurm's SIGTERM also ends the commands that these steps run
                 supervisor.noticed = Failure(

@@ -247,6 +247,8 @@ def _building(run: Run, undo: Undo) -> Iterator[Run]:
 
 def _prepare_parent(folder: Path) -> None:
     """Make the folder that holds the runs, and have git ignore it unless it holds other things."""
+    if folder.name == ".scratch":
+        _prepare_parent(folder.parent)
     folder.mkdir(parents=True, exist_ok=True)
     if all(name.startswith(PARTIAL) for name in names_in(folder)):
         with publishing(folder / ".gitignore") as partial:

@@ -127,6 +127,9 @@ class AttemptFolder:
     def rank_file(self, rank: int) -> Path:
         return self.path / record_name("rank", rank)
 
+    def trace_file(self, rank: int) -> Path:
+        return self.path / f"trace_{rank}.jsonl"
+
     def rank_records(self) -> dict[int, RankRecord]:
         return self._numbered("rank", RankRecord)
 

@@ -77,6 +77,7 @@ class JobSpec:
     folder: str | None = None  # the run's, as `arguments` and `variables` may name it
     secrets: list[str] = field(default_factory=list)  # variables' values that the config holds
     script: ScriptSpec = ScriptSpec()
+    is_rehearsal: bool = False
 
     @property
     def ranks(self) -> int:

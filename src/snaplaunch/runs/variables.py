@@ -17,5 +17,6 @@ THREADS = "_SNAPLAUNCH_THREADS"  # of each rank in the attempt before
 KEYBOARD = "_SNAPLAUNCH_KEYBOARD"  # a descriptor of the user's terminal
 RESUME_FROM = "_SNAPLAUNCH_RESUME_FROM"  # a script's own checkpoint
 RETURN_VALUE = "_SNAPLAUNCH_RETURN_VALUE"  # the file for that of a Hydra application
+REHEARSED_STEPS = "_SNAPLAUNCH_REHEARSED_STEPS"  # after which this attempt stops
 SCRIPT = "_SNAPLAUNCH_SCRIPT"  # set for the ranks of a script
 SEAL = "_SNAPLAUNCH_SEAL"

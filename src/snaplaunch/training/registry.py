@@ -27,6 +27,7 @@ from snaplaunch.training.torch_private import (
     end_workers,
     iterator_of,
 )
+from snaplaunch.training.tracer import Tracer
 
 
 class Stateful(Protocol):
@@ -172,6 +173,12 @@ class Registry:
         if origin.gradients is not None:
             self._gradients.restore(self._things, origin.gradients)
         return [name for name in undone if not name.startswith("batches/")]
+
+    def trace(self, tracer: Tracer, step: int) -> bool:
+        saved = self._per_rank if self._group.rank else self._things
+        states = {name: _early_state(thing) for name, thing in saved.items()}
+        things = self._things.values()
+        return tracer.note(step, states, [*things, *map(iterator_of, things)])
 
     def release(self) -> None:
         """Let go of the loaded state. From here on, every change counts."""

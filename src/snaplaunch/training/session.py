@@ -28,6 +28,7 @@ from snaplaunch.training.group import Group
 from snaplaunch.training.recorder import Recorder
 from snaplaunch.training.registry import Stateful
 from snaplaunch.training.torch_private import uncompiled
+from snaplaunch.training.tracer import Tracer
 
 
 class Session:
@@ -140,6 +141,7 @@ class Session:
                 "checkpoint has its effect. To change it for good, do so inside a step."
             )
         self._exhausted = False
+        tracer = Tracer.of_this_rank()
         stream = seeding.mix(seeding.STEP, self._seed, self.rank)
         while True:
             done = client.step >= client.max_steps or (until is not None and until())
@@ -147,6 +149,8 @@ class Session:
             if not is_past:
                 recorder.registry.release()
             stop, overdue = agreement.vote(client.board.stop_signal(), recorder.end_step())
+            if tracer and not is_past and recorder.registry.trace(tracer, client.step):
+                client.board.request_stop(stop := signal.SIGTERM)
             if done or stop or overdue or recorder.is_due(client.step):
                 with self.busy():
                     recorder.save(client.step, final=done and not is_past, wait=bool(done or stop))

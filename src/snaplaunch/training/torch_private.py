@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils import _pytree
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
+
+LOADER_ITERATOR = dataloader._BaseDataLoaderIter  # what `iter` of any DataLoader gives
 
 
 def work_clock() -> int:
@@ -57,6 +59,11 @@ def iterator_of(loader: object) -> object:
 def batches_given(iterator: object) -> int:
     """How far a loader's iterator has come. Asking for its state would start its workers."""
     return getattr(iterator, "_num_yielded", 0)
+
+
+def data_of(iterator: object) -> object:
+    """The data set that a loader's iterator reads. It does not know its loader."""
+    return getattr(iterator, "_dataset", None)
 
 
 def end_workers(iterator: object) -> None:

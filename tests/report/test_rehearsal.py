@@ -1,0 +1,94 @@
+"""`snaplaunch rehearse`."""
+
+import pytest
+
+from tests.harness import PLAIN
+from tests.job.test_scripts import script
+
+pytestmark = pytest.mark.slow
+
+LOOP = """
+import itertools, random, sys, time, numpy as np, snaplaunch, torch
+from torch.utils.data import DataLoader
+fault = sys.argv[1]
+early = torch.nn.Linear(4, 1)
+with snaplaunch.Session() as session:
+    model = session.parallel(early if fault == "no seed" else torch.nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    decay = torch.optim.lr_scheduler.StepLR(optimizer, 100 if fault == "slow scheduler" else 3)
+    session.register(model=model, optimizer=optimizer)
+    if "scheduler" not in fault:
+        session.register(decay=decay)
+    data = torch.randn(400, 4)
+    if fault == "loader":
+        batches = iter(DataLoader(data, 4, shuffle=True))
+    else:
+        batches = session.batches(data, 4)
+    noise = torch.Generator().manual_seed(0)
+    own = np.random.default_rng(None if fault == "unseeded" else 0)
+    count = 0
+    for step in session.steps():
+        count += 1
+        scale = {
+            "generator": lambda: torch.rand(1, generator=noise),
+            "numpy": own.random,
+            "unseeded": own.random,
+            "variable": lambda: count,
+            "crash": lambda: 1 / (not session.resumed),
+        }.get(fault, random.random)()
+        optimizer.zero_grad()
+        (model(next(batches)) - scale).square().mean().backward()
+        optimizer.step()
+        decay.step()
+"""
+
+
+def scratch(project):
+    return list(project.path.glob("experiments/.scratch/r*"))
+
+
+def test_the_built_in_loop_resumes_exactly_and_nothing_is_left(project):
+    project.write("toy.py", (project.path / "toy.py").read_text() + "# not committed")
+    output = project.call("rehearse", "procs_per_node=2", "training.num_workers=1").out
+    assert "It resumes exactly: 12 steps gave the same state with a stop after step 5." in output
+    assert (scratch(project), project.statuses()) == ([], [])
+
+
+FINDINGS = {
+    "scheduler": "differs at step 3, in optimizer (param_groups/0/lr).\n"
+    "Likely cause: the scheduler StepLR `decay` is not saved.",
+    "slow scheduler": "will show later.\nLikely cause: the scheduler StepLR `decay` is not saved.",
+    "generator": "Likely cause: the generator torch.Generator `noise` is not saved.",
+    "numpy": "Likely cause: the generator numpy.Generator `own` is not saved.",
+    "loader": "Likely cause: the DataLoader of Tensor starts its epoch again.",
+    "variable": "Likely cause: a variable",
+    "no seed": "even unbroken: two runs first differ at step 0, in model (weight)",
+    "unseeded": "there is no seed for the generator numpy.Generator `own`.",
+    "crash": "It failed as it resumed.",
+}
+
+
+@pytest.mark.parametrize("fault", FINDINGS)
+def test_each_cause_is_named_and_no_other(project, fault):
+    output = project.call(
+        "rehearse", script(project, LOOP), "training.max_steps=6", "--", fault, code=1
+    ).out
+    assert FINDINGS[fault] in output
+    assert output.count("Likely cause") == (fault != "crash")
+    assert "attempt 0" in project.follow(output).out
+
+
+def test_it_is_one_short_job_on_slurm(project, cluster):
+    chain = ("slurm=true", "job_sequence_length=9", "sbatch_args.time=600")
+    shown = project.call("rehearse", *chain, "print_only=true").out
+    assert (shown.count("sbatch "), "--time=30 " in shown) == (1, True)
+    line = script(project, LOOP)
+    output = project.call("rehearse", line, *chain, "training.max_steps=4", "--", "none").out
+    assert "It resumes exactly: 4 steps" in output
+    assert (cluster.queue(), scratch(project)) == ({}, [])
+
+
+def test_what_cannot_be_rehearsed_is_told_so(project):
+    assert "needs the built-in loop" in project.call("rehearse", PLAIN, code=2).err
+    assert "one value" in project.call("rehearse", "-m", "training.lr=1,2", code=2).err
+    assert "fewer than 3" in project.call("rehearse", "training.max_steps=2", code=1).out
