@@ -13,14 +13,14 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
 from tests.cluster import Cluster, obstacle, wait_until
-from tests.harness import Project, isolate
+from tests.harness import FRAMEWORK_SCRIPTS, TOY, Project, isolate
 
 FAULTS_PER_RUN = 9
 MOMENTS = ("start-up", "mid-save", "training")
@@ -38,6 +38,15 @@ CHAIN = (
     "recovery.hang_seconds=8",
     "recovery.max_without_progress=4",
 )
+ADAPTED = {
+    script: (
+        f"script={script}",
+        "script_args='size=520 epochs=6 workers slow_disk'",
+        "training.checkpoint_every=8",
+        "env.variables.OMP_NUM_THREADS=1",
+    )
+    for script in ("lit.py", "hf.py")
+}
 SLOW_DISK = """\
 import time, torch, toy
 Net, save = toy.Net, torch.save
@@ -75,7 +84,7 @@ class Saboteur:
             for process in self._project.processes():
                 with suppress(psutil.Error):
                     words, parent = process.cmdline(), process.parent().cmdline()
-                    is_rank = "snaplaunch.training" in words and "agent" in parent
+                    is_rank = {"snaplaunch.training", *ADAPTED} & {*words} and "agent" in parent
                     if is_rank if role == "rank" else words[1:3] == ["-I", "-S"] and role in words:
                         found.append(process)
             return found
@@ -136,15 +145,15 @@ def schedule(chance, count):
     return list(itertools.islice(itertools.chain.from_iterable(rounds), count))
 
 
-def campaign(project, cluster, seed, count):
+def campaign(project, cluster, seed, count, training=TRAINING):
     chance, tally = random.Random(seed), Tally()
     project.write("slow_disk.py", SLOW_DISK)
     project.commit()
-    project.launch(*TRAINING, "procs_per_node=2", "exp_suffix=unbroken")
+    project.launch(*training, "procs_per_node=2", "exp_suffix=unbroken")
     planned = schedule(chance, count)
     for start in range(0, count, FAULTS_PER_RUN):
         project.set("pace", 0.08)
-        project.launch(*TRAINING, *CHAIN, f"exp_suffix=chaos{start}")
+        project.launch(*training, *CHAIN, f"exp_suffix=chaos{start}")
         run = project.run(f"chaos{start}")
         _torment(project, cluster, run, planned[start : start + FAULTS_PER_RUN], chance, tally)
         project.unset("pace")
@@ -210,33 +219,76 @@ def _torment(project, cluster, run, planned, chance, tally):
 def _check(project, run, unbroken):
     assert run.status["state"] == "finished", run.log
     assert run.weights == unbroken.weights, "the weights differ"
-    assert run.metrics == unbroken.metrics, "the metric history differs"
+    assert run.steady_metrics == unbroken.steady_metrics, "the metric history differs"
     wait_until(lambda: not project.processes(), "no process is left", 10)
+
+
+def three_faults(project, cluster, script, ranks):
+    """A time limit, a preemption and a killed rank, to a script that an adapter looks after."""
+    lines = (f"script={script}", "script_args='size=100 epochs=9 workers'")
+    lines += ("env.variables.OMP_NUM_THREADS=1",)
+    project.launch(*lines, f"procs_per_node={ranks}", "exp_suffix=unbroken")
+    project.set("pace", 0.4)
+    chain = ("slurm=true", f"num_nodes={ranks}", "job_sequence_length=3", "sbatch_args.time=10")
+    project.launch(*lines, *chain)
+    run = project.run()
+    run.wait_training(0)
+    cluster.bring_the_limit_near(run.job_ids[0])
+    run.wait_training(1)
+    cluster.preempt(run.job_ids[1])
+    run.wait_training(2)
+    os.kill(run.ranks(2)[ranks - 1], signal.SIGKILL)
+    project.unset("pace")
+    run.wait_for(lambda: cluster.hasten() or not cluster.queue(), "no job is left")
+    _check(project, run, project.run("unbroken"))
+    endings = [each["reason"] or (each["failure"] or {}).get("kind") for each in run.attempts]
+    assert endings == ["time limit", "preempted or requeued", "node", None], endings
+    assert run.log.count("after training") == ranks
+
+
+def _print(subject, tally):
+    for fault in FAULTS:
+        print(f"{fault:20}", *(f"{moment} {tally.faults[fault, moment]} " for moment in MOMENTS))
+    print(
+        f"{subject} survived {tally.faults.total()} faults in {tally.runs} runs and "
+        f"{tally.attempts} attempts. "
+        f"Every run is byte-identical to an unbroken one. Steps repeated: {tally.steps_repeated}."
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=54)
+    parser.add_argument("--faults", type=int, default=54, help="for the built-in loop")
+    parser.add_argument("--adapted-faults", type=int, default=9, help="for each adapter")
     arguments = parser.parse_args()
     if problem := obstacle():
         sys.exit(problem)
     with tempfile.TemporaryDirectory(prefix="chaos-") as folder, Cluster() as cluster:
         isolate(Path(folder))
-        project = Project(Path(folder))
-        project.env["SLURM_CONF"] = str(cluster.config)
-        try:
-            tally = campaign(project, cluster, arguments.seed, arguments.faults)
-        finally:
-            cluster.clear()
-            project.close()
-    for fault in FAULTS:
-        print(f"{fault:20}", *(f"{moment} {tally.faults[fault, moment]} " for moment in MOMENTS))
-    print(
-        f"Survived {tally.faults.total()} faults in {tally.runs} runs and "
-        f"{tally.attempts} attempts. "
-        f"Every run is byte-identical to an unbroken one. Steps repeated: {tally.steps_repeated}."
-    )
+
+        @contextmanager
+        def project_from(template):
+            project = Project(Path(tempfile.mkdtemp(dir=folder)), template)
+            project.env["SLURM_CONF"] = str(cluster.config)
+            try:
+                yield project
+            finally:
+                cluster.clear()
+                project.close()
+
+        with project_from(TOY) as project:
+            _print(
+                "The built-in loop", campaign(project, cluster, arguments.seed, arguments.faults)
+            )
+        for script, lines in ADAPTED.items() if arguments.adapted_faults else ():
+            with project_from(FRAMEWORK_SCRIPTS) as project:
+                tally = campaign(project, cluster, arguments.seed, arguments.adapted_faults, lines)
+                _print(script, tally)
+            for ranks in (2, 3):
+                with project_from(FRAMEWORK_SCRIPTS) as project:
+                    three_faults(project, cluster, script, ranks)
+                print(f"{script} on {ranks} ranks survived a time limit, a preemption and a kill.")
 
 
 if __name__ == "__main__":

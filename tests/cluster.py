@@ -194,6 +194,11 @@ class Cluster:
     def mails(self):
         return (self.folder / "mailbox").read_text().splitlines()
 
+    def bring_the_limit_near(self, job):
+        """Leave between one and two minutes, which is within the lead, whatever start-up took."""
+        _, minutes, _ = self.job(job)["RunTime"].split(":")
+        self.call("scontrol", "update", f"JobId={job}", f"TimeLimit={int(minutes) + 2}")
+
     def preempt(self, job_id):
         """Take one of the job's nodes for an urgent job, and let the job come back soon after."""
         node = self.job(job_id)["BatchHost"]

@@ -21,6 +21,7 @@ from tests.cluster import wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
 TOY = ROOT / "tests" / "toy"
+FRAMEWORK_SCRIPTS = ROOT / "tests" / "adapters" / "scripts"
 PLAIN = "script=plain.py"
 _PROGRAM = (sys.executable, "-m", "snaplaunch")
 _WRITTEN_BY_A_RUN = re.compile(r"/(attempts(/|$)|progress\.json$|\.partial|\w+\.log$)")
@@ -231,6 +232,12 @@ class RunFolder:
     @property
     def metrics(self):
         return _lines(self.output / "metrics.jsonl")
+
+    @property
+    def steady_metrics(self):
+        """Without those that come from the clock."""
+        timed = re.compile("runtime|per_second")
+        return [{k: v for k, v in row.items() if not timed.search(k)} for row in self.metrics]
 
     @property
     def seen(self):

@@ -1,13 +1,11 @@
 import pytest
 
 from tests import forks
-from tests.harness import ROOT, Project
-
-SCRIPTS = ROOT / "tests" / "adapters" / "scripts"
+from tests.harness import FRAMEWORK_SCRIPTS, Project
 
 
 def _project(folder, server):
-    project = Project(folder, template=SCRIPTS, server=server)
+    project = Project(folder, template=FRAMEWORK_SCRIPTS, server=server)
     project.env["OMP_NUM_THREADS"] = "1"
     return project
 

@@ -11,12 +11,6 @@ ALONE = "script_adapter=null"
 both = pytest.mark.parametrize("script", [LIT, HF])
 
 
-def steady(run):
-    """Its metrics, without those that come from the clock."""
-    timed = re.compile("runtime|per_second")
-    return [{k: v for k, v in row.items() if not timed.search(k)} for row in run.metrics]
-
-
 def stop_and_go(project, lines, batches):
     """Train to the end, with a stop after so many batches of each attempt."""
     project.set("stop_after", batches)
@@ -45,7 +39,7 @@ def test_stops_change_neither_weights_nor_metrics(project, unbroken, script, wor
     lines = (script, f"script_args='{words}'", f"procs_per_node={ranks}")
     run = stop_and_go(project, lines, batches)
     assert run.weights == unbroken(*lines, ALONE).weights
-    assert steady(run) == steady(unbroken(*lines))
+    assert run.steady_metrics == unbroken(*lines).steady_metrics
     attempts, status = run.attempts, run.status
     assert len(attempts) > 3
     assert [each["step"] for each in attempts[:-1]] == [each["start_step"] for each in attempts[1:]]
@@ -98,7 +92,7 @@ def test_the_code_after_training_is_run_again_without_the_training(project, unbr
     project.set("stop_after", 1)
     project.launch(script, "resume=latest")
     whole = unbroken(script, "script_args=''", "procs_per_node=1")
-    assert (run.weights, steady(run)) == (whole.weights, steady(whole))
+    assert (run.weights, run.steady_metrics) == (whole.weights, whole.steady_metrics)
 
 
 def test_a_finished_run_trains_on_when_its_end_is_moved(project, unbroken):
@@ -121,7 +115,7 @@ def test_a_lost_or_hung_rank_is_restarted_from_a_checkpoint_by_the_clock(
     run, whole = project.run(), unbroken(*lines)
     first, second = run.attempts
     assert (first["failure"]["kind"], second["start_step"] > 0) == (kind, True)
-    assert (run.weights, steady(run)) == (whole.weights, steady(whole))
+    assert (run.weights, run.steady_metrics) == (whole.weights, whole.steady_metrics)
 
 
 @both

@@ -13,12 +13,6 @@ TWO_NODES = ("slurm=true", "num_nodes=2", "sbatch_args.time=10", *LONG)
 ONE_THREAD = "env.variables.OMP_NUM_THREADS=1"
 
 
-def bring_the_limit_near(cluster, job):
-    """Leave between one and two minutes, which is within the lead, however long start-up took."""
-    _, minutes, _ = cluster.job(job)["RunTime"].split(":")
-    cluster.call("scontrol", "update", f"JobId={job}", f"TimeLimit={int(minutes) + 2}")
-
-
 def assert_exact(project, cluster, reference, repeats=False):
     project.unset("pace")
     run = project.run()
@@ -36,7 +30,7 @@ def test_a_time_limit_a_preemption_and_a_scancel_repeat_no_step(project, cluster
     project.launch(*TWO_NODES, "procs_per_node=2", "job_sequence_length=4")
     run = project.run()
     run.wait_training(0)
-    bring_the_limit_near(cluster, run.job_ids[0])
+    cluster.bring_the_limit_near(run.job_ids[0])
     run.wait_training(1)
     cluster.preempt(run.job_ids[1])
     run.wait_training(2)
@@ -59,7 +53,7 @@ def test_submitit_requeues_itself_to_the_same_result(project, cluster, unbroken)
     run = project.run()
     (job,) = run.job_ids
     run.wait_training(0)
-    bring_the_limit_near(cluster, job)
+    cluster.bring_the_limit_near(job)
     run.wait_for(lambda: cluster.queue().get(job) == "PENDING", "it has requeued itself")
     cluster.call("scontrol", "update", f"JobId={job}", "TimeLimit=10", "StartTime=now")
     run.wait_training(1)

@@ -36,7 +36,7 @@ for _ in range(option("fits", 1)):
     trainer = Trainer(
         model,
         arguments,
-        train_dataset=Stream() if option("stream") else Points(20 * RANKS),
+        train_dataset=Stream() if option("stream") else Points(option("size", 20) * RANKS),
         eval_dataset=Points(8 * RANKS, augments=False),
         callbacks=[EarlyStoppingCallback(3)] if option("best") else [],
     )

@@ -70,7 +70,7 @@ def fit(model, seed):
         enable_model_summary=False,
     )
     loader = DataLoader(
-        Stream() if option("stream") else Points(20 * RANKS),
+        Stream() if option("stream") else Points(option("size", 20) * RANKS),
         batch_size=4,
         shuffle=not option("stream"),
         num_workers=option("workers"),

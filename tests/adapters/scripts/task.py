@@ -1,7 +1,8 @@
-"""What both scripts train on, and the hooks that the tests pull. None of it knows of snaplaunch.
+"""What both scripts train on, and the hooks that the tests pull.
 
 The folder in $TOY_CONTROL may hold `pace` (seconds to sleep in each batch), `stop_after` (a number
-of batches, after which the last rank gets SIGTERM) and `fault` (code to run once, in batch 7).
+of batches, after which the last rank gets SIGTERM), `fault` (code to run once, in batch 7) and
+`hold` (which keeps the code after training waiting).
 """
 
 import gc
@@ -28,6 +29,16 @@ _batches = itertools.count(1)
 
 def option(name, default=0):
     return type(default)(OPTIONS[name] or 1) if name in OPTIONS else default
+
+
+def _save_slowly(state, file, *, save=torch.save, **options):
+    save(state, file, **options)
+    if "snaplaunch" in state and (CONTROL / "pace").exists():
+        time.sleep(0.5)
+
+
+if option("slow_disk"):
+    torch.save = _save_slowly
 
 
 def in_batch():
