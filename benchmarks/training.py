@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 from benchmarks.measuring import LAUNCH, Bench, row
+from snaplaunch.common.wording import count
 
 _NOTHING_ELSE = ("training.checkpoint_every=null", "training.val_every=null")
 
@@ -12,7 +13,7 @@ _NOTHING_ELSE = ("training.checkpoint_every=null", "training.val_every=null")
 def _milliseconds(bench: Bench, script: str, *lines: str) -> dict[str, float]:
     """Run a script that takes turns between contenders, and give the median of each."""
     bench.output([*LAUNCH, f"script=peers.{script}", *_NOTHING_ELSE, *lines])
-    times = json.loads(next(bench.project.glob("experiments/*/times.json")).read_text())
+    times = json.loads(next(bench.project.glob("experiments/[!.]*/times.json")).read_text())
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
 
@@ -64,4 +65,15 @@ def checkpoint_pause(bench: Bench) -> Iterator[str]:
     )
 
 
-CASES = (mlp_step, gpt_step, checkpoint_pause)
+def adapted_step(bench: Bench) -> Iterator[str]:
+    for framework in ("Lightning", "transformers"):
+        for width, ranks, rounds in ((1024, 2, 40), (64, 1, 200)):
+            words = f"script_args='{framework.lower()} {width} {rounds}'"
+            times = _milliseconds(
+                bench, "adapted", words, f"procs_per_node={ranks}", "overwrite=true"
+            )
+            work = f"An adapted step of {framework}: width {width}, {count(ranks, 'rank')}"
+            yield row(work, times["adapted"], "the script alone", times["alone"], 1.03, "ms")
+
+
+CASES = (mlp_step, gpt_step, adapted_step, checkpoint_pause)
