@@ -212,11 +212,13 @@ from hydra.plugins.sweeper import Sweeper
 
 class Halving(Sweeper):
     def setup(self, **given):
+        self.folder = given["config"].hydra.sweep.dir
         self.launcher = Plugins.instance().instantiate_launcher(**given)
 
     def sweep(self, arguments):
         fixed = arguments
         first = self.launcher.launch([[*fixed, f"optimizer.lr={x}"] for x in (1, 2)], 0)
+        open(f"{self.folder}/notes.txt", "w").close()
         best = min(each.return_value for each in first)
         (last,) = self.launcher.launch([[*fixed, f"optimizer.lr={best / 200}"]], 2)
         print("results", [each.return_value for each in (*first, last)])

@@ -45,7 +45,7 @@ class HandOver:
         self._sweep: Run | None = None
 
     def launch(self, jobs: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
-        _have_git_ignore(Path(OmegaConf.select(self._hydra, "sweep.dir")))
+        _make_sweep_folder(Path(OmegaConf.select(self._hydra, "sweep.dir")))
         typed = list(self._hydra.overrides.task)
         if "BasicSweeper" not in self._hydra.sweeper._target_:
             return self._run_batch(jobs, first, [word for word in typed if word in jobs[0]])
@@ -138,10 +138,10 @@ def _first_environment() -> dict[str, str]:
     return dict(os.fsdecode(each).partition("=")[::2] for each in entries if b"=" in each)
 
 
-def _have_git_ignore(folder: Path) -> None:
-    """The sweeper has just made this folder, which would count as an uncommitted change."""
-    names = names_in(folder)
-    if names and all(name == "multirun.yaml" or name.endswith(".log") for name in names):
+def _make_sweep_folder(folder: Path) -> None:
+    """The sweeper writes its own files there, which must not count as uncommitted changes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if all(name == "multirun.yaml" or name.endswith(".log") for name in names_in(folder)):
         (folder / ".gitignore").write_text("*\n")
 
 

@@ -26,7 +26,7 @@ _MINUTES = 30
 _ATTEMPTS = ("unbroken", "unbroken again", "up to a stop", "resumed")
 _ALWAYS = (
     *("resume=null", "overwrite=false", "ignore_uncommitted_changes=true", "wait_for=[]"),
-    *("job_sequence_length=1", "executor=sbatch", "signal_lead_seconds=null"),
+    *("job_sequence_length=1", "signal_lead_seconds=null"),
     *("logger=null", "env.symlink_output=null", "env.variables.WANDB_MODE=disabled"),
 )
 
@@ -40,8 +40,8 @@ def plan_rehearsal(
     request = read_request(lines, multirun, flags, words)
     if request.is_sweep:
         raise Refusal("A rehearsal is of one run. Give one value for each key of the sweep.")
-    if limit := _short_limit(request):
-        request = read_request([*lines, limit], multirun, flags, words)
+    if as_one_job := _one_short_job(request):
+        request = read_request([*lines, *as_one_job], multirun, flags, words)
 
     plan = make_plan(request)
     (planned,) = plan.runs
@@ -57,12 +57,13 @@ def plan_rehearsal(
     return replace(plan, runs=[planned], launch=launch, executor=_Watched(plan.executor))
 
 
-def _short_limit(request: Request) -> str | None:
+def _one_short_job(request: Request) -> list[str]:
     assert request.composition
     settings = request.composition.config().settings
     typed = options.seconds(str(settings.sbatch_args.get("time") or 0))
     is_short = typed is not None and typed <= 60 * _MINUTES
-    return f"sbatch_args.time={_MINUTES}" if settings.slurm and not is_short else None
+    limit = [] if is_short else [f"sbatch_args.time={_MINUTES}"]
+    return ["executor=sbatch", *limit] if settings.slurm else []
 
 
 class _Watched(Executor):
