@@ -8,16 +8,13 @@ import zipfile
 
 import pytest
 
+from tests import forks
 from tests.backends.test_chain import drain
-from tests.harness import ROOT, git
+from tests.harness import ROOT, Project, git
 
 pytestmark = pytest.mark.slow
 
 TWO_NODES = ("slurm=true", "num_nodes=2", "job_sequence_length=3")
-LIGHTNING = (
-    "script=train.py",
-    "script_args=--nodes ${num_nodes} --devices ${procs_per_node} --epochs ${training.max_steps}",
-)
 
 
 def install(folder, requirement):
@@ -150,10 +147,12 @@ def test_a_torchrun_script_runs_unchanged(example, finish):
     assert (run.output / "model.pt").exists()
 
 
-def test_a_hydra_application_runs_unchanged(example, finish):
+def test_a_hydra_application_finds_the_installed_launcher(project, example, program):
     example("hydra_app")
-    run = finish("script=train.py", "script_args=lr=0.2 hydra.run.dir=output")
-    assert "lr 0.2 reached 3.000" in (run.output / "train.log").read_text()
+    python = program[0].replace("bin/snaplaunch", "bin/python")
+    command = [python, "train.py", "-m", "hydra/launcher=snaplaunch", "lr=0.02"]
+    subprocess.run(command, cwd=project.path, env=project.env, check=True)
+    assert project.run().metrics[-1]["val/loss"] < 0.1
 
 
 def test_the_built_in_loop_trains_a_projects_own_model(example, finish):
@@ -163,26 +162,11 @@ def test_the_built_in_loop_trains_a_projects_own_model(example, finish):
     assert run.metrics[-1]["val/error"] < 0.1
 
 
-def test_a_lightning_script_runs_unchanged(project, example):
-    example("lightning")
-    assert (
-        "from epoch 0 on 2 ranks"
-        in project.launch(*LIGHTNING, "training.max_steps=2", "procs_per_node=2").out
-    )
-
-
-def test_a_lightning_script_continues_from_its_own_checkpoint_in_the_next_link(
-    project, example, cluster
-):
-    example("lightning")
-    project.launch(*LIGHTNING, *TWO_NODES, "training.max_steps=150")
-    run = project.run()
-    run.wait_for((run.output / "last.ckpt").exists, "Lightning has saved")
-    cluster.call("scancel", run.job_ids[0])
-    drain(cluster)
-    assert [each["outcome"] for each in run.attempts] == ["interrupted", "finished"]
-    assert "on 2 ranks" in (second := (run.path / "slurm_1.log").read_text())
-    assert "from epoch 0 " not in second
+@pytest.mark.parametrize("name", ["built_in", "gan", "stream", "lightning", "transformers"])
+def test_an_example_passes_its_rehearsal(tmp_path, name):
+    project = Project(tmp_path, ROOT / "examples" / name, server=forks.FRAMEWORKS)
+    lines = [] if name == "built_in" else ["script=train.py"]
+    assert "It resumes exactly: 12 steps" in project.call("rehearse", *lines).out
 
 
 @pytest.mark.parametrize(("name", "steps"), [("gan", 200), ("stream", 800)])

@@ -1,31 +1,28 @@
-"""An ordinary Lightning script, which continues from its own last checkpoint in each link.
+"""An ordinary Lightning script. It has no checkpoint code, and resumes exactly.
 
-snaplaunch launch script=train.py 'script_args=--nodes ${num_nodes} --devices ${procs_per_node}' \\
-    slurm=true num_nodes=2 job_sequence_length=4
+snaplaunch launch script=train.py procs_per_node=2 -- --devices 2
 """
 
 import argparse
-from pathlib import Path
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
 from torch.utils.data import DataLoader
 
 
 class Regression(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.layer = torch.nn.Linear(4, 1)
+        self.net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 1))
 
     def training_step(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.mse_loss(self.layer(inputs), inputs.sum(1, keepdim=True))
+        loss = nn.functional.mse_loss(self.net(inputs), inputs.sum(1, keepdim=True))
+        self.log("train/loss", loss)
+        return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.01)
-
-    def on_train_start(self) -> None:
-        self.print(f"from epoch {self.current_epoch} on {self.trainer.world_size} ranks")
+        return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
 parser = argparse.ArgumentParser()
@@ -36,14 +33,11 @@ arguments = parser.parse_args()
 
 lightning.seed_everything(0)
 trainer = lightning.Trainer(
-    strategy="ddp",
     num_nodes=arguments.nodes,
     devices=arguments.devices,
     max_epochs=arguments.epochs,
-    callbacks=[ModelCheckpoint("output", filename="last", enable_version_counter=False)],
-    logger=False,
+    log_every_n_steps=8,
+    enable_checkpointing=False,
     enable_progress_bar=False,
 )
-last = Path("output/last.ckpt")
-loader = DataLoader(torch.randn(512, 4), batch_size=16)
-trainer.fit(Regression(), loader, ckpt_path=last if last.exists() else None)
+trainer.fit(Regression(), DataLoader(torch.randn(512, 4), batch_size=16, shuffle=True))

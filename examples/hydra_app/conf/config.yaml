@@ -1,3 +1,4 @@
-lr: 0.1
-steps: 50
-target: 3.0
+seed: 0
+lr: 0.01
+width: 32
+epochs: 5
