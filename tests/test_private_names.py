@@ -67,10 +67,20 @@ def test_a_loaders_iterator_tells_its_batches_and_gives_up_its_workers():
     next(iter(loader))
     iterator = torch_private.iterator_of(loader)
     assert torch_private.batches_given(iterator) == 1
+    assert isinstance(iterator, torch_private.LOADER_ITERATOR)
+    assert torch_private.data_of(iterator) == range(9)
+    torch_private.forget_workers(loader)
+    assert torch_private.iterator_of(loader) is None
     (worker,) = iterator._workers
     torch_private.end_workers(iterator)
     worker.join(10)
     assert not worker.is_alive()
+
+
+def test_writes_in_place_are_counted():
+    tensor = torch.zeros(1)
+    before = torch_private.writes_to(tensor)
+    assert torch_private.writes_to(tensor.add_(1)) > before
 
 
 def test_tensors_are_found_and_changed_in_nested_containers():

@@ -100,7 +100,7 @@ def _signature(value: Any, depth: int = 0) -> object:
     """Something that differs once a value has changed, or _NOT_PLAIN if it cannot be saved."""
     if isinstance(value, _SCALARS):
         return repr(value)
-    if type(value) is torch.Tensor and not value.is_meta:
+    if type(value) is torch.Tensor and not (value.is_meta or value.is_quantized or value.is_nested):
         is_small = value.numel() <= _MOST_NUMBERS
         return tensor_digest(value) if is_small else (id(value), writes_to(value))
     if type(value) is np.ndarray and not value.dtype.hasobject:

@@ -135,7 +135,13 @@ class Fit(ABC):
 
     def prepare(self, data: object, end: object) -> None:
         """Find the checkpoint to go on from, once the ranks have joined and the model exists."""
-        rank, self._peers = self.rank, Peers(_PEERS_SECONDS)
+        rank = self.rank
+        try:
+            self._peers = Peers(_PEERS_SECONDS)
+            self._mark = fit_checkpoints.mark_of(self.framework, rank.fits, self.model(), data, end)
+        except Exception as error:  # as for weights that are offloaded, or of a type of their own
+            self.only_watch(f"the adapter cannot read its model or reach its ranks ({error!r})")
+            return
         if self._peers.size != rank.spec.ranks:
             self.only_watch(f"the trainer does not use the run's {rank.spec.ranks} ranks")
             return
@@ -145,7 +151,6 @@ class Fit(ABC):
             f"adapted {self._description}: it is saved on a stop and by the clock, and resumes."
         )
         self.patches.enter_context(self.loaders.watched())
-        self._mark = fit_checkpoints.mark_of(self.framework, rank.fits, self.model(), data, end)
         if not (origin := self._choose()):
             return
         saved = torch.load(origin.path / STATE_FILE, "cpu", weights_only=False)

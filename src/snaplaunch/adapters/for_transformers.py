@@ -122,14 +122,16 @@ class TransformersFit(Fit):
             self.pass_over()
         return control
 
-    def _fetch(self, original: Call, batches: Iterator[Any], count: int, *args: Any) -> Any:
+    def _fetch(
+        self, original: Call, batches: Iterator[Any], count: int, *args: Any, **options: Any
+    ) -> Any:
         loader = self._trainer.callback_handler.train_dataloader
         if self.saves and batches is not self._epoch:
             self._epoch = batches
             self.loaders.begin_epoch([loader])
         self.boundary(batches)
         self.loaders.fetching(count, looks_ahead=True)
-        return original(batches, count, *args)
+        return original(batches, count, *args, **options)
 
     def _end_step(self, original: Call, *args: Any, **options: Any) -> Any:
         self.step_ended()

@@ -62,7 +62,7 @@ class AdaptedRank(Client):
 
     def rewind_metrics(self) -> None:
         self._recorded = 0
-        client.send(rewind=self.step)
+        client.send(step=self.step)  # with no values
 
     def wait_for_metrics(self) -> None:
         """Wait until the agent has written them, since no step before a checkpoint comes again."""

@@ -54,24 +54,17 @@ class ScriptMetrics:
         return self._reader
 
     def pump(self) -> None:
+        messages = []
         with suppress(BlockingIOError):
-            *lines, self._unfinished = (self._unfinished + os.read(self._reader, 1 << 20)).split(
-                b"\n"
-            )
+            data = self._unfinished + os.read(self._reader, 1 << 20)
+            *lines, self._unfinished = data.split(b"\n")
             for line in lines:
                 with suppress(ValueError):  # its writer was killed, or another cut into it
-                    self._take(json.loads(line))
-
-    def _take(self, message: dict[str, Any]) -> None:
-        match message:
-            case {"values": values, "step": step}:
-                self._guarded(lambda: self._add(values, step))
-            case {"rewind": step}:
-                self._guarded(lambda: self._rewind(step))
-            case {"caveat": text}:
-                self.caveats.append(text)
-            case {"receipt": True}:
-                self._give_receipt()
+                    messages.append(json.loads(line))
+        self.caveats += [each["caveat"] for each in messages if "caveat" in each]
+        self._write([each for each in messages if "step" in each])
+        if any("receipt" in each for each in messages):
+            self._give_receipt()
 
     def scan(self, line: bytes) -> None:
         """Take in a line of rank 0's output."""
@@ -82,14 +75,22 @@ class ScriptMetrics:
                 with suppress(TypeError, ValueError):
                     values[name] = float(re.sub(r",(?=\d{3}\b)|[.,]$", "", found))
             step = values.pop("step", math.nan)
-            self._take({"values": values, "step": int(step) if math.isfinite(step) else None})
+            self._write([{"values": values, "step": int(step) if math.isfinite(step) else None}])
 
-    def _guarded(self, write: Callable[[], None]) -> None:
+    def _write(self, messages: list[dict[str, Any]]) -> None:
+        """All that have come are written together, or a slow disk would hold up the script."""
+        if not messages or not self._may_write():
+            return
         try:
-            if self._may_write():
-                if self._log is None:
-                    self._begin()
-                write()
+            if self._log is None:
+                self._begin()
+            for each in messages:
+                if "values" in each:
+                    self._add(each["values"], each["step"])
+                else:
+                    self._rewind(each["step"])
+            assert self._log
+            self._log.flush()
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
@@ -103,13 +104,13 @@ class ScriptMetrics:
         self._current, self.step = step, max(step, self.step or 0)
         new = values.keys() - self._seen.keys()
         if repeated := [name for name in new if self._earlier.get(name, -math.inf) >= step]:
+            self._close_log()
             drop_from(self._output, step, repeated)
             self._open()
         self._seen |= dict.fromkeys(values, step)
         assert self._log
         if values:
             self._log.add(step, values)
-            self._log.flush()
 
     def _implied_step(self, names: Iterable[str]) -> int:
         """The last that the script named or, if it names none, a count that goes on."""
@@ -126,16 +127,21 @@ class ScriptMetrics:
         for row in self._output.rows():
             self._current = int(row.pop("step"))
             self._earlier |= dict.fromkeys(row, self._current)
-        if loggers := self._spec.script.loggers:
+        if (loggers := self._spec.script.loggers) and not self._trackers:
             environment = shared_environment(self._run, self._spec, os.environ)
             self._trackers = Trackers(loggers, self._run, None, self._spec.python, environment)
         self._open()
 
     def _open(self, last_step: float = math.inf) -> None:
-        if self._log:
-            self._log.close()
+        self._close_log()
         self._log = MetricLog(self._output, last_step, prints=False)
         self._log.listener = self._track
+
+    def _close_log(self) -> None:
+        log, self._log = self._log, None
+        if log:
+            log.flush()
+            log.close()
 
     def _track(self, row: Row) -> None:
         """A tracker cannot take back what it has, so it gets only the steps beyond those."""

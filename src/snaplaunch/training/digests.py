@@ -27,9 +27,11 @@ def generator_digest(value: Any) -> int | None:
 
 
 def tensor_digest(tensor: torch.Tensor) -> int:
-    numbers = tensor.detach().to_dense().reshape(-1).contiguous()
+    numbers = tensor.detach().to_dense().resolve_conj().reshape(-1)
     if not numbers.numel():
         return 0
+    if numbers.stride(0) != 1:
+        numbers = numbers.clone(memory_format=torch.contiguous_format)
     raw = numbers.view(torch.uint8)
     if len(raw) > _MOST_BYTES:  # add it up where it is, as whole numbers
         rows = len(raw) // 4096
