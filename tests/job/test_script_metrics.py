@@ -62,6 +62,10 @@ def test_steps_that_are_taken_again_stand_once_also_in_an_interpreter_without_us
     project.launch(line, "resume=latest")
     assert curve(project.run(), "loss") == [(0, 0), (1, 0), (2, 1), (3, 1), (4, 1), (5, 1)]
     assert curve(project.run(), "val") == [(0, 0), (1, 1), (2, 1)]
+    assert [(each["start_step"], each["step"]) for each in project.run().attempts] == [
+        (0, 3),
+        (2, 5),
+    ]
 
 
 def test_values_without_a_step_are_counted_across_attempts_and_may_come_from_a_child(project):

@@ -264,7 +264,7 @@ class Agent:
             failure,
             ended,
             self.threads,
-            self.metrics.step,
+            self.metrics.steps,
             self.metrics.caveats,
         )
         self.folder.post(record_name("node", node), report)

@@ -47,7 +47,7 @@ class ScriptMetrics:
         self._counts_steps = False
         self._has_warned = False
         self._current = 0
-        self.step: int | None = None  # the highest of this attempt
+        self.steps: list[int] = []  # the first and the highest of this attempt
         self.caveats: list[str] = []
 
     def fileno(self) -> int:
@@ -101,7 +101,8 @@ class ScriptMetrics:
         values = {name: value for name, value in values.items() if name != "step"}
         self._counts_steps |= step is not None
         step = self._implied_step(values) if step is None else step
-        self._current, self.step = step, max(step, self.step or 0)
+        self._current, steps = step, [*self.steps, step]
+        self.steps = [steps[0], max(steps)]
         new = values.keys() - self._seen.keys()
         if repeated := [name for name in new if self._earlier.get(name, -math.inf) >= step]:
             self._close_log()

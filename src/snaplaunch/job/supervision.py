@@ -172,11 +172,11 @@ class Supervisor:
     def _take_progress(self, nodes: Sequence[NodeRecord]) -> Progress:
         attempt = self.attempt
         posts = [view.post for node in nodes for view in node.ranks if view.post.training]
-        logged = [node.logged_step for node in nodes if node.logged_step is not None]
+        logged = [step for node in nodes for step in node.logged_steps]
         progress = Progress(
             attempt=attempt.number,
             time=time.time(),
-            start_step=posts[0].start_step if posts else attempt.start_step,
+            start_step=posts[0].start_step if posts else max([attempt.start_step, *logged[:1]]),
             step=max([post.step for post in posts] or logged or [attempt.step]),
             saved_step=Output(self.run.output).newest_step(),
             max_steps=max((post.max_steps for post in posts), default=0) or None,

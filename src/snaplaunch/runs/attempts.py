@@ -84,7 +84,7 @@ class NodeRecord:
     failure: Failure | None = None
     ended: bool = False
     threads: int | None = None  # of each rank
-    logged_step: int | None = None  # the highest in a script's metrics
+    logged_steps: list[int] = field(default_factory=list)  # a script's first and highest, if any
     caveats: list[str] = field(default_factory=list)  # why an adapter cannot resume exactly
 
 
