@@ -41,6 +41,8 @@ def _train(
     if not _VERSIONS[0] <= numbers < _VERSIONS[1] or lacking(trainer, *_NEEDED):
         rank.cannot_save(f"transformers {version} is beyond the adapter")
         return original(trainer, resume_from_checkpoint, *args, **options)
+    if numbers < (4, 57) and trainer.args.gradient_accumulation_steps > 1:
+        rank.caveat(f"transformers {version} may miscount accumulated batches after a resume.")
     fit = TransformersFit(rank, f"Trainer.train of transformers {version}", trainer)
     with fit.running():
         return original(trainer, fit.attach() or resume_from_checkpoint, *args, **options)
