@@ -54,6 +54,7 @@ stamp: ${model.size}_${now:%H%M%S%f}
 token: ${oc.env:TOKEN,none}
 out: ${hydra:runtime.output_dir}
 title: plain
+number: ${hydra:job.num}
 """,
     "configs/model/small.yaml": "size: 1",
     "configs/model/big.yaml": "size: 100",
@@ -128,6 +129,7 @@ def test_a_sweep_grows_on_its_frozen_code(project):
     project.launch(f"resume={sweep.name}", "sweep.trials=3")
     project.launch(f"resume={sweep.name}", "-m", "--", "optimizer.lr=2,3")
     assert [app_config(each)["doubled"] for each in sweep.trials] == [200] * 5
+    assert sorted(each.seen[0]["number"] for each in sweep.trials) == list(range(5))
     assert len({each.seen[0]["optimizer"]["lr"] for each in sweep.trials}) == 5
 
 
@@ -197,7 +199,7 @@ def test_its_own_command_line_takes_submitits_keys_and_returns_once_the_jobs_wai
     drain(cluster)
     assert sweep.trials[0].config["sbatch_args"]["time"] == 7
     seen = [each.seen[0] for each in sweep.trials]
-    assert [each["doubled"] for each in seen] == [200, 2]
+    assert [(each["doubled"], each["number"]) for each in seen] == [(200, 1), (2, 0)]
     assert [each["home"] for each in seen] == [str(each.path) for each in sweep.trials]
 
 

@@ -74,7 +74,7 @@ class HandOver:
         own = [each for each in self._hydra.overrides.hydra if not under(_key(each), _NOT_FOR_JOBS)]
         if any(word.startswith("env.python_bin=") for word in keys):  # it may lack this plugin
             own = [each for each in own if _key(each) != "hydra/launcher"]
-        arguments = [*_flags(), *own, "hydra.mode=RUN", *words]
+        arguments = [*_flags(), *own, "hydra.mode=RUN", "hydra.job.num=0", "hydra.job.id=0", *words]
         done = subprocess.run(
             [sys.executable, "-m", "snaplaunch", "launch", *keys, "--", *arguments],
             cwd=self._hydra.runtime.cwd,

@@ -12,7 +12,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Damaged, Unreadable, read_record
 from snaplaunch.common.wording import some
 from snaplaunch.config.compose import Composer, Composition, Config, Recipe
-from snaplaunch.config.overrides import ARGUMENTS, SEARCH_KEYS, Override, value_of
+from snaplaunch.config.overrides import APP, ARGUMENTS, SEARCH_KEYS, Override, value_of
 from snaplaunch.config.resolve import literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
@@ -62,7 +62,7 @@ def plan_new_sweep(request: Request, composition: Composition) -> Plan:
 
     first_name, first = next(iter(named.items()))
     with _blaming(first):
-        settings = _compose(root, first_name, first, sweep, composer)[1].settings
+        settings = _compose(root, first_name, 0, first, sweep, composer)[1].settings
     source = Checkout.of(settings, composer)
     planner = RunPlanner(source, SlurmRequests(root.path, request.launch.print_only))
     runs = _plan_new(root, named, sweep, planner)
@@ -118,7 +118,7 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
     if new := {name: point for name, point in named.items() if name not in existing}:
         planner = RunPlanner(source, requests)
         release = read_release(root)
-        for each in _plan_new(root, new, sweep, planner):
+        for each in _plan_new(root, new, sweep, planner, len(root.trial_runs())):
             wanted, has = each.config.settings.env.symlinks_to_create, list(release.symlinks)
             links = link_changes(root, Path(release.project), has, [*has, *wanted])
             runs.append(replace(each, prepares=release.prepares, links=links))
@@ -192,15 +192,19 @@ def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
 
 
 def _plan_new(
-    root: Run, named: dict[str, Point], sweep: SweepRecipe, planner: RunPlanner
+    root: Run,
+    named: dict[str, Point],
+    sweep: SweepRecipe,
+    planner: RunPlanner,
+    first_number: int = 0,
 ) -> list[PlannedRun]:
     runs, jobs, composer = [], 0, planner.source.composer
-    for name, point in named.items():
+    for number, (name, point) in enumerate(named.items(), first_number):
         with _blaming(point):
             own = sweep.series.experiments.get(point.experiment or "", [])
             swept = {each.key: each.value for each in own} | point.values
             swept.pop("series", None)  # the trial's name says it
-            runs.append(planner.plan(*_compose(root, name, point, sweep, composer), swept))
+            runs.append(planner.plan(*_compose(root, name, number, point, sweep, composer), swept))
             jobs += runs[-1].spec.slurm.links if runs[-1].spec.slurm else 0
         if jobs > _MOST_JOBS:
             raise Refusal(
@@ -220,7 +224,7 @@ def _plan_new(
 
 
 def _compose(
-    root: Run, name: str, point: Point, sweep: SweepRecipe, composer: Composer
+    root: Run, name: str, number: int, point: Point, sweep: SweepRecipe, composer: Composer
 ) -> tuple[Recipe, Config]:
     """An experiment of a series wins over its common arguments, and the command line over both."""
     base = sweep.base
@@ -231,6 +235,8 @@ def _compose(
     own = sweep.series.experiments.get(point.experiment or "", [])
     folder = Override("project_release_dir", literal(str(root.trials / name)))
     overrides = [*below, *own, *above, *point.swept, folder]
+    if base.raw.get("hydra_app"):  # as Hydra's own launchers number their jobs
+        overrides += [Override(f"{APP}hydra.job.{key}", number) for key in ("num", "id")]
     same_file = value_of("config_file", overrides) == value_of("config_file", base.overrides)
     composition = composer.compose(overrides, base.from_file if same_file else None)
     return composition.recipe, composition.config()
