@@ -1,5 +1,6 @@
 """Scripts for Lightning and transformers, stopped anywhere, against the same scripts left alone."""
 
+import csv
 import re
 
 import pytest
@@ -180,3 +181,29 @@ def test_programs_of_one_shell_script_do_not_take_each_others_checkpoints(projec
 def test_ranks_that_have_drifted_apart_are_named(project):
     project.launch(LIT, "script_args=unsynced", "procs_per_node=3")
     assert "ranks hold different weights" in project.run().status["caveats"][0]
+
+
+def test_lightnings_command_line_resumes_in_a_fixed_folder_and_keeps_its_csv(project):
+    code = """
+from lightning.pytorch.cli import LightningCLI
+from lit import DataLoader, Model, Points
+Model.train_dataloader = lambda self: DataLoader(Points(20), 4)
+logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "logs", "version": "one"}}
+defaults = {"logger": logger, "max_epochs": 2, "log_every_n_steps": 1}
+LightningCLI(Model, trainer_defaults=defaults, seed_everything_default=0)
+"""
+    project.write("cli.py", code)
+    project.commit()
+    run = stop_and_go(project, ("script=cli.py", "script_args=fit"), 6)
+    files = sorted(run.path.glob("logs/*/one/metrics*.csv"), reverse=True)
+    rows = [row for file in files for row in csv.DictReader(file.read_text().splitlines())]
+    assert [int(row["step"]) for row in rows if row["train/loss_step"]] == list(range(10))
+
+
+def test_a_trainer_that_leaves_ranks_unused_is_told_how_to_use_them(project):
+    text = (project.path / "hf.py").read_text()
+    project.write(
+        "hf.py", f"import os, task\ndel os.environ['WORLD_SIZE'], os.environ['LOCAL_RANK']\n{text}"
+    )
+    project.commit()
+    assert "each of the 2 ranks trains by itself" in project.launch(HF, "procs_per_node=2").out

@@ -19,6 +19,10 @@ _ADAPTERS = {  # a module of a library, and the module and function of ours that
     "wandb": ("scalars", "adapt_wandb"),
     "lightning.pytorch.trainer.trainer": ("for_lightning", "adapt"),
     "pytorch_lightning.trainer.trainer": ("for_lightning", "adapt"),
+    "lightning.pytorch.loggers.csv_logs": ("lightning_files", "adapt_csv_logger"),
+    "pytorch_lightning.loggers.csv_logs": ("lightning_files", "adapt_csv_logger"),
+    "lightning.pytorch.cli": ("lightning_files", "adapt_command_line"),
+    "pytorch_lightning.cli": ("lightning_files", "adapt_command_line"),
     "transformers.trainer": ("for_transformers", "adapt"),
 }
 

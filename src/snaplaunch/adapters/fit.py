@@ -143,6 +143,10 @@ class Fit(ABC):
             self.only_watch(f"the adapter cannot read its model or reach its ranks ({error!r})")
             return
         if self._peers.size != rank.spec.ranks:
+            rank.say(
+                f"warning: each of the {rank.spec.ranks} ranks trains by itself. Tell the trainer "
+                "of them, as with Lightning's devices and num_nodes, or transformers' use_cpu."
+            )
             self.only_watch(f"the trainer does not use the run's {rank.spec.ranks} ranks")
             return
         self.saves = rank.saving = True

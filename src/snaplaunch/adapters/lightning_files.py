@@ -1,0 +1,46 @@
+"""Lightning takes the files of a run's earlier attempt for those of another run.
+
+This file must stay valid for Python 3.8.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from contextlib import suppress
+from typing import Any
+
+from snaplaunch.runs import variables
+
+
+def _attempt() -> int:
+    return int(os.environ.get(variables.ATTEMPT, "0"))
+
+
+def adapt_csv_logger(module: Any) -> None:
+    """With a fixed version it deletes the metrics that it finds, so move those aside."""
+    theirs = module.ExperimentWriter.__init__
+
+    @functools.wraps(theirs)
+    def start(self: Any, log_dir: Any) -> None:
+        kept = f"{log_dir}/metrics_before_attempt_{_attempt()}.csv"
+        if not os.path.exists(kept):
+            with suppress(OSError):
+                os.rename(f"{log_dir}/metrics.csv", kept)
+        theirs(self, log_dir)
+
+    if _attempt():
+        module.ExperimentWriter.__init__ = start
+
+
+def adapt_command_line(module: Any) -> None:
+    """LightningCLI refuses to start where it has saved its config before."""
+    theirs = module.SaveConfigCallback.setup
+
+    @functools.wraps(theirs)
+    def setup(self: Any, *args: Any, **options: Any) -> None:
+        self.overwrite = True
+        theirs(self, *args, **options)
+
+    if _attempt():
+        module.SaveConfigCallback.setup = setup
