@@ -118,3 +118,21 @@ def test_a_script_that_dies_of_its_signal_is_told_so(project):
         assert "died of SIGUSR1" in text
     project.unset("hold_1")
     project.launch("resume=latest", line, "script_signal=null")
+
+
+def test_keys_that_do_nothing_are_named_in_time_to_mend_them(project, plan):
+    line = script(project, SAVER)
+    assert "Only {checkpoint}" in project.refused(line, NUMBERED[0], "script_resume_args=-r {ckpt}")
+    assert "may do nothing" in plan(line, "init_from=job.py").warnings[0]
+    assert "only for a hydra_app" in plan(line, "-m", "--", "--lr=1,2").warnings[0]
+    project.set("hold_1")
+    wrong = ("script_checkpoint=saved/*.pt", NUMBERED[1], "script_metrics=loss (?P<loss>.*)")
+    launch = project.start(line, *wrong)
+    run = project.run()
+    run.wait_for(lambda: "saved 1" in run.log, "it has saved")
+    launch.terminate()
+    output = project.finish(launch, 143)
+    assert "saved/*.pt matches nothing" in output
+    assert "gave a number for script_metrics" in output
+    project.launch(line, "resume=latest", NUMBERED[0])
+    assert starts(run) == [0, 1]

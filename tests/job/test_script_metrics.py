@@ -34,7 +34,7 @@ rank = int(os.environ["RANK"])
 for step in (10, 20):
     print(f"\\x1b[1miter {step}\\x1b[0m: loss {100 / step + rank}, time 3ms")
 print("iter 30: loss nan")
-sys.stdout.write("  5%|#  \\rheld out: 1,234.5.")
+sys.stdout.write("  5%|#  \\rheld out: 1,234.5%.")
 """
     patterns = f"script_metrics=['{ITER}','held out: (?P<val>.*)']"
     project.launch(script(project, code), patterns, "procs_per_node=2")

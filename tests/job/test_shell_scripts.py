@@ -60,3 +60,4 @@ def test_what_cannot_work_in_it_is_named(project, plan):
     assert [
         word in text for word, text in zip(["sbatch_args", "torchrun"], warnings, strict=True)
     ] == [True, True]
+    assert "ignores its arguments" in plan(shell(project, "python a.py"), "--", "x").warnings[0]

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -81,7 +82,9 @@ def close(
         lost_allocation=lost_allocation,
         threads=next((node.threads for node in evidence.nodes), None),
         saves=saves,
-        trouble=attempt.trouble or _death_by_script_signal(spec, evidence),
+        trouble=" ".join(
+            filter(None, [attempt.trouble, *_script_troubles(run, spec, evidence, saves)])
+        ),
     )
 
 
@@ -93,16 +96,25 @@ def _way_of_saving(run: Run, spec: JobSpec, evidence: Evidence, saved_step: int)
     return Saves.BY_ITSELF if spec.script.checkpoint else Saves.UNKNOWN
 
 
-def _death_by_script_signal(spec: JobSpec, evidence: Evidence) -> str:
-    name = spec.script_signal
-    number = signal.Signals[name] if name else 0
-    codes = {view.exit_code for view, _ in evidence.views if view.told_to_stop}
-    if not number or not codes & {-number, *([128 + number] if spec.script.shell else [])}:
-        return ""
-    return (
-        f"The script died of {name}, its script_signal, and had no time to save. "
-        "Give it a handler for that signal, or resume with script_signal=null."
-    )
+def _script_troubles(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves) -> Iterator[str]:
+    """What has gone wrong with the `script_*` keys."""
+    script, views = spec.script, [view for view, _ in evidence.views]
+    if name := spec.script_signal:
+        number = signal.Signals[name]
+        deaths = (-number, 128 + number) if script.shell else (-number,)
+        if any(view.told_to_stop and view.exit_code in deaths for view in views):
+            yield (
+                f"The script died of {name}, its script_signal, and had no time to save. "
+                "Give it a handler for that signal, or resume with script_signal=null."
+            )
+    has_run = any(view.exit_code == 0 or view.told_to_stop for view in views)
+    if has_run and saves == Saves.BY_ITSELF and not script_checkpoints.found(run, script):
+        yield (
+            f"script_checkpoint={script.checkpoint} matches nothing in {run.path / script.folder}, "
+            "so the script would start over. If it has saved elsewhere, resume with that glob."
+        )
+    if has_run and script.metrics and not any(node.logged_steps for node in evidence.nodes):
+        yield "No line of the script's output gave a number for script_metrics."
 
 
 def _with_unreleased_file(run: Run, spec: JobSpec, failure: Failure) -> Failure:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 import time
@@ -220,7 +221,9 @@ class Runner:
         """The runner chooses for all nodes, so that they cannot see different files."""
         checkpoint = script_checkpoints.to_resume_from(self.run, self.spec.script, self._warn)
         if checkpoint:
-            self.console.note(f"the script continues from {checkpoint}")
+            words = shlex.join(self.spec.script.resume_arguments)
+            how = f"it gets the arguments {words}" if words else "it must load that by itself"
+            self.console.note(f"the script's newest checkpoint is {checkpoint}, and {how}")
         return str(checkpoint or "")
 
     def _threads_so_far(self) -> int | None:

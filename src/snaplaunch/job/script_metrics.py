@@ -73,9 +73,12 @@ class ScriptMetrics:
             values = {}
             for name, found in match.groupdict().items():
                 with suppress(TypeError, ValueError):
-                    values[name] = float(re.sub(r",(?=\d{3}\b)|[.,]$", "", found))
+                    values[name] = float(re.sub(r",(?=\d{3}\b)|[.,;%]+$", "", found))
             step = values.pop("step", math.nan)
-            self._write([{"values": values, "step": int(step) if math.isfinite(step) else None}])
+            if values or math.isfinite(step):
+                self._write(
+                    [{"values": values, "step": int(step) if math.isfinite(step) else None}]
+                )
 
     def _write(self, messages: list[dict[str, Any]]) -> None:
         """All that have come are written together, or a slow disk would hold up the script."""

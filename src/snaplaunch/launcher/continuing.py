@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from snaplaunch.checkpoints.manifest import MANIFEST_FILE
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, has_wildcard
 from snaplaunch.launcher.source import Source, Warn
+from snaplaunch.runs import variables
 from snaplaunch.runs.spec import JobSpec
 
 _SESSION = r"\bsnaplaunch\b.*\bSession\b"
@@ -47,6 +49,20 @@ def check(settings: Settings, spec: JobSpec, source: Source, warn: Warn) -> None
             "each link will run the script from its top, and we know of no way in which it "
             "continues. Name its checkpoints with script_checkpoint, and any arguments that "
             "it needs to load one with script_resume_args."
+        )
+
+
+def note_unused_origin(spec: JobSpec, source: Source, origin: Path, warn: Warn) -> None:
+    if spec.built_in or spec.script.checkpoint:
+        return
+    text = source.code_behind(spec.arguments, spec.script.folder)
+    is_read = variables.INIT_FROM in text or re.search(_SESSION, text, re.DOTALL)
+    if not is_read and not (
+        (origin / MANIFEST_FILE).exists() and seems_to_save_with_us(spec, source)
+    ):
+        warn(
+            f"the script seems not to read ${variables.INIT_FROM}, so init_from may do nothing. "
+            "To have it passed as an argument, set script_checkpoint and script_resume_args."
         )
 
 

@@ -63,6 +63,7 @@ class RunPlanner:
         if settings.init_from is not None:
             origin = find_origin(settings, self.source)
             job.entry_point.check_origin(origin, warn)
+            continuing.note_unused_origin(spec, self.source, origin, warn)
         identity = Identity(
             name=run.path.name,
             experiment_name=settings.experiment_name,

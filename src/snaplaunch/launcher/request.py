@@ -149,6 +149,11 @@ def read_request(
     axes = [read_axis(line, groups.options) for line in swept]
     is_sweep = bool(axes or launch.series or launch.sweep.trials)
 
+    if multirun and not is_sweep and any("," in word for word in words):
+        warnings.append(
+            "-m sweeps what follows -- only for a hydra_app. For a script, sweep a key of your "
+            "own, as in: +lr=0.1,0.2 'script_args=--lr ${lr}'"
+        )
     if composition and is_sweep:
         # A sweep must not take the folder of the single run with the same settings.
         suffix = absolute(launch.series, project.cwd).stem if launch.series else "sweep"

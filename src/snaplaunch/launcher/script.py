@@ -36,6 +36,9 @@ class Script(EntryPoint):
                 "script_resume_args are added once the script has saved, which we cannot tell.",
                 "Name the files that it saves, as in 'script_checkpoint=out/*.pt'.",
             )
+        for word in _words(settings.script_resume_args):
+            if re.search(r"\{(?!checkpoint\})\w+\}", word):
+                raise Refusal(f"script_resume_args has {word}. Only {{checkpoint}} is filled in.")
         for pattern in as_list(settings.script_metrics):
             _check_pattern(pattern)
 
@@ -48,6 +51,11 @@ class Script(EntryPoint):
     def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
         program = self.program(source, interpreter, warn)
         words = _words(self.config.settings.script_args)
+        has_arguments = words or self.config.settings.script_resume_args
+        if program.shell and has_arguments:
+            text = (source.top / program.folder / program.arguments[0]).read_bytes()
+            if not re.search(rb"\$\{?[@*#1-9]|getopts", text):
+                warn(f'{program.arguments[0]} ignores its arguments. Pass them on with "$@".')
         placed = [_placed(word, source, program.folder) for word in words]
         for warning in filter(None, (text for _, text in placed)):
             warn(warning)

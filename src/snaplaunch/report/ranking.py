@@ -59,7 +59,7 @@ def rank(statuses: Sequence[Status], metric: str | None, mode: str | None) -> Ra
         )
     losses = sorted(
         (name for name in logged if "loss" in name),
-        key=lambda x: ("val" not in x, x != "train/loss"),
+        key=lambda x: ("val" not in x, x != "train/loss", x.endswith("_step")),
     )
     usual = (name for name in (*monitors, *losses, *logged) if name in logged)
     metric = metric or next(usual, "val/loss")
