@@ -277,10 +277,12 @@ def main():
                 cluster.clear()
                 project.close()
 
-        with project_from(TOY) as project:
-            _print(
-                "The built-in loop", campaign(project, cluster, arguments.seed, arguments.faults)
-            )
+        if arguments.faults:
+            with project_from(TOY) as project:
+                _print(
+                    "The built-in loop",
+                    campaign(project, cluster, arguments.seed, arguments.faults),
+                )
         for script, lines in ADAPTED.items() if arguments.adapted_faults else ():
             with project_from(FRAMEWORK_SCRIPTS) as project:
                 tally = campaign(project, cluster, arguments.seed, arguments.adapted_faults, lines)

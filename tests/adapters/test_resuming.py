@@ -135,13 +135,14 @@ def test_init_from_takes_over_a_checkpoint_or_its_weights(project, unbroken, scr
 
 
 def test_several_calls_without_a_seed_start_over_and_take_no_others_state(project):
-    lines = (HF, "script_args='unseeded fits=2 epochs=1'")
-    project.set("stop_after", 7)
+    lines = (HF, "script_args='unseeded fits=2 epochs=2'")
+    project.set("stop_after", 12)
     project.launch(*lines, code=143)
     project.unset("stop_after")
-    assert "is set aside" in project.launch(*lines, "resume=latest").out
-    run = project.run()
-    assert [(each["start_step"], each["step"]) for each in run.attempts] == [(0, 4), (0, 6)]
+    project.set("fault", "1 / 0")  # before it has saved anew
+    assert "is set aside" in project.launch(*lines, "resume=latest", code=1).out
+    project.launch(*lines, "resume=latest")
+    assert [each["start_step"] for each in project.run().attempts] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -207,3 +208,23 @@ def test_a_trainer_that_leaves_ranks_unused_is_told_how_to_use_them(project):
     )
     project.commit()
     assert "each of the 2 ranks trains by itself" in project.launch(HF, "procs_per_node=2").out
+
+
+def test_a_script_that_catches_the_stop_does_not_train_on_and_one_with_no_seed_is_told(project):
+    code = (
+        "import runpy\ntry: runpy.run_path('hf.py')\nexcept BaseException: runpy.run_path('hf.py')"
+    )
+    project.write("stubborn.py", code)
+    project.commit()
+    lines = ("script=stubborn.py", "script_args=unseeded", "resume=latest")
+    project.set("stop_after", 3)
+    assert "after training" not in project.launch(*lines, code=143).out
+    assert "Without its adapter" in project.refused(*lines, ALONE)
+    project.unset("stop_after")
+    assert "other first weights" in project.launch(*lines).out
+
+
+def test_a_call_whose_last_step_was_saved_already_is_still_known_to_have_ended(project, unbroken):
+    lines = (LIT, "script_args='fits=2 epochs=1 stream'", "training.checkpoint_every=1")
+    run = stop_and_go(project, lines, 5)
+    assert ("set aside" in run.log, run.weights) == (False, unbroken(*lines[:2], ALONE).weights)

@@ -66,7 +66,7 @@ class Fit(ABC):
         self.origin: Origin | None = None
         self.saved: State | None = None  # until the jump to it
         self._own: State = {}  # this rank's part of that
-        self._has_begun = self._is_stopped = False
+        self._has_begun = self._has_checkpoint = False
         self._offset = self._first_step = self._saved_step = 0
         self._arrivals: dict[str, None] = {}
         self._hooks = ExitStack()
@@ -123,9 +123,9 @@ class Fit(ABC):
                 yield
         finally:
             self._hooks.close()
-            if self._has_begun and self.saves and not self._is_stopped:
+            if self._has_begun and self.saves and not rank.stopped_by:
                 rank.release_signals(*STOP_SIGNALS)
-            rank.in_loop = self._is_stopped  # so it is left to tidy up
+            rank.in_loop = bool(rank.stopped_by)  # so it is left to tidy up
             rank.post(busy=True)
 
     def only_watch(self, reason: str) -> None:
@@ -164,7 +164,12 @@ class Fit(ABC):
             return
         if not origin.is_own:
             rank.say("going on from init_from, whose optimizer and schedule apply here too.")
-        self.origin, self.saved = origin, saved
+        elif origin.mark.start != self._mark.start:
+            rank.caveat(
+                "its start-up gave other first weights this time. If it sets no seed, a random "
+                "split of its data may differ too."
+            )
+        self.origin, self.saved, self._has_checkpoint = origin, saved, True
         self._own = self._own_part(saved[_OURS]["ranks"])
         self.loaders.wanted = self._own["position"]
 
@@ -299,7 +304,7 @@ class Fit(ABC):
         record = RankRecord(Outcome.INTERRUPTED, self.rank.step, time.time())
         self.rank.board.request_stop(number)
         self.rank.board.leave(encode_record(record))
-        self._is_stopped = True
+        self.rank.stopped_by = number
         raise Stopped(number)
 
     def _owners(self) -> dict[str, object]:
@@ -359,7 +364,7 @@ class Fit(ABC):
         """A script that we fail to save trains on, as it would without us."""
         rank = self.rank
         self._wind_clock()
-        if rank.step == self._saved_step:
+        if rank.step == self._saved_step and not (final and self._has_checkpoint):
             return
         rank.post(busy=True)
         generators = Generators.now(with_gpu=True)
@@ -387,7 +392,7 @@ class Fit(ABC):
             rank.say(f"warning: step {rank.step} could not be saved: {problem}")
             rank.caveat("a checkpoint could not be saved, and the log says why.")
         self._peers.barrier()  # no rank leaves before the checkpoint is safe
-        self._saved_step = rank.step
+        self._saved_step, self._has_checkpoint = rank.step, True
         self._wind_clock()
 
     def _packed(self, generators: Generators, final: bool) -> torch.Tensor:

@@ -13,7 +13,7 @@ from snaplaunch.checkpoints.manifest import MANIFEST_FILE, FitMark, Manifest, da
 from snaplaunch.checkpoints.store import newest_whole
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.output import Output
+from snaplaunch.runs.output import SUPERSEDED, Output
 from snaplaunch.training.digests import tensor_digest
 
 
@@ -53,29 +53,25 @@ def choose(run: Run, mark: FitMark, step: int, warn: Callable[[str], None]) -> O
     """For a call that begins when the script has come to `step`."""
     output = Output(run.output)
     while newest := newest_whole(output, warn):
-        later = [
-            _origin(output.checkpoint(each)) for each in output.checkpoint_steps() if each > step
-        ]
-        own = _of_this_call([each for each in later if each], mark)
-        if own and own.mark.end == mark.end and (own.path == newest or not damage(own.path)):
-            return own
-        if own and not own.manifest.final and own.path == newest:
-            return own
-        # Either no checkpoint is this call's, or it is to go on beyond where it once ended.
-        stale = [
-            each
-            for each in output.checkpoint_steps()
-            if each > (own.manifest.step - 1 if own else step)
-        ]
-        for path in map(output.checkpoint, stale):
-            warn(f"{path.name} does not fit what the script trains now, and is set aside.")
-            path.rename(path.with_name(f"superseded-{time.time_ns()}-{path.name}"))
-        if not own:
+        later = (_origin(output.checkpoint(x)) for x in output.checkpoint_steps() if x > step)
+        own = _of_this_call(list(filter(None, later)), mark)
+        if own is None:
+            _set_aside(output, step + 1, warn)
             break
+        is_extended = own.manifest.final and own.mark.end != mark.end
+        if not is_extended and (own.path == newest or not damage(own.path)):
+            return own
+        _set_aside(output, own.manifest.step, warn)  # and look for an earlier one
     given = _origin(run.init) if mark.number == 1 else None
     if given and given.mark.framework == mark.framework:
         return Origin(given.path, given.manifest, is_own=False)
     return None
+
+
+def _set_aside(output: Output, first_step: int, warn: Callable[[str], None]) -> None:
+    for path in (output.checkpoint(x) for x in output.checkpoint_steps() if x >= first_step):
+        warn(f"{path.name} does not fit what the script trains now, and is set aside.")
+        path.rename(path.with_name(f"{SUPERSEDED}{time.time_ns()}-{path.name}"))
 
 
 def _origin(path: Path) -> Origin | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from snaplaunch import client
 from snaplaunch.adapters.scalars import numbers_in
-from snaplaunch.client import Board, Client
+from snaplaunch.client import Board, Client, Stopped
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
@@ -25,7 +25,10 @@ def adapted_rank() -> "AdaptedRank | None":
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or multiprocessing.parent_process() or variables.RUN_DIR not in os.environ:
         return None
-    return _adapted_rank()
+    rank = _adapted_rank()
+    if rank and rank.stopped_by:  # the script has caught the first one, and goes on
+        raise Stopped(rank.stopped_by)
+    return rank
 
 
 @functools.cache
@@ -52,6 +55,7 @@ class AdaptedRank(Client):
         self.start_step, self.step, self.training = before.start_step, before.step, before.training
         self.fits, self.saving = before.fits, before.saving
         self._recorded = self.output.newest_step()
+        self.stopped_by = 0  # a signal
         self._caveats: set[str] = set()
         client.keeper = self.log
 

@@ -101,7 +101,7 @@ class Writer:
         if not all(each.isfinite().all() for each in weights if not each.sum().isfinite()):
             raise DivergedError(f"the weights are not finite at step {manifest.step}")
         target = self._output.checkpoint(manifest.step)
-        partial = hidden_twin(target)
+        partial, replaced = hidden_twin(target), hidden_twin(target)
         self._check_claim()  # or this could bring back the folder of a run that was deleted
         partial.mkdir(parents=True)
         try:
@@ -114,10 +114,13 @@ class Writer:
             for path in (partial / STATE_FILE, partial, self._output.metrics):
                 sync(path)
             self._check_claim()
+            if target.exists():  # a later state of the same step
+                target.rename(replaced)
             partial.rename(target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         sync(target.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
         self._prune()
 
     def _prune(self) -> None:

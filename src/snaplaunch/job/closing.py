@@ -1,22 +1,16 @@
 """Close an attempt: gather its evidence, judge it, and record whether it got anywhere."""
 
 import os
-import re
-import shlex
 import signal
 import time
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE
 from snaplaunch.common.machine import nvidia_smi
-from snaplaunch.common.records import read_if_whole
-from snaplaunch.job import script_checkpoints
+from snaplaunch.job import script_checkpoints, script_troubles
 from snaplaunch.job.verdict import Evidence, judge
-from snaplaunch.release.manifest import Release
 from snaplaunch.runs.attempts import TIME_LIMIT, AttemptFolder
-from snaplaunch.runs.failures import NOT_RELEASED, Failure, FailureKind
+from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt, Outcome, Saves
 from snaplaunch.runs.output import Output
@@ -57,7 +51,7 @@ def close(
     outcome = Outcome.INTERRUPTED if verdict.failure and not failure else verdict.outcome
     if failure and failure.kind == FailureKind.OOM and not failure.details:
         failure = replace(failure, details=nvidia_smi() or "")
-    failure = failure and _with_unreleased_file(run, spec, failure)
+    failure = failure and script_troubles.with_unreleased_file(run, spec, failure)
 
     saved_step = Output(run.output).newest_step()
     saves = _way_of_saving(run, spec, evidence, saved_step)
@@ -83,7 +77,7 @@ def close(
         threads=next((node.threads for node in evidence.nodes), None),
         saves=saves,
         trouble=" ".join(
-            filter(None, [attempt.trouble, *_script_troubles(run, spec, evidence, saves)])
+            filter(None, [attempt.trouble, *script_troubles.with_keys(run, spec, evidence, saves)])
         ),
     )
 
@@ -94,52 +88,6 @@ def _way_of_saving(run: Run, spec: JobSpec, evidence: Evidence, saved_step: int)
     if has_ours or any(evidence.program(rank).saves_with_us for rank in range(evidence.ranks)):
         return Saves.WITH_US
     return Saves.BY_ITSELF if spec.script.checkpoint else Saves.UNKNOWN
-
-
-def _script_troubles(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves) -> Iterator[str]:
-    """What has gone wrong with the `script_*` keys."""
-    script, views = spec.script, [view for view, _ in evidence.views]
-    if name := spec.script_signal:
-        number = signal.Signals[name]
-        deaths = (-number, 128 + number) if script.shell else (-number,)
-        if any(view.told_to_stop and view.exit_code in deaths for view in views):
-            yield (
-                f"The script died of {name}, its script_signal, and had no time to save. "
-                "Give it a handler for that signal, or resume with script_signal=null."
-            )
-    has_run = any(view.exit_code == 0 or view.told_to_stop for view in views)
-    if has_run and saves == Saves.BY_ITSELF and not script_checkpoints.found(run, script):
-        yield (
-            f"script_checkpoint={script.checkpoint} matches nothing in {run.path / script.folder}, "
-            "so the script would start over. If it has saved elsewhere, resume with that glob."
-        )
-    if has_run and script.metrics and not any(node.logged_steps for node in evidence.nodes):
-        yield "No line of the script's output gave a number for script_metrics."
-
-
-def _with_unreleased_file(run: Run, spec: JobSpec, failure: Failure) -> Failure:
-    """If a file was missed that the checkout has, say how to link it."""
-    missed = re.search(r"FileNotFoundError|No such file or directory", failure.message)
-    release = missed and read_if_whole(run.release_file, Release)
-    if not release:
-        return failure
-    # Libraries word this as they like, so any quoted text or other word may be the path.
-    quoted = re.findall(r"'([^']+)'", failure.message)
-    words = [word.strip("\"'.,:") if word[0] != "." else word for word in failure.message.split()]
-    start = run.path / spec.script.folder
-    for name in (os.path.relpath(start / each, run.path) for each in (*quoted, *words)):
-        is_there = not name.startswith("..") and os.path.exists(f"{release.project}/{name}")
-        if is_there and not os.path.exists(run.path / name):
-            break
-    else:
-        return failure
-    # Link as much as the run lacks, since the files beside this one may be needed next.
-    parts = [*reversed(Path(name).parents), Path(name)]
-    lacking = next((each for each in parts if not os.path.lexists(run.path / each)), name)
-    linked = (os.path.relpath(each, release.project) for each in release.imports.linked)
-    links = [*(each for each in linked if (run.path / each).is_symlink()), str(lacking)]
-    override = shlex.quote(f"env.symlinks_to_create=[{','.join(links)}]")
-    return replace(failure, message=f"{failure.message.strip()}. {NOT_RELEASED}: {override}")
 
 
 def _wrote_output(run: Run, since: float) -> bool:

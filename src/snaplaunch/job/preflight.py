@@ -13,7 +13,7 @@ from snaplaunch.release import packages
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History
-from snaplaunch.runs.output import Output
+from snaplaunch.runs.output import SUPERSEDED, Output
 from snaplaunch.runs.spec import JobSpec
 
 
@@ -55,7 +55,7 @@ def check_checkpoints(run: Run, history: History) -> None:
         raise Refusal(f"The output folder {run.output.resolve()} is missing.")
     output = Output(run.output)
     saved = max((attempt.saved_step for attempt in history.attempts), default=0)
-    if saved and not output.checkpoint_steps():
+    if saved and not (output.checkpoint_steps() or any(output.checkpoints.glob(f"{SUPERSEDED}*"))):
         raise Refusal(
             f"This run had saved step {saved}, but {output.checkpoints} holds no checkpoint now.",
             "Restore it, or start again with overwrite=true or another exp_suffix.",

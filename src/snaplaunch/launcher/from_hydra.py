@@ -24,7 +24,7 @@ from snaplaunch.config.resolve import literal
 from snaplaunch.config.sweeps import plain_value, trial_name
 from snaplaunch.config.tree import Tree, flatten, under
 from snaplaunch.launcher import submitit_keys
-from snaplaunch.launcher.hydra_app import FLAGS
+from snaplaunch.launcher.hydra_app import FLAGS, key_of
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import LIVE, State, Status, status_of
@@ -71,9 +71,11 @@ class HandOver:
         return words
 
     def _launch(self, keys: list[str], words: list[str], *, captures: bool = False) -> str:
-        own = [each for each in self._hydra.overrides.hydra if not under(_key(each), _NOT_FOR_JOBS)]
+        own = [
+            each for each in self._hydra.overrides.hydra if not under(key_of(each), _NOT_FOR_JOBS)
+        ]
         if any(word.startswith("env.python_bin=") for word in keys):  # it may lack this plugin
-            own = [each for each in own if _key(each) != "hydra/launcher"]
+            own = [each for each in own if key_of(each) != "hydra/launcher"]
         arguments = [*_flags(), *own, "hydra.mode=RUN", "hydra.job.num=0", "hydra.job.id=0", *words]
         done = subprocess.run(
             [sys.executable, "-m", "snaplaunch", "launch", *keys, "--", *arguments],
@@ -113,14 +115,10 @@ class HandOver:
         return list(map(_result, jobs, _when_ended(trials)))
 
 
-def _key(word: str) -> str:
-    return word.partition("=")[0].lstrip("+~")
-
-
 def _app_key(word: str) -> tuple[str, Any]:
     parsed = parse_line(word)
     key = parsed.get_key_element()
-    return key.replace(_key(key), APP + _key(key), 1), plain_value(parsed.value())
+    return key.replace(key_of(key), APP + key_of(key), 1), plain_value(parsed.value())
 
 
 def _flags() -> list[str]:

@@ -2,26 +2,21 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser import types
-
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.processes import callers_own
 from snaplaunch.common.wording import show, some
-from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Composition
-from snaplaunch.config.overrides import APP, Override, as_word, parse_line
-from snaplaunch.config.resolve import literal, masked_keys, references
+from snaplaunch.config.overrides import as_word
+from snaplaunch.config.resolve import literal, masked_keys
 from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, under
 from snaplaunch.job.environment import seal_variables
 from snaplaunch.launcher.application import Application
@@ -33,15 +28,6 @@ from snaplaunch.release.packages import Interpreter
 from snaplaunch.runs.folder import Run
 
 FLAGS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
-_FOR_SAVING = (
-    "checkpoint_minutes",
-    "checkpoint_every",
-    "keep_checkpoints",
-    "milestone_every",
-    "monitor",
-    "monitor_mode",
-    "num_workers",
-)
 _NOW = re.compile(r"(?<!\\)\$\{now:\s*['\"]?([^}'\"]*)['\"]?\}")
 
 
@@ -76,10 +62,10 @@ class HydraApp(Script):
         if isinstance(source, Checkout) and source.holds(run.app_config.name):
             raise Refusal(f"The run needs the name {run.app_config.name}. Rename the project's.")
         if str(reply["mode"]).endswith("MULTIRUN"):
-            if missed := _params_of(reply).keys() - set(map(_key_of, words)):
+            if missed := params_of(reply).keys() - set(map(key_of, words)):
                 raise Refusal(f"The application's config sweeps {some(sorted(missed))}. Add -m.")
             words.append("hydra.mode=RUN")
-        if "hydra.run.dir" not in map(_key_of, words):
+        if "hydra.run.dir" not in map(key_of, words):
             words.append(as_word("hydra.run.dir", literal(str(run.output))))
         for key, value in flatten(reply["raw"]).items():
             if _NOW.search(str(value)) and re.fullmatch(r"[\w.-]+", key, re.ASCII):
@@ -88,7 +74,7 @@ class HydraApp(Script):
         def frozen(word: str) -> str:
             return with_paths_moved(word, {str(source.project): str(run.path)})
 
-        words = [frozen(word) if _key_of(word) == "hydra.searchpath" else word for word in words]
+        words = [frozen(word) if key_of(word) == "hydra.searchpath" else word for word in words]
         arguments = [*program.arguments, *map(frozen, flags), *words]
         return replace(whole, arguments=arguments, app_config=_without_secrets(reply))
 
@@ -132,100 +118,27 @@ def split_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return flags, overrides
 
 
-def split_sweeps(
-    words: Sequence[str], composition: Composition | None, multirun: bool, trials: int | None
-) -> tuple[list[str], list[str]]:
-    """The words that all trials get, and the lines that sweep, those of its YAML included."""
-    flags, overrides = split_flags(words)
-    if composition and (multirun or trials):
-        overrides += _from_yaml(composition, flags, overrides, trials)
-    swept = [word for word in overrides if parse_line(word).is_sweep_override()]
-    lines = [f"-- {_without_glob(word, composition, flags)}" for word in swept]
-    return [*flags, *(word for word in overrides if word not in swept)], lines
-
-
 def app_config_today(composition: Composition) -> Tree:
     """What the checkout's application makes of a run's arguments."""
-    app, source, interpreter = _checked_out(composition)
+    app, source, interpreter = checked_out(composition)
     try:
         return app.start(source, interpreter, lambda _: None).app_config or {}
     finally:
         Application.end_all()
 
 
-def _checked_out(composition: Composition) -> tuple[HydraApp, Source, Interpreter]:
+def checked_out(composition: Composition) -> tuple[HydraApp, Source, Interpreter]:
     config = composition.config()
     source = Checkout.of(config.settings, Composer(shipped("configs"), None, composition.context))
     return HydraApp(config), source, interpreter_of(config.settings, source.cwd)
 
 
-def _in_checkout(composition: Composition, flags: list[str]) -> Application:
-    app, source, interpreter = _checked_out(composition)
-    return app.application(source, app.program(source, interpreter, lambda _: None), flags)
-
-
-def _from_yaml(
-    composition: Composition, flags: list[str], words: list[str], trials: int | None
-) -> list[str]:
-    reply = None
-    with suppress(Refusal):  # each trial will say what is wrong
-        fixed = [word for word in words if not parse_line(word).is_sweep_override()]
-        reply = _in_checkout(composition, flags).compose(fixed)
-    params = _params_of(reply) if reply else {}
-    lines = [line for key, line in params.items() if key not in map(_key_of, words)]
-    if reply and lines and not trials and "BasicSweeper" not in reply["sweeper"]["_target_"]:
-        raise Refusal(
-            "The application's own sweeper runs only from its own command line, "
-            "with hydra/launcher=snaplaunch.",
-            "For a random search of the same space, add: "
-            f"sweep.trials={reply['sweeper'].get('n_trials', 20)}",
-        )
-    return lines
-
-
-def _params_of(reply: dict[str, Any]) -> dict[str, str]:
+def params_of(reply: dict[str, Any]) -> dict[str, str]:
     params = flatten(reply["sweeper"].get("params") or {})
-    return {_key_of(key): f"{key}={show(value)}" for key, value in params.items()}
+    return {key_of(key): f"{key}={show(value)}" for key, value in params.items()}
 
 
-def _without_glob(word: str, composition: Composition | None, flags: list[str]) -> str:
-    parsed = parse_line(word)
-    if not isinstance(pattern := parsed.value(), types.Glob):
-        return word
-    if composition is None:
-        raise Refusal(f"To add to a sweep, list the options in place of {word}.")
-    if not (
-        options := pattern.filter(_in_checkout(composition, flags).options(parsed.key_or_group))
-    ):
-        raise Refusal(f"{word} has no values.")
-    return f"{parsed.get_key_element()}=choice({','.join(options)})"
-
-
-def check_side(typed: Sequence[Override], composer: Composer) -> None:
-    """Refuse keys before `--` that only the application could have a use for."""
-    groups = composer.groups(typed)
-    if composer.theirs and groups.file(groups.primary) and not groups.foreign_config:
-        # The project's configs extend ours, and may hand them on.
-        return
-    values = [each.value for each in typed]
-
-    def is_lost(each: Override) -> bool:
-        key = each.key
-        is_ours = key in schema.KEYS or under(key, (*schema.OPEN, *schema.CLOSED))
-        if key in ("model", "dataset") or under(key, ["training"]):
-            is_ours = key.removeprefix("training.") in _FOR_SAVING
-        return not (
-            is_ours or each.is_for_hydra or key.startswith(APP) or references(values, [key])
-        )
-
-    if lost := list(filter(is_lost, typed)):
-        raise Refusal(
-            f"{some([each.key for each in lost])} would not reach the application.",
-            f"Put its overrides after --, like this: -- {shlex.join(map(str, lost))}",
-        )
-
-
-def _key_of(word: str) -> str:
+def key_of(word: str) -> str:
     return word.partition("=")[0].lstrip("+~")
 
 
@@ -244,7 +157,7 @@ def _check_files(files: list[str], source: Source, warn: Warn) -> None:
 
 def _check_values(problems: dict[str, str], words: list[str], warn: Warn) -> None:
     for key, problem in problems.items():
-        if under(key, map(_key_of, words)):
+        if under(key, map(key_of, words)):
             raise Refusal(f"The application cannot resolve {key}: {problem}")
         warn(f"the application will fail if it reads {key}: {problem}")
 

@@ -14,7 +14,7 @@ from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch
 from snaplaunch.config.series import Series, read_series
 from snaplaunch.config.sweeps import Axis, read_axis
-from snaplaunch.launcher import hydra_app
+from snaplaunch.launcher import app_overrides
 from snaplaunch.launcher.hydra_settings import follow_hydra_settings
 from snaplaunch.launcher.script import check_reach
 from snaplaunch.release.freeze import import_roots
@@ -109,7 +109,7 @@ def read_request(
     resume = value_of("resume", overrides)
     if not isinstance(resume, str) or resume == "latest":  # or the run that is named has its config
         if value_of("hydra_app", overrides):
-            hydra_app.check_side(
+            app_overrides.check_side(
                 [*overrides, *(Override.of(*x.split("=", 1)) for x in swept)], composer
             )
         elif script := value_of("script", overrides):
@@ -135,7 +135,7 @@ def read_request(
     series = read_series(absolute(launch.series, project.cwd)) if launch.series else Series()
 
     if _is_hydra_app(composition, project, overrides, words):
-        words, also_swept = hydra_app.split_sweeps(
+        words, also_swept = app_overrides.split_sweeps(
             words, composition, multirun, launch.sweep.trials
         )
         swept = [*swept, *also_swept]

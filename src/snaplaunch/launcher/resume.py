@@ -267,6 +267,8 @@ class Resumption:
                 "Resume it without that key, or launch a new run.",
             )
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
+        if saved and "script_adapter" in self.changed and not settings.script_adapter:
+            raise Refusal(f"Without its adapter, the script could not go on from step {saved}.")
         if _MAX_STEPS in self.changed and last < saved:
             raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
         if not settings.allow_changed_release and run.release_root() == run:

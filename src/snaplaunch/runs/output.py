@@ -11,6 +11,8 @@ from snaplaunch.common.records import names_in
 
 Row = dict[str, Any]
 
+SUPERSEDED = "superseded-"  # starts the name of a checkpoint that an adapter has set aside
+
 
 @dataclass(frozen=True)
 class Output:
