@@ -223,6 +223,15 @@ def _check(project, run, unbroken):
     wait_until(lambda: not project.processes(), "no process is left", 10)
 
 
+def time_out_and_preempt(cluster, run):
+    """End a chain's first two attempts in these ways, and wait until its third trains."""
+    run.wait_training(0)
+    cluster.bring_the_limit_near(run.job_ids[0])
+    run.wait_training(1)
+    cluster.preempt(run.job_ids[1])
+    run.wait_training(2)
+
+
 def three_faults(project, cluster, script, ranks):
     """A time limit, a preemption and a killed rank, to a script that an adapter looks after."""
     lines = (f"script={script}", "script_args='size=100 epochs=9 workers'")
@@ -232,11 +241,7 @@ def three_faults(project, cluster, script, ranks):
     chain = ("slurm=true", f"num_nodes={ranks}", "job_sequence_length=3", "sbatch_args.time=10")
     project.launch(*lines, *chain)
     run = project.run()
-    run.wait_training(0)
-    cluster.bring_the_limit_near(run.job_ids[0])
-    run.wait_training(1)
-    cluster.preempt(run.job_ids[1])
-    run.wait_training(2)
+    time_out_and_preempt(cluster, run)
     os.kill(run.ranks(2)[ranks - 1], signal.SIGKILL)
     project.unset("pace")
     run.wait_for(lambda: cluster.hasten() or not cluster.queue(), "no job is left")

@@ -6,6 +6,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from tests.chaos import time_out_and_preempt
+
 pytestmark = pytest.mark.slow
 
 LONG = ("training.max_steps=150", "training.checkpoint_every=50", "training.val_every=50")
@@ -29,11 +31,7 @@ def test_a_time_limit_a_preemption_and_a_scancel_repeat_no_step(project, cluster
     project.set("pace", 0.6)
     project.launch(*TWO_NODES, "procs_per_node=2", "job_sequence_length=4")
     run = project.run()
-    run.wait_training(0)
-    cluster.bring_the_limit_near(run.job_ids[0])
-    run.wait_training(1)
-    cluster.preempt(run.job_ids[1])
-    run.wait_training(2)
+    time_out_and_preempt(cluster, run)
     cluster.call("scancel", run.job_ids[1])
     run.wait_for(lambda: len(run.attempts) == 4, "the third link has started")
     assert_exact(project, cluster, unbroken("procs_per_node=4", *LONG))

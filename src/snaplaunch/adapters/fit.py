@@ -24,23 +24,21 @@ from torch.optim import Optimizer
 from snaplaunch.adapters import fit_checkpoints
 from snaplaunch.adapters.attributes import Attributes
 from snaplaunch.adapters.fit_checkpoints import Origin
-from snaplaunch.adapters.generators import Generators
 from snaplaunch.adapters.loaders import Loaders
-from snaplaunch.adapters.patching import Call
+from snaplaunch.adapters.patching import Call, wrapping
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.manifest import STATE_FILE, Manifest
 from snaplaunch.checkpoints.store import Retention, Writer
 from snaplaunch.client import STOP_SIGNALS, Stopped
-from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import encode_record
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.claim import Claim, ClaimLost
-from snaplaunch.runs.failures import SetupError
 from snaplaunch.runs.history import Outcome
 from snaplaunch.training.agreement import Agreement
 from snaplaunch.training.group import Peers
 from snaplaunch.training.parallel import settle_buckets
+from snaplaunch.training.seeding import Generators
 from snaplaunch.training.torch_private import uncompiled
 from snaplaunch.training.tracer import Tracer
 
@@ -128,6 +126,9 @@ class Fit(ABC):
             rank.in_loop = bool(rank.stopped_by)  # so it is left to tidy up
             rank.post(busy=True)
 
+    def _wrap(self, owner: Any, name: str, wrapper: Call) -> None:
+        self.patches.enter_context(wrapping(owner, name, wrapper))
+
     def only_watch(self, reason: str) -> None:
         """For a set-up that we cannot save."""
         self.rank.cannot_save(reason)
@@ -155,7 +156,7 @@ class Fit(ABC):
             f"adapted {self._description}: it is saved on a stop and by the clock, and resumes."
         )
         self.patches.enter_context(self.loaders.watched())
-        if not (origin := self._choose()):
+        if not (origin := self._peers.chosen_by_first(self._choose)):
             return
         saved = torch.load(origin.path / STATE_FILE, "cpu", weights_only=False)
         if not origin.is_own and (self._settings.init_weights_only or origin.manifest.final):
@@ -174,20 +175,10 @@ class Fit(ABC):
         self.loaders.wanted = self._own["position"]
 
     def _choose(self) -> Origin | None:
-        """Rank 0 chooses for all, so that they cannot see different folders."""
         rank = self.rank
-        choice: Origin | SetupError | None = None
-        if rank.is_first:
-            try:
-                choice = fit_checkpoints.choose(
-                    rank.run, self._mark, rank.step, lambda text: rank.say(f"warning: {text}")
-                )
-            except (SetupError, Refusal) as error:
-                choice = SetupError(str(error))
-        choice = self._peers.gather(choice)[0]
-        if isinstance(choice, SetupError):
-            raise choice
-        return choice
+        return fit_checkpoints.choose(
+            rank.run, self._mark, rank.step, lambda text: rank.say(f"warning: {text}")
+        )
 
     def _own_part(self, parts: list[torch.Tensor]) -> State:
         peers = self._peers

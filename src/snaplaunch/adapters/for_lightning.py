@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from snaplaunch import client
 from snaplaunch.adapters.fit import Fit, State
-from snaplaunch.adapters.patching import Call, lacking, skip, wrap, wrapping
+from snaplaunch.adapters.patching import Call, lacking, skip, wrap
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank
 
 _NEEDED = (
@@ -99,9 +99,6 @@ class LightningFit(Fit):
         self._wrap(self._loop.epoch_loop, "advance", self._advance)
         self._wrap(self._trainer._logger_connector, "log_metrics", self._log_metrics)
         self._wrap(self._trainer.strategy, "validation_step", self.evaluating)
-
-    def _wrap(self, owner: Any, name: str, wrapper: Call) -> None:
-        self.patches.enter_context(wrapping(owner, name, wrapper))
 
     def _read_checkpoint(self, original: Call, *args: Any, **options: Any) -> None:
         """By now the ranks have joined and the model is built. Ours wins over `ckpt_path`."""

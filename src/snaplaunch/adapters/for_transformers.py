@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from snaplaunch.adapters.fit import Fit, State
-from snaplaunch.adapters.patching import Call, lacking, skip, wrap, wrapping
+from snaplaunch.adapters.patching import Call, lacking, skip, wrap
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank
 
 _VERSIONS = (4, 46), (6, 0)
@@ -97,9 +97,6 @@ class TransformersFit(Fit):
         folder = self.patches.enter_context(tempfile.TemporaryDirectory())
         state.save_to_json(str(Path(folder, "trainer_state.json")))
         return folder
-
-    def _wrap(self, owner: Any, name: str, wrapper: Call) -> None:
-        self.patches.enter_context(wrapping(owner, name, wrapper))
 
     def _obstacle(self) -> str | None:
         trainer = self._trainer

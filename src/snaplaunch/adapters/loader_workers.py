@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from snaplaunch.adapters.generators import Generators
 from snaplaunch.adapters.patching import Call
 from snaplaunch.training import workers
+from snaplaunch.training.seeding import Generators
 from snaplaunch.training.torch_private import end_workers, forget_workers, iterator_of
 
 _iterators: "weakref.WeakSet[Any]" = weakref.WeakSet()

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from snaplaunch.adapters import loader_workers
 from snaplaunch.adapters.attributes import Attributes, Saved
-from snaplaunch.adapters.generators import Generators
 from snaplaunch.adapters.patching import Call, wrapping
+from snaplaunch.training.seeding import Generators, generators_restored
 from snaplaunch.training.torch_private import forget_workers, iterator_of
 
 _PARTS = ("base_dataloader", "batch_sampler", "sampler", "dataset", "collate_fn", "transform")
@@ -173,9 +173,8 @@ class _Skipping:
 def _warm(loader: Any) -> None:
     """Start persistent workers aside, since that draws a number which a later epoch does not."""
     if getattr(loader, "persistent_workers", False) and iterator_of(loader) is None:
-        generators = Generators.now()
-        iter(loader)
-        generators.restore()
+        with generators_restored():
+            iter(loader)
 
 
 def _likeness(loader: DataLoader[Any]) -> object:

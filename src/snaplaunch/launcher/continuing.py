@@ -27,7 +27,7 @@ def pattern(settings: Settings, folder: str) -> str | None:
     return os.path.expanduser(typed) if typed else None
 
 
-def check(settings: Settings, spec: JobSpec, source: Source, warn: Warn) -> None:
+def check(spec: JobSpec, source: Source, warn: Warn) -> None:
     """For a new run."""
     if spec.built_in:
         return

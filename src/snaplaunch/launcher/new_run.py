@@ -56,7 +56,7 @@ class RunPlanner:
         spec = job.spec(interpreter.command, start, variables.values(), self.requests)
         self.warnings.extend([*likely_typos(config.tree), *relative_paths(recipe.raw, config.tree)])
 
-        continuing.check(settings, spec, self.source, warn)
+        continuing.check(spec, self.source, warn)
         if ours := sorted(settings.env.variables.keys() & _SET_FOR_EACH_RANK):
             warn(f"env.variables cannot change {', '.join(ours)}, which snaplaunch sets.")
         origin = None

@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.runs.failures import SetupError
 from snaplaunch.slurm.commands import Slurm
 
@@ -82,6 +83,19 @@ class Peers:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._control)
         return values
+
+    def chosen_by_first(self, choose: Callable[[], T]) -> T:
+        """Rank 0 chooses for all, so that they cannot see different folders."""
+        choice: T | SetupError | None = None
+        if self.rank == 0:
+            try:
+                choice = choose()
+            except (SetupError, Refusal) as error:
+                choice = SetupError(str(error))
+        choice = self.gather(choice)[0]
+        if isinstance(choice, SetupError):
+            raise choice
+        return cast(T, choice)
 
 
 class Group(Peers):

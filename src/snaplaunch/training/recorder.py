@@ -12,10 +12,9 @@ from torch import nn
 
 from snaplaunch.checkpoints import single_file, store, weights
 from snaplaunch.checkpoints.manifest import Manifest
-from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.job.trackers import Trackers
-from snaplaunch.runs.failures import SetupError
+from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.metrics import MetricLog
 from snaplaunch.runs.output import Output
@@ -41,7 +40,8 @@ class Recorder:
         self._saved_at = time.monotonic()
 
         self.output = Output(group.gather(context.output)[0])
-        checkpoint = self._choose_checkpoint(context)
+        self._claim: Claim | None = None
+        checkpoint = group.chosen_by_first(lambda: self._choose_checkpoint(context))
         origin = Origin()
         if checkpoint:
             origin = Origin.checkpoint(checkpoint, is_own=True)
@@ -69,21 +69,10 @@ class Recorder:
                 print(f"snaplaunch: writing to {self.output.path}", flush=True)
 
     def _choose_checkpoint(self, context: RankContext) -> Path | None:
-        """Rank 0 chooses for all, so that they cannot see different folders."""
-        choice: Path | SetupError | None = None
-        self._claim = None
-        if self._group.rank == 0:
-            try:
-                self._claim = context.claim()
-                self._check_claim()
-                self.output.path.mkdir(parents=True, exist_ok=True)
-                choice = store.newest_whole(self.output, self.warn)
-            except (SetupError, Refusal) as error:
-                choice = SetupError(str(error))
-        choice = self._group.gather(choice)[0]
-        if isinstance(choice, SetupError):
-            raise choice
-        return choice
+        self._claim = context.claim()
+        self._check_claim()
+        self.output.path.mkdir(parents=True, exist_ok=True)
+        return store.newest_whole(self.output, self.warn)
 
     def _check_claim(self) -> None:
         if self._claim:
