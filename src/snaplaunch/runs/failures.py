@@ -19,6 +19,7 @@ class FailureKind(Word):
     HANG = "hang"
     NODE = "node"
     SETUP = "setup"
+    MISMATCH = "mismatch"
     ERROR = "error"
 
     @classmethod
@@ -43,6 +44,8 @@ ADVICE = {
     "Resume, with sbatch_args.exclude if one host recurs.",
     FailureKind.SETUP: "Mend the environment (interpreter, packages, paths, disk space), "
     "then resume, with other values of the env.* keys or dataset.path if need be.",
+    FailureKind.MISMATCH: "Put back what has changed, and resume. To go on with it as it is now, "
+    "resume with training.on_mismatch=continue, which marks the run as inexact.",
     FailureKind.ERROR: "Read the traceback or the log. "
     "A run keeps its code, so launch the fix as a new run.",
 }

@@ -162,6 +162,7 @@ class Attempt:
     steps_per_second: float | None = None  # after its first step, with validation and saving
     gpus: GpuUse | None = None
     changed_packages: list[str] = field(default_factory=list)  # since the launch
+    mismatches: list[str] = field(default_factory=list)  # changes that the ranks met
 
     @property
     def ending(self) -> str:
