@@ -39,7 +39,7 @@ class Env:
     project_path: Annotated[str, Rule.PATH] = "."
     python_bin: Annotated[str | None, Rule.SITE] = None
     before_train_commands: Annotated[list[str] | str, Rule.SITE] = field(default_factory=list)
-    freeze_packages: Annotated[bool, Rule.SITE] = False
+    freeze_packages: Annotated[bool | Literal["auto"], Rule.SITE] = False
     container: Annotated[str | None, Rule.PATH, Rule.SITE] = None
     container_args: Annotated[list[str] | str, Rule.SITE] = field(default_factory=list)
     objects_to_copy: list[str] | None = None
@@ -106,13 +106,14 @@ class Training:
     log_every: Annotated[int | None, Rule.RESUMABLE] = 10
     val_every: Annotated[int | None, Rule.RESUMABLE] = 500
     monitor: str = "val/loss"
-    monitor_mode: Literal["min", "max"] = "min"
+    monitor_mode: Literal["min", "max"] | None = None
     patience: Annotated[int | None, Bounds(1)] = None
 
     checkpoint_every: Annotated[int | None, Rule.RESUMABLE] = 500
     checkpoint_minutes: Annotated[float | None, Rule.RESUMABLE] = 15
     keep_checkpoints: Annotated[int, Rule.RESUMABLE, Bounds(1)] = 3
     milestone_every: Annotated[int | None, Rule.RESUMABLE] = None
+    on_mismatch: Annotated[Literal["stop", "continue"], Rule.RESUMABLE] = "stop"
 
 
 @dataclass(frozen=True)

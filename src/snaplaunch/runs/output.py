@@ -20,6 +20,11 @@ class Output:
     path: Path
 
     @property
+    def own(self) -> Path:
+        """The one folder in the output whose names are all ours."""
+        return self.path / ".snaplaunch-output"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
