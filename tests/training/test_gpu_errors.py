@@ -69,6 +69,16 @@ CODE = [
     nccl(f"Cuda failure 710 '{ASSERT}'"),
     nccl("Cuda failure 700 'an illegal memory access was encountered'"),
 ]
+NO_MEMORY = [
+    nccl("Failed to CUDA calloc 6291456 bytes"),
+    nccl("Failed to CUDA calloc async 608 bytes"),
+    nccl("Failed to CUDA host alloc 4194304 bytes"),
+    alone("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    alone("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+    alone("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    alone("cusolver error: CUSOLVER_STATUS_ALLOC_FAILED, when calling `cusolverDnCreate(handle)`"),
+    alone("cuFFT error: CUFFT_ALLOC_FAILED"),
+]
 PHASES = [diagnosis.SETUP, diagnosis.DATA, diagnosis.MODEL, diagnosis.TRAINING, diagnosis.METRIC]
 
 
@@ -155,6 +165,13 @@ def test_a_bad_kernel_is_the_codes_fault(text, cause):
     for failure in failures:
         assert cause in failure.headline
         assert "CUDA_LAUNCH_BLOCKING" in failure.advice
+
+
+@pytest.mark.parametrize(("text", "cause"), NO_MEMORY)
+def test_a_library_that_cannot_allocate_is_out_of_memory(text, cause):
+    for failure in by_every_route(text):
+        assert (failure.kind, failure.is_of_hardware) == ("oom", False)
+        assert cause in failure.headline
 
 
 def test_a_typed_error_stands_unless_a_broken_gpu_caused_it():

@@ -52,6 +52,7 @@ ADVICE = {
 
 NOT_RELEASED = "The checkout has it"
 NO_LOG = "could not create its log"
+NO_CONTACT = "The ranks' GPUs cannot reach each other"
 
 _NO_ROOM = re.compile(
     r"No space left on device|Disk quota exceeded"
@@ -84,12 +85,16 @@ _BAD_KERNEL = re.compile(
     r"device-side assert triggered|illegal (memory access|instruction) was encountered"
     r"|(error: |')misaligned address|Memory access fault by GPU|HSA_STATUS_ERROR_EXCEPTION"
 )
+_LIBRARY_OOM = re.compile(  # NCCL's words, and those of cuBLAS, cuDNN, cuFFT and cuSOLVER
+    r"Failed to CUDA (host )?[cm]?alloc|\b(CU|HIP)[A-Z_]+_ALLOC(ATION)?_FAILED"
+)
 # A bad kernel can leave errors behind that look like the hardware's, so it comes before them.
 _GPU_SIGNS = {
     _WRONG_BUILD: FailureKind.SETUP,
     _SHARED_GPU: FailureKind.SETUP,
     _BAD_KERNEL: None,
     _HARDWARE: FailureKind.NODE,
+    _LIBRARY_OOM: FailureKind.OOM,
 }
 
 _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not mend
@@ -113,6 +118,9 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not men
     "its `module load` in env.before_train_commands, after any `module purge`.",
     NO_LOG: "The nodes must be able to write to the run folder. Launch a new run with "
     "experiments_dir=DIR, on storage that they share, such as the site's scratch space.",
+    NO_CONTACT: "Between nodes, NCCL may have chosen the wrong network: resume with "
+    "env.variables.NCCL_SOCKET_IFNAME=NAME, or env.variables.NCCL_IB_DISABLE=1. On one node, try "
+    "env.variables.NCCL_P2P_DISABLE=1. env.variables.NCCL_DEBUG=INFO logs its choice.",
     _NO_ROOM.pattern: "The disk or your quota is full. Make room, then resume.",
     _STORAGE.pattern: "The file system failed. Resume when it works again.",
     _WRONG_BUILD.pattern: "Install a build of torch that suits this GPU and its driver, or "
@@ -140,7 +148,7 @@ _CONSEQUENCE = re.compile(
 _SIGNS = {
     FailureKind.OOM: re.compile(
         r"OutOfMemoryError|\bMemoryError|ArrayMemoryError|out of memory|can't allocate memory"
-        r"|Cannot allocate memory|std::bad_alloc|CUBLAS_STATUS_ALLOC_FAILED|oom[-_]kill"
+        r"|Cannot allocate memory|std::bad_alloc|oom[-_]kill"
         r"|exceeded (virtual |job )?memory limit",
         re.IGNORECASE,
     ),
