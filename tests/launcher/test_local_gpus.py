@@ -13,6 +13,13 @@ SLICED = """GPU 0: A100 (UUID: GPU-a)
 """
 
 
+def install_gpus(project, listing):
+    program = project.control / "nvidia-smi"
+    program.write_text(f"#!/bin/sh\nprintf '{listing}'\n")
+    program.chmod(0o755)
+    project.env["PATH"] = f"{project.control}:{project.env['PATH']}"
+
+
 @pytest.fixture
 def bare(monkeypatch, tmp_path):
     """A machine with no GPU, whose devices and drivers' files are in the folder given."""
@@ -67,12 +74,24 @@ def test_amd_gpus_count_if_their_device_is_there(bare):
     ],
 )
 def test_each_trial_gets_a_gpu_of_its_own(project, listing, given, variable, gpus):
-    program = project.control / "nvidia-smi"
-    program.write_text(f"#!/bin/sh\nprintf '{listing}'\n")
-    program.chmod(0o755)
-    path = f"{project.control}:{project.env['PATH']}"
-    project.launch("-m", PLAIN, "script_args=a,b", "num_gpus=1", env=given | {"PATH": path})
+    install_gpus(project, listing)
+    project.launch("-m", PLAIN, "script_args=a,b", "num_gpus=1", env=given)
     seen = [trial.seen[0]["env"] for trial in project.run("sweep").trials]
     assert [{name: each[name] for name in (CUDA, HIP, ROCR) if name in each} for each in seen] == [
         given | {variable: gpu} for gpu in gpus
     ]
+
+
+@pytest.mark.parametrize(
+    ("listing", "given", "count", "variable", "gpus"),
+    [
+        (WHOLE, {}, 1, CUDA, "0"),
+        (WHOLE, {CUDA: "3,1,2"}, 2, CUDA, "3,1"),
+        (SLICED, {}, 1, CUDA, "MIG-x"),
+        ("", {ROCR: "4,5"}, 1, ROCR, "4"),
+    ],
+)
+def test_a_single_run_sees_only_its_own_gpus(project, listing, given, count, variable, gpus):
+    install_gpus(project, listing)
+    project.launch(PLAIN, f"num_gpus={count}", env=given)
+    assert [each["env"][variable] for each in project.run().seen] == [gpus] * count

@@ -37,7 +37,10 @@ class Foreground(Executor):
         terminal.drain()
         plan.runs[0].check_current()
         (command,) = self.commands
-        os.execvpe(command[0], command, callers_own(os.environ))
+        environment = callers_own(os.environ)
+        if needed := plan.runs[0].spec.gpus_per_node:
+            environment[machine.gpu_variable()] = ",".join(machine.visible_gpus()[:needed])
+        os.execvpe(command[0], command, environment)
 
 
 @dataclass(frozen=True)
