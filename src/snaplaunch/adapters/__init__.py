@@ -23,6 +23,9 @@ _ADAPTERS = {  # a module of a library, and the module and function of ours that
     "pytorch_lightning.loggers.csv_logs": ("lightning_files", "adapt_csv_logger"),
     "lightning.pytorch.cli": ("lightning_files", "adapt_command_line"),
     "pytorch_lightning.cli": ("lightning_files", "adapt_command_line"),
+    "accelerate.state": ("single_rank", "adapt_accelerate"),
+    "transformers.training_args": ("single_rank", "adapt_training_arguments"),
+    "transformers.modeling_utils": ("single_rank", "adapt_models"),
     "transformers.trainer": ("for_transformers", "adapt"),
 }
 

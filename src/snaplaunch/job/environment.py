@@ -135,6 +135,7 @@ def rank_environment(
         **_as_torchrun(run, layout, local_rank, address),
         **(task_variables(layout, local_rank, cores) if "SLURM_JOB_ID" in inherited else {}),
         **public_variables(run),
+        variables.GPUS_PER_RANK: str(max(1, spec.gpus_per_node // layout.ranks_per_node)),
         **extra,
     }
     if not spec.built_in:

@@ -15,6 +15,7 @@ GUEST = "_SNAPLAUNCH_GUEST"  # set by `exec`, whose commands must leave the run 
 CLAIM = "_SNAPLAUNCH_CLAIM"
 MICRO_BATCH = "_SNAPLAUNCH_MICRO_BATCH"
 CORES = "_SNAPLAUNCH_CORES"  # a trial's share of this machine
+GPUS_PER_RANK = "_SNAPLAUNCH_GPUS_PER_RANK"
 THREADS = "_SNAPLAUNCH_THREADS"  # of each rank in the attempt before
 KEYBOARD = "_SNAPLAUNCH_KEYBOARD"  # a descriptor of the user's terminal
 RESUME_FROM = "_SNAPLAUNCH_RESUME_FROM"  # a script's own checkpoint
