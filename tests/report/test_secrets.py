@@ -2,7 +2,8 @@
 
 import pytest
 
-from snaplaunch.config.masking import is_named_like_a_secret
+from snaplaunch.config.masking import Mask, is_named_like_a_secret
+from snaplaunch.report.logs import without_secrets
 
 SECRET = "it's\\a-s3cret"
 ENVIRONMENT = {"HUB_TOKEN": SECRET, "HOST_NAME": "db.internal"}
@@ -55,6 +56,53 @@ def test_the_runs_own_path_stays_readable(project, tmp_path):
     lines = ("script=plain.py", "experiments_dir=${oc.env:SCRATCH}/runs", "print_only=true")
     shown = project.launch(*lines, env={"SCRATCH": str(tmp_path)}).out
     assert f"bash {tmp_path}/runs/points_net_default-" in shown
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "shown"),
+    [
+        ("app.db.password", 1234, "***"),
+        ("apiKey", ["a", "b"], "***"),
+        ("script_args", ["--hf-token", "ab", "--lr", "1"], ["--hf-token", "***", "--lr", "1"]),
+        ("script_args", ["+logger.api_key=ab"], ["+logger.api_key=***"]),
+        ("script_args", "-v --comet_key 'a b' --token=c", "-v --comet_key '***' --token=***"),
+        ("script_args", '--hub {"token":"ab"}', '--hub {"token":"***"}'),
+        ("env.before_train_commands", ["export HF_TOKEN=ab"], ["export HF_TOKEN=***"]),
+        ("script_args", ["--use_auth_token", "--lr", "1"], None),
+        ("script_args", "--token_dropout 0.1 --pad_token <pad> --use_auth true", None),
+        ("app.model.first_stage_key", "image", None),
+        ("app.hub.token", None, None),
+    ],
+)
+def test_a_value_under_a_name_like_a_secrets_is_masked(key, value, shown):
+    assert Mask().value(key, value) == (shown or value)
+
+
+def test_a_secret_that_was_typed_and_never_exported_is_masked(project):
+    project.write("leaky.py", LEAKY)
+    project.write("hub.yaml", "api_key: s3cret-old")
+    project.commit()
+    typed = ("script=leaky.py", "+hub.password=s3cret-1", "--", "--wandb_api_key", "s3cret-2")
+    assert_masked(project.launch("print_only=true", *typed).text)
+    assert "wandb_api_key is stored in the run folder" in project.launch(*typed, code=1).err
+    project.write("hub.yaml", "api_key: s3cret-new")
+    project.commit()
+    project.launch("script=leaky.py", "exp_suffix=other", code=1)
+    run, other = project.run(), project.run("other")
+    for words in (["--csv"], ["--json"], []):
+        assert_masked(project.call("compare", *words).out)
+    for words in (["status", run.name], ["logs", run.name], ["diff", run.name, other.name]):
+        assert_masked(project.call(*words).out)
+    project.call("report")
+    assert_masked((project.path / "experiments/report.html").read_text())
+    assert (run.path / "experiment_config.yaml").stat().st_mode & 0o077 == 0
+
+
+def test_a_log_is_masked_wherever_its_blocks_end():
+    log = b"\xff " + "key s3crét, s3".encode()
+    for cut in range(len(log)):
+        blocks = without_secrets([log[:cut], log[cut:]], Mask(secrets=["s3crét"]))
+        assert b"".join(blocks) == b"\xff key ***, s3"
 
 
 def test_which_names_are_those_of_secrets():

@@ -2,10 +2,13 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.wording import say
-from snaplaunch.report.logs import story
+from snaplaunch.config.masking import callers_secrets
+from snaplaunch.report.logs import story, without_secrets
+from snaplaunch.report.settings import Configured
 from snaplaunch.runs.state import LIVE
 
 
@@ -26,7 +29,8 @@ def run(arguments: Namespace) -> int:
     if not shown.run.logs():
         yet = " yet" if shown.state in LIVE else ""
         say(f"{shown.identity.name} is {shown.state}, and has no log{yet}.", to_stderr=True)
-    for block in story(shown.run, arguments.follow):
+    mask = replace(Configured.of(shown).mask | callers_secrets(), spared=str(shown.run.path))
+    for block in without_secrets(story(shown.run, arguments.follow), mask):
         sys.stdout.buffer.write(block)
         sys.stdout.buffer.flush()
     return 0

@@ -1,9 +1,9 @@
-"""Hide the values that came from the environment, wherever a run is shown."""
+"""Hide secrets wherever a run is shown: values from the environment, or under a telling name."""
 
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,20 @@ _SECRET_NAME = re.compile(
     r"(^|_)(TOK|KEY|PASS|PAT|AUTH|CREDENTIALS?)(_|$)|(TOKEN|SECRET|PASSW(OR)?D|APIKEY)(_|$)",
     re.IGNORECASE,
 )
+# Settings use those words for much else: token_dropout, key_dim, pad_token, image_key.
+_SECRET_SETTING = re.compile(
+    r"(^|_)(tok|key|pass|pat|auth|credentials?)$|token$|(secret|passw(or)?d|api_?key)(_|$)"
+)
+_ORDINARY_SETTING = re.compile(
+    r"(^|_)((pad|[be]o[st]|unk|mask|sep|cls|start|stop|end|image|special|placeholder|per)_token"
+    r"|(image|text|label|input|output|target|sort|stage|cond|cache|monitor|metric|prompt)_key"
+    r"|(forward|backward|first|second|single|two|low|high)_pass)$|_(file|path|dir)$"
+)
+# As in `--name value`, `name=value`, `name: value` and `name = "value"`.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?=(?P<name>[\w.-]+)(?P<sign>["']?(?:=|:[ \t]+|:(?=["'])| = (?=["']))|[ \t]+)"""
+    r"""(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s"']+))"""
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +48,8 @@ class Mask:
         """`keys` had an environment's values, and `recorded` are those that the run noted."""
         keys = [*keys, *(key for key in flatten(config) if under(key, [_VARIABLES]))]
         whole = (each for each in _texts(config, keys) if len(each) >= _SHORTEST)
-        return cls(keys, sorted({*whole, *recorded, *stored_variables(config, keys).values()}))
+        stored = stored_variables(config, keys).values()
+        return cls(keys, sorted({*whole, *_long_secrets(config), *recorded, *stored}))
 
     def __or__(self, other: "Mask") -> "Mask":
         return Mask(sorted({*self.keys, *other.keys}), sorted({*self.secrets, *other.secrets}))
@@ -52,7 +67,21 @@ class Mask:
             return MASK
         if isinstance(value, dict):
             return {name: self.value(f"{key}.{name}", item) for name, item in value.items()}
-        return map_text(value, self.text)
+        if _is_secret(key, value):
+            return MASK
+        if isinstance(value, list):
+            return [
+                self.value(_flag_before(before), item)
+                for before, item in zip([None, *value], value, strict=False)
+            ]
+        return self.line(value) if isinstance(value, str) else value
+
+    def line(self, text: str) -> str:
+        """Like `text`, for a command or a line of a file, which may name secrets of its own."""
+        end = len(text)
+        for _, start, stop in reversed(list(_assigned_secrets(text))):
+            text, end = text[:start] + MASK + text[min(stop, end) :], start
+        return self.text(text)
 
     def tree(self, config: Tree) -> Tree:
         return {key: self.value(key, value) for key, value in config.items()}
@@ -63,8 +92,63 @@ def is_named_like_a_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
+def named_secrets(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the name and value of each key or flag in a config that is named like a secret."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from named_secrets(item, f"{key}.{name}")
+    elif _is_secret(key, value):
+        for item in value if isinstance(value, list) else [value]:
+            yield _plain_name(key), str(item)
+    elif isinstance(value, list):
+        for before, item in zip([None, *value], value, strict=False):
+            yield from named_secrets(item, _flag_before(before))
+    elif isinstance(value, str):
+        yield from ((name, value[start:stop]) for name, start, stop in _assigned_secrets(value))
+
+
+def _long_secrets(value: Any) -> list[str]:
+    """Return the named secrets that are long enough to be hidden in any text."""
+    return [secret for _, secret in named_secrets(value) if len(secret) >= _SHORTEST]
+
+
+def _flag_before(word: object) -> str:
+    return word if isinstance(word, str) and re.fullmatch(r"--?[\w.-]+", word) else ""
+
+
+def _plain_name(key: str) -> str:
+    return re.sub(r"[.-]", "_", key.lstrip("+.-"))
+
+
+@functools.cache
+def _names_a_secret(key: str) -> bool:
+    name = _plain_name(key).lower()
+    return bool(_SECRET_SETTING.search(name)) and not _ORDINARY_SETTING.search(name)
+
+
+def _is_secret(key: str, value: object) -> bool:
+    """A switch, a small number, the next flag or a formula is none, whatever its name."""
+    if not _names_a_secret(key):
+        return False
+    plain = r"|\[\]|true|false|none|null|\d{1,3}|\d\.\d+|--[\w.-]+(=.*)?|-\w|\$[{(].*|\$[A-Z_]+"
+    return not re.fullmatch(plain, str(value), re.IGNORECASE)
+
+
+def _assigned_secrets(text: str) -> Iterator[tuple[str, int, int]]:
+    """Yield the name of each secret that a text assigns, and the span of its value."""
+    for match in _ASSIGNMENT.finditer(text):
+        name, (start, stop) = match["name"], match.span("value")
+        if text[start] in "\"'":
+            start, stop = start + 1, stop - 1
+        if (name[0] == "-" or match["sign"].strip()) and _is_secret(name, text[start:stop]):
+            yield _plain_name(name), start, stop
+
+
 def stored_variables(config: Tree, keys: list[str]) -> dict[str, str]:
-    """The variables whose values a config holds: under `keys` or, for a secret, anywhere."""
+    """Return the secrets and variables whose values a config holds, by name.
+
+    A variable counts if its value is under `keys` or, if it is named like a secret, anywhere.
+    """
     given = (config.get("env") or {}).get("variables") or {}
     in_keys = "\0".join(_texts(config, [*keys, _VARIABLES]))
     texts: list[str] = []
@@ -79,7 +163,9 @@ def stored_variables(config: Tree, keys: list[str]) -> dict[str, str]:
         )
 
     variables = {**os.environ, **{name: str(value) for name, value in given.items() if value}}
-    return {name: value for name, value in variables.items() if is_stored(name, value)}
+    stored = {name: value for name, value in variables.items() if is_stored(name, value)}
+    named = (each for each in named_secrets(config) if len(each[1]) >= _SHORTEST)
+    return {name: value for name, value in named if value not in stored.values()} | stored
 
 
 def callers_secrets() -> Mask:
@@ -92,7 +178,8 @@ def recorded_secrets(status: Status) -> list[str]:
     spec = read_if_whole(status.run.spec_file, JobSpec)
     if spec is None:
         return []
-    return [*spec.secrets, *(each for each in spec.variables.values() if len(each) >= _SHORTEST)]
+    variables = (each for each in spec.variables.values() if len(each) >= _SHORTEST)
+    return [*spec.secrets, *variables, *_long_secrets(spec.arguments)]
 
 
 def masked(status: Status) -> Status:
@@ -102,7 +189,8 @@ def masked(status: Status) -> Status:
     if not has_failed and not any(each.overrides for each in history.submissions):
         return status
     secrets = [*recorded_secrets(status), *callers_secrets().secrets]
-    hide = Mask(secrets=secrets, spared=str(status.run.path)).text
+    mask = Mask(secrets=secrets, spared=str(status.run.path))
+    hide = mask.text
 
     def failure(shown: Failure) -> Failure:
         return replace(
@@ -115,7 +203,9 @@ def masked(status: Status) -> Status:
     def override(line: str) -> str:
         key, equals, _ = line.partition("=")
         return (
-            key + equals + MASK if equals and under(key.lstrip("+"), [_VARIABLES]) else hide(line)
+            key + equals + MASK
+            if equals and under(key.lstrip("+"), [_VARIABLES])
+            else mask.line(line)
         )
 
     attempts = [replace(a, failure=a.failure and failure(a.failure)) for a in history.attempts]

@@ -1,11 +1,13 @@
 """`snaplaunch logs`: a run's logs as one story, across links."""
 
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from snaplaunch.common.pace import Pace
 from snaplaunch.common.records import read_if_whole
+from snaplaunch.config.masking import Mask
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History
 from snaplaunch.runs.state import LIVE
@@ -41,6 +43,22 @@ def story(run: Run, follow: bool) -> Iterator[bytes]:
             follow = status.state in LIVE and not status.problem
         while not reads.is_due():  # and after the end, read once more for the closing lines
             time.sleep(0.05)
+
+
+def without_secrets(blocks: Iterable[bytes], mask: Mask) -> Iterator[bytes]:
+    """Mask a stream. An end that may be the start of a secret waits for the next block."""
+
+    def as_read(text: str) -> str:
+        return os.fsencode(text).decode("latin-1")  # one character for each byte
+
+    mask = Mask(secrets=list(map(as_read, mask.secrets)), spared=as_read(mask.spared))
+    held = ""
+    for block in blocks:
+        text = mask.text(held + block.decode("latin-1"))
+        starts = (x[:size] for x in mask.secrets for size in range(1, len(x)))
+        held = max(filter(text.endswith, starts), key=len, default="")
+        yield text.removesuffix(held).encode("latin-1")
+    yield held.encode("latin-1")
 
 
 def _in_order(run: Run, history: History) -> list[Path]:
