@@ -128,6 +128,16 @@ def test_a_metric_that_the_patterns_do_not_name_is_doubted_at_launch(project):
     assert project.launch(*lines, advice).err == ""
 
 
+def test_a_sweep_whose_rule_judged_no_trial_says_so(project):
+    project.write("reports.py", REPORTS)
+    project.commit()
+    said = project.launch(*SCRIPT, "sweep.prune=median", "-m", "+x=1,2").err
+    assert "sweep.prune=median can judge none of fewer than 4 trials" in said
+    assert "judged no trial: fewer than 4 trials logged acc" in project.call("status").out
+    project.launch(f"resume={project.run('sweep').name}", "-m", "+x=3,4")
+    assert "judged no trial" not in project.call("status").out
+
+
 def test_zipped_values_are_paired_and_crossed_with_the_rest(project, plan):
     lines = [PLAIN, "-m", "+a=1,2", "+b=x,y", "+c=7,8", "script_args='${a}${b}${c}'"]
 

@@ -52,7 +52,9 @@ def home(once):
         "reward",
         "val_acc",
         "acc1",
-        "top5",
+        "accuracy/top5",
+        "val/recall@10",
+        "MulticlassAccuracy",
         "mAP",
         "eval_rougeL",
         "val/accuracy",
@@ -64,10 +66,22 @@ def test_higher_is_better(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["loss", "iou_loss", "reward_model_loss", "top1_error", "wer", "accumulated", "previous"],
+    ["loss", "iou_loss", "reward_model_loss", "top1_error", "wer", "Loss/train", "val_error_rate"],
 )
 def test_lower_is_better(name):
     assert mode_of(name) == "min"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("val/pass@1", "log_likelihood", "bertscore", "kappa", "elbo", "brier_score", "score"),
+        *("top5", "accumulated", "neg_mean_squared_error", "loss_scale", "acc_std", "1-acc"),
+        *("loss/dice", "rewards/rejected", "score_matching", "inaccuracy", "val/accuracy_drop"),
+    ],
+)
+def test_any_other_name_is_not_guessed_at(name):
+    assert mode_of(name) is None
 
 
 def test_a_validation_metric_is_preferred():
@@ -157,11 +171,8 @@ def test_a_mean_says_which_runs_it_counts(project):
     lines = ["script=logs.py", "script_args='--lr 1 --seed ${seed}'", "-m", "+seed=1,2,nan"]
     assert "val/f1 not finite" in project.launch(*lines, code=1).text
     _, row, *notes = project.call("compare", "--over=seed").out.splitlines()
-    assert row.split()[:3:2] == ["4.5", "2"]
-    assert notes == [
-        "A run that has not finished counts with its best value so far.",
-        "Not counted, for lack of a finite val/f1: 1 run.",
-    ]
+    assert row.split()[:3] == ["3", "1", "2"]  # the mean, the count, and those left out
+    assert notes == ["Left out are runs that have not finished, or have no finite val/f1."]
 
 
 def test_the_report_draws_the_band(project, home, tmp_path):

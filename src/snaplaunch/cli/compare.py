@@ -25,6 +25,8 @@ def run(arguments: Namespace) -> int:
     records = (
         comparison.group_records(ranking, groups) if groups else comparison.run_records(ranking)
     )
+    if arguments.json or arguments.csv:
+        say(*ranking.notes, to_stderr=True)
     if arguments.json:
         print(json.dumps(records, indent=2))
     elif arguments.csv:

@@ -56,6 +56,6 @@ def run(arguments: Namespace) -> int:
     elif chosen.references and chosen.entries() == [statuses[0].run]:
         say(*listing.detail(statuses[0], chosen.observer))
     else:
-        say(*listing.overview(statuses, chosen.observer))
+        say(*listing.overview(statuses, found, chosen.observer))
         say(*next_steps(statuses, chosen.observer, named=bool(chosen.references)))
     return 0

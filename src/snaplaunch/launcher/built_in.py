@@ -19,6 +19,7 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.tree import lookup
 from snaplaunch.launcher.entry_point import EntryPoint, Start
+from snaplaunch.launcher.monitor import no_direction
 from snaplaunch.launcher.source import Source, Warn
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.own_code import PACKAGE
@@ -103,6 +104,8 @@ def _check_sections(config: Config) -> None:
             f"training.monitor={training.monitor}, but validation gives {', '.join(scores)}.",
             "Choose one of those, or add the metric under training.metrics.",
         )
+    if training.monitor_mode is None:
+        raise no_direction(training.monitor, "the choice of the best weights")
 
 
 def _check_batch(settings: Settings) -> None:

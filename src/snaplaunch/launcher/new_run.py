@@ -12,7 +12,7 @@ from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.resolve import masked_keys, relative_paths
 from snaplaunch.config.schema import likely_typos
 from snaplaunch.config.tree import Tree
-from snaplaunch.launcher import continuing, interpreters
+from snaplaunch.launcher import continuing, interpreters, monitor
 from snaplaunch.launcher.init_from import find_origin
 from snaplaunch.launcher.job import JobPlanner
 from snaplaunch.launcher.lineage import Lineage, check_later_origin, inherited_origin
@@ -28,7 +28,7 @@ _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER
 
 
 def plan_new_run(request: Request, composition: Composition) -> Plan:
-    config = composition.config()
+    config = monitor.decided_config(composition)
     root = Run(Path(config.settings.project_release_dir))
     check_folder(root.path, config.settings.experiment_name)
     warnings: list[str] = []
@@ -65,7 +65,8 @@ class RunPlanner:
         job.check_interpreter(interpreter)
         start = job.entry_point.start(self.source, interpreter, warn)
         masked = masked_keys(recipe.raw)
-        variables = stored_variables(config.tree, masked)
+        app = {"app": start.app_config} if start.app_config else {}
+        variables = stored_variables(app | config.tree, masked)
         spec = job.spec(
             interpreter, start, [*variables.values(), *self.lineage.secrets], self.requests
         )
@@ -96,6 +97,7 @@ class RunPlanner:
             on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[], folder=run.path
         )
         new = NewRun(identity, recipe, output, origin, start.app_config)
+        config = monitor.readable_by(self.source, config)
         return PlannedRun(run, config, spec, history, new, variables=variables)
 
 

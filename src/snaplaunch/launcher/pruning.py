@@ -5,12 +5,12 @@ import re
 from dataclasses import replace
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.records import read_record
-from snaplaunch.config.compose import Recipe
-from snaplaunch.config.overrides import value_of
 from snaplaunch.config.schema import Settings, Sweep, as_list
+from snaplaunch.config.tree import lookup
+from snaplaunch.launcher import monitor
 from snaplaunch.launcher.plan import PlannedRun
-from snaplaunch.runs.metric_names import mode_of
+from snaplaunch.runs.metric_names import Mode, mode_of
+from snaplaunch.runs.pruning import RIVALS_NEEDED
 from snaplaunch.runs.spec import Pruning
 
 _SHARES = {"halving": (1 / 9, 1 / 3), "median": tuple(n / 10 for n in range(1, 8))}  # of the steps
@@ -22,12 +22,6 @@ def with_pruning(planned: PlannedRun, sweep: Sweep) -> PlannedRun:
         if not planned.has_new_runner:
             raise Refusal("The version of snaplaunch that is frozen in this sweep cannot prune.")
         settings = planned.config.settings
-        recipe = planned.new.recipe if planned.new else read_record(planned.run.launch_file, Recipe)
-        metric, mode = settings.training.monitor, settings.training.monitor_mode
-        if mode == "min" and not value_of(
-            "training.monitor_mode", [*recipe.from_file, *recipe.overrides]
-        ):
-            mode = mode_of(metric)  # since that may be only the default
         steps = sorted(set(as_list(sweep.prune_steps))) or _usual_steps(sweep.prune, settings)
         if steps[0] < 1:
             raise Refusal(f"sweep.prune_steps must be at least 1, not {steps[0]}.")
@@ -36,10 +30,23 @@ def with_pruning(planned: PlannedRun, sweep: Sweep) -> PlannedRun:
                 f"sweep.prune_steps begins at {steps[0]}, "
                 f"but training ends at step {settings.training.max_steps}."
             )
-        rule = Pruning(sweep.prune, steps, metric, mode)
+        rule = Pruning(sweep.prune, steps, settings.training.monitor, _mode(planned))
     elif sweep.prune_steps and planned.new:
         raise Refusal("sweep.prune_steps needs a rule: sweep.prune=median or sweep.prune=halving.")
     return replace(planned, spec=replace(planned.spec, pruning=rule))
+
+
+def _mode(planned: PlannedRun) -> Mode:
+    training = planned.config.settings.training
+    if planned.new is None:
+        mode = monitor.stored_mode(planned.run, planned.config.tree)
+    elif lookup(planned.new.recipe.raw, monitor.MODE):
+        mode = training.monitor_mode
+    else:  # the config may hold a `min` that is only there for old code to read
+        mode = mode_of(training.monitor)
+    if mode is None:
+        raise monitor.no_direction(training.monitor, "sweep.prune")
+    return mode
 
 
 def _usual_steps(rule: str, settings: Settings) -> list[int]:
@@ -69,8 +76,10 @@ def note_about(runs: list[PlannedRun]) -> list[str]:
 
 
 def doubts_about(runs: list[PlannedRun]) -> set[str]:
-    """A script may log the metric in another way than by its output, so these are only warnings."""
+    """Return warnings. A script may log the metric in another way, and a sweep may grow."""
     doubts = set()
+    if (rule := runs[0].spec.pruning) and len(runs) <= (needed := RIVALS_NEEDED[rule.name]):
+        doubts.add(f"sweep.prune={rule.name} can judge none of fewer than {needed + 1} trials.")
     for each in runs:
         patterns = as_list(each.config.settings.script_metrics)
         names = sorted({name for x in patterns for name in re.compile(x).groupindex} - {"step"})

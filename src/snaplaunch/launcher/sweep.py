@@ -20,7 +20,7 @@ from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
 from snaplaunch.config.sweeps import Axis, Point, points, read_axis, trial_name
 from snaplaunch.config.tree import under
-from snaplaunch.launcher import continuing, pruning
+from snaplaunch.launcher import continuing, monitor, pruning
 from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
 from snaplaunch.launcher.inheritance import SHARED
 from snaplaunch.launcher.lineage import Lineage
@@ -55,7 +55,8 @@ def plan_new_sweep(request: Request, composition: Composition) -> Plan:
 
     first_name, first = next(iter(named.items()))
     with _blaming(first):
-        settings = _compose(root, first_name, 0, first, sweep, composer).config().settings
+        composed = _compose(root, first_name, 0, first, sweep, composer)
+        settings = monitor.decided_config(composed).settings
     notes: list[str] = []
     warnings: list[str] = []
     source, release = request.source(settings, warnings.append)
@@ -216,7 +217,8 @@ def _plan_new(
             } | point.values
             swept.pop("series", None)  # the trial's name says it
             last = _compose(root, name, number, point, sweep, composer, last)
-            runs.append(planner.plan(last.recipe, last.config(), swept, point.experiment))
+            config = monitor.decided_config(last)
+            runs.append(planner.plan(last.recipe, config, swept, point.experiment))
             jobs += runs[-1].spec.slurm.links if runs[-1].spec.slurm else 0
         if jobs > _MOST_JOBS:
             raise Refusal(

@@ -51,4 +51,11 @@ def marks_explained(statuses: Iterable[Status]) -> Iterator[str]:
 
 
 def step_text(status: Status) -> str:
+    """A framework's total is an estimate, so it is dropped once the run has ended elsewhere."""
+    if status.state == State.FINISHED and not status.history.submission.max_steps:
+        return (
+            f"{status.step}/{status.step}"
+            if status.step == status.max_steps
+            else str(status.step or "")
+        )
     return f"{status.step}/{status.max_steps}" if status.max_steps else str(status.step or "")

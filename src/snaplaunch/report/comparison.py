@@ -2,33 +2,27 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from snaplaunch.common.wording import count, printable, show
+from snaplaunch.common.wording import printable, show
 from snaplaunch.report.cells import marks_explained, note_text, state_text, step_text
 from snaplaunch.report.groups import Group
-from snaplaunch.report.ranking import Ranking
+from snaplaunch.report.ranking import Metric, Ranking
 from snaplaunch.report.settings import as_cells
 from snaplaunch.report.tables import number, table
-from snaplaunch.runs.state import State
 
 Record = dict[str, Any]
 
 
 def runs_table(ranking: Ranking) -> Iterator[str]:
-    first, *others = ranking.metrics
     cells = as_cells([each.settings for each in ranking.entries])
-    later = ranking.follow_up_keys
     yield from table(
         [
             {
                 "RUN": name,
-                str(first): number(each.best(first)),
-                "LAST": number(each.last(first)),
-                **{str(metric): number(each.best(metric)) for metric in others},
-                **{key: number(each.follow_ups.get(key)) for key in later},
+                **{title: number(value) for title, value in ranking.results(each).items()},
                 **settings,
                 "STATE": state_text(each.status),
                 "STEP": step_text(each.status),
@@ -39,28 +33,48 @@ def runs_table(ranking: Ranking) -> Iterator[str]:
             )
         ]
     )
+    yield from ranking.notes
     yield from marks_explained(each.status for each in ranking.entries)
 
 
 def group_rows(ranking: Ranking, groups: Sequence[Group]) -> list[dict[str, str]]:
+    """Return a row for each group. Those with no finished run have no figures."""
     rows = []
     for group, settings in zip(groups, as_cells([each.settings for each in groups]), strict=True):
         row = {}
         for metric in ranking.metrics:
-            spread, of = group.spread(metric), "" if metric == ranking.metric else f"{metric.name} "
-            row[f"MEAN {metric}"] = number(spread.mean)
-            row |= {f"{of}STD": number(spread.std), f"{of}COUNT": str(spread.count)}
-        rows.append({**row, **settings, "STATES": group.states})
+            of = "" if metric == ranking.metric else f"{metric.name} "
+            columns = metric.columns | ({} if metric.mode else {f"{metric.name} (last)": "last"})
+            for title, which in columns.items():
+                spread = group.spread(metric, which)
+                row[f"MEAN {title}"] = number(spread.mean)
+                row[f"{of}STD" if metric.mode else f"{of}STD ({which})"] = number(spread.std)
+            row[f"{of}COUNT"] = str(len(group.entries) - group.left_out(metric))
+        row["LEFT OUT"] = str(group.left_out(ranking.metric) or "")
+        figures = row if group.finished else {}
+        rows.append({**figures, **settings, "STATES": group.states})
     return rows
 
 
 def groups_table(ranking: Ranking, groups: Sequence[Group]) -> Iterator[str]:
-    yield from table(group_rows(ranking, groups))
-    if any(each.status.state != State.FINISHED for each in ranking.entries):
-        yield "A run that has not finished counts with its best value so far."
-    if lacking := sum(each.best(ranking.metric) is None for each in ranking.entries):
-        yield f"Not counted, for lack of a finite {ranking.metric.name}: {count(lacking, 'run')}."
+    rows, ranked = group_rows(ranking, groups), sum(bool(each.finished) for each in groups)
+    yield from table(rows[:ranked])
+    if any(each.left_out(ranking.metric) for each in groups[:ranked]):
+        yield f"Left out are runs that have not finished, or have no finite {ranking.metric.name}."
+    if rows[ranked:]:
+        yield from ("", "No run has finished in:") if ranked else ("No run has finished in:",)
+        yield from table(rows[ranked:])
+    yield from ranking.notes
     yield from marks_explained(each.status for each in ranking.entries)
+
+
+def _unranked(metric: Metric, value: Callable[[Metric, str], float | None]) -> Record:
+    """Return the fields that stand in for the best value of a metric with no direction."""
+    return {} if metric.mode else {x: value(metric, x) for x in ("lowest", "highest", "last")}
+
+
+def _means(group: Group) -> Callable[[Metric, str], float | None]:
+    return lambda metric, which: group.spread(metric, which).mean
 
 
 def run_records(ranking: Ranking) -> list[Record]:
@@ -81,10 +95,13 @@ def run_records(ranking: Ranking) -> list[Record]:
                     "mode": metric.mode,
                     "best": each.best(metric),
                     "last": each.last(metric),
+                    **_unranked(metric, each.value),
                 }
                 for metric in ranking.metrics[1:]
             },
             "follow_ups": each.follow_ups,
+            "objectives": each.objectives,
+            **_unranked(ranking.metric, each.value),
         }
         for each in ranking.entries
     ]
@@ -102,8 +119,11 @@ def group_records(ranking: Ranking, groups: Sequence[Group]) -> list[Record]:
             "mode": ranking.metric.mode,
             "others": {
                 metric.name: {"mode": metric.mode, **asdict(group.spread(metric))}
+                | _unranked(metric, _means(group))
                 for metric in ranking.metrics[1:]
             },
+            "left_out": group.left_out(ranking.metric),
+            **_unranked(ranking.metric, _means(group)),
         }
         for group in groups
     ]
@@ -116,12 +136,14 @@ def as_csv(records: Sequence[Record]) -> str:
             {
                 k: v
                 for k, v in each.items()
-                if k not in ("path", "mode") and not isinstance(v, dict)
+                if k not in ("path", "mode", "left_out") and not isinstance(v, dict)
             },
             each["settings"],
             {"mode": each["mode"]},
             {f"{name} {k}": v for name, other in each["others"].items() for k, v in other.items()},
             each.get("follow_ups", {}),
+            each.get("objectives", {}),
+            {"left_out": each["left_out"]} if "left_out" in each else {},
         ]
         for each in records
     ]

@@ -16,6 +16,7 @@ from snaplaunch.config.tree import Tree, differences
 from snaplaunch.launcher.contents import contents_of
 from snaplaunch.launcher.hydra_app import app_config_today
 from snaplaunch.launcher.interpreters import today_of
+from snaplaunch.launcher.monitor import decided_config
 from snaplaunch.launcher.request import Project
 from snaplaunch.release import packages
 from snaplaunch.release.manifest import file_hash, read_release
@@ -60,7 +61,8 @@ class Side:
         composer = replace(composer, context=replace(composer.context, time=recipe.time))
         try:
             today = composer.compose(recipe.overrides)
-            config, settings = today.config().tree, today.config().settings
+            decided = decided_config(today)
+            config, settings = decided.tree, decided.settings
             mask = Mask.of(config, masked_keys(today.recipe.raw))
             if settings.hydra_app:
                 choices = {key: value for key, value in self.config.items() if key.startswith(APP)}
@@ -90,7 +92,9 @@ def diff(a: Side, b: Side) -> Iterator[str]:
     yield f"{a.name} -> {b.name}"
     for title, lines in sections.items():
         yield f"\n{title}:" + ("" if lines else " the same")
-        yield from (f"  {mask.text(line)}" for line in lines)
+        yield from (
+            f"  {mask.line(line) if title == 'Code' else mask.text(line)}" for line in lines
+        )
 
 
 def _config(a: Side, b: Side) -> Iterator[str]:

@@ -124,11 +124,12 @@ def _bands(groups: Sequence[Group], metric: str) -> Iterator[Figure]:
 def setting_figures(ranking: Ranking, shades: Sequence[str]) -> Iterator[Figure]:
     cells = as_cells([each.settings for each in ranking.entries])
     runs = list(zip(ranking.entries, cells, ranking.short_names, shades, strict=True))
+    which, lead = ("best", "") if ranking.metric.mode else ("last", "last ")
     for key in ranking.setting_keys:
         points = [
             (each.settings[key], _text(own[key]), best, _text(name), shade, _symbol(each.status))
             for each, own, name, shade in runs
-            if key in each.settings and (best := each.best(ranking.metric)) is not None
+            if key in each.settings and (best := each.value(ranking.metric, which)) is not None
         ]
         if len({repr(point[0]) for point in points}) < 2:
             continue
@@ -143,7 +144,7 @@ def setting_figures(ranking: Ranking, shades: Sequence[str]) -> Iterator[Figure]
             "hovertemplate": "%{text}<br>%{x}: %{y}<extra></extra>",
         }
         hollow = "; hollow if pruned" if "circle-open" in symbols else ""
-        title = f"{ranking.metric.name} against {key}{hollow}"
+        title = f"{lead}{ranking.metric.name} against {key}{hollow}"
         yield _figure(title, [trace], xaxis=axis, yaxis=_axis("", results))
 
 

@@ -14,13 +14,10 @@ from snaplaunch.config.overrides import APP
 from snaplaunch.config.resolve import followers
 from snaplaunch.config.tree import Tree, flatten, under
 from snaplaunch.report.ranking import Entry, Metric, Ranking
+from snaplaunch.report.settings import NOT_OF_THE_RESULT
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.state import State
 
-# These say how a run was scheduled and watched, and do not make it another experiment.
-_NOT_OF_THE_RESULT = (
-    *("slurm", "executor", "job_sequence_length", "sbatch_args", "srun_args", "use_qos"),
-    *("signal_lead_seconds", "logger", "tracker", "config_file", "env.freeze_packages"),
-)
 _MOST_POINTS = 1000
 
 
@@ -51,19 +48,28 @@ class Group:
         tally = Counter(each.status.state for each in self.entries)
         return ", ".join(f"{number} {state}" for state, number in tally.most_common())
 
-    def spread(self, metric: Metric) -> Spread:
-        """Of each run's best value."""
-        return Spread.of([each.best(metric) for each in self.entries])
+    @property
+    def finished(self) -> list[Entry]:
+        """The runs that its figures are of. One that stopped early would drag them down."""
+        return [each for each in self.entries if each.status.state == State.FINISHED]
+
+    def spread(self, metric: Metric, which: str = "best") -> Spread:
+        """Return the spread of that value of each finished run."""
+        return Spread.of([each.value(metric, which) for each in self.finished])
+
+    def left_out(self, metric: Metric) -> int:
+        """Count the runs that have not finished, or have no finite value."""
+        return len(self.entries) - self.spread(metric, "lowest").count
 
     def band(self, name: str) -> dict[int, Spread]:
-        """By step, at the steps that all its runs with this metric have logged."""
+        """By step, at the steps that all its finished runs with this metric have logged."""
         curves = [
             {
                 step: value
                 for step, value in zip(x.steps, x.values, strict=True)
                 if math.isfinite(value)
             }
-            for each in self.entries
+            for each in self.finished
             if (x := each.curves.get(name))
         ]
         steps = sorted(set(curves[0]).intersection(*curves)) if curves else []
@@ -72,7 +78,7 @@ class Group:
 
 
 def grouped(ranking: Ranking, over: Sequence[str], warn: Callable[[str], None]) -> list[Group]:
-    """The best mean first."""
+    """Return the groups: the best mean first, and those with no finished run last."""
     known = {key for each in ranking.entries for key in flatten(each.run.config)}
     keys = [key if key in known or APP + key not in known else APP + key for key in over]
     for key in keys:
@@ -82,7 +88,7 @@ def grouped(ranking: Ranking, over: Sequence[str], warn: Callable[[str], None]) 
             warn(
                 f"{key} is the same in all these runs. They differ in {some(ranking.setting_keys)}."
             )
-    ignored = {*keys, *_NOT_OF_THE_RESULT, *_following_in_app(keys, ranking.entries)}
+    ignored = {*keys, *NOT_OF_THE_RESULT, *_following_in_app(keys, ranking.entries)}
     left = [key for key in ranking.setting_keys if not under(key, ignored)]
     traits = [_traits(each, keys) for each in ranking.entries]
     telling = [key for key in left if len({each.get(key) for each in traits}) > 1]
@@ -93,7 +99,8 @@ def grouped(ranking: Ranking, over: Sequence[str], warn: Callable[[str], None]) 
         Group({k: each[0][1][k].shown for k in telling if k in each[0][1]}, [x for x, _ in each])
         for each in members.values()
     ]
-    return sorted(groups, key=lambda each: ranking.metric.order(each.spread(ranking.metric).mean))
+    metric = ranking.metric
+    return sorted(groups, key=lambda x: (not x.finished, metric.order(x.spread(metric).mean)))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from snaplaunch.common.wording import MASK, count, duration, moment, show, some
+from snaplaunch.common.wording import count, duration, moment, show, some
+from snaplaunch.config.masking import Mask
 from snaplaunch.report.cells import (
     gpu_texts,
     marks_explained,
@@ -29,6 +30,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.notes import notes_of
 from snaplaunch.runs.output import Output, Row, format_metrics
+from snaplaunch.runs.pruning import why_none_was_judged
 from snaplaunch.runs.state import LIVE, State, Status
 from snaplaunch.slurm.bad_nodes import REVIEW, left_nodes
 from snaplaunch.slurm.observer import Observer
@@ -81,21 +83,33 @@ def _failure_json(failure: Failure | None) -> dict[str, Any] | None:
     return {name: getattr(failure, name) for name in names} if failure else None
 
 
-def overview(statuses: Sequence[Status], observer: Observer) -> Iterator[str]:
-    """Single runs in one table, then each sweep in a table of the keys that differ in it."""
+def overview(
+    statuses: Sequence[Status], found: Sequence[Status], observer: Observer
+) -> Iterator[str]:
+    """Single runs in one table, then each sweep in a table of the keys that differ in it.
+
+    `statuses` are shown, and a sweep's heading counts all its trials among `found`.
+    """
+    whole: dict[str, list[Status]] = defaultdict(list)
+    for status in found:
+        whole[status.identity.name.rpartition("/")[0]].append(status)
     groups: dict[str, list[Status]] = defaultdict(list, {"": []})
     for status in sorted(statuses, key=lambda each: each.identity.created):
         groups[status.identity.name.rpartition("/")[0]].append(status)
     singles = groups.pop("")
     yield from table([{"RUN": each.identity.name, **_progress(each, observer)} for each in singles])
     for position, (sweep, trials) in enumerate(groups.items()):
-        states = Counter(each.state for each in trials).most_common()
+        states = Counter(each.state for each in whole[sweep])
         yield from [""] if singles or position else []
-        tally = ", ".join(f"{number} {state}" for state, number in states)
-        note = note_text(notes_of(Run(trials[0].run.path.parents[1])))
-        yield f"{sweep}: {count(len(trials), 'trial')}, {tally}" + (
+        tally = ", ".join(f"{number} {state}" for state, number in states.most_common())
+        root, total = Run(trials[0].run.path.parents[1]), len(whole[sweep])
+        shown = f"; {len(trials)} shown" if len(trials) < total else ""
+        note = note_text(notes_of(root))
+        yield f"{sweep}: {count(total, 'trial')}, {tally}{shown}" + (
             f". Note: {note}" if note else ""
         )
+        if states.keys().isdisjoint(LIVE) and (idle := why_none_was_judged(root)):
+            yield idle
         if len(trials) <= _MOST_TRIALS_SHOWN or len(trials) == len(statuses):
             yield from _trial_table(trials, observer)
     yield from marks_explained(statuses)
@@ -112,7 +126,7 @@ def _trial_table(trials: Sequence[Status], observer: Observer) -> Iterator[str]:
     def cell(status: Status, key: str) -> str:
         if key not in status.identity.swept:
             return ""
-        return MASK if key in status.masked else show(status.identity.swept[key])
+        return show(Mask(status.masked).value(key, status.identity.swept[key]))
 
     return table(
         [

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from snaplaunch.common.records import read_if_whole
+from snaplaunch.report.evaluations import FollowUp, follow_ups_of
+from snaplaunch.report.objectives import Objective, objectives_of
 from snaplaunch.report.settings import Configured, differing_settings
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.follow_ups import follow_ups_in
-from snaplaunch.runs.history import History, Outcome
 from snaplaunch.runs.output import Output, Row
 from snaplaunch.runs.state import Status
 
@@ -25,7 +25,7 @@ class LoadedRun:
     config: dict[str, Any] = field(repr=False)  # nested, as in experiment_config.yaml
     settings: dict[str, Any]  # the dotted keys that differ among the runs that were loaded with it
     configured: Configured = field(repr=False, compare=False)
-    follow_ups: list[Run] = field(repr=False, compare=False)  # the newest first
+    follow_ups: list[FollowUp] = field(repr=False, compare=False)
 
     def metrics(self, *, whole_history: bool = False) -> list[dict[str, Any]]:
         """The rows of its history, as they are now. `whole_history` leads through `init_from`."""
@@ -33,40 +33,31 @@ class LoadedRun:
 
     def summary(self) -> dict[str, Any]:
         """One flat row: its name, state, step and settings, and the last value of each metric."""
-        last = _latest(self.rows())
-        for _, names, rows in self.later_metrics(last):
-            last |= {names[name]: value for name, value in _latest(rows).items()}
-        numbers = {name: math.nan if value is None else value for name, value in last.items()}
+        last = _latest(self.rows()) | {name: each.value for name, each in self.objectives.items()}
+        for follow_up in self.follow_ups:
+            last |= _latest(follow_up.rows())
         step = self.configured.status.step
-        return {"name": self.name, "state": self.state, "step": step, **self.settings, **numbers}
+        fields = {"name": self.name, "state": self.state, "step": step, **self.settings}
+        return fields | {
+            f"metrics.{name}" if name in fields else name: math.nan if value is None else value
+            for name, value in last.items()
+        }
+
+    @cached_property
+    def objectives(self) -> dict[str, Objective]:
+        """What it returned to a search, under names that it has not logged."""
+        found = objectives_of(Run(self.path))
+        logged = _latest(self.rows()) if found else {}
+        return {f"returned:{name}" if name in logged else name: x for name, x in found.items()}
 
     def rows(self, *, whole_history: bool = False) -> Iterator[Row]:
         run = Run(self.path)
         return run.whole_history() if whole_history else Output(run.output).rows()
 
-    def later_metrics(self, own: Iterable[str]) -> Iterator[tuple[Run, dict[str, str], list[Row]]]:
-        """Each follow-up, what its metrics are called beside `own`, and its rows.
-
-        It has no rows until it has finished, since they may be of a part of the data.
-        """
-        taken = set(own)
-        for run in self.follow_ups:
-            attempts = (read_if_whole(run.history_file, History) or History()).attempts
-            parents = self.configured.status.history.attempts
-            if attempts and parents and parents[-1].started > attempts[0].started:
-                continue  # the run has been trained on since
-            rows = list(Output(run.output).rows())
-            label = run.release_root().identity().experiment_name
-            names = {name: f"{label}:{name}" if name in taken else name for name in _latest(rows)}
-            rows = rows if attempts and attempts[-1].outcome == Outcome.FINISHED else []
-            taken.update(names.values() if rows else ())
-            yield run, names, rows
-
 
 def load(statuses: Sequence[Status]) -> list[LoadedRun]:
     runs = [Configured.of(status) for status in statuses]
-    homes = {status.run.release_root().path.parent for status in statuses}
-    by_parent = {parent: each for home in homes for parent, each in follow_ups_in(home).items()}
+    follow_ups = follow_ups_of(runs)
     return [
         LoadedRun(
             name=run.status.identity.name,
@@ -75,7 +66,7 @@ def load(statuses: Sequence[Status]) -> list[LoadedRun]:
             config=run.config,
             settings=settings,
             configured=run,
-            follow_ups=by_parent.get(Run(run.status.run.path.resolve()), []),
+            follow_ups=follow_ups.get(Run(run.status.run.path.resolve()), []),
         )
         for run, settings in zip(runs, differing_settings(runs), strict=True)
     ]

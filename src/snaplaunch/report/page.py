@@ -32,6 +32,14 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
     has_gpus = any(each.gpus for entry in ranking.entries for each in entry.status.history.attempts)
     settings = as_cells([each.settings for each in ranking.entries])
     colours = figures.run_colours(ranking, groups)
+    coloured = list(
+        zip(
+            groups,
+            map(figures.colour, range(len(groups))),
+            group_rows(ranking, groups),
+            strict=True,
+        )
+    )
     text = environment.get_template("page.html").render(
         title=title,
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
@@ -39,9 +47,9 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
         keys=keys,
         has_gpus=has_gpus,
         has_notes=any(each.status.notes for each in ranking.entries),
-        groups=list(
-            zip(map(figures.colour, range(len(groups))), group_rows(ranking, groups), strict=True)
-        ),
+        titles=list(ranking.results(ranking.entries[0])),
+        groups=[(colour, row) for group, colour, row in coloured if group.finished],
+        unfinished=[(colour, row) for group, colour, row in coloured if not group.finished],
         rows=[
             _row(name, entry, ranking, cells, now, has_gpus) | {"colour": colour}
             for (name, entry), cells, colour in zip(named, settings, colours, strict=True)
@@ -67,12 +75,9 @@ def _row(
     """Each cell is its text, and the number that it sorts by if it has one."""
     status, share = entry.status, kept_share(entry.status, now)
     measured = last_measured(status)
-    first, *others = ranking.metrics
-    results = [entry.best(first), entry.last(first), *map(entry.best, others)]
-    results += map(entry.follow_ups.get, ranking.follow_up_keys)
     numbers = {key: value for key, value in entry.settings.items() if type(value) in (int, float)}
     cells: list[tuple[str, Any]] = [
-        *((number(value), value) for value in results),
+        *((number(value), value) for value in ranking.results(entry).values()),
         *((text, numbers.get(key)) for key, text in settings.items()),
         (step_text(status), status.step),
         (str(len(status.history.attempts)), len(status.history.attempts)),

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.config.tree import Tree, lookup
+from snaplaunch.launcher.monitor import stored_mode
 from snaplaunch.report.curves import Curve, read_curves
 from snaplaunch.report.loaded import LoadedRun
 from snaplaunch.report.settings import Configured, differing_settings
@@ -19,7 +21,7 @@ _POINTS_IN_ALL = 100_000  # buckets for one metric, shared among the runs
 @dataclass(frozen=True)
 class Metric:
     name: str
-    mode: str
+    mode: str | None  # None if nobody has said which end is good
 
     def __str__(self) -> str:
         return f"{self.name} ({self.mode})"
@@ -28,6 +30,13 @@ class Metric:
         """A key that sorts the best first, and no value last."""
         return math.inf if value is None else value if self.mode == "min" else -value
 
+    @property
+    def columns(self) -> dict[str, str]:
+        """The titles of its columns, and the value of a run that each one holds."""
+        if self.mode:
+            return {str(self): "best"}
+        return {f"{self.name} ({which})": which for which in ("lowest", "highest")}
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -35,22 +44,32 @@ class Entry:
     settings: Tree
     curves: dict[str, Curve]
     follow_ups: dict[str, float | None]  # the last value of each metric that comes from one
+    objectives: dict[str, float | None]  # what it returned to a search
 
     @property
     def status(self) -> Status:
         return self.run.status
 
+    def value(self, metric: Metric, which: str) -> float | None:
+        """Return the `best`, `lowest`, `highest` or `last` value. A best needs a direction."""
+        curve = self.curves.get(metric.name, Curve())
+        if which == "last":
+            return curve.last
+        mode = {"best": metric.mode, "lowest": "min", "highest": "max"}[which]
+        return curve.best(mode) if mode else None
+
     def best(self, metric: Metric) -> float | None:
-        return self.curves.get(metric.name, Curve()).best(metric.mode)
+        return self.value(metric, "best")
 
     def last(self, metric: Metric) -> float | None:
-        return self.curves.get(metric.name, Curve()).last
+        return self.value(metric, "last")
 
 
 @dataclass(frozen=True)
 class Ranking:
     metrics: list[Metric]  # the first one ranks
     entries: list[Entry]  # the best first, and those without the metric last
+    evaluations: dict[str, str]  # the follow-up behind each column that needs telling from others
 
     @property
     def metric(self) -> Metric:
@@ -60,10 +79,29 @@ class Ranking:
     def setting_keys(self) -> list[str]:
         return list({key: None for each in self.entries for key in each.settings})
 
-    @property
-    def follow_up_keys(self) -> list[str]:
-        names = {name: None for each in self.entries for name in each.follow_ups}
+    def results(self, entry: Entry) -> dict[str, float | None]:
+        """Return a run's numbers by column: the metrics, its objective and its follow-ups'."""
+        cells: dict[str, float | None] = {}
+        for metric in self.metrics:
+            cells |= {title: entry.value(metric, which) for title, which in metric.columns.items()}
+            cells.setdefault("LAST", entry.last(metric))
+        return cells | {key: (entry.objectives | entry.follow_ups).get(key) for key in self._added}
+
+    @cached_property
+    def _added(self) -> list[str]:
+        names = {name: None for x in self.entries for name in (*x.objectives, *x.follow_ups)}
         return [name for name in names if name not in (each.name for each in self.metrics)]
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know about the columns."""
+        notes = [f"{name} is from {source}." for name, source in self.evaluations.items()]
+        if self.metric.mode is None:
+            notes.append(
+                f"Not ranked, since it is not known whether a low or a high {self.metric.name} "
+                "is good. To rank, add --mode min or --mode max."
+            )
+        return notes
 
     @property
     def short_names(self) -> list[str]:
@@ -88,35 +126,45 @@ def rank(
     for name in (each for each in names if each not in logged):
         known = f"They have: {', '.join(logged) or 'none yet'}."
         raise Refusal(f"None of these runs has logged {name}.", did_you_mean(name, logged), known)
-    monitors = {
-        str(lookup(each.config, "training.monitor")): lookup(each.config, "training.monitor_mode")
-        for each in runs
-    }
-    usual = next((x for x in monitors if x in logged), metric_names.preferred(logged))
-    first, *others = names or [usual or "val/loss"]
-    metrics = [
-        Metric(name, "max" if monitors.get(name) == "max" else metric_names.mode_of(name))
-        for name in dict.fromkeys([first, *others])
-    ]
+    monitored = (str(lookup(each.run.config, "training.monitor")) for each in entries)
+    searched = (name for run in runs for name, each in run.objectives.items() if each.mode)
+    usual = next((x for x in (*searched, *monitored) if x in logged), None)
+    first, *others = names or [usual or metric_names.preferred(logged) or "val/loss"]
+    metrics = [Metric(name, _mode(name, runs)) for name in dict.fromkeys([first, *others])]
     metrics[0] = Metric(first, mode or metrics[0].mode)
     entries.sort(key=lambda each: metrics[0].order(each.best(metrics[0])))
-    return Ranking(metrics, entries)
+    later = [each for run in runs for each in run.follow_ups]
+    contested = {name for each in later for name, title in each.columns.items() if title != name}
+    evaluations = {n: x.label for x in later for n in x.columns.values() if n in contested}
+    return Ranking(metrics, entries, evaluations)
+
+
+def _mode(name: str, runs: Sequence[LoadedRun]) -> str | None:
+    """Return the direction that the runs have stored, or else the name's. None if they differ."""
+    logged_as = {title: own for x in runs for y in x.follow_ups for own, title in y.columns.items()}
+    configs = [(Run(run.path), run.config) for run in runs if name not in logged_as]
+    configs += [(y.run, y.config) for x in runs for y in x.follow_ups if name in y.columns.values()]
+    own = logged_as.get(name, name)
+    stored = {stored_mode(*each) for each in configs if lookup(each[1], "training.monitor") == own}
+    stored |= {run.objectives[name].mode for run in runs if name in run.objectives}
+    stored -= {None}
+    if len(stored) > 1:
+        return None
+    return stored.pop() if stored else metric_names.mode_of(own)
 
 
 def _entries(runs: Sequence[LoadedRun], buckets: int | None, whole_history: bool) -> list[Entry]:
     """A follow-up that only adds metrics to a run among these gets no entry of its own."""
-    found, absorbed = [], set()
-    for run in runs:
-        own = read_curves(run.rows(whole_history=whole_history), buckets)
+    absorbed = {each.run for run in runs for each in run.follow_ups if each.only_adds}
+    shown = [run for run in runs if Run(run.path.resolve()) not in absorbed]
+    entries = []
+    for run, settings in zip(shown, differing_settings([x.configured for x in shown]), strict=True):
         added: dict[str, Curve] = {}
-        for follow_up, names, rows in run.later_metrics(own):
-            added |= {names[name]: curve for name, curve in read_curves(rows, buckets).items()}
-            if list(names) == list(names.values()):
-                absorbed.add(follow_up)
-        found.append((run, own | added, {name: curve.last for name, curve in added.items()}))
-    found = [each for each in found if Run(each[0].path.resolve()) not in absorbed]
-    settings = differing_settings([run.configured for run, *_ in found])
-    return [
-        Entry(run.configured, own, curves, later)
-        for (run, curves, later), own in zip(found, settings, strict=True)
-    ]
+        for follow_up in run.follow_ups:
+            added |= read_curves(follow_up.rows(), buckets)
+        returned = {name: each.value for name, each in run.objectives.items()}
+        curves = read_curves([{"step": run.configured.status.step, **returned}], None)
+        curves = read_curves(run.rows(whole_history=whole_history), buckets) | curves | added
+        later = {name: curve.last for name, curve in added.items()}
+        entries.append(Entry(run.configured, settings, curves, later, returned))
+    return entries

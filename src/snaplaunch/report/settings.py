@@ -18,6 +18,12 @@ _OPTION = re.compile(r"--?[A-Za-z][\w.-]*")
 NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_dir")
 """These differ between any two runs, and say nothing that their names do not."""
 
+NOT_OF_THE_RESULT = (
+    *("slurm", "executor", "job_sequence_length", "sbatch_args", "srun_args", "use_qos"),
+    *("signal_lead_seconds", "logger", "tracker", "config_file", "env.freeze_packages"),
+)
+"""These say how a run was scheduled and watched, and do not make it another experiment."""
+
 
 def shown_config(status: Status) -> Tree:
     """The run's config, with a Hydra application's own in the place of its arguments."""

@@ -6,31 +6,52 @@ from typing import Literal
 
 Mode = Literal["min", "max"]
 
-_LOW = r"loss|err(or)?s?|nll|ppl|perplexity|[wc]er|r?mse|mae|fid|dist(ance)?|regret|cost|penalty"
+# Only names that mean one thing everywhere. `score`, `top5` and `distance` do not.
+_LOW = r"loss|err(or)?s?|nll|ppl|perplexity|bp[bcd]|[wc]er|r?mse|mae|mape|fid|lpips|regret"
 _HIGH = (
-    r"\w*acc(uracy)?|f\d+|fscore|(au)?roc|(roc|pr)?auc|auprc|m?iou|jaccard|dice|(sacre)?bleu"
-    r"|rouge\w*|rew(ard)?s?|returns?|score|precision|recall|m?ap|ndcg|mrr|psnr|ssim|top|em|match"
-    r"|success|mcc|corr\w*|pearsonr?|spearmanr?|r2|chrf|meteor|win"
+    r"[bm]?acc|accuracy|f1|fscore|auroc|(roc|pr)?auc|auprc|m?iou|jaccard|dice|(sacre)?bleu|chrf"
+    r"|rouge(_?l|_?lsum)?|rew|rewards?|returns?|precision|recall|m?ap|ndcg|mrr|psnr|ssim|r2|mcc"
+    r"|exact_match|(success|win)_rate|pearsonr?|spearmanr?"
 )
 _HELD_OUT = r"val|valid|validation|eval|dev"
+_QUALIFIER = (  # may follow a name without changing what it means
+    rf"{_HELD_OUT}|train|training|test|epoch|step|mean|avg|total|macro|micro|weighted|ema"
+    r"|score|rate|top|at|dataloader_idx|\d"
+)
+_REVERSING = r"neg|negative|negated|minus|inv|inverse|delta|diff|drop|gap|change|gain|std|var"
 _OF_THE_CLOCK = r"runtime|second|time|epoch|lr|rate"
 
 
+def _words(name: str) -> str:
+    """The name in lower case, with `_` between its words."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name)
+    return "_".join(re.findall(r"[a-z0-9]+", spaced.lower()))
+
+
 def _has(name: str, words: str) -> bool:
-    parts = re.findall(r"[A-Za-z]+\d*", f"{name} {re.sub('(?<=[a-z]{2})(?=[A-Z])', ' ', name)}")
-    return any(re.fullmatch(rf"({words})\d*", part, re.IGNORECASE) for part in parts)
+    return bool(re.search(rf"(^|_)({words})\d*(_|$)", _words(name)))
 
 
-def mode_of(name: str) -> Mode:
-    return "max" if _has(name, _HIGH) and not _has(name, _LOW) else "min"
+def _ends_in(name: str, words: str) -> bool:
+    return bool(re.search(rf"(^|_)({words})(_?({_QUALIFIER}))*$", _words(name)))
+
+
+def mode_of(name: str) -> Mode | None:
+    """Return the good end of a metric, or None unless its name leaves no doubt."""
+    if _has(name, _REVERSING) or re.search(r"(^|/)1? ?-", name):
+        return None
+    if _ends_in(name, _LOW):
+        return "min"
+    return "max" if _ends_in(name, _HIGH) and not _has(name, _LOW) else None
 
 
 def preferred(names: Iterable[str]) -> str | None:
     """The metric to show or rank by: one of validation if there is any, and then a loss."""
 
     def rank(name: str) -> tuple[bool, ...]:
-        is_result = _has(name, f"{_LOW}|{_HIGH}") or not _has(name, _OF_THE_CLOCK)
-        wanted = (is_result, _has(name, _HELD_OUT), _has(name, "test"), "loss" in name.lower())
-        return (*wanted, _has(name, _HIGH), name == "train/loss", not name.endswith("_step"))
+        is_known = mode_of(name) is not None
+        is_result = is_known or "loss" in name.lower() or not _has(name, _OF_THE_CLOCK)
+        wanted = (is_result, _has(name, _HELD_OUT), _has(name, "test"), is_known)
+        return (*wanted, "loss" in name.lower(), name == "train/loss", not name.endswith("_step"))
 
     return max((name for name in names if name != "step"), key=rank, default=None)

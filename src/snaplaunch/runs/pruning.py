@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.spec import Pruning
+from snaplaunch.runs.spec import JobSpec, Pruning
 
 _HALVING_KEEPS = 3  # one in this many
-_MEDIAN_NEEDS = 3  # other trials
+RIVALS_NEEDED = {"halving": 1, "median": 3}  # other trials' values, before one can fall short
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,9 @@ def judge(rule: Pruning, step: int, value: float | None, others: Sequence[float]
     sign = 1 if rule.mode == "min" else -1
     ranked = sorted(others, key=lambda each: sign * each)
     bar = None
-    if rule.name == "halving" and ranked:
-        bar = ranked[max(1, (len(ranked) + 1) // _HALVING_KEEPS) - 1]
-    elif rule.name == "median" and len(ranked) >= _MEDIAN_NEEDS:
-        bar = statistics.median(ranked)
+    if len(ranked) >= RIVALS_NEEDED[rule.name]:
+        kept = max(1, (len(ranked) + 1) // _HALVING_KEEPS)
+        bar = ranked[kept - 1] if rule.name == "halving" else statistics.median(ranked)
     value = value if value is not None and math.isfinite(value) else None
     goes_on = value is not None and (bar is None or sign * value <= sign * bar)
     return Rung(step, rule.metric, value, ranked, bar, goes_on)
@@ -53,6 +52,21 @@ def judge(rule: Pruning, step: int, value: float | None, others: Sequence[float]
 
 def rungs_of(trial: Run) -> list[Rung]:
     return (read_if_whole(trial.rungs_file, Rungs) or Rungs()).rungs
+
+
+def why_none_was_judged(sweep: Run) -> str:
+    """For a sweep that has ended, say why its rule compared no trial. Empty if it did."""
+    trials = sweep.trial_runs()
+    spec = read_if_whole(trials[0].spec_file, JobSpec) if trials else None
+    if spec is None or (rule := spec.pruning) is None:
+        return ""
+    has_values = False
+    for rung in (rung for trial in trials for rung in rungs_of(trial)):
+        if rung.bar is not None or not rung.goes_on:
+            return ""
+        has_values = True
+    who = f"fewer than {RIVALS_NEEDED[rule.name] + 1} trials" if has_values else "none"
+    return f"sweep.prune judged no trial: {who} logged {rule.metric} from step {rule.steps[0]} on."
 
 
 def stopping_rung(trial: Run) -> Rung | None:

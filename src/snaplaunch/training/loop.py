@@ -2,12 +2,13 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from snaplaunch.config.schema import typed
+from snaplaunch.config.schema import Training, typed
 from snaplaunch.runs import variables
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.training import batch_norm, datasets, meta, parts
@@ -26,6 +27,14 @@ def train(session: Session) -> None:
         trainer = Trainer(session)
     with OTHER:
         trainer.run()
+
+
+def _with_plateau_mode(settings: Training) -> Training:
+    """Point ReduceLROnPlateau, which is given the monitored value, at that value's good end."""
+    node = settings.schedule
+    if not node or not node["_target_"].endswith(".ReduceLROnPlateau"):
+        return settings
+    return replace(settings, schedule={"mode": settings.monitor_mode, **node})
 
 
 class Trainer:
@@ -77,7 +86,7 @@ class Trainer:
     def build_optimization(self) -> None:
         session, settings = self.session, self.settings
         self.optimizer = parts.build_optimizer(settings, self.model)
-        self.schedule = parts.Schedule(settings, self.optimizer)
+        self.schedule = parts.Schedule(_with_plateau_mode(settings), self.optimizer)
         self.scaler = (
             torch.amp.GradScaler(session.device.type) if settings.precision == "fp16" else None
         )
@@ -180,5 +189,6 @@ class Trainer:
                     f"training.monitor={settings.monitor}, but validation gave {found}."
                 )
             self.schedule.after_validation(scores[settings.monitor])
+            assert settings.monitor_mode  # the launcher refuses a run without one
             if self.monitor.update(step, scores[settings.monitor], settings.monitor_mode):
                 session.save_weights(self.model, "best")

@@ -1,0 +1,77 @@
+"""Which end of `training.monitor` is good: decided once at launch, and stored in the config.
+
+`training.monitor_mode` wins wherever it was set. Otherwise it is filled in from a name that leaves
+no doubt, or it stays null, and whatever would act on it is refused.
+"""
+
+import zipfile
+from dataclasses import replace
+from typing import cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import read_if_whole
+from snaplaunch.config.compose import Composition, Config, Recipe
+from snaplaunch.config.overrides import value_of
+from snaplaunch.config.resolve import references
+from snaplaunch.config.tree import Tree, lookup, merged
+from snaplaunch.launcher.source import FrozenRelease, Source
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.metric_names import Mode, mode_of
+
+MODE = "training.monitor_mode"
+
+
+def decided_config(composition: Composition) -> Config:
+    """Resolve a new run's config, with the direction filled in where the name gives it."""
+    if references(composition.recipe.raw, [MODE]):  # other keys are computed from it
+        name, mode = composition.values("training.monitor", MODE).values()
+        top = {"training": {"monitor_mode": mode or mode_of(str(name))}}
+        recipe = replace(composition.recipe, raw=merged(composition.recipe.raw, top))
+        node = cast(DictConfig, OmegaConf.merge(composition.node, top))
+        return replace(composition, node=node, recipe=recipe).config()
+    config = composition.config()
+    training = config.settings.training
+    return _with_mode(config, training.monitor_mode or mode_of(training.monitor))
+
+
+def readable_by(source: Source, config: Config) -> Config:
+    """Give the frozen code of 0.1 or 0.2 its old default in place of null, which it rejects."""
+    if config.settings.training.monitor_mode or not isinstance(source, FrozenRelease):
+        return config
+    root = source.run.release_root()
+    gets_todays_code = source.released is not None and not root.archive.exists()
+    return config if gets_todays_code or not _defaults_to_min(root) else _with_mode(config, "min")
+
+
+def stored_mode(run: Run, config: Tree) -> Mode | None:
+    """Return a run's direction. Under the code of 0.1 or 0.2, `min` counts only if it was set."""
+    mode = lookup(config, MODE)
+    if mode != "min":
+        return "max" if mode == "max" else None
+    by_name = mode_of(str(lookup(config, "training.monitor")))
+    if by_name == "min" or not _defaults_to_min(run.release_root()):
+        return "min"
+    recipe = read_if_whole(run.launch_file, Recipe)
+    return "min" if recipe and value_of(MODE, [*recipe.from_file, *recipe.overrides]) else by_name
+
+
+def no_direction(metric: str, use: str) -> Refusal:
+    return Refusal(
+        f"The name {metric} does not say whether low or high is good, and {use} goes by it.",
+        f"Say which at launch: {MODE}=min or {MODE}=max",
+    )
+
+
+def _with_mode(config: Config, mode: Mode | None) -> Config:
+    return Config(config.tree | {"training": config.tree["training"] | {"monitor_mode": mode}})
+
+
+def _defaults_to_min(root: Run) -> bool:
+    """Whether a release holds snaplaunch 0.1 or 0.2, which lack this module."""
+    try:
+        with zipfile.ZipFile(root.archive) as archive:
+            return f"{__name__.replace('.', '/')}.py" not in archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return True

@@ -1,0 +1,46 @@
+"""What a Hydra application returned to a search such as Optuna's, and which way that searched."""
+
+import json
+import math
+from dataclasses import dataclass
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.tree import lookup
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.metric_names import Mode
+
+_MODES: dict[str, Mode] = {"minimize": "min", "maximize": "max"}
+
+
+@dataclass(frozen=True)
+class Objective:
+    value: float | None  # None if it is not finite
+    mode: Mode | None
+
+
+def objectives_of(run: Run) -> dict[str, Objective]:
+    """Return `objective`, or `objective_0` and so on. Empty unless the run returned numbers."""
+    try:
+        returned = json.loads(run.return_value.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    values = returned if isinstance(returned, list) else [returned]
+    if not all(type(each) in (int, float) for each in values):
+        return {}
+    modes = dict(enumerate(_modes(run)))
+    return {
+        f"objective_{at}" if len(values) > 1 else "objective": Objective(
+            value if math.isfinite(value) else None, modes.get(at)
+        )
+        for at, value in enumerate(values)
+    }
+
+
+def _modes(run: Run) -> list[Mode | None]:
+    """Read the sweeper's directions from the record that Hydra writes for each job."""
+    try:
+        told = lookup(read_frozen(run.output / ".hydra" / "hydra.yaml"), "hydra.sweeper.direction")
+    except Refusal:
+        return []
+    return [_MODES.get(str(each)) for each in (told if isinstance(told, list) else [told])]
