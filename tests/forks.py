@@ -134,7 +134,7 @@ class _ForkingPopen(subprocess.Popen):
 
     def __init__(self, args, **options):
         is_run = args[0] == "bash" and args[1].endswith("/training_cmd.sh")
-        if is_run or (args[0] == sys.executable and "-c" not in args):
+        if is_run or (_is_this_python(args[0]) and "-c" not in args):
             prepare, env = options.get("preexec_fn"), options.get("env") or os.environ
 
             def become():
@@ -143,10 +143,18 @@ class _ForkingPopen(subprocess.Popen):
                 if is_run:
                     _exec_in_place(args[0], args, env)
                 _forget_snaplaunch()
+                sys.executable = args[0]
                 _become_python(list(map(str, args[1:])), env, options.get("pass_fds", ()))
 
             options["preexec_fn"] = become
         super().__init__(args, **options)
+
+
+def _is_this_python(program):
+    """True for its clone too. No test changes this environment, so the two hold the same."""
+    name, clone = Path(sys.prefix).name.lstrip("."), Path(program).parent.parent
+    is_clone = clone.parent.name == ".snaplaunch-packages" and clone.name.startswith(f"{name}-")
+    return program == sys.executable or (is_clone and (clone / "bin/pytest").exists())
 
 
 def _forget_snaplaunch():

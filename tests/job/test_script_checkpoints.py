@@ -1,10 +1,12 @@
 """A script that saves by itself, and is told where to go on from."""
 
 import signal
+import zipfile
 
 import pytest
 
 from tests.backends.test_chain import drain
+from tests.harness import PLAIN
 from tests.job.test_scripts import script
 
 SAVER = """
@@ -136,3 +138,116 @@ def test_keys_that_do_nothing_are_named_in_time_to_mend_them(project, plan):
     assert "gave a number for script_metrics" in output
     project.launch(line, "resume=latest", NUMBERED[0])
     assert starts(run) == [0, 1]
+
+
+OVERWRITER = """
+import os, sys, time, zipfile
+from pathlib import Path
+form, control = sys.argv[1], Path(os.environ["TOY_CONTROL"])
+
+def half_way(step):
+    if step == 3 and os.environ["SNAPLAUNCH_ATTEMPT"] == "0":
+        print("saving", flush=True)
+        time.sleep(600) if (control / "hold").exists() else os.kill(os.getpid(), 9)
+
+def save(step):
+    if form == "zip":
+        with zipfile.ZipFile("last", "w") as file:
+            file.writestr("step", str(step))
+            file.fp.flush()
+            half_way(step)
+    elif form == "raw":
+        with open("last", "wb", 0) as file:
+            file.write(b"%d" % step * 20000)
+            half_way(step)
+            file.write(b"%d" % step * 20000)
+    else:
+        folder = Path("last" if form == "folder" else f"last_{step}")
+        folder.mkdir(exist_ok=form == "folder")
+        (folder / "model").write_text(str(step))
+        half_way(step)
+        (folder / "optimizer").write_text(str(step))
+
+def load(path):
+    if form == "zip":
+        return int(zipfile.ZipFile(path).read("step"))
+    if form == "raw":
+        return int(path.read_text()[39999])
+    (step,) = {(path / name).read_text() for name in ("model", "optimizer")}
+    return int(step)
+
+start = load(Path(sys.argv[2])) if sys.argv[2:] else 0
+print("from", start)
+for step in range(start + 1, 5):
+    save(step)
+    time.sleep(1.5 * (step < 3))
+"""
+
+
+@pytest.mark.parametrize("form", ["zip", "raw", "folder", "numbered"])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_the_last_whole_checkpoint_survives_an_end_in_mid_save(project, form, is_cancelled):
+    keys = [script(project, OVERWRITER), f"script_args={form}", "script_checkpoint=last*"]
+    keys.append('script_resume_args=["{checkpoint}"]')
+    if is_cancelled:
+        project.set("hold")
+        launch, run = project.start(*keys), project.run()
+        run.wait_for(lambda: "saving" in run.log, "it is half way")
+        project.call("cancel", run.name)
+        project.finish(launch, 143)
+    project.launch(*keys, "resume=latest")
+    assert starts(project.run()) == [0, 2]
+    assert not list(project.run().output.rglob("kept/*"))
+
+
+def test_the_order_of_writing_outlasts_the_files_times(project):
+    text = "import sys, time\nprint('from', *sys.argv[1:])\nfor name in sys.argv[1:] or 'cab':\n"
+    text += "    open(name + '.pt', 'w').write(name); time.sleep(0.02)\nsys.exit(not sys.argv[1:])"
+    keys = (script(project, text), "script_checkpoint=*.pt", 'script_resume_args=["{checkpoint}"]')
+    project.launch(*keys, code=1)
+    for name in "bac":
+        (project.run().path / f"{name}.pt").touch()
+    assert f"from {project.run().path}/b.pt" in project.launch(*keys, "resume=latest").out
+
+
+def test_with_no_record_and_no_times_the_highest_number_is_the_newest(project):
+    project.set("fail")
+    project.launch(line := script(project, SAVER), code=1)
+    for step in (12, 9):
+        with zipfile.ZipFile(project.run().path / f"out/at_{step}.pt", "w") as file:
+            file.writestr("step", str(step))
+    project.launch(line, "resume=latest", *NUMBERED, code=1)
+    assert starts(project.run()) == [0, 12]
+
+
+def test_runs_do_not_share_checkpoints_in_a_linked_folder(project):
+    line = script(project, SAVER)
+    (project.path / "out").mkdir()
+    keys = (line, *FIXED, "env.symlinks_to_create=[out]")
+    project.set("hold")
+    blocker = project.start(PLAIN, "exp_suffix=first")
+    project.run("first").wait_started()
+    waiting = project.start(*keys, f"wait_for=[{blocker.pid}]", "exp_suffix=a")
+    run = project.run("a")
+    assert f"{run.name} saves its checkpoints to" in project.refused(*keys)
+    project.call("cancel", run.name)
+    project.finish(waiting, None)
+    project.unset("hold")
+    project.finish(blocker)
+    project.launch(*keys)
+    theirs = (project.path / "out/last.pt").read_bytes()
+    assert "this run did not write" in project.launch(f"resume={run.name}", code=1).out
+    assert (project.path / "out/last.pt").read_bytes() == theirs
+    (project.path / "out/last.pt").rename(project.control / "last.pt")
+    project.launch(f"resume={run.name}")
+    assert starts(run) == [0]
+
+
+@pytest.mark.parametrize("words", ["--output_dir {}", "--save-dir={}/x", "--out linked/x"])
+def test_trials_that_would_write_to_one_folder_are_refused(project, plan, tmp_path, words):
+    (project.path / "linked").mkdir()
+    sweep = (script(project, SAVER), "-m", "training.lr=1,2", "env.symlinks_to_create=[linked]")
+    assert "would write to" in project.refused(*sweep, "--", *words.format(tmp_path).split())
+    apart = ("--output_dir", "output", "--data_dir", str(tmp_path))
+    trials = plan(*sweep, f"env.symlink_output={tmp_path}/big", "--", *apart).runs
+    assert len({each.new.output for each in trials}) == 2

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 
 import pytest
 
@@ -36,7 +35,9 @@ def test_it_gets_its_arguments_and_the_runs_python(project, name, start):
     run = project.run()
     assert run.name.startswith("points_net_")
     assert [each["argv"] for each in run.seen] == [["a", "b c"]] * 2
-    assert os.path.dirname(run.seen[0]["python"]) == os.path.dirname(sys.executable)
+    assert (
+        os.path.dirname(run.seen[0]["python"]) == run.record("job.json")["clone"]["path"] + "/bin"
+    )
 
 
 @pytest.mark.parametrize(

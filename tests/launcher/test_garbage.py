@@ -56,7 +56,7 @@ def test_trash_leftovers_and_unused_clones_go(project, tmp_path):
     project.launch(*keys, f"experiments_dir={tmp_path}/elsewhere")
     venv.install(3)
     project.launch(*keys)
-    (leftover := project.run().output / ".partial-unknown-0").write_text("x")
+    (leftover := project.run().output / ".partial-1.2.3.4-0123abcd").write_text("x")
     os.utime(leftover, (0, 0))
     store = venv.path.parent / clones.STORE
     assert "unused packages" not in project.call("gc").out  # a launch may be about to use it

@@ -112,7 +112,7 @@ def test_leftovers_go_when_their_maker_has_ended_or_they_are_old(project, stoppe
         "print(flush=True); input()"
     )
     places = [stopped.path.parent, stopped.path / ".snaplaunch"]
-    foreign = [stopped.path.parent / f".partial-{name}" for name in ("old", "new")]
+    foreign = [stopped.path.parent / f".partial-1.2.3.{pid}-0123abcd" for pid in (4, 5)]
     for folder, age in zip(foreign, (2 * 24 * 3600, 0), strict=True):
         folder.mkdir()
         os.utime(folder, (time.time() - age,) * 2)

@@ -34,6 +34,9 @@ def stored(venv):
     return sorted(venv.path.parent.glob(f"{clones.STORE}/[!.]*"))
 
 
+LIVE = ("env.freeze_packages=false", "training.on_mismatch=continue")
+
+
 def failed_once(project, *keys):
     project.set("fail_x")
     project.launch(*keys, "script_args=x", code=1)
@@ -45,7 +48,7 @@ def failed_once(project, *keys):
 def test_a_held_chain_trains_on_the_old_version(project, cluster, venv, keys, installer):
     held = [*keys, "slurm=true", "job_sequence_length=2", "sbatch_args.begin=now+1hour"]
     project.launch(*held, FREEZE, "env.variables.TOOL=probe-tool")
-    project.launch(*held, "exp_suffix=live")
+    project.launch(*held, "exp_suffix=live", *LIVE)
     venv.install(2, installer)
     frozen, live = project.run(), project.run("live")
     for job in (*frozen.job_ids, *live.job_ids):
@@ -56,7 +59,7 @@ def test_a_held_chain_trains_on_the_old_version(project, cluster, venv, keys, in
     assert live.status["changed_packages"] == ["probe-lib 1.0 -> 2.0"]
     for command in (["status"], ["status", live.name], ["compare"]):
         shown = project.call(*command).out
-        assert shown.count("finished (packages changed)") == 1
+        assert shown.count("finished (inexact, packages changed)") == 1
         assert FREEZE in shown
     assert "frozen packages are intact" in project.call("verify", frozen.name).out
 

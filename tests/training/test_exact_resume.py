@@ -124,7 +124,7 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_never_to_step_zero(project, 
 
     for path, content in zip(states[:2], saved[:2], strict=True):
         path.write_bytes(content)
-    (run.output / "checkpoints/.partial-0").mkdir()  # what a kill in mid-save leaves
+    (run.output / "checkpoints/.partial-1.2.3.4-0123abcd").mkdir()  # what a kill in mid-save leaves
     output = project.launch("resume=latest", "quiet=true").out
     assert "step_12 is damaged" in output
     assert "Falling back to step 10" in output

@@ -1,6 +1,5 @@
 """An adapter's checkpoints: which of them a call of the training loop goes on from."""
 
-import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +8,12 @@ from pathlib import Path
 from torch import nn
 from torch.utils.data import Subset
 
+from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, FitMark, Manifest, damage
 from snaplaunch.checkpoints.store import newest_whole
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.output import SUPERSEDED, Output
+from snaplaunch.runs.output import Output
 from snaplaunch.training.digests import tensor_digest
 
 
@@ -71,7 +71,7 @@ def choose(run: Run, mark: FitMark, step: int, warn: Callable[[str], None]) -> O
 def _set_aside(output: Output, first_step: int, warn: Callable[[str], None]) -> None:
     for path in (output.checkpoint(x) for x in output.checkpoint_steps() if x >= first_step):
         warn(f"{path.name} does not fit what the script trains now, and is set aside.")
-        path.rename(path.with_name(f"{SUPERSEDED}{time.time_ns()}-{path.name}"))
+        removal.set_aside(path, "superseded")
 
 
 def _origin(path: Path) -> Origin | None:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import ClassVar
 
 from snaplaunch.common.records import Unreadable, read_record
+from snaplaunch.runs.output import MANIFEST_FILE as MANIFEST_FILE
+from snaplaunch.runs.output import is_checkpoint as is_checkpoint
 
 STATE_FILE = "state.pt"
 REST_FILE = "rest.pt"  # what a sharded checkpoint holds beside its tensors
-MANIFEST_FILE = "manifest.json"
 SINGLE_FILE, SHARDED = 1, 2  # the formats of a manifest
 
 
@@ -56,11 +57,6 @@ class Manifest:
     def checksums(self) -> dict[str, Checksum]:
         """Every file but the manifest."""
         return self.files or {STATE_FILE: Checksum(self.size, self.crc32)}
-
-
-def is_checkpoint(folder: Path) -> bool:
-    """Whether a folder is one of ours, whole or not."""
-    return (folder / STATE_FILE).exists() or (folder / REST_FILE).exists()
 
 
 def damage(checkpoint: Path, share: slice = slice(None)) -> str | None:

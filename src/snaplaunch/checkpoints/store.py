@@ -1,7 +1,7 @@
 """A run's checkpoints: complete or absent, written in the background, verified before use."""
 
+import os
 import shutil
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -11,21 +11,22 @@ from typing import Any
 
 import torch
 
+from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Checksum, Manifest, damage
 from snaplaunch.checkpoints.summing import summed
 from snaplaunch.checkpoints.team import Team
 from snaplaunch.common.patience import patiently
 from snaplaunch.common.records import (
-    PARTIAL,
     Unreadable,
     discard,
     hidden_twin,
     read_record,
     sync,
+    twins_in,
     write_record,
 )
 from snaplaunch.runs.failures import DivergedError, SetupError
-from snaplaunch.runs.output import Output
+from snaplaunch.runs.output import MARK, Output, is_checkpoint
 
 _PATIENCE = 300  # seconds for which a checkpoint waits in memory for a file system that fails
 
@@ -47,7 +48,7 @@ def newest_whole(output: Output, warn: Callable[[str], None], team: Team = _ALON
             continue
         for path, problem in damaged.items() if team.rank == 0 else ():
             warn(f"checkpoint {path.name} is damaged ({problem}). Falling back to step {step}.")
-            path.rename(path.with_name(f"damaged-{time.time_ns()}-{path.name}"))
+            removal.set_aside(path, "damaged")
         return output.checkpoint(step)
     if damaged:
         problems = "; ".join(f"{path.name}: {problem}" for path, problem in damaged.items())
@@ -59,9 +60,23 @@ def newest_whole(output: Output, warn: Callable[[str], None], team: Team = _ALON
 
 def _tidy(output: Output) -> list[int]:
     """Remove what unfinished saves have left, and give the steps of the checkpoints."""
-    for leftover in (*output.checkpoints.glob(f"{PARTIAL}*"), *output.path.glob(f"{PARTIAL}*")):
+    for leftover in (*twins_in(output.checkpoints), *twins_in(output.path), *twins_in(output.own)):
         discard(leftover)
+    for newer in output.own.glob("new-step_*"):
+        _replace_with(newer, output)
     return output.checkpoint_steps()
+
+
+def _replace_with(newer: Path, output: Output) -> None:
+    """Put a later state of a step in the place of the earlier. Readers prefer it meanwhile."""
+    name = newer.name.removeprefix("new-")
+    for older in filter(is_checkpoint, (output.checkpoints / name, output.own / name)):
+        removal.delete(older)
+    target = output.place_for_checkpoint(int(name.removeprefix("step_")))
+    if not (target.parent.is_dir() and target.parent.stat().st_dev == newer.stat().st_dev):
+        target = output.own / name
+    newer.rename(target)
+    sync(target.parent)
 
 
 def in_one_file(state: dict[str, Any], _: Team, folder: Path, manifest: Manifest) -> Manifest:
@@ -130,8 +145,7 @@ class Writer:
             patiently(self._prune, _PATIENCE)
 
     def _publish(self, contents: Contents, manifest: Manifest) -> None:
-        target = self._output.checkpoint(manifest.step)
-        folder = self.team.on_first(lambda: self._hidden_folder(target))
+        folder, target = self.team.on_first(lambda: self._hidden_folder(manifest.step))
         try:
             manifest = contents(self.team, folder, manifest)
             self.team.on_first(lambda: self._complete(folder, manifest, target))
@@ -139,30 +153,38 @@ class Writer:
             if self.team.rank == 0:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _hidden_folder(self, target: Path) -> Path:
+    def _hidden_folder(self, step: int) -> tuple[Path, Path]:
+        """Make the folder to write to, and give it with the name that it is to get."""
         self._check_claim()  # or this could bring back the folder of a run that was deleted
+        target, newer = self._output.checkpoint(step), self._output.own / f"new-step_{step}"
+        if target == newer:  # an earlier try got this far
+            _replace_with(newer, self._output)
+        target = newer if is_checkpoint(self._output.checkpoint(step)) else target
         folder = hidden_twin(target)
         folder.mkdir(parents=True)
-        return folder
+        (folder / MARK).touch()
+        return folder, target
 
     def _complete(self, folder: Path, manifest: Manifest, target: Path) -> None:
         write_record(folder / MANIFEST_FILE, manifest)
-        sync(self._output.metrics)
+        for history in filter(Path.is_file, (self._output.metrics, self._output.public_metrics)):
+            sync(history)
         self._check_claim()
-        replaced = hidden_twin(target)
-        if target.exists():  # a later state of the same step
-            target.rename(replaced)
+        if os.path.lexists(target):  # the script has taken the name while we wrote
+            target = self._output.own / f"step_{manifest.step}"
         folder.rename(target)
         sync(target.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
+        if target.name.startswith("new-"):
+            _replace_with(target, self._output)
 
     def _prune(self) -> None:
         milestone = self._retention.milestone_every
         for step in self._output.checkpoint_steps()[: -self._retention.last]:
             path = self._output.checkpoint(step)
-            if not (milestone and step % milestone == 0) and not _is_final(path):
+            is_kept = (milestone and step % milestone == 0) or _is_final(path)
+            if not is_kept and removal.has_its_sizes(path):
                 self._check_claim()
-                shutil.rmtree(path.rename(hidden_twin(path)), ignore_errors=True)
+                removal.delete(path)
 
 
 def _is_final(checkpoint: Path) -> bool:

@@ -21,10 +21,11 @@ from snaplaunch.common.records import publishing
 from snaplaunch.runs.failures import DivergedError, SetupError
 
 
-def write(model: nn.Module, path: Path, check_claim: Callable[[], None], is_first: bool) -> None:
+def write(model: nn.Module, path: Path, check: Callable[[Path], None], is_first: bool) -> None:
     """Equal weights give equal bytes. Tied weights are stored under each of their names.
 
     Rank 0 writes one tensor at a time. If the model is sharded, all ranks call this to send it.
+    `check` gets the whole file just before that gets its name.
     """
     tensors = {name: x for name, x in model.state_dict().items() if isinstance(x, torch.Tensor)}
     parameters = {name for name, _ in model.named_parameters()}
@@ -49,7 +50,7 @@ def write(model: nn.Module, path: Path, check_claim: Callable[[], None], is_firs
                 flat = torch.empty(numbers.numel(), dtype=numbers.dtype, device="cpu")
                 flat.view(numbers.shape).copy_(numbers)
                 file.write(flat.view(torch.uint8).numpy().data)
-        check_claim()
+        check(partial)
 
 
 def _header(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:

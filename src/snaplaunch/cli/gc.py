@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.terminal import agrees, is_interactive
-from snaplaunch.common.wording import say, size
+from snaplaunch.common.wording import say, size, some
 from snaplaunch.launcher import garbage
 from snaplaunch.report.tables import table
 
@@ -28,6 +28,8 @@ def run(arguments: Namespace) -> int:
         for each, amount in sizes.items()
     ]
     say(f"In {home}:", *table(rows))
+    if kept := [os.path.relpath(path, home) for each in sizes for path in each.kept]:
+        say(f"These files stay, since no run has written them: {some(kept)}.")
     total = size(sum(sizes.values()))
     if not (arguments.yes or (is_interactive() and agrees(f"Delete these {total}?"))):
         say(f"Nothing was deleted. To free these {total}, add --yes.")

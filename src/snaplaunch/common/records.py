@@ -27,6 +27,7 @@ FORMAT = 1
 """The version of every record but a manifest. See docs/run-folder.md before raising it."""
 
 PARTIAL = ".partial-"
+_TWIN = re.compile(rf"{re.escape(PARTIAL)}((?:[0-9a-f]+\.){{3}}\d+)-[0-9a-f]{{8}}")
 _DAY = 24 * 3600
 _NAMES = {
     int: "a whole number",
@@ -50,15 +51,19 @@ def hidden_twin(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{process_tag()}-{os.urandom(4).hex()}")
 
 
+def twins_in(folder: Path) -> dict[Path, str]:
+    """The paths in a folder that `hidden_twin` has named, each with its maker's tag."""
+    matches = map(_TWIN.fullmatch, names_in(folder))
+    return {folder / match[0]: match[1] for match in matches if match}
+
+
 def abandoned_in(folder: Path) -> Iterator[Path]:
     """The hidden twins in a folder whose maker has ended or, for lack of proof, that are old."""
-    for name in names_in(folder):
-        if name.startswith(PARTIAL):
-            alive = tag_alive(name.split("-")[1])
-            with suppress(FileNotFoundError):
-                is_old = (folder / name).lstat().st_mtime < time.time() - _DAY
-                if alive is False or (alive is None and is_old):
-                    yield folder / name
+    for path, tag in twins_in(folder).items():
+        alive = tag_alive(tag)
+        with suppress(FileNotFoundError):
+            if alive is False or (alive is None and path.lstat().st_mtime < time.time() - _DAY):
+                yield path
 
 
 def discard(path: Path) -> None:

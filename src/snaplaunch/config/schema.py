@@ -39,7 +39,7 @@ class Env:
     project_path: Annotated[str, Rule.PATH] = "."
     python_bin: Annotated[str | None, Rule.SITE] = None
     before_train_commands: Annotated[list[str] | str, Rule.SITE] = field(default_factory=list)
-    freeze_packages: Annotated[bool | Literal["auto"], Rule.SITE] = False
+    freeze_packages: Annotated[bool | Literal["auto"], Rule.SITE] = "auto"
     container: Annotated[str | None, Rule.PATH, Rule.SITE] = None
     container_args: Annotated[list[str] | str, Rule.SITE] = field(default_factory=list)
     objects_to_copy: list[str] | None = None

@@ -6,8 +6,9 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,12 +24,14 @@ from snaplaunch.job import descendants, staging
 from snaplaunch.job.doorway import Doorway
 from snaplaunch.job.environment import contained, rank_environment
 from snaplaunch.job.exchange import Exchange, report_pace
+from snaplaunch.job.frozen_shell import kept_in_release
 from snaplaunch.job.gpus import GpuMeter
 from snaplaunch.job.network import route_to
 from snaplaunch.job.program import program_of
 from snaplaunch.job.rank import Rank, Stream
-from snaplaunch.job.script_checkpoints import PLACEHOLDER
+from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints
 from snaplaunch.job.script_metrics import ScriptMetrics
+from snaplaunch.release import clones
 from snaplaunch.release.containers import BOARD_DESCRIPTOR, BOARD_FILE
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
@@ -61,7 +64,8 @@ def main(argv: list[str], signals: list[int]) -> int:
 
 class Agent:
     def __init__(self, run: Run, attempt: int, under_srun: bool, signals: list[int]) -> None:
-        self.run, self.spec, self.signals = run, patiently(run.spec, seconds=30), signals
+        self.run, self.signals = run, signals
+        self.spec = clones.usable(patiently(run.spec, seconds=30))
         self.attempt = attempt
         self.claim = Claim(Path(os.environ[variables.CLAIM]))
         self.folder = Exchange(run.attempt(attempt).path, self.claim, partial(write_all, 2))
@@ -93,7 +97,8 @@ class Agent:
             self._report()
             self._wait_for_gpus()
             self._start_ranks(self._data_path(), self._rendezvous())
-            self._supervise()
+            with self._keeping_checkpoints():
+                self._supervise()
             self._close_metrics()
         except _Interrupted:
             pass
@@ -106,6 +111,21 @@ class Agent:
                 self.doorway.close()
         self._take_last_output()
         self._report(failure, ended=True)
+
+    @contextmanager
+    def _keeping_checkpoints(self) -> Iterator[None]:
+        """Follow the script's own checkpoints, in a thread since a copy can take minutes."""
+        is_over = threading.Event()
+        if self.spec.script.checkpoint and self.layout.node == 0:
+            checkpoints = ScriptCheckpoints(self.run, self.spec.script)
+            pause = 2 if self.under_srun else 0.1
+            threading.Thread(
+                target=checkpoints.watch, args=(pause, self.claim, is_over), daemon=True
+            ).start()
+        try:
+            yield
+        finally:
+            is_over.set()
 
     def _take_last_output(self) -> None:
         for stream in (stream for rank in self.ranks for stream in rank.streams):
@@ -216,7 +236,8 @@ class Agent:
         moves = {spec.folder: str(self.run.path)} if spec.folder else {}
         if spec.dataset_path and data_path:
             extra[variables.DATASET_PATH] = moves[spec.dataset_path] = data_path
-        program, *words = spec.command
+        (program, *words), for_shell = kept_in_release(self.run, spec)
+        extra |= for_shell
         if checkpoint := os.environ.pop(variables.RESUME_FROM, ""):
             words += [
                 each.replace(PLACEHOLDER, checkpoint) for each in spec.script.resume_arguments

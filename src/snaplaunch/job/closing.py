@@ -4,13 +4,15 @@ import os
 import shutil
 import signal
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE
 from snaplaunch.common.machine import nvidia_smi
-from snaplaunch.job import script_checkpoints, script_troubles
+from snaplaunch.job import script_troubles
 from snaplaunch.job.environment import as_set_up
 from snaplaunch.job.exchange import Exchange
+from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.job.verdict import Evidence, judge
 from snaplaunch.runs.attempts import TIME_LIMIT
 from snaplaunch.runs.failures import Failure, FailureKind
@@ -71,7 +73,13 @@ def close(
     if saves == Saves.WITH_US:
         progressed = saved_step > attempt.start_step
     elif saves == Saves.BY_ITSELF:
-        progressed = script_checkpoints.newest_time(run, spec.script) > attempt.own_checkpoint_time
+        checkpoints = ScriptCheckpoints(run, spec.script)
+        progressed = checkpoints.newest_time() > attempt.own_checkpoint_time
+        codes = [view.exit_code for view, _ in evidence.views]
+        with suppress(OSError):  # as on a full disk. The files' own formats and times then decide
+            checkpoints.take_stock(run.history(), was_killed=set(codes) != {0})
+            if outcome == Outcome.FINISHED:
+                checkpoints.forget_copy()
     else:  # it saves where it likes, so only a failure can count against it
         stopped = outcome == Outcome.INTERRUPTED and (bool(stops) or reason == TIME_LIMIT)
         progressed = stopped or _wrote_output(run, attempt.started)

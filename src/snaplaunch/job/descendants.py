@@ -3,10 +3,11 @@
 import ctypes
 import os
 import signal
+import stat
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,6 +56,14 @@ def kill_all(spare: Collection[int] = ()) -> None:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.01)
+
+
+def files_being_written() -> Iterator[Path]:
+    """The files that our descendants have open for writing."""
+    for link in (x for pid in of(os.getpid()) for x in Path(f"/proc/{pid}/fd").glob("*")):
+        with suppress(OSError):
+            if link.lstat().st_mode & stat.S_IWUSR:
+                yield link.readlink()
 
 
 def oom_kills() -> int:

@@ -48,7 +48,10 @@ def in_clone(spec: JobSpec, environment: Mapping[str, str]) -> dict[str, str]:
     if spec.clone is None:
         return dict(environment)
     moves = {spec.clone.prefix: spec.clone.path}
-    moved = {name: with_paths_moved(value, moves) for name, value in environment.items()}
+    moved = {
+        name: value if name == variables.WATCH else with_paths_moved(value, moves)
+        for name, value in environment.items()
+    }
     # pip installs for the user alone if it may not write to the environment.
     shut = {"PYTHONNOUSERSITE": "1"} if spec.clone.is_whole else {}
     return shut | with_python_first(spec, moved)

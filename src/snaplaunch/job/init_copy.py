@@ -16,10 +16,11 @@ from snaplaunch.common.records import (
     read_record,
     sync_tree,
 )
-from snaplaunch.job import script_checkpoints
+from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.release.manifest import copy
 from snaplaunch.runs.folder import Run, earlier_metrics
 from snaplaunch.runs.follow_ups import parent_of
+from snaplaunch.runs.history import History
 from snaplaunch.runs.output import Output, read_rows
 from snaplaunch.runs.spec import JobSpec
 
@@ -30,8 +31,10 @@ def newest_checkpoint(source: Run) -> Path:
         if damage(output.checkpoint(step)) is None:
             return output.checkpoint(step)
     spec = read_if_whole(source.spec_file, JobSpec)
-    if spec and (own := script_checkpoints.newest_whole(source, spec.script, lambda text: None)):
-        return own
+    if spec:
+        history = read_if_whole(source.history_file, History) or History()
+        if own := ScriptCheckpoints(source, spec.script).newest_whole(history, lambda text: None):
+            return own
     raise Refusal(
         f"init_from: {source.path} has no whole checkpoint.",
         "Name a run or a trial that has one, or a file. To start afresh, leave init_from out.",
@@ -78,7 +81,7 @@ def _copy_history(origin: Path, target: Path) -> None:
         )
     else:
         rows = list(source.whole_history())
-    is_ours = (origin / MANIFEST_FILE).is_file()
+    is_ours = is_checkpoint(origin)
     last = read_record(origin / MANIFEST_FILE, Manifest).step if is_ours else math.inf
     with publishing(target) as partial:
         partial.write_text("".join(f"{json.dumps(row)}\n" for row in rows if row["step"] <= last))

@@ -2,20 +2,22 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from snaplaunch.common import wording
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.records import publishing, read_if_whole, write_record
-from snaplaunch.job.environment import as_set_up, in_clone
-from snaplaunch.release import clones, containers, packages
+from snaplaunch.common.records import publishing
+from snaplaunch.release import clones
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History
-from snaplaunch.runs.output import SUPERSEDED, Output
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
+
+_JUST_LAUNCHED = 10  # seconds in which the launcher's check of the frozen packages still stands
 
 
 def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:
@@ -27,10 +29,10 @@ def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:
             partial.write_bytes(os.fsencode(run.path))
     if spec.clone:
         clones.note_user(spec.clone, run.release_root().path)  # the run may have been moved
-    yield from _check_frozen(run, spec)
+    yield from _check_frozen(run, spec, is_first=len(history.attempts) == 1)
 
 
-def _check_frozen(run: Run, spec: JobSpec) -> Iterator[str]:
+def _check_frozen(run: Run, spec: JobSpec, is_first: bool) -> Iterator[str]:
     """Refuse code or frozen packages that are not as they were launched, or warn if they may be."""
     try:
         check_release(run)
@@ -38,7 +40,8 @@ def _check_frozen(run: Run, spec: JobSpec) -> Iterator[str]:
         if not spec.allow_changed_release:
             raise
         yield str(refusal).partition("\n")[0]
-    if spec.clone is None:
+    is_fresh = spec.clone and time.time() < spec.clone.time + _JUST_LAUNCHED and is_first
+    if spec.clone is None or (is_fresh and clones.exists(spec.clone)):
         return
     changes = clones.changes(spec.clone)
     if changes is None or (changes and not spec.allow_changed_release):
@@ -49,38 +52,6 @@ def _check_frozen(run: Run, spec: JobSpec) -> Iterator[str]:
         )
     if changes:
         yield clones.problem(spec.clone, changes)
-
-
-def _installed(spec: JobSpec, inherited: Mapping[str, str]) -> packages.Packages:
-    """The packages that the ranks would find now."""
-    environment = as_set_up(inherited) | spec.variables
-    if spec.container:
-        containers.check_installed(as_set_up(inherited))
-        return containers.state_of(spec.container.image)
-    return packages.installed(spec.python, in_clone(spec, environment))
-
-
-def changed_packages(
-    run: Run,
-    spec: JobSpec,
-    inherited: Mapping[str, str],
-    warn: Callable[[str], None],
-    *,
-    records: bool = True,
-) -> list[str]:
-    """How the packages differ from those on record. The first attempt may have to record them."""
-    has_its_own = any(key.partition(".")[0] == "env" for key in run.identity().swept)
-    record = (run if has_its_own else run.release_root()).packages_file
-    now, before = _installed(spec, inherited), read_if_whole(record, packages.Packages)
-    if before is None:  # the launcher could not know what before_train_commands would activate
-        if records:
-            write_record(record, now)
-        if live := now.unfrozen(read_release(run).imports.frozen):
-            warn(packages.editable_warning(live))
-        return []
-    if differences := packages.differences(before, now):
-        warn(f"Installed packages have changed since the launch: {wording.some(differences, 10)}.")
-    return differences
 
 
 def check_release(run: Run) -> None:
@@ -96,7 +67,8 @@ def check_checkpoints(run: Run, history: History) -> None:
         raise Refusal(f"The output folder {run.output.resolve()} is missing.")
     output = Output(run.output)
     saved = max((attempt.saved_step for attempt in history.attempts), default=0)
-    if saved and not (output.checkpoint_steps() or any(output.checkpoints.glob(f"{SUPERSEDED}*"))):
+    is_superseded = any(path.name.startswith("superseded") for path in output.set_aside())
+    if saved and not (output.newest_step() or is_superseded):
         raise Refusal(
             f"This run had saved step {saved}, but {output.checkpoints} holds no checkpoint now.",
             "Restore it, or start again with overwrite=true or another exp_suffix.",

@@ -11,7 +11,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.patience import Patiently
 from snaplaunch.common.processes import hostname
 from snaplaunch.common.records import discard
-from snaplaunch.job import init_copy, preflight, recovery, script_checkpoints, storage, summary
+from snaplaunch.job import init_copy, mismatches, preflight, recovery, storage, summary
 from snaplaunch.job.admission import Admission
 from snaplaunch.job.closing import close
 from snaplaunch.job.console import Console
@@ -19,8 +19,9 @@ from snaplaunch.job.environment import own_cores
 from snaplaunch.job.link import Link
 from snaplaunch.job.program import program_of
 from snaplaunch.job.pruner import Pruner
+from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.job.supervision import Supervisor
-from snaplaunch.release import workdir
+from snaplaunch.release import clones, workdir
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import CANCELLED, PRUNED, TIME_LIMIT, Stop
 from snaplaunch.runs.claim import ClaimLost
@@ -37,7 +38,7 @@ class Runner:
     def __init__(
         self, run: Run, admission: Admission, signals: list[int], quiet: bool, patiently: Patiently
     ) -> None:
-        self.run, self.spec, self.signals = run, run.spec(), signals
+        self.run, self.spec, self.signals = run, clones.usable(run.spec()), signals
         self.patiently = patiently
         self.claim, self.owner, self.use_srun = admission.claim, admission.owner, admission.use_srun
         self.history = admission.history
@@ -141,7 +142,7 @@ class Runner:
             saved_step=step,
             max_steps=self.spec.max_steps,
             micro_batch_size=self.spec.shrunk_micro_batch(self.history.micro_batch_cap),
-            own_checkpoint_time=script_checkpoints.newest_time(self.run, self.spec.script),
+            own_checkpoint_time=ScriptCheckpoints(self.run, self.spec.script).newest_time(),
         )
         self.claim.check()
         self.run.attempt(attempt.number).path.mkdir(parents=True, exist_ok=True)
@@ -161,12 +162,16 @@ class Runner:
                 self.console.note(f"init_from is {origin}")
             for warning in preflight.check(self.run, self.spec, self.history):
                 self._warn(warning)
-            if changed := preflight.changed_packages(self.run, self.spec, os.environ, self._warn):
+            found = mismatches.installed(self.run, self.spec, os.environ, self._warn)
+            if changed := found.differences:
                 supervisor.attempt = replace(attempt, changed_packages=changed)
                 self._record(self.history.with_attempt(supervisor.attempt))
             if not self._stops():
                 private = {
                     variables.RESUME_FROM: self._scripts_own_checkpoint(),
+                    variables.WATCH: mismatches.rules_for_ranks(
+                        self.run, self.spec, self.history, found
+                    ),
                     variables.CLAIM: str(self.claim.token),
                     variables.HOSTS: " ".join(attempt.hosts[:2]),
                     variables.MICRO_BATCH: str(attempt.micro_batch_size or ""),
@@ -190,6 +195,7 @@ class Runner:
             folder.request_stop(stop)
         self.stop_signal = next((stop.signal for stop in folder.stops()), self.stop_signal)
         closed = close(self.run, self.spec, supervisor.attempt, supervisor.noticed, exchange=folder)
+        closed = mismatches.with_mismatches(self.run, self.spec, closed)
         if self.pruner and closed.outcome == Outcome.FINISHED:
             return replace(closed, trouble=f"{closed.trouble} {self.pruner.trouble()}".strip())
         if self.pruner and self.pruner.has_stopped and closed.reason not in ("", CANCELLED):
@@ -201,7 +207,8 @@ class Runner:
 
     def _scripts_own_checkpoint(self) -> str:
         """The runner chooses for all nodes, so that they cannot see different files."""
-        checkpoint = script_checkpoints.to_resume_from(self.run, self.spec.script, self._warn)
+        checkpoints = ScriptCheckpoints(self.run, self.spec.script)
+        checkpoint = checkpoints.to_resume_from(self.history, self._warn)
         if checkpoint:
             words = shlex.join(self.spec.script.resume_arguments)
             how = f"it gets the arguments {words}" if words else "it must load that by itself"

@@ -1,87 +1,296 @@
-"""A script's own checkpoints, which `script_checkpoint` matches."""
+"""A script's own checkpoints, which `script_checkpoint` matches.
+
+A script may write over its only checkpoint, and be killed as it does. So the agent of the first
+node records each one that is whole, in order, and keeps a copy of the last. Before an attempt, the
+runner chooses the one to go on from, and puts the copy back if need be.
+"""
 
 import glob
 import os
+import re
 import shutil
-import zipfile
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from snaplaunch.checkpoints.weight_files import weights_damage
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.records import hidden_twin, sync_tree
+from snaplaunch.common.records import (
+    discard,
+    hidden_twin,
+    read_if_whole,
+    sync,
+    sync_tree,
+    write_record,
+)
+from snaplaunch.job import descendants
+from snaplaunch.job.wholeness import Files, files_of, is_cut_short, is_extension, lacks_parts
+from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import History
+from snaplaunch.runs.output import Output, is_checkpoint
 from snaplaunch.runs.spec import ScriptSpec
+from snaplaunch.runs.written import is_in_an_attempt
 
 PLACEHOLDER = "{checkpoint}"
+_QUIET_SECONDS = 60  # after which a live script has surely written all that it means to
+
+Warn = Callable[[str], None]
 
 
-def found(run: Run, script: ScriptSpec) -> dict[Path, float]:
-    """Each match and when it was written, the newest first."""
-    folder, times = run.path / script.folder, {}
-    for name in glob.glob(script.checkpoint or "", root_dir=folder, recursive=True):
-        with suppress(FileNotFoundError):  # a live script may have removed it
-            times[folder / name] = (folder / name).stat().st_mtime
-    # With equal times, step_10 is later than step_9.
-    order = sorted(times, key=lambda path: (times[path], len(path.name), path), reverse=True)
-    return {path: times[path] for path in order}
+@dataclass(frozen=True)
+class Saved:
+    """One checkpoint as it was when it was seen to be whole."""
+
+    name: str  # as the glob gives it
+    files: Files
+    written: list[str]  # those of the files that this save has changed
+
+    @property
+    def time(self) -> float:
+        return max((changed for _, changed in self.files.values()), default=0) / 1e9
+
+    @property
+    def series(self) -> str:
+        """The name without its numbers, which the checkpoints of one kind share."""
+        return re.sub(r"\d+", "0", self.name)
 
 
-def newest_time(run: Run, script: ScriptSpec) -> float:
-    return max(found(run, script).values(), default=0)
+@dataclass(frozen=True)
+class Ledger:
+    saves: list[Saved] = field(default_factory=list)  # the oldest first, and each name once
+    copied: Saved | None = None
+    copy: str = ""  # its name in the output's hidden folder
+    doubted: Saved | None = None  # what a killed script left, if parts of it seem to be missing
 
 
-def newest_whole(run: Run, script: ScriptSpec, warn: Callable[[str], None]) -> Path | None:
-    paths = list(found(run, script))
-    for path in paths:
-        if not _is_cut_short(path):
-            return path
-        warn(f"the script's checkpoint {path} was cut short, and is passed over.")
-    if paths:
-        raise Refusal(
-            f"Every checkpoint of the script was cut short as it was written, such as {paths[0]}.",
-            "Put a whole one in its place, or delete it to let the script start over.",
-        )
-    return None
+class ScriptCheckpoints:
+    def __init__(self, run: Run, script: ScriptSpec) -> None:
+        self._run, self._script = run, script
+        self._folder, self._copies = run.path / script.folder, Output(run.output).own / "kept"
+        self._ledger = read_if_whole(run.script_checkpoints_file, Ledger) or Ledger()
 
+    def found(self) -> list[Saved]:
+        """The matches as they are now, the newest last, and numbers in order if times are equal."""
+        known, matches = {each.name: each for each in self._ledger.saves}, []
+        for name in glob.glob(self._script.checkpoint or "", root_dir=self._folder, recursive=True):
+            with suppress(FileNotFoundError):  # a live script may have removed it
+                if not is_checkpoint(self._folder / name):
+                    files = files_of(self._folder / name)
+                    old = known[name].files if name in known else {}
+                    matches.append(Saved(name, files, [x for x in files if files[x] != old.get(x)]))
+        return sorted(matches, key=lambda each: (each.time, _natural(each.name)))
 
-def to_resume_from(run: Run, script: ScriptSpec, warn: Callable[[str], None]) -> Path | None:
-    """The newest whole checkpoint or, until there is one, that of `init_from`."""
-    if script.checkpoint is None:
-        return None
-    newest, given = newest_whole(run, script, warn), next(run.init.glob("weights*"), None)
-    if newest or not given:
-        return newest
-    if any(PLACEHOLDER in word for word in script.resume_arguments):
-        return given
-    # The script looks in a place of its own, and may overwrite what it finds there.
-    target = run.path / script.folder / script.checkpoint
-    if has_wildcard(target.name):
-        target = target.with_name(os.path.basename(run.identity().init_from or ""))
-    partial = hidden_twin(target)
-    partial.mkdir(parents=True)
-    if given.is_dir():
-        shutil.copytree(given, partial / target.name, copy_function=shutil.copyfile)
-    else:
-        shutil.copyfile(given, partial / target.name)
-    sync_tree(partial)
-    (partial / target.name).rename(target)
-    partial.rmdir()
-    return target
+    def newest_time(self) -> float:
+        return max((each.time for each in self.found()), default=0)
+
+    def watch(self, pause: float, claim: Claim, is_over: threading.Event) -> None:
+        """Follow a live script. A checkpoint counts once it has stood still between two polls."""
+        before = at_first = self.found()
+        since = dict.fromkeys((each.name for each in before), time.time())
+        while not is_over.wait(pause) and claim.in_place():
+            with suppress(OSError):  # the next poll tries again
+                now = self.found()
+                still = [x for x in now if _is_among(x, before)]
+                since |= {x.name: time.time() for x in now if x not in still}
+                for each in (x for x in still if x.written and not _is_among(x, at_first)):
+                    is_quiet = time.time() > since[each.name] + _QUIET_SECONDS
+                    if self._is_whole(each, is_quiet) and not self._is_open(each):
+                        self._record(each)
+                before = now
+                self._keep_copy()
+
+    def take_stock(self, history: History, *, was_killed: bool) -> None:
+        """Record what the attempt that has just ended wrote last."""
+        news = [
+            each
+            for each in self.found()
+            if each.written and is_in_an_attempt(history, each.time, live=True)
+        ]
+        for each in news:
+            if self._is_whole(each, is_finished=not was_killed or each != news[-1]):
+                self._record(each)
+            else:
+                self._write(replace(self._ledger, doubted=each))
+
+    def _is_whole(self, now: Saved, is_finished: bool) -> bool:
+        if is_cut_short(self._folder / now.name):
+            return False
+        alike = [each for each in self._ledger.saves if each.series == now.series]
+        same = next((each for each in alike if each.name == now.name), None)
+        if is_finished or not alike or (same and is_extension(same.files, now.files)):
+            return True
+        before = same or alike[-1]
+        is_in_part = same is not None and not {*same.written} <= {*now.written}
+        return not is_in_part and not lacks_parts(now.files, before.files)
+
+    def _is_open(self, now: Saved) -> bool:
+        path = (self._folder / now.name).resolve()
+        return any(each.is_relative_to(path) for each in descendants.files_being_written())
+
+    def _record(self, now: Saved) -> None:
+        saves = []
+        for each in self._ledger.saves:
+            if each.name == now.name and is_extension(each.files, now.files):
+                now = replace(now, written=[*each.written, *now.written])
+            elif each.name != now.name and os.path.lexists(self._folder / each.name):
+                saves.append(each)
+        self._write(replace(self._ledger, saves=[*saves, now], doubted=None))
+
+    def _write(self, ledger: Ledger) -> None:
+        write_record(self._run.script_checkpoints_file, ledger)
+        self._ledger = ledger
+
+    def _keep_copy(self) -> None:
+        """Copy the last one, unless the script numbers them and keeps an earlier one itself."""
+        saves = self._ledger.saves
+        if not saves or (last := saves[-1]) == self._ledger.copied:
+            return
+        if any(each.series == last.series for each in saves[:-1]):
+            self.forget_copy()
+        elif files_of(source := self._folder / last.name) == last.files:
+            draft = self._copies / f"{os.urandom(4).hex()}{source.suffix}"
+            try:
+                _copy(source, draft)
+                if files_of(source) == last.files:
+                    self._write(replace(self._ledger, copied=last, copy=draft.name))
+            finally:
+                for other in (x for x in self._copies.glob("*") if x.name != self._ledger.copy):
+                    discard(other)
+
+    def forget_copy(self) -> None:
+        if self._ledger.copy:
+            self._write(replace(self._ledger, copied=None, copy=""))
+            discard(self._copies)
+
+    def newest_whole(self, history: History, warn: Warn) -> Path | None:
+        """The checkpoint to go on from, which may be our copy. This changes nothing."""
+        ledger, found = self._ledger, self._in_order(history)
+        copy = self._copies / ledger.copy if ledger.copied else None
+        copy = copy if copy and copy.exists() and not is_cut_short(copy) else None
+        for each in reversed(found):
+            path = self._folder / each.name
+            if not self._is_torn(each, history):
+                return path
+            warn(f"the script's checkpoint {path} was cut short, and is passed over.")
+            if copy and ledger.copied == ledger.saves[-1] and each.series == ledger.copied.series:
+                return copy  # any other match is older
+        if copy is None and found:
+            raise Refusal(
+                "Every checkpoint of the script was cut short as it was written, "
+                f"such as {self._folder / found[-1].name}.",
+                "Put a whole one in its place, or delete it to let the script start over.",
+            )
+        return copy
+
+    def _is_torn(self, now: Saved, history: History) -> bool:
+        doubted = self._ledger.doubted
+        is_doubted = doubted is not None and _is_same(doubted, now, history)
+        return is_doubted or is_cut_short(self._folder / now.name)
+
+    def _in_order(self, history: History) -> list[Saved]:
+        """The matches in the order of their writing, which a copy of the run may have lost."""
+        saves = self._ledger.saves
+
+        def order(now: Saved) -> tuple[object, ...]:
+            for index, each in enumerate(saves):
+                if _is_same(each, now, history):
+                    return 0, index
+            is_timed = is_in_an_attempt(history, now.time)
+            return (1, now.time, _natural(now.name)) if is_timed else (2, _natural(now.name))
+
+        return sorted(self.found(), key=order)
+
+    def check_own(self, history: History) -> None:
+        """Refuse a match outside the run that the run did not write."""
+        inside = self._run.path.resolve(), self._run.output.resolve()
+        for now in self.found():
+            path = self._folder / now.name
+            is_known = _is_among(now, self._ledger.saves)
+            is_inside = any(map(path.resolve().is_relative_to, inside))
+            if not (is_inside or is_known or is_in_an_attempt(history, now.time)):
+                raise Refusal(
+                    f"script_checkpoint matches {path.resolve()}, which this run did not write.",
+                    "Another run may save there too. Move that file away and resume, or launch "
+                    "again with a path that is not linked, such as output/.",
+                )
+
+    def to_resume_from(self, history: History, warn: Warn) -> Path | None:
+        """Make the newest whole checkpoint ready or, until there is one, that of `init_from`."""
+        if self._script.checkpoint is None:
+            return None
+        self.check_own(history)
+        newest, found = self.newest_whole(history, warn), self._in_order(history)
+        for each in reversed(found if newest else []):
+            if not self._is_torn(each, history):
+                break
+            self._set_aside(self._folder / each.name)  # the script may look for the newest itself
+        if (copied := self._ledger.copied) and newest == self._copies / self._ledger.copy:
+            assert newest
+            warn(f"{copied.name} is put back as it was when it was last whole.")
+            self._set_aside(self._folder / copied.name)
+            newest = self._put(newest, self._folder / copied.name)
+            self._record(restored := replace(copied, files=files_of(newest)))
+            self._write(replace(self._ledger, copied=restored))
+        with suppress(OSError):  # as for lack of room
+            self._keep_copy()  # before the script can write over it
+        return newest or self._given()
+
+    def _set_aside(self, path: Path) -> None:
+        if os.path.lexists(path):
+            path.rename(path.with_name(f".cut-short-{time.time_ns()}-{path.name}"))
+
+    def _given(self) -> Path | None:
+        given = next(self._run.init.glob("weights*"), None)
+        if not given or any(PLACEHOLDER in word for word in self._script.resume_arguments):
+            return given
+        # The script looks in a place of its own, and may overwrite what it finds there.
+        target = self._folder / str(self._script.checkpoint)
+        if has_wildcard(target.name):
+            target = target.with_name(os.path.basename(self._run.identity().init_from or ""))
+        self._put(given, target)
+        self._record(self.found()[-1])
+        return target
+
+    def _put(self, source: Path, target: Path) -> Path:
+        _copy(source, partial := hidden_twin(target))
+        return partial.rename(target)
 
 
 def has_wildcard(pattern: str) -> bool:
     return glob.escape(pattern) != pattern
 
 
-def _is_cut_short(path: Path) -> bool:
-    """As far as its format tells. torch.save writes a zip file, which ends in its index."""
-    if path.is_dir():
-        files = [each for each in path.rglob("*") if each.is_file()]
-        return not files or any(each.stat().st_size and _is_cut_short(each) for each in files)
-    if path.suffix == ".safetensors":
-        return weights_damage(path) is not None
-    with path.open("rb") as file:
-        start = file.read(4)
-    return not start or (start == b"PK\x03\x04" and not zipfile.is_zipfile(path))
+def _is_among(now: Saved, others: list[Saved]) -> bool:
+    return any((each.name, each.files) == (now.name, now.files) for each in others)
+
+
+def _is_same(then: Saved, now: Saved, history: History) -> bool:
+    """A time that no attempt can have set is that of a copy, and no sign of a change."""
+    sizes = [{name: size for name, (size, _) in each.files.items()} for each in (then, now)]
+    is_copied = sizes[0] == sizes[1] and not is_in_an_attempt(history, now.time)
+    return then.name == now.name and (then.files == now.files or is_copied)
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(20) for part in re.split(r"(\d+)", name)]
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=_copy_file)
+        sync_tree(target)
+    else:
+        _copy_file(source, target)
+        sync(target)
+
+
+def _copy_file(source: Path | str, target: Path | str) -> None:
+    """Keep the time, and let the owner write over the copy, which no more people can read."""
+    info = os.stat(source)
+    Path(target).touch(info.st_mode & 0o777 | 0o600)
+    shutil.copyfile(source, target)
+    os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.common.records import read_if_whole
-from snaplaunch.job import script_checkpoints
+from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.job.verdict import Evidence
 from snaplaunch.release.manifest import Release
 from snaplaunch.runs.failures import NOT_RELEASED, Failure
@@ -30,7 +30,7 @@ def with_keys(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves) -> Iter
                 "Give it a handler for that signal, or resume with script_signal=null."
             )
     has_run = any(view.exit_code == 0 or view.told_to_stop for view in views)
-    if has_run and saves == Saves.BY_ITSELF and not script_checkpoints.found(run, script):
+    if has_run and saves == Saves.BY_ITSELF and not ScriptCheckpoints(run, script).found():
         yield (
             f"script_checkpoint={script.checkpoint} matches nothing in {run.path / script.folder}, "
             "so the script would start over. If it has saved elsewhere, resume with that glob."

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, Manifest, damage
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
@@ -15,16 +16,18 @@ from snaplaunch.common.records import abandoned_in, discard, hidden_twin, read_i
 from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.tree import lookup
+from snaplaunch.launcher.strangers import delete_all_but, strangers_in
 from snaplaunch.release import clones
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import parent_of
-from snaplaunch.runs.output import SUPERSEDED, Output
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import LIVE, State, Status, status_of
 from snaplaunch.slurm.observer import Observer, claim_run, status_now
 
 _MILESTONES = "training.milestone_every"
+_STAMPED = re.compile(r"-\d{8}-\d{6}-[0-9a-f]{4}$")  # as we name what goes to the trash
 _OVER = (State.FINISHED, State.PRUNED)
 
 
@@ -34,6 +37,7 @@ class Garbage:
     place: Path  # to show
     paths: tuple[Path, ...]
     run: Run | None = None  # whose checkpoints these are
+    kept: tuple[Path, ...] = ()  # the files in a whole run that it did not write
 
     @property
     def size(self) -> int:
@@ -43,7 +47,8 @@ class Garbage:
             inside = (
                 Path(folder, name) for folder, _, names in os.walk(top) for name in ("", *names)
             )
-            for path in inside if top.is_dir() and not top.is_symlink() else [top]:
+            paths = inside if top.is_dir() and not top.is_symlink() else [top]
+            for path in {*(removal.own_files(top) if self.run else paths)} - {*self.kept}:
                 with suppress(OSError):
                     info = path.lstat()
                     total += 512 * info.st_blocks if info.st_nlink == 1 or path.is_dir() else 0
@@ -77,7 +82,7 @@ def _in_run(status: Status) -> Iterator[Garbage]:
     run, output = status.run, Output(status.run.output)
     if status.state in LIVE:
         return
-    folders = (run.path, run.meta, output.path, output.checkpoints)
+    folders = (run.path, run.meta, output.path, output.checkpoints, output.own)
     if left := [path for folder in folders for path in abandoned_in(folder)]:
         yield Garbage("leftovers", run.path, tuple(left))
     if status.state in _OVER:
@@ -92,9 +97,9 @@ def _old_checkpoints(status: Status) -> list[Path]:
         return []
     old = [output.checkpoint(x) for x in steps[:-1] if not any(x % each == 0 for each in intervals)]
     manifests = {path: read_if_whole(path / MANIFEST_FILE, Manifest) for path in old}
-    aside = [*output.checkpoints.glob("damaged-*"), *output.checkpoints.glob(f"{SUPERSEDED}*")]
     # A final one is where the run had ended before it was extended.
-    return [*(path for path, each in manifests.items() if each and not each.final), *aside]
+    old = [path for path, each in manifests.items() if each and not each.final]
+    return [*filter(removal.has_its_sizes, old), *output.set_aside()]
 
 
 def _milestone_intervals(status: Status) -> set[int]:
@@ -110,10 +115,13 @@ def _milestone_intervals(status: Status) -> set[int]:
 def _in_folder(experiments_dir: Path, observer: Observer) -> Iterator[Garbage]:
     kinds = {"replaced run": ".trash/[!.]*", "rehearsal": ".scratch/rehearsal-*"}
     for kind, pattern in kinds.items():
-        for path in sorted(experiments_dir.glob(pattern)):
-            statuses = (status_of(run, observer) for run in catalog.runs_in(Run(path)))
+        for entry in map(Run, sorted(experiments_dir.glob(pattern))):
+            path = entry.path
+            if not _STAMPED.search(path.name) or path.is_symlink() or not entry.meta.is_dir():
+                continue
+            statuses = (status_of(run, observer) for run in catalog.runs_in(entry))
             if not any(each.state in LIVE and not each.is_damaged for each in statuses):
-                yield Garbage(kind, path, (path,))
+                yield Garbage(kind, path, (path,), kept=tuple(sorted(strangers_in(entry))))
     for folder in (experiments_dir, experiments_dir / ".trash", experiments_dir / ".scratch"):
         if left := tuple(abandoned_in(folder)):
             yield Garbage("leftovers", folder, left)
@@ -174,7 +182,7 @@ class _Needs:
 
 
 def remove(garbage: Garbage) -> None:
-    """Each path goes whole or not at all. Checkpoints go only if the last one is whole."""
+    """Checkpoints go only if the last one is whole."""
     with ExitStack() as held:
         if run := garbage.run:
             held.enter_context(claim_run(run, this_process(), 0))
@@ -184,4 +192,9 @@ def remove(garbage: Garbage) -> None:
             if problem := damage(output.checkpoint(output.newest_step())):
                 raise Refusal(f"Its last checkpoint is damaged: {problem}.")
         for path in garbage.paths:
-            discard(path.rename(hidden_twin(path)))
+            if garbage.run:
+                removal.delete(path)
+            elif garbage.kept:
+                delete_all_but(Run(path), list(garbage.kept))
+            else:
+                discard(path.rename(hidden_twin(path)))

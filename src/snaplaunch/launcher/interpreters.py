@@ -26,8 +26,7 @@ def interpreter_of(settings: Settings, cwd: Path) -> Interpreter:
     env = settings.env
     if env.container:
         return _in_container(env)
-    live = live_interpreter(env, cwd)
-    return cloned(live, settings) if env.freeze_packages else live
+    return cloned(live_interpreter(env, cwd), settings)
 
 
 def live_interpreter(env: Env, cwd: Path) -> Interpreter:
@@ -45,9 +44,22 @@ def live_interpreter(env: Env, cwd: Path) -> Interpreter:
 
 
 def cloned(live: Interpreter, settings: Settings) -> Interpreter:
-    project, home = Path(settings.env.project_path).resolve(), Path(settings.experiments_dir)
-    clone = clones.plan(live.command, project, home)
-    return replace(live, clone=replace(clone, is_whole=not _outside(live, clone.prefix)))
+    """The same with frozen packages, as far as `env.freeze_packages` asks for that."""
+    if not settings.env.freeze_packages or why_not_frozen(live.command, settings):
+        return live
+    clone = clones.plan(live.command, *_places(settings))
+    is_whole, is_auto = not _outside(live, clone.prefix), settings.env.freeze_packages == "auto"
+    return replace(live, clone=replace(clone, is_whole=is_whole, is_optional=is_auto))
+
+
+def why_not_frozen(python: str, settings: Settings) -> str | None:
+    """Why `env.freeze_packages=auto` does without a clone, if it does."""
+    is_auto = settings.env.freeze_packages == "auto" and not settings.env.container
+    return clones.obstacle(python, *_places(settings)) if is_auto else None
+
+
+def _places(settings: Settings) -> tuple[Path, Path]:
+    return Path(settings.env.project_path).resolve(), Path(settings.experiments_dir)
 
 
 def _outside(interpreter: Interpreter, prefix: str) -> list[str]:
@@ -60,13 +72,19 @@ def _outside(interpreter: Interpreter, prefix: str) -> list[str]:
 
 def warnings_about(interpreter: Interpreter) -> Iterator[str]:
     clone = interpreter.clone
-    if clone and not clone.is_whole and (names := _outside(interpreter, clone.prefix)):
+    is_asked_for = clone and not clone.is_optional  # else a change to these is a mismatch anyway
+    if (
+        clone
+        and is_asked_for
+        and not clone.is_whole
+        and (names := _outside(interpreter, clone.prefix))
+    ):
         yield f"env.freeze_packages cannot freeze what lies outside {clone.prefix}: {some(names)}."
 
 
 def _in_container(env: Env) -> Interpreter:
     assert env.container
-    if env.freeze_packages:
+    if env.freeze_packages is True:
         raise Refusal(
             "An image brings its own packages, so env.container takes no env.freeze_packages.",
             "Set env.freeze_packages=false, and leave the image as it is while the run lasts.",
@@ -92,12 +110,16 @@ def today_of(recorded: Packages) -> Packages:
 
 
 def kept_interpreter(
-    spec: JobSpec, settings: Settings, cwd: Path, note: Callable[[str], None]
+    spec: JobSpec, settings: Settings, cwd: Path, note: Callable[[str], None], *, anew: bool = False
 ) -> Interpreter:
-    """The one that a run has had, frozen or not as the settings now say."""
+    """The one that a run has had, frozen or not as the settings now say.
+
+    With `anew`, its environment is frozen again as it is today.
+    """
     if spec.container:
         return _in_container(settings.env)
-    if spec.clone and settings.env.freeze_packages:
+    is_lost = spec.clone and not clones.usable(spec).clone
+    if spec.clone and settings.env.freeze_packages and not (anew or is_lost):
         return Interpreter(spec.python, None, spec.clone)
     python = with_paths_moved(
         spec.python, {spec.clone.path: spec.clone.prefix} if spec.clone else {}
@@ -111,7 +133,8 @@ def kept_interpreter(
             )
         note(f"{python} is gone, so {sys.executable} takes its place.")
         live = live_interpreter(settings.env, cwd)
-    return cloned(probed(live, settings.env), settings) if settings.env.freeze_packages else live
+    is_wanted = settings.env.freeze_packages is True or spec.clone
+    return cloned(probed(live, settings.env), settings) if is_wanted else live
 
 
 def probed(interpreter: Interpreter, env: Env) -> Interpreter:

@@ -98,6 +98,7 @@ class JobPlanner:
             init_weights_only=settings.init_weights_only,
             clone=interpreter.clone,
             container=interpreter.container,
+            on_mismatch=settings.training.on_mismatch,
         )
 
 

@@ -11,6 +11,7 @@ from snaplaunch.common.wording import count, say, some
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.config.overrides import value_of
 from snaplaunch.config.tree import under
+from snaplaunch.launcher import shared_places
 from snaplaunch.launcher.application import Application
 from snaplaunch.launcher.executors.cluster import Cluster
 from snaplaunch.launcher.executors.local import Foreground, LocalQueue
@@ -26,6 +27,7 @@ from snaplaunch.launcher.writing import check_replaceable, remove_leftovers, wri
 from snaplaunch.release import clones
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.spec import Clone
 from snaplaunch.runs.state import status_of
 from snaplaunch.slurm import unsettled
 from snaplaunch.slurm.observer import Observer
@@ -56,6 +58,7 @@ def make_plan(request: Request) -> Plan:
     if not plan.runs:
         return plan
 
+    shared_places.check(plan)
     now = request.project.composer.context.time
     older = [each.spec for each in plan.runs if each.spec.clone and each.spec.clone.time < now]
     plan = replace(plan, damaged_clones=clones_to_mend(older)) if older else plan
@@ -127,12 +130,28 @@ def carry_out(plan: Plan, terminal: Terminal) -> int:
 def _freeze_packages(plan: Plan) -> None:
     damaged = {each.path for each in plan.damaged_clones}
     for clone in plan.clones:
-        if clone.path in damaged:
+        is_old = clones.exists(clone)
+        is_damaged = clone.path in damaged or (is_old and _is_damaged(clone))
+        if is_damaged:
             say(f"The frozen packages are damaged or gone, and are made again from {clone.prefix}.")
-        clones.provide(
-            clone, lambda text: say(f"warning: {text}", to_stderr=True), anew=clone.path in damaged
-        )
+        elif not is_old:
+            plan.tell(f"Freezing the packages of {clone.prefix}, once for this state of them.")
+        try:
+            clones.provide(clone, _warn, anew=is_damaged)
+        except Refusal as refusal:
+            if not clone.is_optional:
+                raise
+            problem = str(refusal).partition("\n")[0]
+            _warn(f"{problem} The run uses them as they are, and stops if one in use changes.")
         clones.note_user(clone, plan.root.path)
+
+
+def _is_damaged(clone: Clone) -> bool:
+    return not clones.seems_whole(clone) and clones.can_be_made(clone)
+
+
+def _warn(text: str) -> None:
+    say(f"warning: {text}", to_stderr=True)
 
 
 def _ask(plan: Plan) -> None:

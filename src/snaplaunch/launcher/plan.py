@@ -17,6 +17,7 @@ from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import Launch, Sweep
 from snaplaunch.config.series import Series
 from snaplaunch.config.tree import Tree
+from snaplaunch.launcher.interpreters import why_not_frozen
 from snaplaunch.release import clones
 from snaplaunch.release.freeze import Contents, ReleaseCopy
 from snaplaunch.runs.folder import Run
@@ -184,6 +185,9 @@ class Plan:
             yield f"Release: {self.release.description}"
         for clone in self.clones:
             yield f"Packages: {clones.describe(clone)}"
+        live = (each for each in self.runs if each.new and not each.spec.clone)
+        for reason in {why_not_frozen(x.spec.python, x.config.settings) for x in live} - {None}:
+            yield f"Packages: not frozen, since {reason}. A change to one in use stops the run."
         for origin in self.origins:
             yield f"From:    {self.mask.text(str(origin))}"
         identity = self.sweep_identity or next((x.new.identity for x in self.runs if x.new), None)

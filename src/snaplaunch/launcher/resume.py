@@ -17,6 +17,7 @@ from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resume import profile_changes, resumed_config, typed_changes
 from snaplaunch.config.schema import LAUNCH_KEYS, SITE, defaults
 from snaplaunch.config.tree import differences, map_text, merged, under
+from snaplaunch.job.mismatches import lacked_a_package
 from snaplaunch.job.preflight import check_checkpoints, check_own_output, check_release
 from snaplaunch.launcher import interpreters
 from snaplaunch.launcher.command import read_command
@@ -28,6 +29,7 @@ from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import FrozenRelease
 from snaplaunch.release.manifest import changed_files, read_release
+from snaplaunch.release.own_code import opened
 from snaplaunch.release.packages import Interpreter
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import META, Run
@@ -272,7 +274,10 @@ class Resumption:
         check_own_output(run, [self._home, *places])
         JobPlanner(self.config).check(resuming=True)
         unknown = [key for key in self.changed if key in _NEWER_KEYS]
-        if unknown and not run.release_root().archive.exists():
+        unknown = [] if run.release_root().archive.exists() else unknown
+        if "env.freeze_packages" in self.changed and settings.env.freeze_packages == "auto":
+            unknown += [] if self._checks_imports else ["env.freeze_packages=auto"]
+        if unknown:
             raise Refusal(
                 f"The version of snaplaunch that is frozen in {run.path.name} lacks {unknown[0]}.",
                 "Resume it without that key, or launch a new run.",
@@ -300,11 +305,18 @@ class Resumption:
         settings = self.config.settings
         chosen = settings.env.python_bin
         follows_setup = self._touches("env.before_train_commands") and os.sep not in (chosen or "")
-        if old and old.clone and not settings.env.container and not self._touches("env.python_bin"):
+        is_named = old and old.clone and not old.clone.is_optional
+        if is_named and not settings.env.container and not self._touches("env.python_bin"):
             follows_setup = False
         if old is None or follows_setup or self._touches(*interpreters.KEYS):
             return interpreters.interpreter_of(settings, self._cwd)
-        return interpreters.kept_interpreter(old, settings, self._cwd, self.notes.append)
+        anew = lacked_a_package(self.status.history.attempts) and self._checks_imports
+        return interpreters.kept_interpreter(old, settings, self._cwd, self.notes.append, anew=anew)
+
+    @property
+    def _checks_imports(self) -> bool:
+        """False for the frozen runners of versions 0.1 and 0.2."""
+        return opened(self.run.release_root().own_code / "snaplaunch/job/mismatches.py").exists()
 
     def _start(self, old: JobSpec | None, interpreter: Interpreter) -> Start:
         if old and "script_args" not in self.changed and not self._unsettled:

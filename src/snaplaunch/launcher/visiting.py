@@ -17,7 +17,7 @@ from snaplaunch.config.compose import Config
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.job import environment as environments
-from snaplaunch.job import preflight
+from snaplaunch.job import mismatches, preflight
 from snaplaunch.launcher.command import commands_in
 from snaplaunch.launcher.interpreters import kept_interpreter
 from snaplaunch.launcher.rerun import broken_links
@@ -37,6 +37,7 @@ def prepare(
 ) -> tuple[list[str], dict[str, str]]:
     """The command line and its environment, whose PWD is the folder to start in."""
     settings, spec = Config(read_frozen(run.config, whole=True)).settings, run.spec()
+    spec = clones.usable(spec)
     if run.code.is_symlink() and not run.tree_built.exists():
         with suppress(PermissionError):  # another user's trial has its sweep's tree
             workdir.build_tree(run)
@@ -55,7 +56,7 @@ def prepare(
     for warning in broken_links(run.tree_root(), read_release(run).symlinks):
         warn(warning)
     inherited = _set_up(settings, folder, callers_own(os.environ))
-    preflight.changed_packages(run, spec, inherited, warn, records=False)
+    mismatches.installed(run, spec, inherited, warn, records=False)
 
     environment = environments.shared_environment(run, spec, inherited)
     environment = environments.with_python_first(spec, environment) | _variables(run, spec, folder)

@@ -15,7 +15,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
@@ -32,7 +32,7 @@ from snaplaunch.common.records import (
 from snaplaunch.common.wording import count, os_error, size, some
 from snaplaunch.release import probe
 from snaplaunch.release.listing import Listing, stamp, time_in
-from snaplaunch.runs.spec import Clone
+from snaplaunch.runs.spec import Clone, JobSpec
 
 STORE = ".snaplaunch-packages"
 _RECORD = ".snaplaunch/files.json"  # the clone's own files
@@ -64,6 +64,10 @@ def _name_at_launch(prefix: Path) -> str:
     return f"{prefix.resolve().name.lstrip('.')}-{listing.digest(listing.inodes)}"
 
 
+def _is_environment(prefix: Path) -> bool:
+    return (prefix / "pyvenv.cfg").is_file() or (prefix / "conda-meta").is_dir()
+
+
 def prefix_of(python: str) -> Path:
     prefix = Path(python).parent.parent
     if not os.path.isabs(python):
@@ -72,7 +76,7 @@ def prefix_of(python: str) -> Path:
             "env.before_train_commands have run.",
             "Name its interpreter too: env.python_bin=/path/to/env/bin/python",
         )
-    if not ((prefix / "pyvenv.cfg").is_file() or (prefix / "conda-meta").is_dir()):
+    if not _is_environment(prefix):
         raise Refusal(
             f"env.freeze_packages needs a virtual or conda environment, and {python} is in none.",
             "Name the interpreter of one with env.python_bin=PATH.",
@@ -81,13 +85,30 @@ def prefix_of(python: str) -> Path:
 
 
 @functools.cache
+def obstacle(python: str, project: Path, experiments_dir: Path) -> str | None:
+    """Why this interpreter's environment cannot be cloned with hard links, if it cannot."""
+    prefix = Path(python).parent.parent
+    if not os.path.isabs(python):
+        return "env.before_train_commands choose the interpreter, and env.python_bin names none"
+    if not _is_environment(prefix):
+        return f"{python} is in no virtual or conda environment"
+    if os.geteuid() not in (0, prefix.stat().st_uid):
+        return f"{prefix} is another user's, whose files cannot be linked"
+    if not any(_can_link(prefix, store) for store in _stores(prefix, project, experiments_dir)):
+        return f"there is no place for links on the file system of {prefix}"
+    return None
+
+
+def _stores(prefix: Path, project: Path, experiments_dir: Path) -> list[Path]:
+    stores = [prefix.resolve().parent / STORE, experiments_dir / STORE]
+    return stores[::-1] if prefix.resolve().is_relative_to(project) else stores  # runs outlive it
+
+
+@functools.cache
 def plan(python: str, project: Path, experiments_dir: Path) -> Clone:
     """The clone for this interpreter's environment as it is now. It may not exist yet."""
     prefix = prefix_of(python)
-    real = prefix.resolve()
-    stores = [real.parent / STORE, experiments_dir / STORE]
-    if real.is_relative_to(project):  # runs may outlive the checkout
-        stores.reverse()
+    real, stores = prefix.resolve(), _stores(prefix, project, experiments_dir)
     now = time.time()
     signs = (path for store in stores for path in store.glob(f"[!.]*/{_SIGNS}"))
     for path in sorted(signs, key=os.path.getmtime, reverse=True):
@@ -137,6 +158,16 @@ def exists(clone: Clone) -> bool:
     return Path(clone.path, _RECORD).exists()
 
 
+def usable(spec: JobSpec) -> JobSpec:
+    """The spec as it can run here: under `auto`, with the live environment if the clone is gone."""
+    clone = spec.clone
+    if clone is None or not clone.is_optional or exists(clone):
+        return spec
+    return replace(
+        spec, python=with_paths_moved(spec.python, {clone.path: clone.prefix}), clone=None
+    )
+
+
 def can_be_made(clone: Clone) -> bool:
     """Whether the environment is still in the clone's state."""
     return Path(clone.path).name == _name_at_launch(Path(clone.prefix))
@@ -153,6 +184,20 @@ def changes(clone: Clone) -> list[str] | None:
         for name, was in record.stamps.items()
         if now.get(name) != was and not time_in(was) < time_in(now.get(name, "")) < clone.time
     ]
+
+
+def seems_whole(clone: Clone) -> bool:
+    """A check for each launch. It looks at every file only if one of the folders has changed."""
+    top = Path(clone.path)
+    with suppress(OSError, ValueError):
+        checked, signs = (top / _SIGNS).stat().st_mtime_ns, json.loads((top / _SIGNS).read_bytes())
+        folders = (name for name in signs["stamps"] if name.endswith("/"))
+        if all(os.stat(f"{top}/{name}").st_mtime_ns <= checked for name in folders):
+            return True
+    if is_whole := changes(clone) == []:
+        with suppress(OSError):
+            os.utime(top / _SIGNS)
+    return is_whole
 
 
 def problem(clone: Clone, found: list[str] | None) -> str:
@@ -287,7 +332,7 @@ class _Cloner:
         return stamp(target.stat())
 
     def _copy(self, name: str, error: OSError) -> str:
-        if error.errno not in _NO_LINK:
+        if error.errno not in _NO_LINK or self.clone.is_optional:
             raise error
         if not self.is_copying:
             self.is_copying = True

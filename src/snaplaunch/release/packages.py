@@ -1,12 +1,13 @@
 """The interpreter that starts the ranks, and the packages that a run relies on there."""
 
+import csv
 import functools
 import inspect
 import json
 import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
@@ -21,6 +22,7 @@ class Packages:
     versions: dict[str, str]
     editable: dict[str, str]  # source folders, by name
     is_image: bool = False  # then `python` is the image's path
+    folders: list[str] = field(default_factory=list, compare=False)  # the interpreter's path
 
     def unfrozen(self, frozen_folders: Collection[str]) -> list[str]:
         """The editable packages that lie outside these folders. snaplaunch is always frozen."""
@@ -68,8 +70,7 @@ def _has_module(python: str, module: str) -> bool:
 
 def installed(python: str, environment: Mapping[str, str] | None = None) -> Packages:
     if python == sys.executable and not sys.flags.no_site:
-        found = probe.scan()
-        return Packages(python, found["versions"], found["editable"])
+        return Packages(python, **probe.scan())
     try:
         command = [python, "-B", "-c", inspect.getsource(probe)]
         done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
@@ -95,9 +96,26 @@ def differences(before: Packages, after: Packages, *, with_ours: bool = False) -
     ]
 
 
+def modules_of(name: str, packages: Packages) -> set[str]:
+    """The modules through which a program would use an installed package, or one that is gone."""
+    if name.startswith("nvidia-"):  # CUDA's libraries, which torch loads without an import
+        return {"torch"}
+    files = [
+        row[0]
+        for folder in packages.folders
+        for record in Path(folder).glob("*.dist-info/RECORD")
+        if probe.canonical(record.parent.name.partition("-")[0]) == name
+        for row in csv.reader(record.read_text("utf-8").splitlines())
+        if row and row[0].endswith((".py", ".so"))
+    ]
+    found = (file.partition(".")[0].removesuffix("/__init__").replace("/", ".") for file in files)
+    modules = {*found, name.replace("-", "_")}
+    return {each for each in modules if each and each.rpartition(".")[0] not in modules}
+
+
 def editable_warning(names: Sequence[str]) -> str:
     return (
-        f"These editable packages are not frozen, so later edits would reach the run: "
+        f"These editable packages are not frozen, so an edit to one in use would stop the run: "
         f"{', '.join(names)}. "
         f"To freeze them too, add 'env.packages_to_copy=[{','.join(names)}]'."
     )

@@ -10,10 +10,11 @@ import json
 import os
 import re
 import sys
+from typing import Any
 from urllib.parse import unquote, urlparse
 
 
-def scan() -> dict[str, dict[str, str]]:
+def scan() -> dict[str, Any]:
     versions: dict[str, str] = {}
     editable: dict[str, str] = {}
     for folder in filter(None, sys.path):
@@ -24,7 +25,7 @@ def scan() -> dict[str, dict[str, str]]:
                 versions.setdefault(canonical(name), version.partition("-py")[0])
             if source := _editable_source(os.path.join(folder, entry)):
                 editable[canonical(stem if suffix == ".egg-link" else name)] = source
-    return {"versions": versions, "editable": editable}
+    return {"versions": versions, "editable": editable, "folders": sys.path}
 
 
 def canonical(name: str) -> str:

@@ -20,16 +20,23 @@ def prepare(run: Run) -> None:
     if run.code.is_symlink() and not run.tree_built.exists():
         build_tree(run)
     stand_in = run.release_root().git
-    if stand_in.is_dir():  # git then tells of the launch, and not of the checkout around the run
-        relative = os.path.relpath(stand_in, run.path.resolve())
-        with publishing(run.path / ".git", durable=False) as partial:
-            partial.write_text(f"gitdir: {relative}\n")
+    # git then tells of the launch, and not of the checkout around the run.
+    link = run.path / ".git"
+    is_free = not os.path.lexists(link) or (link.is_file() and not link.stat().st_size)
+    if stand_in.is_dir() and is_free:  # a power cut may have emptied it
+        with publishing(link, durable=False) as partial:
+            partial.write_bytes(_git_file(run))
 
 
 def tidy(run: Run) -> None:
     """Undo `prepare` for git, so that editors and `git clean` see no repository in the run."""
     with suppress(OSError):
-        (run.path / ".git").unlink()
+        if (run.path / ".git").read_bytes() == _git_file(run):
+            (run.path / ".git").unlink()
+
+
+def _git_file(run: Run) -> bytes:
+    return os.fsencode(f"gitdir: {os.path.relpath(run.release_root().git, run.path.resolve())}\n")
 
 
 def build_tree(trial: Run) -> None:

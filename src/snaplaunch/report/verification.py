@@ -1,5 +1,6 @@
 """`snaplaunch verify`: is a run still what was launched?"""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from snaplaunch.launcher.interpreters import today_of
 from snaplaunch.launcher.plan import SweepRecipe
 from snaplaunch.release import clones, packages
 from snaplaunch.release.manifest import changed_files, read_release
+from snaplaunch.release.seal.libraries import digest_of, read_digests
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
@@ -48,12 +50,20 @@ def verify(entry: Run) -> Findings:
         for path in checkpoints
         if (problem := damage(path)) and path.exists()  # a live run may have pruned it
     ]
-    for path in (each for output in outputs for each in sorted(output.path.glob("*.safetensors"))):
-        if problem := weights_damage(path):
+    folders = (folder for output in outputs for folder in (output.path, output.own))
+    for path in (x for folder in folders for x in sorted(folder.glob("*.safetensors"))):
+        if path.is_file() and (problem := weights_damage(path)):
             damaged.append(f"{path.relative_to(entry.path)} is damaged: {problem}.")
     installed = _packages(root, runs)
-    is_intact = installed.intact and not (changed or damaged or lost)
-    return Findings(is_intact, [*lines, *lost, *damaged, *installed.lines])
+    libraries = sorted({line for run in runs for line in _changed_libraries(run)})
+    is_intact = installed.intact and not (changed or damaged or lost or libraries)
+    return Findings(is_intact, [*lines, *lost, *damaged, *installed.lines, *libraries])
+
+
+def _changed_libraries(run: Run) -> Iterator[str]:
+    for path, digest in read_digests(str(run.libraries_file)).items():
+        if not os.path.isfile(path) or digest_of(path) != digest:
+            yield f"{path} is not frozen, and has changed since the run imported it."
 
 
 def _damaged_records(run: Run, root: Run) -> Iterator[str]:
@@ -92,7 +102,7 @@ def _problems(readers: Iterable[Callable[[], object]]) -> list[str]:
 
 def _packages(root: Run, runs: list[Run]) -> Findings:
     specs = filter(None, (read_if_whole(run.spec_file, JobSpec) for run in runs))
-    used = {spec.clone for spec in specs if spec.clone}
+    used = {spec.clone for spec in map(clones.usable, specs) if spec.clone}
     frozen = {clone: clones.changes(clone) for clone in used}
     if not frozen:
         return Findings(True, _live_packages(root))

@@ -62,6 +62,7 @@ _STORAGE = re.compile(
     rf"{_NO_ROOM.pattern}|Input/output error|Stale file handle"
     r"|Transport endpoint is not connected: |Cannot send after transport endpoint shutdown"
 )
+_NO_PACKAGE = re.compile(r"\b(ModuleNotFound|Import)Error|No module named")
 _NO_GPU = re.compile(
     r"No (CUDA|HIP) GPUs are available|no (CUDA|ROCm)-capable device is detected"
     r"|Found no NVIDIA driver|only supported with GPUs, no GPUs|shows only \d+ of its \d+ GPUs"
@@ -121,6 +122,8 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not men
     NO_CONTACT: "Between nodes, NCCL may have chosen the wrong network: resume with "
     "env.variables.NCCL_SOCKET_IFNAME=NAME, or env.variables.NCCL_IB_DISABLE=1. On one node, try "
     "env.variables.NCCL_P2P_DISABLE=1. env.variables.NCCL_DEBUG=INFO logs its choice.",
+    "No module named": "Install that package in the run's environment, then resume. Or "
+    "resume with the interpreter that has it: env.python_bin=PATH",
     _NO_ROOM.pattern: "The disk or your quota is full. Make room, then resume.",
     _STORAGE.pattern: "The file system failed. Resume when it works again.",
     _WRONG_BUILD.pattern: "Install a build of torch that suits this GPU and its driver, or "
@@ -152,9 +155,7 @@ _SIGNS = {
         r"|exceeded (virtual |job )?memory limit",
         re.IGNORECASE,
     ),
-    FailureKind.SETUP: re.compile(
-        rf"{_STORAGE.pattern}|\b(ModuleNotFound|Import)Error|No module named|can't open file"
-    ),
+    FailureKind.SETUP: re.compile(rf"{_STORAGE.pattern}|{_NO_PACKAGE.pattern}|can't open file"),
     FailureKind.NODE: re.compile(
         r"DataLoader worker .* (killed by signal: (Killed|Terminated)|exited unexp)"
     ),
@@ -192,6 +193,10 @@ class Failure:
     @property
     def is_for_lack_of_gpus(self) -> bool:
         return self.is_of_hardware and bool(_NO_GPU.search(self.message))
+
+    @property
+    def is_for_lack_of_a_package(self) -> bool:
+        return self.kind == FailureKind.SETUP and bool(_NO_PACKAGE.search(self.message))
 
     @property
     def is_of_storage(self) -> bool:

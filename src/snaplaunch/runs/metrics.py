@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import BinaryIO
 
 from snaplaunch.common.records import publishing
+from snaplaunch.runs.mirror import Mirror, withdraw
 from snaplaunch.runs.output import Output, Row, format_metrics, parse_row
 
 _PRINT_SECONDS = 2
@@ -16,14 +17,22 @@ _PRINT_SECONDS = 2
 class MetricLog:
     def __init__(self, output: Output, step: float | None, *, prints: bool = True) -> None:
         """Drop the lines after `step`, or all of them: those steps will be taken again."""
-        self._file = output.metrics.open("a+b", buffering=0)
-        self._last, self._last_start = _cut_after(self._file, step)
+        output.own.mkdir(exist_ok=True)
+        self._file = output.own_metrics.open("a+b", buffering=0)
+        self._mirror = Mirror(output.public_metrics, output.own_metrics)
+        self._last, self._last_start, end = _last_row(self._file, step)
+        self._cut(end)
+        self._mirror.catch_up()
         self._pending: Row = {}
         self._torn_at: int | None = None  # where a line starts that could not be finished
         self._prints = prints
         self._printed_at = -math.inf
         self._names: set[str] = set()
         self.listener: Callable[[Row], None] = lambda row: None
+
+    def _cut(self, size: int) -> int:
+        self._mirror.cut(size)
+        return self._file.truncate(size)
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         if self._pending and self._pending["step"] != step:
@@ -46,13 +55,12 @@ class MetricLog:
         row, start = news, self._torn_at
         if self._last.get("step") == news["step"]:  # as when a cut validation is redone
             row, start = self._last | news, self._last_start
-        start = self._torn_at = (
-            self._file.seek(0, 2) if start is None else self._file.truncate(start)
-        )
+        start = self._torn_at = self._file.seek(0, 2) if start is None else self._cut(start)
         line = json.dumps(row).encode() + b"\n"
         while line:
             line = line[self._file.write(line) :]
         self._last, self._last_start, self._pending, self._torn_at = row, start, {}, None
+        self._mirror.catch_up()
         self.listener(news)
         if self._prints:
             self._print(news)
@@ -70,15 +78,16 @@ class MetricLog:
 
 def drop_from(output: Output, step: int, names: Collection[str]) -> None:
     """Take the values of some metrics out of the history, from a step on."""
-    with publishing(output.metrics) as partial, partial.open("w") as file:
+    withdraw(output.public_metrics, output.own_metrics)  # the next `MetricLog` makes it again
+    with publishing(output.own_metrics) as partial, partial.open("w") as file:
         for row in output.rows():
             kept = {k: v for k, v in row.items() if row["step"] < step or k not in names}
             if len(kept) > 1:
                 print(json.dumps(kept), file=file)
 
 
-def _cut_after(file: BinaryIO, step: float | None) -> tuple[Row, int]:
-    """Truncate the file, and give its last row and where that starts."""
+def _last_row(file: BinaryIO, step: float | None) -> tuple[Row, int, int]:
+    """The last row up to a step, with where it starts and ends."""
     end, start, last = file.seek(0, 2), 0, None
     if end and step is not None:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -89,5 +98,4 @@ def _cut_after(file: BinaryIO, step: float | None) -> tuple[Row, int]:
                     last = row
                     break
                 end = start
-    file.truncate(end if last else 0)
-    return last or {}, start
+    return last or {}, start, end if last else 0

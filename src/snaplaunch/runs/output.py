@@ -1,18 +1,29 @@
-"""A run's output folder, as far as it can be read without torch."""
+"""A run's output folder, as far as it can be read without torch.
+
+The user's program writes there too, under any name. So a public name is ours only if what it holds
+shows that, and where the name is taken, we write to a hidden folder of our own.
+"""
 
 import json
+import os
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from snaplaunch.common.patience import FAULTS
-from snaplaunch.common.records import names_in
+from snaplaunch.common.records import names_in, sync
+from snaplaunch.runs.mirror import OWN_FOLDER
 
 Row = dict[str, Any]
 
-SUPERSEDED = "superseded-"  # starts the name of a checkpoint that an adapter has set aside
+MARK = ".snaplaunch-checkpoint"  # an empty file in each of our checkpoints
+MANIFEST_FILE = "manifest.json"
+_STEP = re.compile(r"(?:new-)?step_(0|[1-9]\d*)")
+_SET_ASIDE = re.compile(r"(damaged|superseded)-\d+-(new-)?step_\d+")
+_SAMPLE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -22,34 +33,111 @@ class Output:
     @property
     def own(self) -> Path:
         """The one folder in the output whose names are all ours."""
-        return self.path / ".snaplaunch-output"
+        return self.path / OWN_FOLDER
+
+    @property
+    def public_metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def own_metrics(self) -> Path:
+        return self.own / "metrics.jsonl"
 
     @property
     def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
+        """The history to read. Before version 0.3 there was only the public file."""
+        return self.own_metrics if self.own_metrics.exists() else self.public_metrics
 
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    def weights(self, name: str) -> Path:
-        return self.path / f"{name}.safetensors"
-
     def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step_{step}"
+        """Our checkpoint of this step or, if there is none, the place for it."""
+        name = f"step_{step}"
+        places = (self.own / f"new-{name}", self.checkpoints / name, self.own / name)
+        return next(filter(is_checkpoint, places), None) or self.place_for_checkpoint(step)
+
+    def place_for_checkpoint(self, step: int) -> Path:
+        """Keep clear of a script's own `step_N`, since it may load or delete whatever matches."""
+        folder = self.checkpoints
+        theirs = (x for x in names_in(folder) if _STEP.match(x) and not is_checkpoint(folder / x))
+        is_taken = any(theirs) or (os.path.lexists(folder) and not folder.is_dir())
+        return (self.own if is_taken else folder) / f"step_{step}"
 
     def checkpoint_steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step_(\d+)", name) for name in names_in(self.checkpoints))
-        return sorted(int(match[1]) for match in matches if match)
+        return sorted({step for step, path in self._step_folders() if is_checkpoint(path)})
 
     def newest_step(self) -> int:
-        return max(self.checkpoint_steps(), default=0)
+        newest_first = sorted(self._step_folders(), reverse=True)
+        return next((step for step, path in newest_first if is_checkpoint(path)), 0)
+
+    def _step_folders(self) -> Iterator[tuple[int, Path]]:
+        for folder in (self.checkpoints, self.own):
+            matches = map(_STEP.fullmatch, names_in(folder))
+            yield from ((int(match[1]), folder / match[0]) for match in matches if match)
+
+    def set_aside(self) -> list[Path]:
+        """Our checkpoints that were found damaged, or no longer fit the script."""
+        paths = (folder / x for folder in (self.checkpoints, self.own) for x in names_in(folder))
+        return [path for path in paths if _SET_ASIDE.fullmatch(path.name) and is_checkpoint(path)]
+
+    def weights(self, name: str) -> Path:
+        """Our file of weights with this name or, if there is none, the place for it."""
+        public, own = (folder / f"{name}.safetensors" for folder in (self.path, self.own))
+        is_taken = os.path.lexists(public) and not self.has_written(public)
+        return own if own.exists() or is_taken else public
+
+    def weight_files(self) -> list[Path]:
+        public = (x for x in self.path.glob("*.safetensors") if self.has_written(x))
+        return sorted([*public, *self.own.glob("*.safetensors")])
+
+    def has_written(self, weights: Path) -> bool:
+        """Whether a file of weights is ours. Before version 0.3 there was no record of that."""
+        if not self.own_metrics.exists():
+            return weights.is_file() and bool(self.checkpoint_steps())
+        record = self.own / "weights.txt"
+        known = record.read_text().split() if record.exists() else []
+        return weights.is_file() and _fingerprint(weights) in known
+
+    def note_weights(self, weights: Path) -> None:
+        """Record a file as ours, before it gets its public name."""
+        self.own.mkdir(exist_ok=True)
+        with (record := self.own / "weights.txt").open("a") as file:
+            file.write(f"\n{_fingerprint(weights)}")
+        sync(record)
 
     def rows(self, last_bytes: int | None = None) -> Iterator[Row]:
         return read_rows(self.metrics, last_bytes)
 
     def latest_metrics(self) -> Row:
         return {name: value for row in self.rows(65536) for name, value in row.items()}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether a folder is a checkpoint of ours, whole or not. Older ones have only a manifest."""
+    try:
+        if (folder / MARK).exists():
+            return True
+        return {"format", "step", "ranks", "threads", "crc32"} <= {
+            *json.loads((folder / MANIFEST_FILE).read_bytes())
+        }
+    except OSError as error:
+        if error.errno in FAULTS:
+            raise
+        return False
+    except (ValueError, TypeError):
+        return False
+
+
+def _fingerprint(path: Path) -> str:
+    """The size, and a checksum of 16 stretches. It survives a copy, and costs little."""
+    size, checksum = path.stat().st_size, 0
+    with path.open("rb") as file:
+        for part in range(16):
+            file.seek(max(0, size - _SAMPLE) * part // 15)
+            checksum = zlib.crc32(file.read(_SAMPLE), checksum)
+    return f"{size}:{checksum:08x}"
 
 
 def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[Row]:

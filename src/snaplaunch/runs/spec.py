@@ -67,6 +67,7 @@ class Clone:
     path: str
     time: float  # of the launch. A file that was edited in place before that is the run's
     is_whole: bool = True  # false if the interpreter had packages outside its environment too
+    is_optional: bool = False  # under `auto`: where it is missing, the live environment serves
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class JobSpec:
     clone: Clone | None = None  # in which `python` is
     container: Container | None = None
     pruning: Pruning | None = None
+    on_mismatch: str = "stop"
 
     @property
     def ranks(self) -> int:

@@ -147,10 +147,16 @@ class Status:
         return list({x: None for each in self.history.attempts for x in each.changed_packages})
 
     @property
+    def mismatches(self) -> list[str]:
+        """What had changed since the launch, and was used all the same."""
+        return list({x: None for each in self.history.attempts for x in each.mismatches})
+
+    @property
     def inexact(self) -> bool:
         """Whether the weights may differ from an unbroken run's."""
         trained = [each for each in self.history.attempts if each.training_since]
-        return self.was_shrunk or (bool(self.caveats) and len(trained) > 1)
+        has_gone_on = bool(self.mismatches)
+        return self.was_shrunk or has_gone_on or (bool(self.caveats) and len(trained) > 1)
 
     def is_under_way(self, attempt: Attempt) -> bool:
         """Whether it may be training now."""

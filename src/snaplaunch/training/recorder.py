@@ -1,10 +1,12 @@
 """A session's dealings with the output folder. Rank 0 writes all but the others' shards."""
 
 import math
+import shutil
 import sys
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ from torch import nn
 from snaplaunch.checkpoints import store, weights
 from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.checkpoints.team import Team
+from snaplaunch.common.records import publishing
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.job.init_copy import newest_checkpoint
 from snaplaunch.job.trackers import Trackers
@@ -83,6 +86,17 @@ class Recorder:
         self._claim = context.claim()
         self._check_claim()
         self.output.path.mkdir(parents=True, exist_ok=True)
+        if not self.output.own_metrics.exists() and self.output.newest_step():
+            self._adopt()
+
+    def _adopt(self) -> None:
+        """Take over an `output_dir` that a version before 0.3 has written."""
+        self.output.own.mkdir(exist_ok=True)
+        for path in self.output.weight_files():
+            self.output.note_weights(path)
+        if self.output.public_metrics.is_file():
+            with publishing(self.output.own_metrics) as draft:
+                shutil.copyfile(self.output.public_metrics, draft)
 
     def _check_claim(self) -> None:
         if self._claim:
@@ -123,7 +137,7 @@ class Recorder:
         """There are steps to take, so the final weights of a run that was extended step aside."""
         final = self.output.weights("final")
         if self._group.rank == 0 and self.resumed and final.exists():
-            final.rename(self.output.weights(f"final_at_{self.saved_step}"))
+            final.rename(self._place(f"final_at_{self.saved_step}"))
 
     def prepare(self) -> None:
         """Get ready for the first checkpoint. An optimizer has its state only after a step."""
@@ -157,8 +171,17 @@ class Recorder:
 
     def save_weights(self, model: nn.Module, name: str) -> None:
         if self._group.rank == 0 or is_of_shards(model):
-            path = self.output.weights(name)
-            weights.write(model, path, self._check_claim, is_first=self._group.rank == 0)
+            weights.write(model, self._place(name), self._note_weights, self._group.rank == 0)
+
+    def _place(self, name: str) -> Path:
+        path = self.output.weights(name)
+        if path.is_relative_to(self.output.own):
+            self.warn(f"the output has a {path.name} that we did not write, so ours is {path}")
+        return path
+
+    def _note_weights(self, file: Path) -> None:
+        self._check_claim()
+        self.output.note_weights(file)
 
     def settle(self) -> None:
         if self.metrics:

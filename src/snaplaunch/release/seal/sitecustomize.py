@@ -13,6 +13,7 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -28,6 +29,7 @@ class Seal:
         self._frozen = frozen
         self._exempt = exempt
         self._folders: dict[str, str | None] = {}
+        self.check: Callable[[str, ModuleSpec | None], None] = lambda name, spec: None
 
     def frozen_twin(self, folder: str) -> str | None:
         """The release's copy of a live folder, or None if the folder is not a live one."""
@@ -42,11 +44,14 @@ class Seal:
         return self._folders[folder]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec:
-                return self._sealed(spec)
-        return None
+                spec = self._sealed(spec)
+                break
+        self.check(name, spec)
+        return spec
 
     def _sealed(self, spec: ModuleSpec) -> ModuleSpec | None:
         if not (spec.has_location and spec.origin):
@@ -73,8 +78,20 @@ def _install(rules: dict[str, Any]) -> None:
     sys.path[position:position] = rules["first"]
     sys.path.extend(rules["last"])
     sys.meta_path.insert(0, seal)
+    if "_SNAPLAUNCH_ATTEMPT" in os.environ and "_SNAPLAUNCH_WATCH" in os.environ:
+        _guard_rank(seal, json.loads(os.environ["_SNAPLAUNCH_WATCH"]), prefixes)
     # The agent asks for stacks with a signal that harms no process that does not expect it.
     faulthandler.register(signal.SIGURG, file=2, all_threads=True)
+
+
+def _guard_rank(seal: Seal, rules: dict[str, Any], prefixes: list[str]) -> None:
+    from snaplaunch.release.seal.libraries import Libraries
+    from snaplaunch.release.seal.live_files import LiveFiles
+
+    files = LiveFiles(seal.frozen_twin, rules["written"])
+    files.restart_if_live(rules["clone"])
+    files.install()
+    seal.check = Libraries(rules, prefixes).check
 
 
 def _run_hidden_sitecustomize() -> None:

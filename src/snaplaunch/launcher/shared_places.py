@@ -1,0 +1,78 @@
+"""Refuse runs that would write to one place, and so take or overwrite each other's checkpoints."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import Unreadable
+from snaplaunch.launcher.plan import Plan, PlannedRun
+from snaplaunch.runs import catalog
+from snaplaunch.runs.state import LIVE, status_of
+from snaplaunch.slurm.observer import Observer
+
+_FOLDER = r"[-_.]?(dir|directory|folder|path|root)"
+_OUTPUT = re.compile(
+    rf"[-+]*([\w.]+\.)?(out|output|(out|output|save|work|run|results?|default_root){_FOLDER})", re.I
+)
+_WAY_OUT = (
+    "Have the script save under a relative path that is not linked, such as output/, "
+    "which each run has for itself."
+)
+
+
+def check(plan: Plan) -> None:
+    checkpoints = Counter(x for each in plan.runs for x in _checkpoints(each))
+    outputs = Counter(x for each in plan.runs if each.new for x in {*_outputs(each)})
+    for shared in (place for place, users in checkpoints.items() if users > 1):
+        raise Refusal(f"Several trials would share the checkpoints {shared}.", _WAY_OUT)
+    for flag, shared in (each for each, users in outputs.items() if users > 1):
+        raise Refusal(
+            f"Several trials would write to {shared}, which {flag} names.",
+            _WAY_OUT,
+            "To keep their output on other storage, add env.symlink_output=DIR.",
+        )
+    if checkpoints:
+        _check_live_runs(plan, {*checkpoints})
+
+
+def _check_live_runs(plan: Plan, places: set[str]) -> None:
+    home, observer = Path(plan.runs[0].config.settings.experiments_dir), Observer()
+    ours = {each.run.path.resolve() for each in plan.runs}
+    for run in (run for entry in catalog.entries(home) for run in catalog.runs_in(entry)):
+        with suppress(Unreadable):
+            script = run.spec().script
+            place = script.checkpoint and os.path.realpath(
+                run.path / script.folder / script.checkpoint
+            )
+            is_rival = place in places and run.path.resolve() not in ours
+            if is_rival and status_of(run, observer).state in LIVE:
+                raise Refusal(f"{run.path.name} saves its checkpoints to {place} too.", _WAY_OUT)
+
+
+def _checkpoints(planned: PlannedRun) -> list[str]:
+    pattern = planned.spec.script.checkpoint
+    return [place] if pattern and (place := _outside(planned, pattern)) else []
+
+
+def _outputs(planned: PlannedRun) -> Iterator[tuple[str, str]]:
+    """The arguments that are named like a folder for output, and lead out of the run."""
+    words = [part for word in planned.spec.arguments for part in word.split("=", 1)]
+    for flag, value in pairwise(words):
+        if _OUTPUT.fullmatch(flag) and "${" not in value and (place := _outside(planned, value)):
+            yield flag, place
+
+
+def _outside(planned: PlannedRun, typed: str) -> str | None:
+    """Where a script's path leads, unless that is in the run's own folder."""
+    env, run = planned.config.settings.env, planned.run.path
+    path = Path(os.path.normpath(run / planned.spec.script.folder / typed))
+    if not path.is_relative_to(run):
+        return None if str(path) == os.devnull else os.path.realpath(path)
+    if any(path.is_relative_to(run / name) for name in env.symlinks_to_create):
+        return os.path.realpath(env.project_path / path.relative_to(run))
+    return None

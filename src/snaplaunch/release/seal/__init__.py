@@ -1,0 +1,1 @@
+"""What each of a run's Python processes installs as it starts, to see the launch's code."""

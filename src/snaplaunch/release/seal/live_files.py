@@ -1,0 +1,86 @@
+"""Lead a rank from the checkout's files to their frozen copies, by whatever path it names them.
+
+This runs in the user's interpreter, and must stay valid for Python 3.8.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import io
+import os
+import sys
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+# Libraries write these without Python's `open`, so we could not tell that the run has done so.
+_WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+
+
+class LiveFiles:
+    def __init__(self, frozen_twin: Callable[[str], str | None], written: str) -> None:
+        """`written` is a folder with a mark for each live file that the run itself has written."""
+        self._frozen_twin, self._written = frozen_twin, written
+        self._open = builtins.open
+        self._names = functools.lru_cache(maxsize=None)(_names_in)
+        functools.update_wrapper(self, self._open)
+
+    def twin(self, path: str) -> str | None:
+        """The released copy of a live file, if there is one."""
+        folder, name = os.path.split(os.path.abspath(path))
+        twin = self._frozen_twin(folder)
+        if twin is None or name not in self._names(twin) or name.endswith(_WEIGHTS):
+            return None
+        twin = os.path.join(twin, name)
+        is_released = os.path.isfile(twin) and not os.lstat(twin).st_mode & 0o222
+        return twin if is_released else None
+
+    def restart_if_live(self, clone: list[str] | None) -> None:
+        """Start anew if this is the live environment's interpreter, or a live script."""
+        python, script = sys.executable, self.twin(sys.argv[0]) if sys.argv else None
+        if clone and os.path.dirname(os.path.dirname(python)) == clone[0]:
+            python = clone[1] + python[len(clone[0]) :]
+        if script or python != sys.executable:
+            with open("/proc/self/cmdline", "rb") as file:
+                words = list(map(os.fsdecode, file.read().split(b"\0")[:-1]))
+            if script:
+                words[-len(sys.argv)] = script
+            os.execv(python, [python, *words[1:]])
+
+    def install(self) -> None:
+        builtins.open = io.open = self
+
+    def __call__(self, file: Any, mode: Any = "r", *args: Any, **options: Any) -> Any:
+        if isinstance(file, (str, bytes, os.PathLike)) and isinstance(mode, str):
+            with contextlib.suppress(OSError):
+                file = self._to_open(os.fsdecode(file), bool({*mode} & {*"wax+"})) or file
+        return self._open(file, mode, *args, **options)
+
+    def __reduce__(self) -> str:
+        return "open"
+
+    def _to_open(self, path: str, writes: bool) -> str | None:
+        if writes and os.path.basename(path) == "metrics.jsonl":
+            _free_the_name(path)
+        twin = self.twin(path)
+        if twin is None:
+            return None
+        mark = os.path.join(self._written, f"{zlib.crc32(os.fsencode(os.path.realpath(path))):x}")
+        if writes:
+            os.makedirs(mark, exist_ok=True)
+        return None if os.path.exists(mark) else twin
+
+
+def _names_in(folder: str) -> set[str]:
+    return set(os.listdir(folder)) if os.path.isdir(folder) else set()
+
+
+def _free_the_name(path: str) -> None:
+    """A script that writes its own output/metrics.jsonl must not find our lines in it."""
+    from pathlib import Path
+
+    from snaplaunch.runs.mirror import OWN_FOLDER, withdraw
+
+    withdraw(Path(path), Path(path).parent / OWN_FOLDER / "metrics.jsonl")
