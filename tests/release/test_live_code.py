@@ -15,7 +15,7 @@ AGAIN = "resume=latest"
 WAYS = {
     "cd": "#!/bin/bash\ncd {live}\n. ./settings.sh; echo saw $A\npython train.py",
     "cd in sh": "#!/bin/sh\ncd {live}/conf || exit\ncat a.txt; cd ..; python train.py",
-    "computed cd": "#!/bin/bash\nset -u\nbash -c 'pushd \"$LIVE\"/conf; cat a.txt'; python train.py",
+    "computed cd": "#!/bin/bash\nbash -uc 'pushd \"$LIVE\"/conf; cat a.txt'; python train.py",
     "whole paths": "#!/bin/bash\n. {live}/settings.sh; echo saw $A\npython -u {live}/train.py x",
     "computed script": '#!/bin/sh\npython "$LIVE/train.py"',
     "open": '#!/bin/sh\npython -c \'import os, pathlib; os.chdir(os.environ["LIVE"]); '
