@@ -10,6 +10,8 @@ from benchmarks.launching import SUBMIT
 from benchmarks.measuring import Bench, medians, row
 from snaplaunch.release.clones import STORE
 
+_LIVE = "env.freeze_packages=false"
+
 
 def freeze_packages(bench: Bench) -> Iterator[str]:
     with tempfile.TemporaryDirectory(dir=Path(sys.prefix).parent, prefix=".bench-") as folder:
@@ -28,9 +30,8 @@ def freeze_packages(bench: Bench) -> Iterator[str]:
             bench.reset()
             return bench.seconds(["cp", "-al", str(venv), str(plain)])
 
-        frozen = "env.freeze_packages=true"
         first, later, without, linking = medians(
-            7, lambda: seconds(frozen, cleared=store), lambda: seconds(frozen), seconds, link
+            7, lambda: seconds(cleared=store), seconds, lambda: seconds(_LIVE), link
         )
         sizes = bench.output(["du", "-sm", str(venv), str(store)]).split()[::2]
     yield row("What the first freeze of packages adds", first - without, "`cp -al`", linking, 1.5)

@@ -54,7 +54,8 @@ def test_an_interpreter_that_lacks_a_package_is_replaced(project, fails, tmp_pat
     (tmp_path / "bare/bin/python").unlink()
     assert "env.python_bin=PATH" in project.refused("resume=latest")
     project.launch("resume=latest", f"env.python_bin={sys.executable}")
-    assert run.seen[0]["python"] == sys.executable
+    assert run.seen[0]["python"] == run.record("job.json")["python"]
+    assert run.record("job.json")["clone"]["prefix"] == sys.prefix
 
 
 @pytest.mark.parametrize("lines", [(), ("-m", "script_args=a,b")], ids=["run", "sweep"])

@@ -18,6 +18,8 @@ WAYS = {
     "computed cd": "#!/bin/bash\nbash -uc 'pushd \"$LIVE\"/conf; cat a.txt'; python train.py",
     "whole paths": "#!/bin/bash\n. {live}/settings.sh; echo saw $A\npython -u {live}/train.py x",
     "computed script": '#!/bin/sh\npython "$LIVE/train.py"',
+    "another PYTHONPATH": '#!/bin/sh\nPYTHONPATH="$LIVE" python -c "import train"',
+    "isolated": '#!/bin/sh\npython -I "$LIVE/train.py"',
     "open": '#!/bin/sh\npython -c \'import os, pathlib; os.chdir(os.environ["LIVE"]); '
     'print(open("conf/a.txt").read(), pathlib.Path("conf/a.txt").resolve().read_text())\'\n'
     "python train.py",

@@ -209,4 +209,8 @@ def seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
     }
     ours = [str(root.own_code / "snaplaunch" / "release" / "seal"), str(root.own_code)]
     theirs = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    return {variables.SEAL: json.dumps(rules), "PYTHONPATH": os.pathsep.join([*ours, *theirs])}
+    return {
+        variables.SEAL: json.dumps(rules),
+        variables.SEAL_PATH: os.pathsep.join(ours),
+        "PYTHONPATH": os.pathsep.join([*ours, *theirs]),
+    }

@@ -33,6 +33,7 @@ from snaplaunch.common.wording import count, os_error, size, some
 from snaplaunch.release import probe
 from snaplaunch.release.listing import Listing, stamp, time_in
 from snaplaunch.runs.spec import Clone, JobSpec
+from snaplaunch.runs.variables import SEAL_PATH
 
 STORE = ".snaplaunch-packages"
 _RECORD = ".snaplaunch/files.json"  # the clone's own files
@@ -40,6 +41,11 @@ _SIGNS = ".snaplaunch/signs.json"  # the few paths of the environment that show 
 _USERS = ".snaplaunch/users"
 _NOT_CLONED = {"envs", "pkgs", ".lock", ".snaplaunch"}  # conda keeps other environments there
 _WRITTEN_IN_PLACE = re.compile(r"bin/[^/]+|pyvenv\.cfg|conda-meta/history|.*\.pth")
+# For a Python whose PYTHONPATH a script has replaced, or that `-I` or `-E` makes ignore it.
+_FINDS_THE_SEAL = (
+    f"import os, sys; sys.path[:0] = sorted({{*os.environ.get({SEAL_PATH!r}, '').split(':')}}"
+    " - {'', *sys.path}, reverse=True)\n"
+)
 _LONGEST_TEXT = 1 << 20
 _LONGEST_SHEBANG = 127
 _INSTALL_SECONDS = 600  # what an installer left unfinished before that, it has given up
@@ -217,6 +223,9 @@ def provide(clone: Clone, warn: Callable[[str], None], *, anew: bool = False) ->
             with suppress(OSError):  # such as after Python has added a folder for its cache
                 if _listing_at_launch.cache_info().currsize and can_be_made(clone):
                     _write_signs(_listing_at_launch(prefix), target)
+        for folder in target.glob("lib/python*/site-packages"):
+            with suppress(OSError), (folder / "_snaplaunch_seal.pth").open("x") as file:
+                file.write(_FINDS_THE_SEAL)
     except FileNotFoundError as error:
         raise _changing(prefix) from error
     except OSError as error:

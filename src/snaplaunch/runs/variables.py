@@ -23,6 +23,7 @@ RETURN_VALUE = "_SNAPLAUNCH_RETURN_VALUE"  # the file for that of a Hydra applic
 REHEARSED_STEPS = "_SNAPLAUNCH_REHEARSED_STEPS"  # after which this attempt stops
 SCRIPT = "_SNAPLAUNCH_SCRIPT"  # set for the ranks of a script
 SEAL = "_SNAPLAUNCH_SEAL"
+SEAL_PATH = "_SNAPLAUNCH_SEAL_PATH"  # what PYTHONPATH must start with for the seal to be found
 WATCH = "_SNAPLAUNCH_WATCH"  # what the seal of a rank needs to know of the attempt
 HOSTS = "_SNAPLAUNCH_HOSTS"  # the job's first two nodes, one of which is another
 OTHER = "_SNAPLAUNCH_OTHER_"  # and a name: its value after env.before_train_commands
