@@ -15,6 +15,7 @@ import signal
 import struct
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -29,7 +30,11 @@ _POST = struct.Struct("qqqq??q??")
 _STOP_AT = len(_MAGIC) + _POST.size
 _HEEDS_AT = _STOP_AT + 1
 _RECEIPTS_AT = _HEEDS_AT + 1
-_SIZE = _RECEIPTS_AT + 1  # a rank's last word follows
+_CLOCK = struct.Struct("dddBd")  # the seconds of each activity, the present one, and since when
+_CLOCK_AT = _RECEIPTS_AT + 1
+_SIZE = _CLOCK_AT + _CLOCK.size  # a rank's last word follows
+
+OUTSIDE, TRAINING, VALIDATION, SAVING = _ACTIVITIES = ("", "training", "validation", "saving")
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,24 @@ class Post:
     fits: int = 0  # the calls of a framework's training loop that an adapter has seen
     in_loop: bool = False  # between the first step and the end of such a call
     saving: bool = False  # whether the adapter writes checkpoints
+
+
+@dataclass(frozen=True)
+class Spent:
+    """The seconds that a rank has spent in each activity. The rest was outside its loop."""
+
+    training: float = 0
+    validation: float = 0
+    saving: float = 0
+    activity: str = OUTSIDE  # the latest
+
+    def plus(self, seconds: float) -> Spent:
+        """Return this with `seconds`, which may be negative, added to the latest activity."""
+        training, validation, saving = (
+            max(0, getattr(self, name) + seconds * (name == self.activity))
+            for name in _ACTIVITIES[1:]
+        )
+        return Spent(training, validation, saving, self.activity)
 
 
 class Board:
@@ -82,6 +105,31 @@ class Board:
 
     def read(self) -> Post:
         return Post(*_POST.unpack_from(self._memory, len(_MAGIC)))
+
+    def tick(self) -> None:
+        """Give a sign of life that changes nothing else."""
+        self._ticks, *fields = _POST.unpack_from(self._memory, len(_MAGIC))
+        self.post(*fields)
+
+    def spent(self, now: float) -> Spent:
+        training, validation, saving, index, since = _CLOCK.unpack_from(self._memory, _CLOCK_AT)
+        return Spent(training, validation, saving, _ACTIVITIES[index]).plus(max(0, now - since))
+
+    def turn_to(self, activity: str) -> str:
+        """Count the time from now on as this activity's, and return the one that ends."""
+        spent = self.spent(now := time.time())
+        self._memory[_CLOCK_AT:_SIZE] = _CLOCK.pack(
+            spent.training, spent.validation, spent.saving, _ACTIVITIES.index(activity), now
+        )
+        return spent.activity
+
+    @contextmanager
+    def doing(self, activity: str) -> Iterator[None]:
+        before = self.turn_to(activity)
+        try:
+            yield
+        finally:
+            self.turn_to(before)
 
     def request_stop(self, number: int) -> None:
         self._memory[_STOP_AT] = self.stop_signal() or number
@@ -136,13 +184,16 @@ class Client:
         self.post(self._busy)
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
+    def busy(self, activity: str = OUTSIDE) -> Iterator[None]:
         """Mark long work, so that silence is not taken for a hang."""
         self.board.promise_to_stop()
         was_busy = self._busy
         self.post(busy=True)
-        yield
-        self.post(busy=was_busy)
+        try:
+            with self.board.doing(activity):
+                yield
+        finally:
+            self.post(busy=was_busy)
 
     def heed_stop(self) -> int:
         """The signal behind a request to stop, or 0. Whoever asks promises to act on it."""

@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from tests.job.test_scripts import script
+
 SAVER = """\
 import os, signal, sys, time
 def note(name):
@@ -62,6 +64,43 @@ def test_so_it_is_on_two_nodes(project, small_disk, lines, new_site):
     project.launch("script=saver.py", "recovery.hang_seconds=3", *layout, *lines)
     run = project.run()
     assert_healthy_until_it_is_stopped(run, small_disk, 8, lambda: project.call("cancel", run.name))
+
+
+LOGS_LATE = """
+import os, pathlib, time, snaplaunch
+control = pathlib.Path(os.environ["TOY_CONTROL"])
+def wait_for(name):
+    while not (control / name).exists():
+        time.sleep(0.05)
+snaplaunch.log({"val/loss": 1}, 1)
+wait_for("full")
+for step in range(2, 401):
+    snaplaunch.log({"val/loss": 1 / step}, step)
+wait_for("end")
+"""
+
+
+@pytest.mark.parametrize("room_returns", [True, False])
+def test_metrics_are_written_once_there_is_room_or_the_run_is_marked(
+    project, small_disk, room_returns
+):
+    project.keep_runs_on(small_disk)
+    launch = project.start(script(project, LOGS_LATE))
+    run = project.run()
+    run.wait_for(lambda: run.metrics, "it has logged")
+    fill(small_disk)
+    project.set("full")
+    run.wait_for(lambda: "kept in memory" in launch.log.read_text(), "the disk has refused")
+    if room_returns:
+        (small_disk / "filler").unlink()
+        run.wait_for(lambda: len(run.metrics) == 400, "they are written, with no more logging")
+    project.set("end")
+    project.finish(launch)
+    (small_disk / "filler").unlink(missing_ok=True)
+    project.call("report", "-o", page := project.control / "report.html")
+    for text in (project.call("compare").out, project.call("status").out, page.read_text()):
+        assert ("finished (metrics lost)" in text) != room_returns
+    assert (run.status["metrics_lost_from"] is None) == room_returns
 
 
 @pytest.mark.slow

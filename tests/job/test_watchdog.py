@@ -67,6 +67,12 @@ def test_what_is_a_sign_of_life(view_at, seconds):
     assert first_hang(watchdog(), lambda look: [view_at(look)])[0] == seconds
 
 
+def test_an_agent_that_waits_for_a_tracker_is_not_hung():
+    dog, ended = watchdog(), [replace(SPOKE, exit_code=0)]
+    reports = ([NodeRecord(0, "host", 1, ended, ticks=look)] for look in range(LOOKS))
+    assert not any(dog.check(nodes, 1) for nodes in reports)
+
+
 def test_the_time_in_which_the_whole_job_was_suspended_hardly_counts():
     assert first_hang(watchdog(), lambda look: [TRAINING], elapsed=3600)[0] == 5
 

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from snaplaunch.client import Spent
 from snaplaunch.common.processes import this_process
-from snaplaunch.report.timeline import kept_share, spans
+from snaplaunch.report.timeline import PARTS, Allocation, allocation, kept_share, spans
 from snaplaunch.runs.history import Attempt, History, Submission
 from snaplaunch.runs.state import Status
 
@@ -49,5 +50,31 @@ def test_the_timeline_accounts_for_every_second():
     ]
 
 
-def test_start_up_and_repeated_steps_are_not_kept_time():
-    assert kept_share(STATUS, now=500) == pytest.approx((30 + 70) / (50 + 80))
+def with_attempts(*attempts, state="finished"):
+    return replace(STATUS, history=History(SUBMISSIONS, list(attempts)), state=state)
+
+
+TIMED = replace(RESUMED, spent=Spent(50, 12, 6), gpu_count=8)
+
+
+@pytest.mark.parametrize(
+    ("first", "parts"),
+    [
+        ({"spent": Spent(32, 5, 3, "training")}, [24 + 50, 17, 9, 22, 8, 0]),
+        ({"spent": Spent(32, 5, 3, "training"), "hung_since": 40}, [9 + 50, 17, 9, 22, 3, 20]),
+        ({"spent": Spent(8, 29, 3, "validation"), "hung_since": 40}, [6 + 50, 21, 9, 22, 2, 20]),
+        ({"spent": Spent(), "step": 0, "hung_since": 15}, [50, 12, 6, 17, 0, 45]),
+    ],
+    ids=["killed", "hung in a step", "hung in a validation", "hung in start-up"],
+)
+def test_the_allocated_time_is_split(first, parts):
+    status = with_attempts(replace(KILLED, gpu_count=4, **first), TIMED)
+    split = allocation(status, now=500)
+    assert split.parts == pytest.approx(dict(zip(PARTS, parts, strict=True)))
+    assert (split.seconds, split.gpu_hours) == pytest.approx((130, (4 * 50 + 8 * 80) / 3600))
+    assert kept_share(status, now=500) == pytest.approx(parts[0] / 130)
+
+
+def test_time_that_was_not_measured_is_not_split():
+    assert allocation(STATUS, now=500) == Allocation(130, None, {})
+    assert kept_share(STATUS, now=500) is None

@@ -12,10 +12,13 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 from wandb.proto.wandb_internal_pb2 import Record
 
+from snaplaunch.job import trackers
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
+from snaplaunch.runs.output import Output
 from snaplaunch.tracking import to_wandb
 from tests.harness import PLAIN
+from tests.job.test_scripts import script
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +64,7 @@ def assert_wandb_has_each_row_once(run, name):
 
 
 def wait_for_journal(run, step):
-    journal = run.output / "wandb" / "metrics.jsonl"
+    journal = Output(run.output).own / "wandb_journal.jsonl"
     run.wait_for(lambda: journal.exists() and f'"step": {step},' in journal.read_text(), "it has")
 
 
@@ -218,11 +221,11 @@ def test_online_the_server_says_where_to_go_on(project, monkeypatch):
 
 def test_the_journal_takes_each_value_once_also_where_a_step_has_several(tmp_path):
     history = [{"step": 1, "a": 1}, {"step": 2, "a": 2}, {"step": 2, "a": 3}]
-    first = to_wandb.Journal(tmp_path)
+    first = to_wandb.Journal(path := tmp_path / "journal.jsonl")
     assert [first.add(row)["_step"] for row in history] == [0, 1, 2]
-    with (tmp_path / "metrics.jsonl").open("a") as file:
+    with path.open("a") as file:
         file.write('{"step": 2, "a')
-    second = to_wandb.Journal(tmp_path)
+    second = to_wandb.Journal(path)
     for row in (*history[:2], {"step": 2, "a": 3, "b": 4}, {"step": 2, "a": 5}):
         second.add(row)
     assert list(second.since(2)) == [
@@ -244,6 +247,99 @@ def test_a_tracker_that_fails_or_stalls_never_stops_training(project, tmp_path):
     assert "tensorboard failed, and training goes on" in output
     assert "wandb stalled" in output
     assert (len(project.run().metrics), project.processes()) == (15, [])
+
+
+def shown(folder, name):
+    events = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
+    return [(each.step, make_ndarray(each.tensor_proto).item()) for each in events.Tensors(name)]
+
+
+OWN_EVENTS = """
+import glob, os, time, snaplaunch
+from tensorboard.summary import Writer
+snaplaunch.log({"loss": 1}, 1)
+while WAITS and not glob.glob("output/tensorboard/*tfevents*"):
+    time.sleep(0.05)
+writer = Writer("output/tensorboard")
+writer.add_scalar("loss", 7, 1)
+writer.close()
+snaplaunch.log({"loss": 2}, 2)
+"""
+
+
+@pytest.mark.parametrize("waits", [False, True], ids=["the script first", "we first"])
+def test_our_events_keep_out_of_a_folder_with_the_scripts(project, waits):
+    project.launch(script(project, f"WAITS = {waits}{OWN_EVENTS}"), "logger=tensorboard")
+    folder = project.run().output / "tensorboard"
+    assert shown(folder, "loss") == [(1, 7)]
+    assert shown(folder / "snaplaunch", "loss") == [(1, 1), (2, 2)]
+
+
+def test_tensorboard_gets_what_it_missed_of_a_script(project):
+    code = "import os, snaplaunch\nn = int(os.environ['SNAPLAUNCH_ATTEMPT'])\n"
+    line = script(project, code + "snaplaunch.log({'loss': n}, n)\nraise SystemExit(n < 2)")
+    project.launch(line, "logger=tensorboard", code=1)
+    project.launch(line, "resume=latest", "logger=null", code=1)
+    project.launch(line, "resume=latest", "logger=[tensorboard]")
+    assert shown(project.run().output / "tensorboard", "loss") == [(0, 0), (1, 1), (2, 2)]
+
+
+IN_WANDB = ("metrics.jsonl", "rows_taken", "latest-run", "debug.log", "wandb-resume.json")
+
+
+@pytest.mark.parametrize(
+    "names", [["wandb", "tensorboard"], [f"wandb/{name}" for name in IN_WANDB]], ids=str
+)
+def test_a_scripts_files_with_the_trackers_names_are_left_alone(project, names):
+    code = f"""
+import pathlib, snaplaunch
+for name in {names}:
+    path = pathlib.Path("output", name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("mine")
+snaplaunch.log({{"loss": 1}}, 1)
+"""
+    result = project.launch(script(project, code), "logger=[tensorboard,wandb]")
+    output = project.run().output
+    assert "warning" not in result.out
+    assert {(output / name).read_text() for name in names} == {"mine"}
+    assert list(output.rglob("*.wandb"))
+    assert list(output.rglob("*tfevents*"))
+
+
+SLOW_WANDB = """
+import os, subprocess, sys, time
+from unittest import mock
+def upload(path, **options):
+    work = "f.write(bytes(2 << 20)); " if os.environ["SERVER"] == "slow" else ""
+    code = "import os, time\\nf = open(os.devnull, 'wb')\\n"
+    code += f"for _ in range(24): {work}time.sleep(0.5)"
+    if os.environ["SERVER"] == "refusing":
+        return mock.Mock(wait=mock.Mock(side_effect=ValueError))
+    subprocess.run([sys.executable, "-c", code])
+    return mock.Mock()
+run = mock.Mock(offline=False, step=0, log_artifact=upload)
+sys.modules["wandb"] = mock.Mock(init=lambda **options: run)
+sys.modules["wandb.proto.wandb_internal_pb2"] = mock.Mock()
+"""
+
+
+@pytest.mark.parametrize("server", ["slow", "silent", "refusing"])
+def test_an_upload_is_awaited_while_it_moves_and_named_if_it_does_not_arrive(
+    project, tmp_path, monkeypatch, capfd, server
+):
+    project.launch(PLAIN, "logger=wandb", "tracker.upload_best=true")
+    run = Run(project.run().path)
+    best = Output(run.output).weights("best")
+    best.write_bytes(b"weights")
+    (tmp_path / "wandb.py").write_text(SLOW_WANDB)
+    monkeypatch.setattr(trackers, "_PATIENCE", 5)
+    monkeypatch.setattr(trackers, "_GRACE", 0)
+    environment = project.env | {"PYTHONPATH": str(tmp_path), "SERVER": server}
+    feeds = trackers.Trackers(["wandb"], run, None, environment=environment)
+    feeds.close(Outcome.FINISHED)
+    for text in (capfd.readouterr().out, project.call("status", run.path).out):
+        assert (f"{best} was not sent to W&B" in text) == (server != "slow")
 
 
 def test_a_missing_extra_is_refused_at_launch(project, tmp_path):

@@ -30,7 +30,7 @@ from snaplaunch.adapters.patching import Call, wrapping
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.manifest import STATE_FILE, Manifest
 from snaplaunch.checkpoints.store import Retention, Writer, in_one_file
-from snaplaunch.client import STOP_SIGNALS, Stopped
+from snaplaunch.client import OUTSIDE, SAVING, STOP_SIGNALS, TRAINING, Stopped
 from snaplaunch.common.patience import NO_ROOM, patiently
 from snaplaunch.common.records import encode_record
 from snaplaunch.common.wording import os_error
@@ -114,6 +114,7 @@ class Fit(ABC):
     def running(self) -> Iterator[None]:
         rank = self.rank
         rank.fits += 1
+        rank.in_fit = True
         rank.post(busy=True)
         if rank.fits > 1:
             rank.caveat(
@@ -124,6 +125,8 @@ class Fit(ABC):
             with self.patches:
                 yield
         finally:
+            rank.in_fit = False
+            rank.board.turn_to(OUTSIDE)
             self._hooks.close()
             if self._has_begun and self.saves and not rank.stopped_by:
                 rank.release_signals(*STOP_SIGNALS)
@@ -214,7 +217,7 @@ class Fit(ABC):
             if (tracer := Tracer.of_this_rank()) and self._trace(tracer):
                 stop = signal.SIGTERM
             if stop or overdue or any(rank.step % each == 0 for each in self._intervals):
-                self._save(final=False)
+                self.saving(self._save, final=False)
             if stop:
                 self._stop(stop)
         self.working()
@@ -240,6 +243,11 @@ class Fit(ABC):
         self.rank.post(busy=True)
         return result
 
+    def saving(self, original: Call, *args: Any, **options: Any) -> Any:
+        """A wrapper for writing a checkpoint, ours or the framework's."""
+        with self.rank.board.doing(SAVING):
+            return original(*args, **options)
+
     def log(self, values: State) -> None:
         if self._has_begun:
             self.rank.step = self._offset + self.step
@@ -259,6 +267,7 @@ class Fit(ABC):
             rank.catch_stop_signals()
         self._count_steps()
         rank.rewind_metrics()
+        rank.board.turn_to(TRAINING)
         self._has_begun = rank.in_loop = True
 
     def _replay_note(self) -> str:
@@ -289,8 +298,9 @@ class Fit(ABC):
         if not self._has_begun:
             return
         self.step_ended()
+        self.rank.board.turn_to(OUTSIDE)
         if self.saves:
-            self._save(final=True)
+            self.saving(self._save, final=True)
             (stop,) = self._peers.highest(self.rank.board.stop_signal())
             if stop:
                 self._stop(stop)

@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 from snaplaunch import client
 from snaplaunch.adapters.fit import Fit, State
 from snaplaunch.adapters.patching import Call, lacking, skip, wrap
-from snaplaunch.adapters.rank import AdaptedRank, adapted_rank
+from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
+from snaplaunch.adapters.scalars import sparing_a_stop
 
 _NEEDED = (
     "_checkpoint_connector._loaded_checkpoint",
@@ -44,6 +45,7 @@ _NEEDED = (
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop._should_accumulate",
     "fit_loop.epoch_loop.advance",
+    "fit_loop.epoch_loop.val_loop.run",
 )
 _SAVED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
 _TUNERS = ("LearningRateFinder", "BatchSizeFinder")
@@ -76,10 +78,10 @@ def _fit(original: Call, trainer: Any, *args: Any, **options: Any) -> Any:
 
 
 def _evaluate(original: Call, trainer: Any, *args: Any, **options: Any) -> Any:
-    results = original(trainer, *args, **options)
+    results = validating(original, trainer, *args, **options)
     if rank := adapted_rank():
         for values in results or ():
-            rank.log(values)
+            rank.log(values, is_evaluation=True)
     return results
 
 
@@ -99,6 +101,8 @@ class LightningFit(Fit):
         self._wrap(self._loop.epoch_loop, "advance", self._advance)
         self._wrap(self._trainer._logger_connector, "log_metrics", self._log_metrics)
         self._wrap(self._trainer.strategy, "validation_step", self.evaluating)
+        self._wrap(self._loop.epoch_loop.val_loop, "run", validating)
+        self._wrap(self._trainer, "save_checkpoint", self.saving)
 
     def _read_checkpoint(self, original: Call, *args: Any, **options: Any) -> None:
         """By now the ranks have joined and the model is built. Ours wins over `ckpt_path`."""
@@ -191,7 +195,7 @@ class LightningFit(Fit):
     def _log_metrics(self, original: Call, metrics: State, *args: Any, **options: Any) -> None:
         if metrics and not self._trainer.sanity_checking:
             self.log(metrics)
-        original(metrics, *args, **options)
+        sparing_a_stop(original, metrics, *args, **options)
 
     @property
     def step(self) -> int:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from snaplaunch.adapters.fit import Fit, State
 from snaplaunch.adapters.patching import Call, lacking, skip, wrap
-from snaplaunch.adapters.rank import AdaptedRank, adapted_rank
+from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
 
 _VERSIONS = (4, 46), (6, 0)
 _NEEDED = ("_load_from_checkpoint", "callback_handler.on_step_end", "get_batch_samples")
@@ -29,6 +29,7 @@ _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_
 def adapt(module: Any) -> None:
     wrap(module.Trainer, "train", _train)
     wrap(module.Trainer, "log", _log)
+    wrap(module.Trainer, "evaluate", validating)
 
 
 def _train(
@@ -51,7 +52,7 @@ def _train(
 def _log(original: Call, trainer: Any, logs: State, *args: Any, **options: Any) -> Any:
     if rank := adapted_rank():
         rank.step = rank.step if rank.fits else trainer.state.global_step
-        rank.log(logs)
+        rank.log(logs, is_evaluation=True)
     return original(trainer, logs, *args, **options)
 
 
@@ -71,6 +72,8 @@ class TransformersFit(Fit):
         self._wrap(trainer, "prediction_step", self.evaluating)
         self._wrap(trainer.callback_handler, "on_step_end", self._end_step)
         self._wrap(trainer.callback_handler, "on_train_end", self._end)
+        if hasattr(trainer, "_save_checkpoint"):
+            self._wrap(trainer, "_save_checkpoint", self.saving)
         if obstacle := self._obstacle():
             self.only_watch(obstacle)
             return None

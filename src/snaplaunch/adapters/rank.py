@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch import client
+from snaplaunch.adapters.patching import Call
 from snaplaunch.adapters.scalars import numbers_in
-from snaplaunch.client import Board, Client, Stopped
+from snaplaunch.client import VALIDATION, Board, Client, Stopped
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.training_names import TrainingNames
 
 _RECEIPT_SECONDS = 30
 
@@ -29,6 +31,14 @@ def adapted_rank() -> "AdaptedRank | None":
     if rank and rank.stopped_by:  # the script has caught the first one, and goes on
         raise Stopped(rank.stopped_by)
     return rank
+
+
+def validating(original: Call, *args: Any, **options: Any) -> Any:
+    """A wrapper for a whole validation, which counts its time."""
+    if (rank := adapted_rank()) is None:
+        return original(*args, **options)
+    with rank.board.doing(VALIDATION):
+        return original(*args, **options)
 
 
 @functools.cache
@@ -57,12 +67,24 @@ class AdaptedRank(Client):
         self._recorded = self.output.newest_step()
         self.stopped_by = 0  # a signal
         self._caveats: set[str] = set()
+        self.in_fit = False  # anywhere in a call of the framework's training loop
+        self._names = TrainingNames(self.output)
+        self._evaluated: dict[str, int] = {}  # the step of each score from outside such a call
         client.keeper = self.log
 
-    def log(self, values: Mapping[str, Any]) -> None:
+    def log(self, values: Mapping[str, Any], *, is_evaluation: bool = False) -> None:
         """Code that comes before the checkpoint runs again, and its metrics are there already."""
-        if self.is_first and self.step >= self._recorded:
-            client.send(values=dict(numbers_in(values)), step=self.step)
+        if not self.is_first or self.step < self._recorded:
+            return
+        numbers = dict(numbers_in(values))
+        if self.in_fit:
+            self._names.note(numbers)
+        elif self.fits:
+            taken = [name for name in numbers if self._evaluated.get(name) == self.step]
+            if is_evaluation:  # a second one of the same weights is of other data
+                self._evaluated |= dict.fromkeys(numbers, self.step)
+            numbers = self._names.set_apart(numbers, taken)
+        client.send(values=numbers, step=self.step)
 
     def rewind_metrics(self) -> None:
         self._recorded = 0

@@ -7,13 +7,40 @@ This file must stay valid for Python 3.8.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from snaplaunch import client
 
 _STEP_NAMES = ("step", "global_step", "iter", "iteration")
+_SIGNAL_SECONDS = 2  # that may lie between the signals to two processes of a job
+# What a loop calls on a W&B run, beside `log`. The hooks of `watch` call `_log`.
+_WANDB_CALLS = ("_log", "alert", "define_metric", "log_artifact", "save")
+
+
+def sparing_a_stop(logger: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Call a logger, and let no error of it get in the way of a stop that has yet to save.
+
+    Slurm's SIGTERM goes to every process of a job, so it also ends a logger's helper.
+    """
+    try:
+        return logger(*args, **options)
+    except Exception as error:
+        board, deadline = client.Board.inherited(), time.monotonic() + _SIGNAL_SECONDS
+        while board.descriptor >= 0 and not board.stop_signal() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if not board.stop_signal():
+            raise
+        _warn_once(f"the script's logger failed during the stop ({type(error).__name__}).")
+        return None
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_once(text: str) -> None:
+    print(f"snaplaunch: warning: {text}", file=sys.stderr, flush=True)
 
 
 def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -72,13 +99,18 @@ def adapt_wandb(wandb: Any) -> None:
         if not hasattr(theirs, "is_copied"):  # `init` may give the same run again
 
             def log(data: Any, step: Any = None, *args: Any, **options: Any) -> None:
-                theirs(data, step, *args, **options)
+                sparing_a_stop(theirs, data, step, *args, **options)
                 _copy(data, step)
 
             log.is_copied = True  # type: ignore[attr-defined]
             run.log = log
+            for name in _WANDB_CALLS:
+                if call := getattr(run, name, None):
+                    setattr(run, name, functools.partial(sparing_a_stop, call))
         if wandb.run is run:
-            wandb.log = run.log
+            for name in ("log", *_WANDB_CALLS):
+                if hasattr(wandb, name):
+                    setattr(wandb, name, getattr(run, name))
         return run
 
     wandb.init = init

@@ -25,6 +25,8 @@ def run(arguments: Namespace) -> int:
         saved = (
             f"; step {each.last.saved_step} is saved" if each.last and each.last.saved_step else ""
         )
+        if each.last and each.history.current_attempts and each.last.unsaved:
+            saved = f". {each.last.unsaved}"
         say(f"{each.identity.name}: {each.state}{saved}")
     if result.follow_ups:
         say(f"Cancelled {count(result.follow_ups, 'follow-up')} too.")

@@ -33,12 +33,13 @@ from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints
 from snaplaunch.job.script_metrics import ScriptMetrics
 from snaplaunch.release import clones
 from snaplaunch.release.containers import BOARD_DESCRIPTOR, BOARD_FILE
-from snaplaunch.runs import variables
+from snaplaunch.runs import event_files, variables
 from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
 from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec, Layout
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
@@ -87,6 +88,7 @@ class Agent:
         self.parent = os.getppid()
         self.ranks: list[Rank] = []
         self.threads: int | None = None
+        self.ticks = 0
         self.port_holder = socket.socket()
 
     def serve(self) -> None:
@@ -147,7 +149,19 @@ class Agent:
             has_failed = any(rank.poll() for rank in self.ranks)
             outcome = Outcome.FAILED if has_failed else Outcome.FINISHED
             was_stopped = any(rank.told_at for rank in self.ranks)
-            self.metrics.close(Outcome.INTERRUPTED if was_stopped else outcome)
+            self.metrics.close(Outcome.INTERRUPTED if was_stopped else outcome, self._may_wait)
+            if self.layout.node == 0:  # the script may have written events after our last
+                with suppress(OSError):
+                    event_files.gather(Output(self.run.output))
+
+    def _may_wait(self) -> bool:
+        """Give a sign of life once the ranks have ended, and say whether the attempt may go on."""
+        self.ticks += 1
+        self._report_if_due()
+        with suppress(_Interrupted):
+            self._check_wanted()
+            return True
+        return False
 
     def _wait_for_gpus(self) -> None:
         """The attempt before may have been on this node, and have left memory in use."""
@@ -309,6 +323,7 @@ class Agent:
             if is_due:
                 next_look = now + self.interval
                 abort_at = abort_at or self._abort_time(now)
+                self.metrics.retry()
                 self._report_if_due()
             if abort_at and now >= abort_at:
                 for rank in self.ranks:
@@ -369,8 +384,10 @@ class Agent:
             failure=failure,
             ended=ended,
             threads=self.threads,
+            ticks=self.ticks,
             logged_steps=self.metrics.steps,
             caveats=self.metrics.caveats,
+            unwritten_from=self.metrics.unwritten_from,
             time=time.time(),
             gpus=self.meter.gpus,
             storage_fault=self.folder.recent_fault,

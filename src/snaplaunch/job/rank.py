@@ -215,4 +215,5 @@ class Rank:
             ended=self.ended,
             stderr=self._stderr.since(0) if self._process.returncode else "",
             stack="" if self._stack_from is None else self._stderr.since(self._stack_from),
+            spent=self.board.spent(self.ended or time.time()),
         )

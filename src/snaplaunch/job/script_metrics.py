@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch.common import wording
+from snaplaunch.common.patience import SECONDS
 from snaplaunch.common.terminal import write_all
 from snaplaunch.job.environment import contained, shared_environment
 from snaplaunch.job.trackers import Trackers
@@ -24,6 +26,7 @@ from snaplaunch.runs.output import Output, Row
 from snaplaunch.runs.spec import JobSpec
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_RETRY_SECONDS = 1
 
 
 class ScriptMetrics:
@@ -50,10 +53,12 @@ class ScriptMetrics:
         self._trackers: Trackers | None = None
         self._earlier: dict[str, int] = {}  # the last step of each metric in the attempts before
         self._seen: dict[str, int] = {}  # and in this one
-        self._counts_steps = False
+        self._values: dict[str, float] = {}  # the last of each metric in this one
+        self._counts_steps = self._has_begun = False
         self._owed: deque[dict[str, Any]] = deque()  # messages that could not be written yet
-        self._is_behind = False
+        self._tried_at = 0.0
         self._current = 0
+        self.unwritten_from: int | None = None  # the first step that the disk has not taken
         self.steps: list[int] = []  # the first and the highest of this attempt
         self.caveats: list[str] = []
 
@@ -73,6 +78,11 @@ class ScriptMetrics:
         if any("receipt" in each for each in messages):
             self._give_receipt()
 
+    def retry(self) -> None:
+        """Write what the disk did not take before, if it is time for another try."""
+        if time.monotonic() > self._tried_at + _RETRY_SECONDS:
+            self._write([])
+
     def scan(self, line: bytes) -> None:
         """Take in a line of rank 0's output."""
         text = _COLOURS.sub("", line.decode(errors="replace")) if self._patterns else ""
@@ -89,12 +99,15 @@ class ScriptMetrics:
 
     def _write(self, messages: list[dict[str, Any]]) -> None:
         """All that have come are written together, or a slow disk would hold up the script."""
-        if not (messages or self._is_behind) or not self._may_write():
+        if not (messages or self.unwritten_from is not None) or not self._may_write():
             return
         self._owed += messages
+        self._tried_at = time.monotonic()
         try:
-            if self._log is None:
+            if not self._has_begun:
                 self._begin()
+            elif self._log is None:
+                self._open()
             while self._owed:
                 if "values" in (first := self._owed[0]):
                     self._add(first["values"], first["step"])
@@ -103,10 +116,11 @@ class ScriptMetrics:
                 self._owed.popleft()
             assert self._log
             self._log.flush()
-            self._is_behind = False
+            self.unwritten_from = None
         except OSError as error:
-            if not self._is_behind:
-                self._is_behind = True
+            if self.unwritten_from is None:
+                named = (each["step"] for each in messages if each["step"] is not None)
+                self.unwritten_from = min(named, default=self._current)
                 text = (
                     f"snaplaunch: warning: metrics are kept in memory: {wording.os_error(error)}\n"
                 )
@@ -123,11 +137,23 @@ class ScriptMetrics:
             drop_from(self._output, step, repeated)
             self._open()
         assert self._log
-        if values:
+        if self._would_replace(values, step):
+            self._log.flush()
+            with suppress(OSError):  # the values then wait for the next flush
+                self._log.add_apart(step, values)
+        elif values:
             self._log.add(step, values)
+        self._values |= values
         self._current, steps = step, [*self.steps, step]
         self.steps = [steps[0], max(steps)]
         self._seen |= dict.fromkeys(values, step)
+
+    def _would_replace(self, values: Mapping[str, float], step: int) -> bool:
+        """Whether this attempt has logged another value for one of these names at this step."""
+        return any(
+            self._seen.get(name) == step and repr(self._values[name]) != repr(value)
+            for name, value in values.items()
+        )
 
     def _implied_step(self, names: Iterable[str]) -> int:
         """The last that the script named or, if it names none, a count that goes on."""
@@ -141,6 +167,7 @@ class ScriptMetrics:
         self._open(step)
 
     def _begin(self) -> None:
+        self._open()  # first, so that a file of the script's own is not read as our history
         for row in self._output.rows():
             self._current = int(row.pop("step"))
             self._earlier |= dict.fromkeys(row, self._current)
@@ -150,7 +177,7 @@ class ScriptMetrics:
                 self._run, self._spec, [self._spec.python], environment, os.environ
             )
             self._trackers = Trackers(loggers, self._run, None, python, environment)
-        self._open()
+        self._has_begun = True
 
     def _open(self, last_step: float = math.inf) -> None:
         self._close_log()
@@ -169,9 +196,16 @@ class ScriptMetrics:
         if self._trackers and len(news) > 1:
             self._trackers.send(news)
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: Outcome, may_wait: Callable[[], bool]) -> None:
+        """`may_wait` gives a sign of life, and says that nobody has asked for a stop."""
         self.pump()
-        if self._is_behind:
-            write_all(1, b"snaplaunch: warning: the metrics that were kept in memory are lost.\n")
+        if self._spec.slurm:  # a job waits for room, as it does for its last checkpoint
+            deadline = time.monotonic() + SECONDS
+            while self.unwritten_from is not None and time.monotonic() < deadline and may_wait():
+                time.sleep(_RETRY_SECONDS)
+                self._write([])
+        if self.unwritten_from is not None:
+            text = f"snaplaunch: warning: the metrics from step {self.unwritten_from} on are lost."
+            write_all(1, f"{text}\n".encode())
         if self._trackers:
-            self._trackers.close(outcome)
+            self._trackers.close(outcome, may_wait)

@@ -51,6 +51,8 @@ def closing(run: Run, spec: JobSpec, attempt: Attempt) -> str:
         lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
         if attempt.reason == PRUNED:
             lines = [f"Pruned{at}.{saved}"]
+        elif attempt.unsaved:
+            lines = [f"Interrupted{at} ({attempt.reason}). {attempt.unsaved}"]
         if attempt.saves == Saves.UNKNOWN:
             lines.append(f"  {advice.SCRIPT_STARTS_OVER}")
         if not attempt.owner.job_id:

@@ -175,6 +175,7 @@ class Supervisor:
         nodes = list(self._nodes.values())
         if hang := self._watchdog.check(nodes, elapsed):
             self.noticed = hang
+            self.attempt = replace(self.attempt, hung_since=time.time() - self._watchdog.silence)
             self.folder.flag("hang")
         if self.folder.names() & {"abort", "hang"}:
             self._abort_since = now
@@ -201,6 +202,7 @@ class Supervisor:
         attempt = self.attempt
         posts = [view.post for node in nodes for view in node.ranks if view.post.training]
         logged = [step for node in nodes for step in node.logged_steps]
+        first = next((node for node in nodes if node.node == 0 and node.ranks), None)
         progress = Progress(
             attempt=attempt.number,
             time=time.time(),
@@ -212,6 +214,10 @@ class Supervisor:
             caveats=[text for node in nodes for text in node.caveats] or attempt.caveats,
             steps_per_second=self._speedometer.read(nodes),
             gpus=GpuUse.of([gpu for node in nodes for gpu in node.gpus]) or attempt.gpus,
+            gpu_count=self.spec.nodes * self.spec.gpus_per_node,
+            spent=first.ranks[0].spent if first else attempt.spent,
+            hung_since=attempt.hung_since,
+            unwritten_from=first.unwritten_from if first else attempt.unwritten_from,
         )
         self.attempt = attempt.at(progress)
         try:

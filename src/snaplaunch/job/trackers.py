@@ -1,19 +1,30 @@
 """Feed metrics to tracker processes, so that one that fails or stalls cannot touch training."""
 
 import json
+import os
 import queue
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
-from snaplaunch.client import STOP_SIGNALS
+from snaplaunch.client import STOP_SIGNALS, Board
+from snaplaunch.common.terminal import write_all
+from snaplaunch.job import descendants
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output, Row
+
+_GRACE = 8  # seconds that a tracker gets whatever it does. A stop must fit in Slurm's KillWait
+_PATIENCE = 60  # seconds without progress after which a finished run gives its tracker up
+_PROGRESS_BYTES = 1 << 20  # an idle wandb-core reads and writes a little too
+_HASHED_PER_SECOND = 50e6  # W&B maps a file to hash it, which shows as no reading
 
 
 class Trackers:
@@ -26,26 +37,75 @@ class Trackers:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         """The history up to `step` stands, and later steps come again. With None, none do."""
+        self._run = run
         self._feeds = [_Feed(name, run, step, python, environment) for name in dict.fromkeys(names)]
 
     def send(self, row: Row) -> None:
         for feed in self._feeds:
             feed.lines.put(json.dumps(row))
 
-    def close(self, outcome: Outcome) -> None:
-        # What a tracker misses it takes from metrics.jsonl in the next attempt.
-        deadline = time.monotonic() + (60 if outcome == Outcome.FINISHED else 8)
+    def close(self, outcome: Outcome, may_wait: Callable[[], bool] | None = None) -> None:
+        """Wait for the trackers, and name what they did not send.
+
+        `may_wait` gives a sign of life, and says that nobody has asked for a stop. The default is
+        for a rank.
+        """
         for feed in self._feeds:
             feed.lines.put(json.dumps({"outcome": outcome}))
+        is_last = outcome == Outcome.FINISHED
+        if is_last:  # no later attempt would make up for them
+            self._wait_while_they_work(may_wait or partial(_rank_may_wait, Board.inherited()))
+        deadline = time.monotonic() + _GRACE
         for feed in self._feeds:
             try:
                 feed.process.wait(max(0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
                 feed.process.kill()
-                print(
-                    f"snaplaunch: warning: {feed.name} stalled; metrics.jsonl is complete.",
-                    flush=True,
-                )
+                _warn(f"{feed.name} stalled, and may lack the last rows of metrics.jsonl.")
+        if is_last and (upload := unsent_upload(self._run)):
+            _warn(f"{upload} was not sent to W&B.")
+
+    def _wait_while_they_work(self, may_wait: Callable[[], bool]) -> None:
+        upload = unsent_upload(self._run)
+        patience = _PATIENCE + (upload.stat().st_size / _HASHED_PER_SECOND if upload else 0)
+        for feed in self._feeds:
+            counted, deadline = 0, time.monotonic() + patience
+            while feed.process.poll() is None and time.monotonic() < deadline and may_wait():
+                if abs((moved := _bytes_moved(feed.process.pid)) - counted) >= _PROGRESS_BYTES:
+                    counted, deadline = moved, time.monotonic() + patience
+                with suppress(subprocess.TimeoutExpired):
+                    feed.process.wait(1)
+
+
+def unsent_upload(run: Run) -> Path | None:
+    """Return the weights that `tracker.upload_best` asks for, unless W&B has them."""
+    if not upload_marker(run).exists():
+        return None
+    ours, scripts = Output(run.output).weights("best"), run.output / "best.safetensors"
+    return next(filter(Path.is_file, (ours, scripts)), None)
+
+
+def upload_marker(run: Run) -> Path:
+    return run.meta / "upload_owed"
+
+
+def _rank_may_wait(board: Board) -> bool:
+    board.tick()
+    return not board.stop_signal()
+
+
+def _bytes_moved(pid: int) -> int:
+    """Return how much a process and its descendants have read and written, or 0 if unknown."""
+    total = 0
+    for member in (pid, *descendants.of(pid)):
+        with suppress(OSError):
+            counts = Path(f"/proc/{member}/io").read_text()
+            total += sum(map(int, re.findall(r"[rw]char: (\d+)", counts)))
+    return total
+
+
+def _warn(text: str) -> None:
+    write_all(1, os.fsencode(f"snaplaunch: warning: {text}\n"))
 
 
 class _Feed:
@@ -59,7 +119,7 @@ class _Feed:
     ) -> None:
         self.name = name
         self.lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        if step is None and not run.tracker_cursor(name).exists():
+        if step is None:  # it drops what it has
             for row in Output(run.output).rows():
                 self.lines.put(json.dumps(row))
         # From code, not `-m`, so that a wandb/ folder in the release cannot hide the library.

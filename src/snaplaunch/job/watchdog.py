@@ -15,14 +15,21 @@ class Watchdog:
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
         self._highest: dict[int, tuple[int, ...]] = {}  # the signs of each rank
-        self._most_nodes = -1
+        self._most_nodes = self._most_ticks = -1
         self._silence = 0.0
+
+    @property
+    def silence(self) -> float:
+        """The seconds since the last sign of life."""
+        return self._silence
 
     def check(self, nodes: Sequence[NodeRecord], elapsed: float) -> Failure | None:
         """Take in the agents' latest reports, `elapsed` seconds after the ones before."""
         views = [view for node in nodes for view in node.ranks if view.exit_code is None]
         has_risen = [self._has_risen(view) for node in nodes for view in node.ranks]
-        is_alive = any(has_risen) or len(nodes) > self._most_nodes
+        ticks = sum(node.ticks for node in nodes)
+        is_alive = any(has_risen) or len(nodes) > self._most_nodes or ticks > self._most_ticks
+        self._most_ticks = max(self._most_ticks, ticks)
         self._most_nodes = max(self._most_nodes, len(nodes))
         self._silence = 0 if is_alive else self._silence + min(elapsed, _LONGEST_GAP)
         limit = self._limit(views)

@@ -34,12 +34,20 @@ def gpu_texts(gpus: GpuUse | None) -> tuple[str, str]:
 
 def state_text(status: Status) -> str:
     marks = {"inexact": status.inexact, "packages changed": status.changed_packages}
+    marks["metrics lost"] = status.history.metrics_lost_from is not None
     shown = ", ".join(mark for mark, applies in marks.items() if applies)
     return f"{status.state} ({shown})" if shown else status.state
 
 
 def marks_explained(statuses: Iterable[Status]) -> Iterator[str]:
     """What goes below a table of runs."""
+    statuses = list(statuses)
+    for status in statuses:
+        if (step := status.history.metrics_lost_from) is not None:
+            yield (
+                f"{status.identity.name} lacks metrics from step {step} on, which its disk did "
+                "not take. Its best and last values are of the rest."
+            )
     if changed := list({x: None for each in statuses for x in each.changed_packages}):
         is_image = all(each.startswith("image ") for each in changed)
         way = (

@@ -1,6 +1,7 @@
 """`snaplaunch status`: many runs as a table, one run in detail, and either as JSON."""
 
 import itertools
+import re
 import shutil
 import time
 from collections import Counter, defaultdict
@@ -12,6 +13,7 @@ from typing import Any
 
 from snaplaunch.common.wording import count, duration, moment, show, some
 from snaplaunch.config.masking import Mask
+from snaplaunch.job.trackers import unsent_upload
 from snaplaunch.report.cells import (
     gpu_texts,
     marks_explained,
@@ -24,6 +26,7 @@ from snaplaunch.report.cells import (
 from snaplaunch.report.forecast import end_text, forecast_of, last_measured, outlook, speed_text
 from snaplaunch.report.next_steps import next_steps
 from snaplaunch.report.tables import table
+from snaplaunch.report.timeline import Allocation, allocation
 from snaplaunch.runs import metric_names
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
@@ -41,6 +44,7 @@ _MOST_TRIALS_SHOWN = 20  # of each sweep, when all runs are listed
 def as_json(status: Status, observer: Observer) -> dict[str, Any]:
     """These names are public."""
     measured, forecast = last_measured(status), forecast_of(status, observer)
+    spent = allocation(status, time.time())
     return {
         "name": status.identity.name,
         "path": str(status.run.path),
@@ -63,6 +67,9 @@ def as_json(status: Status, observer: Observer) -> dict[str, Any]:
         "steps_per_second": measured and measured.steps_per_second,
         "seconds_left": forecast and forecast.seconds_left,
         "links_short": forecast and forecast.links_short,
+        "seconds": {re.sub(r"\W", "_", name): x for name, x in spent.parts.items()} or None,
+        "gpu_hours": spent.gpu_hours,
+        "metrics_lost_from": status.history.metrics_lost_from,
     }
 
 
@@ -228,6 +235,12 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield from (f"  {line}" for line in list(_jobs(status, observer)) or [status.whereabouts])
     if forecast := forecast_of(status, observer):
         yield from (f"  {line}" for line in outlook(status, forecast))
+    if status.history.attempts:
+        yield f"  {_time_text(allocation(status, time.time()))}"
+    if status.last and status.state not in (*LIVE, State.PRUNED) and status.last.unsaved:
+        yield f"  {status.last.unsaved}"
+    if status.state == State.FINISHED and (upload := unsent_upload(status.run)):
+        yield f"  {upload} was not sent to W&B."
     if troubled := [each for each in status.history.current_attempts if each.trouble]:
         when = "" if troubled[-1] == status.last else f"In attempt {troubled[-1].number}: "
         yield f"  {when}{troubled[-1].trouble}"
@@ -248,6 +261,14 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield from table([_attempt_row(each, status) for each in status.history.attempts])
     if status.failure:
         yield from ("", status.failure.explanation())
+
+
+def _time_text(spent: Allocation) -> str:
+    hours = f", {spent.gpu_hours:,.2f} GPU-hours" if spent.gpu_hours else ""
+    shares = ", ".join(
+        f"{name} {seconds / spent.seconds:.0%}" for name, seconds in spent.parts.items() if seconds
+    )
+    return f"Time: {duration(spent.seconds)}{hours}" + (f" ({shares})." if shares else ".")
 
 
 def _full_disk(status: Status) -> Path | None:

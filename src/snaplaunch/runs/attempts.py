@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from snaplaunch.client import Post
+from snaplaunch.client import Post, Spent
 from snaplaunch.common.records import names_in, read_if_whole, write_record
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.history import Gpu, Outcome
@@ -60,6 +60,7 @@ class RankView:
     ended: float | None = None
     stderr: str = ""
     stack: str = ""
+    spent: Spent = Spent()
 
     @property
     def has_posted(self) -> bool:
@@ -93,6 +94,8 @@ class NodeRecord:
     threads: int | None = None  # of each rank
     logged_steps: list[int] = field(default_factory=list)  # a script's first and highest, if any
     caveats: list[str] = field(default_factory=list)  # why an adapter cannot resume exactly
+    unwritten_from: int | None = None  # the first step whose metrics are only in memory
+    ticks: int = 0  # the agent's own signs of life, while it waits for a tracker or for room
     time: float = 0  # by the node's own clock
     gpus: list[Gpu] = field(default_factory=list)
     storage_fault: str = ""  # what the file system said, if it has just failed

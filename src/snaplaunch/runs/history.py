@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from snaplaunch.client import Spent
 from snaplaunch.common.processes import Owner, this_process
 from snaplaunch.common.records import Word
 from snaplaunch.runs.failures import Failure
@@ -127,6 +128,10 @@ class Progress:
     caveats: list[str] = field(default_factory=list)
     steps_per_second: float | None = None
     gpus: GpuUse | None = None
+    gpu_count: int | None = None
+    spent: Spent | None = None
+    hung_since: float | None = None
+    unwritten_from: int | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,10 @@ class Attempt:
     caveats: list[str] = field(default_factory=list)  # why an adapter cannot resume it exactly
     steps_per_second: float | None = None  # after its first step, with validation and saving
     gpus: GpuUse | None = None
+    gpu_count: int | None = None  # on all nodes
+    spent: Spent | None = None  # by rank 0
+    hung_since: float | None = None  # its last sign of life, if it was ended as hung
+    unwritten_from: int | None = None  # the first step whose metrics the disk has not taken
     changed_packages: list[str] = field(default_factory=list)  # since the launch
     mismatches: list[str] = field(default_factory=list)  # changes that the ranks met
 
@@ -171,6 +180,19 @@ class Attempt:
         if self.outcome is None:
             return "its runner vanished"
         return f"{self.outcome} ({self.reason})" if self.reason else self.outcome
+
+    @property
+    def unsaved(self) -> str:
+        """A sentence on where the run goes on, if this attempt was stopped and saved nothing."""
+        if self.outcome != Outcome.INTERRUPTED:
+            return ""
+        if self.saves == Saves.BY_ITSELF and not self.progressed:
+            start = "its earlier one" if self.own_checkpoint_time else "the beginning"
+            return f"The script saved no checkpoint, so a resume goes on from {start}."
+        kept = self.saved_step or self.start_step
+        if self.saves == Saves.WITH_US and (kept < self.step or not kept):
+            return f"The stop saved nothing, so a resume goes on from step {kept}."
+        return ""
 
     def at(self, progress: Progress | None) -> "Attempt":
         if progress is None or progress.attempt != self.number:
@@ -185,6 +207,10 @@ class Attempt:
             caveats=progress.caveats,
             steps_per_second=progress.steps_per_second,
             gpus=progress.gpus,
+            gpu_count=progress.gpu_count,
+            spent=progress.spent,
+            hung_since=progress.hung_since,
+            unwritten_from=progress.unwritten_from,
             last_seen=progress.time,
         )
 
@@ -208,6 +234,18 @@ class History:
     @property
     def open_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and self.attempts[-1].outcome is None else None
+
+    @property
+    def metrics_lost_from(self) -> int | None:
+        """The first step whose metrics were never written, nor made up for by a later attempt."""
+        for position, attempt in enumerate(self.attempts):
+            first = attempt.unwritten_from
+            if first is not None and not any(
+                later.start_step < max(first, 1) and later.step >= attempt.step
+                for later in self.attempts[position + 1 :]
+            ):
+                return first
+        return None
 
     def submitted(
         self,

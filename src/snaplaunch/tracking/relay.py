@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from snaplaunch.client import STOP_SIGNALS
+from snaplaunch.job.trackers import upload_marker
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output, Row
@@ -35,7 +36,7 @@ def main() -> None:
 
 
 def relay(name: str, run: Run, resumed_at: int | None) -> None:
-    """Without `resumed_at`, the sender gives the history too, unless the tracker has a cursor."""
+    """Without `resumed_at`, the sender gives the history too."""
     tracker = _open(name, run, resumed_at)
     resumed_at = -1 if resumed_at is None else resumed_at
     for row in Output(run.output).rows() if tracker.first_step <= resumed_at else ():
@@ -62,6 +63,13 @@ def _open(name: str, run: Run, resumed_at: int | None) -> Tracker:
         from snaplaunch.tracking.to_tensorboard import TensorBoard
 
         return TensorBoard(run, resumed_at)
+    from snaplaunch.config.files import read_frozen  # TensorBoard does without PyYAML
+    from snaplaunch.config.schema import typed
+
+    if typed(read_frozen(run.config)).tracker.upload_best:  # before anything that may fail
+        upload_marker(run).touch()
+    else:
+        upload_marker(run).unlink(missing_ok=True)
     from snaplaunch.tracking.to_wandb import WeightsAndBiases
 
     return WeightsAndBiases(run)

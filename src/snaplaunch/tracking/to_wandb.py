@@ -11,7 +11,7 @@ import os
 import struct
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,9 +22,10 @@ from snaplaunch.common.records import publishing
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import typed
+from snaplaunch.job.trackers import unsent_upload, upload_marker
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
-from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.output import Output, Row, read_rows
 
 _TRIES = 4  # Slurm signals twice, and the second may hit the new connection
 _BLOCK, _HEADER = 32768, struct.Struct("<IHB")  # of an offline file, which is a LevelDB log
@@ -35,15 +36,15 @@ Marks = dict[str, tuple[int, int]]  # for each metric, its last step and how man
 class Journal:
     """The rows that are meant for W&B, each with its `_step`. No value is taken in twice."""
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._output = Output(folder)
-        self._file = self._output.metrics.open("a", buffering=1)
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path
+        self._file = path.open("a", buffering=1)
         self._file.write("\n")  # the last line may be torn
         self.next_number = 0
         self._earlier: Marks = {}
         self._offered: Marks = {}
-        for row in self._output.rows():
+        for row in read_rows(path):
             self.next_number = row.pop("_step") + 1
             _advance(self._earlier, row)
 
@@ -63,7 +64,7 @@ class Journal:
         return news
 
     def since(self, number: int) -> Iterator[Row]:
-        return (row for row in self._output.rows() if row["_step"] >= number)
+        return (row for row in read_rows(self._path) if row["_step"] >= number)
 
 
 def _advance(marks: Marks, row: Row) -> None:
@@ -77,12 +78,12 @@ class WeightsAndBiases:
 
     def __init__(self, run: Run) -> None:
         identity, config = run.identity(), read_frozen(run.config)
-        self._settings = typed(config).tracker
+        self._ours, project = run, typed(config).tracker.project
         self._config = Mask.of(config, identity.masked, run.spec().secrets).tree(config)
-        self._best = Output(run.output).weights("best")
-        self._folder = run.output / "wandb"
-        self._journal = Journal(self._folder)
-        self._receipt = self._folder / "rows_taken"  # it outlasts `wandb clean`
+        own = Output(run.output).own
+        self._folder = (own if (run.output / "wandb").is_file() else run.output) / "wandb"
+        self._journal = Journal(own / "wandb_journal.jsonl")
+        self._receipt = own / "wandb_rows_taken"  # it outlasts `wandb clean`
         self._id = hashlib.sha256(f"{identity.name}/{identity.created}".encode()).hexdigest()[:16]
         self._init = partial(
             wandb.init,
@@ -90,9 +91,10 @@ class WeightsAndBiases:
             resume="allow",
             name=identity.name,
             group=run.release_root().path.name if identity.swept else None,
-            project=self._settings.project or os.environ.get("WANDB_PROJECT", "snaplaunch"),
-            dir=run.output,
-            settings=wandb.Settings(console="off", disable_git=True, silent=True),
+            project=project or os.environ.get("WANDB_PROJECT", "snaplaunch"),
+            dir=self._folder.parent,
+            # Its links, such as latest-run, would replace those of a script's own W&B run.
+            settings=wandb.Settings(console="off", disable_git=True, silent=True, symlink=False),
         )
         os.environ.pop("WANDB_SERVICE", None)  # a script's own wandb-core could not be replaced
         self._is_connected = False
@@ -154,10 +156,27 @@ class WeightsAndBiases:
             self._next_number = row["_step"] + 1
 
     def _finish(self, outcome: Outcome) -> None:
-        if outcome == Outcome.FINISHED and self._settings.upload_best and self._best.exists():
-            self._run.log_artifact(self._best, name=f"best-{self._run.id}", type="model")
-        self._run.finish(exit_code=1 if outcome == Outcome.FAILED else 0)
+        best = unsent_upload(self._ours) if outcome == Outcome.FINISHED else None
+        if best:
+            artifact = self._run.log_artifact(best, name=f"best-{self._run.id}", type="model")
+            if not self._run.offline:
+                artifact.wait()  # `finish` would not raise if it failed
+        with _put_back(self._folder / "wandb-resume.json"):
+            self._run.finish(exit_code=1 if outcome == Outcome.FAILED else 0)
         wandb.teardown()  # only now is the offline file whole
+        if best:
+            upload_marker(self._ours).unlink()
+
+
+@contextmanager
+def _put_back(path: Path) -> Iterator[None]:
+    """Keep a file of the script's own W&B run, which the end of any run in its folder removes."""
+    content = path.read_bytes() if path.is_file() else None
+    try:
+        yield
+    finally:
+        if content is not None and not path.exists():
+            path.write_bytes(content)
 
 
 def _let_core_end() -> None:

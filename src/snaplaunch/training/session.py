@@ -16,11 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from snaplaunch import client as clients
 from snaplaunch.checkpoints.shards import is_partial, whole
-from snaplaunch.client import Client, Stopped
+from snaplaunch.client import OUTSIDE, SAVING, TRAINING, VALIDATION, Client, Stopped
 from snaplaunch.config.schema import typed
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.runs.history import Outcome
+from snaplaunch.runs.training_names import TrainingNames
 from snaplaunch.training import diagnosis, parallel, seeding
 from snaplaunch.training.agreement import Agreement
 from snaplaunch.training.batches import Batches, Source
@@ -53,7 +54,7 @@ class Session:
         self._client = Client()
         self._client.post(busy=True)
         self._client.catch_stop_signals()
-        self._in_step = self.failure_recorded = False
+        self._in_step = self._has_looped = self.failure_recorded = False
         self._looping = self._exhausted = self._saw_stop = self._saw_resumed = False
         self._cleanup = ExitStack()
         # The other signals may come again, and must not kill.
@@ -83,6 +84,7 @@ class Session:
         self.output_dir: Path = self.recorder.output.path
         self._client.start_step = self.step = self.recorder.saved_step
         self._streams: list[Batches] = []
+        self._names = TrainingNames(self.recorder.output)
         clients.keeper = self.log
         self._cleanup.callback(setattr, clients, "keeper", None)
         seeding.seed_all(self._seed, self.device)
@@ -166,9 +168,10 @@ class Session:
                 f"what the script did to {', '.join(undone)} since `register` is undone, as the "
                 "checkpoint has its effect. To change it for good, do so inside a step."
             )
-        self._exhausted = False
+        self._exhausted, self._has_looped = False, True
         tracer = Tracer.of_this_rank()
         stream = seeding.mix(seeding.STEP, self._seed, self.rank)
+        client.board.turn_to(TRAINING)
         while True:
             done = client.step >= client.max_steps or (until is not None and until())
             is_past = done and self._checkpoint_is_of_a_later_loop()
@@ -178,13 +181,15 @@ class Session:
             if tracer and not is_past and recorder.registry.trace(tracer, client.step):
                 client.board.request_stop(stop := signal.SIGTERM)
             if done or stop or overdue or recorder.is_due(client.step):
-                with self.busy():
+                with client.busy(SAVING):
                     recorder.save(client.step, final=done and not is_past, wait=bool(done or stop))
             elif client.step == client.start_step + 1:
-                recorder.prepare()
+                with client.board.doing(SAVING):
+                    recorder.prepare()
             if client.step == client.start_step + 1:
                 recorder.registry.watch_gradients()
             if done:
+                client.board.turn_to(OUTSIDE)
                 client.post(busy=True)
                 self._exhausted = True
                 after = seeding.mix(seeding.AFTER_LOOP, self._seed, self.rank, client.step)
@@ -203,6 +208,9 @@ class Session:
                 batches.begin_step()
             try:
                 yield client.step
+            except GeneratorExit:
+                client.board.turn_to(OUTSIDE)
+                raise
             finally:  # also after a `break`
                 self._looping = False
                 for batches in self._streams:
@@ -221,17 +229,25 @@ class Session:
             self._client.show_life()
         values = {name: whole(each) if is_partial(each) else each for name, each in values.items()}
         if metrics := self.recorder.metrics:
-            add = metrics.add if self._looping else metrics.add_apart
-            add(self.step, {name: _number(name, value) for name, value in values.items()})
+            numbers = {name: _number(name, value) for name, value in values.items()}
+            if self._looping:
+                self._names.note(numbers)
+                metrics.add(self.step, numbers)
+            else:
+                apart = self._names.set_apart(numbers) if self._has_looped else numbers
+                metrics.add_apart(self.step, apart)
 
     def save_weights(self, model: nn.Module, name: str = "final") -> None:
         """Write `<name>.safetensors` to the output folder. A sharded model needs all ranks."""
-        with self.busy():
+        with self._client.busy(SAVING):
             self.recorder.save_weights(parallel.unwrap(model), name)
 
     def busy(self) -> AbstractContextManager[None]:
-        """Mark long work, such as an evaluation, so that it is not taken for a hang."""
-        return self._client.busy()
+        """Mark long work, such as an evaluation, so that it is not taken for a hang.
+
+        Once the loop has begun, its time counts as validation.
+        """
+        return self._client.busy(VALIDATION if self._has_looped else OUTSIDE)
 
     @property
     def stop_requested(self) -> bool:
@@ -243,7 +259,7 @@ class Session:
         """If any rank was asked to stop, save this step as complete and exit. All ranks call it."""
         (stop,) = self.group.highest(self._client.heed_stop())
         if stop:
-            with self.busy():
+            with self._client.busy(SAVING):
                 self.recorder.save(self.step, final=False, wait=True)
             raise Stopped(stop)
 
@@ -254,6 +270,7 @@ class Session:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._client.post(busy=True)
+        self._client.board.turn_to(OUTSIDE)
         clean_exit = isinstance(error, SystemExit) and not error.code and not self._in_step
         gave_way = self._saw_stop and not self._exhausted and self._is_orderly(error)
         if isinstance(error, Stopped):
@@ -261,7 +278,8 @@ class Session:
         elif error is None or clean_exit or gave_way:
             outcome, failure = Outcome.INTERRUPTED if gave_way else Outcome.FINISHED, None
             try:
-                self.recorder.settle()
+                with self._client.board.doing(SAVING):
+                    self.recorder.settle()
             except Exception as late:
                 self.__exit__(type(late), late, late.__traceback__)
                 raise
