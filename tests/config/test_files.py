@@ -1,4 +1,5 @@
 import codecs
+import sys
 
 import pytest
 from hypothesis import given
@@ -121,3 +122,25 @@ def test_a_frozen_config_reads_back_as_it_was_written(tmp_path_factory, tree):
     path = tmp_path_factory.getbasetemp() / "frozen.yaml"
     path.write_text(to_yaml(tree))
     assert read_frozen(path) == tree
+
+
+def test_a_package_line_may_follow_the_start_of_the_document(project, plan):
+    project.write("configs/training/named.yaml", "---\n# @package _global_\nexp_suffix: named")
+    assert plan("script=plain.py", "training=named").runs[0].config.settings.exp_suffix == "named"
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.json", ""), ("a.yaml", "# lr: {}\n")])
+def test_an_empty_config_file_is_refused(project, plan, name, text):
+    project.write(name, text)
+    with pytest.raises(Refusal, match=r"is empty.\n.*write \{\}"):
+        plan(f"config_file={name}")
+    project.write(name, "{}")
+    plan(f"config_file={name}")
+
+
+def test_a_run_is_launched_and_read_without_libyaml(project):
+    hide = "import runpy, sys; sys.modules['yaml._yaml'] = None"
+    start = "runpy.run_module('snaplaunch', run_name='__main__')"
+    project.program = [sys.executable, "-c", f"{hide}; {start}"]
+    project.launch("script=plain.py", "training.lr=1e-3")
+    assert "Config: the same" in project.call("diff", project.run().name).out

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -121,6 +122,81 @@ def test_every_attempt_has_one_folder_and_one_time_and_no_secret_is_stored(proje
     assert "keeps its arguments" in project.refused(f"resume={run.name}", "--", "model=small")
 
 
+READER = """
+import json, os, random, sys
+from datetime import datetime
+import hydra
+from omegaconf import OmegaConf
+
+os.environ["ROOT"] = os.getcwd()
+register = OmegaConf.register_new_resolver
+register("variable", lambda name: os.getenv(name))
+register("draw", lambda: random.random(), use_cache=True)
+register("day", lambda: f"{datetime.now():%Y}_{os.getpid()}")
+register("here", os.getcwd)
+
+@hydra.main(config_path=os.path.dirname(__file__), config_name="reader", version_base=None)
+def main(config):
+    with open(os.environ["SNAPLAUNCH_OUTPUT_DIR"] + "/seen.jsonl", "a") as file:
+        print(json.dumps(OmegaConf.to_container(config, resolve=True)), file=file)
+    sys.exit(1)
+"""
+READ = """
+fold: ${oc.env:FOLD,0}
+unset: ${oc.env:UNSET,no}
+own: ${variable:OWN}
+seed: ${draw:}
+day: ${day:}
+stamp: ${now:%H%M%S%f}
+name: ${hydra:job.override_dirname}
+set_up: ${oc.env:SET_UP,no}
+root: ${oc.env:ROOT}
+here: ${here:}
+node: ${oc.env:SLURM_TMPDIR}
+hub: ${oc.env:HUB_TOKEN} ${variable:API_KEY}
+login: ${variable:API_KEY}
+database: ${oc.env:DATABASE}
+"""
+
+
+def test_every_attempt_has_the_launchs_values_but_for_the_nodes_and_secrets(project):
+    project.write("reader.py", "from library import main\nmain()")
+    project.write("library.py", READER)
+    project.write("reader.yaml", READ)
+    project.env["PATH"] = project.path_with_python
+    project.commit()
+
+    def environment(n):
+        plain = {"FOLD": f"it's {n}", "OWN": f"own{n}", "SLURM_TMPDIR": f"/node{n}"}
+        secret = f"swordfish{n}"
+        return plain | {"HUB_TOKEN": secret, "API_KEY": secret, "DATABASE": f"db://me:{secret}@x"}
+
+    line = ("hydra_app=reader.py", "env.before_train_commands='export SET_UP=yes'")
+    project.launch(*line, "--", "+lr=2", env=environment(1), code=1)
+    run = project.run()
+    project.launch(f"resume={run.name}", env=environment(2) | {"UNSET": "yes"}, code=1)
+    first, second = run.seen
+    assert {key for key in first if first[key] != second[key]} == {
+        "node",
+        "hub",
+        "login",
+        "database",
+    }
+    assert (first["fold"], first["own"], first["set_up"]) == ("it's 1", "own1", "yes")
+    assert first["seed"] == app_config(run)["seed"]
+    assert first["root"] == first["here"] == str(run.path)
+    assert first["name"] == "+lr=2"
+    files = [path for path in run.path.rglob("*") if path.is_file() and path.name != "seen.jsonl"]
+    assert [path for path in files if b"swordfish" in path.read_bytes()] == []
+
+    again = f"code_from={run.name}"
+    said = project.launch(again, env=environment(3), code=1).err
+    assert project.run("rerun").seen[0]["fold"] == "it's 1"
+    (advised,) = re.findall(r"add: '(env.variables.FOLD.*)'", said)
+    project.launch(again, advised, "exp_suffix=today", env=environment(3), code=1)
+    assert project.run("today").seen[0]["fold"] == "it's 3"
+
+
 def test_a_sweep_grows_on_its_frozen_code(project):
     project.launch(APP, "sweep.trials=2", "--", "optimizer.lr=interval(0.0,1.0)", "model=big")
     sweep = project.run("sweep")
@@ -154,7 +230,7 @@ def test_a_mistake_is_refused_at_the_launch(plan, lines, message):
 
 def test_a_program_that_cannot_compose_is_refused(project, plan):
     for text, message in [
-        ("import time; time.sleep(600)", "not a Hydra application"),
+        ("import time; time.sleep(600)", "without calling"),
         ("import hydra", "without calling"),
         ("import hydra, missing", "No module named 'missing'"),
     ]:

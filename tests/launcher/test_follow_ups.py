@@ -163,3 +163,15 @@ def test_a_score_leaves_the_row_of_a_run_that_was_trained_further(project):
     assert "test/score" in project.call("compare", name).out
     project.launch(f"resume={name}", "training.max_steps=21")
     assert "test/score" not in project.call("compare", name).out
+
+
+def test_a_follow_up_that_has_started_keeps_a_parent_that_is_overwritten(project):
+    project.write("parent.py", "import sys\nopen('output/name', 'w').write(sys.argv[1])")
+    read = "open(os.environ['SNAPLAUNCH_AFTER_DIR'] + '/output/name').read()"
+    project.write("child.py", f"import os\nprint('after', {read})\n1 / 0")
+    project.commit()
+    project.launch("script=parent.py", "--", "first")
+    project.launch("script=child.py", "exp_suffix=child", f"after_run={project.run().name}", code=1)
+    project.launch("script=parent.py", "overwrite=true", "--", "second")
+    child = project.run("child")
+    assert "after first" in project.launch(f"resume={child.name}", code=1).out

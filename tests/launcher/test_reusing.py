@@ -1,6 +1,7 @@
 """`exec` and `code_from`: a run's frozen code, after the checkout has changed or gone."""
 
 import json
+import shlex
 import shutil
 import signal
 
@@ -215,3 +216,16 @@ def test_a_hydra_application_hands_its_overrides_on(project):
     seen = [each.seen[0] for each in project.run("test").trials]
     assert seen == [{"width": 1, "seed": 5}, {"width": 2, "seed": 5}]
     assert "would not reach the application" in project.refused(base, "-m", "training.seed=1,2")
+
+
+def test_a_rerun_says_that_a_variable_has_changed_and_how_to_take_todays(project):
+    project.write("show.py", "import os\nprint('saw', os.environ['D'])")
+    project.commit()
+    project.launch("script=show.py", "env.variables.D=${oc.env:ROOT}", env={"ROOT": "old"})
+    again = f"code_from={project.run().name}"
+    assert "ROOT" not in project.launch(again, "print_only=true", env={"ROOT": "old"}).err
+    result = project.launch(again, env={"ROOT": "new"})
+    assert "saw old" in result.out
+    (advised,) = shlex.split(result.err.partition("For today's, add: ")[2].splitlines()[0])
+    result = project.launch(again, advised, "exp_suffix=today", env={"ROOT": "new"})
+    assert ("saw new" in result.out, "keeps" in result.err) == (True, False)

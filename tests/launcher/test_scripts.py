@@ -1,3 +1,4 @@
+import shlex
 import signal
 
 import pytest
@@ -42,6 +43,83 @@ def test_a_path_that_the_release_lacks_gets_a_warning(project, plan):
     lines = [PLAIN, "script_args=--data data/train.csv"]
     assert "'env.symlinks_to_create=[data/train.csv]'" in plan(*lines).warnings[0]
     assert plan(*lines, "env.symlinks_to_create=[data]").warnings == []
+
+
+def test_an_ignored_file_gets_the_warning_even_with_an_equals_sign_in_its_name(project, plan):
+    project.write(".gitignore", "*.pt\n")
+    project.write("epoch=3.pt")
+    for word in ("epoch=3.pt", "--from=epoch=3.pt"):
+        (warning,) = plan(PLAIN, "--", word).warnings
+        linked = plan(PLAIN, shlex.split(warning.partition("add ")[2].rstrip("."))[0], "--", word)
+        assert linked.warnings == []
+
+
+def test_an_absolute_path_to_a_folder_that_is_all_released_means_its_copy(project, plan):
+    project.write(".gitignore", "*.bin\n__pycache__\n")
+    for name in (
+        "whole/a/b.txt",
+        "whole/__pycache__/b.pyc",
+        "part/a.txt",
+        "part/b.bin",
+        "out/.keep",
+    ):
+        project.write(name)
+    project.commit()
+    typed = [f"--{name}={project.path}/{name}" for name in ("whole", "part", "out")]
+    expected = ["plain.py", "--whole=whole", *typed[1:]]
+    project.launch(PLAIN, "--", *typed)
+    assert project.run().seen[0]["argv"] == expected[1:]
+    project.write("whole/new.txt")
+    (project.path / "part/b.bin").unlink()
+    assert arguments(plan(f"code_from={project.run().name}")) == expected
+
+
+def test_a_linked_file_has_one_path_in_all_runs(project, plan):
+    project.write(".gitignore", "data\n")
+    live = str(project.write("data/train.txt"))
+    planned = plan(PLAIN, "env.symlinks_to_create=[data]", "--", "-f=data/train.txt", live, "data")
+    assert (arguments(planned), planned.warnings) == (["plain.py", f"-f={live}", live, "data"], [])
+
+
+def test_hugging_face_datasets_gets_one_path_for_a_linked_file_that_the_script_names(project):
+    project.write(".gitignore", "data\n")
+    live = project.write("data/train.txt")
+    resolve = "import os\ndef resolve_pattern(pattern): return [os.path.abspath(pattern)]"
+    project.write("datasets/data_files.py", resolve)
+    code = "from datasets.data_files import *\nprint(resolve_pattern('data/train.txt'))"
+    project.write("load.py", code)
+    project.commit()
+    assert f"['{live}']" in project.launch("script=load.py", "env.symlinks_to_create=[data]").out
+
+
+@pytest.mark.parametrize(
+    ("lines", "every"),
+    [
+        ((), None),
+        (("training.checkpoint_every=500",), 500),
+        (("training={checkpoint_every:500}",), 500),
+        (("experiment=often",), 500),
+        (("config_file=configs/experiment/often.yaml",), 500),
+        (("experiment=often", "~training.checkpoint_every"), None),
+    ],
+)
+def test_an_adapter_saves_by_steps_if_that_was_set_whatever_the_value(project, plan, lines, every):
+    project.write("configs/experiment/often.yaml", "training: {checkpoint_every: 500}")
+    project.write("configs/config.yaml", "defaults: [snaplaunch]")
+    project.write("fail.py", "1 / 0")
+    project.commit()
+    project.launch("script=fail.py", *lines, code=1)
+    run = project.run()
+    assert run.record("job.json")["script"]["adapter"]["checkpoint_every"] == every
+    assert plan(f"resume={run.name}").runs[0].spec.script.adapter.checkpoint_every == every
+
+
+def test_a_projects_own_app_config_does_not_make_a_script_a_hydra_application(project):
+    project.write("app_config.yaml", "a: 1")
+    project.write("fail.py", "1 / 0")
+    project.commit()
+    project.launch("script=fail.py", "--", "--sizes", "1,2", code=1)
+    project.launch(f"resume={project.run().name}", "--", "--sizes", "1,2", code=1)
 
 
 def test_any_exit_after_a_request_to_stop_is_an_interruption(project):

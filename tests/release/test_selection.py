@@ -47,13 +47,40 @@ def test_environments_and_old_runs_are_never_released(project, released, in_git)
         "env/pyvenv.cfg",
         "env/lib/a.py",
         "conda/conda-meta/x",
-        "experiments/x/a.py",
+        "experiments/.scratch/x/a.py",
+        "experiments/.trash/a.py",
+        "experiments/.snaplaunch-packages/x/a.py",
+        "experiments/.partial-1/a.py",
+        "experiments/report.html",
         "old/run/.snaplaunch/x",
         "old/run/a.py",
         ".env",
     ):
         project.write(name)
     assert released() == set()
+
+
+@pytest.mark.parametrize("is_there_first", [True, False])
+def test_the_users_files_beside_the_runs_are_released_and_not_ignored(
+    project, plan, is_there_first
+):
+    project.write("experiments/.snaplaunch-packages/x/a.py")
+    if not is_there_first:
+        project.launch(PLAIN, "exp_suffix='a [1]'")
+    project.write("experiments/lr.txt")
+    project.write("store/notes.txt")
+    git(project.path, "add", "experiments/lr.txt", "store")
+    git(project.path, "commit", "-m", "notes")
+    project.launch(PLAIN)
+    project.write("experiments/idea.txt")
+    assert git(project.path, "status", "--short") == "?? experiments/idea.txt"
+    project.write("store/weights.bin")
+    files = plan("env.symlink_output=store").release.project.files
+    assert {name for name in files if name.startswith(("experiments/", "store/"))} == {
+        "experiments/lr.txt",
+        "experiments/idea.txt",
+        "store/notes.txt",
+    }
 
 
 def test_submodules_are_released(project, released, tmp_path):

@@ -89,6 +89,16 @@ def test_it_is_one_short_job_on_slurm(project, cluster):
 
 
 def test_what_cannot_be_rehearsed_is_told_so(project):
-    assert "needs the built-in loop" in project.call("rehearse", PLAIN, code=2).err
+    result = project.call("rehearse", PLAIN, code=1)
+    assert "will run to its end" in result.err
+    assert "needs the built-in loop" in result.out
     assert "one value" in project.call("rehearse", "-m", "training.lr=1,2", code=2).err
     assert "fewer than 3" in project.call("rehearse", "training.max_steps=2", code=1).out
+
+
+def test_a_program_whose_loop_is_in_an_installed_library_is_rehearsed(project, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "mylib.py").write_text(LOOP)
+    project.write("entry.py", "import mylib")
+    line = ("script=entry.py", f"env.variables.PYTHONPATH={tmp_path}/site", "training.max_steps=4")
+    assert "It resumes exactly" in project.call("rehearse", *line, "--", "none").out

@@ -16,6 +16,8 @@ _ADAPTERS = {  # a module of a library, and the module and function of ours that
     "torch.utils.tensorboard.writer": ("scalars", "adapt_summary_writer"),
     "tensorboardX.writer": ("scalars", "adapt_summary_writer"),
     "hydra.core.utils": ("hydra_result", "adapt"),
+    "omegaconf.base": ("resolvers", "adapt"),
+    "datasets.data_files": ("data_files", "adapt"),
     "wandb": ("scalars", "adapt_wandb"),
     "lightning.pytorch.trainer.trainer": ("for_lightning", "adapt"),
     "pytorch_lightning.trainer.trainer": ("for_lightning", "adapt"),

@@ -52,7 +52,12 @@ def _finding(run: Run) -> Finding:
     unbroken, *_, before, after = traces[0]
     if not all(map(all, traces)) or len(before) + len(after) <= len(unbroken):
         problem = f"It was cut short: {status.last.ending if status.last else status.state}."
-        if len(unbroken) <= 3 and status.state == State.FINISHED:
+        if not unbroken and status.state == State.FINISHED:
+            problem = (
+                "It cannot be stopped between two steps. "
+                "A rehearsal needs the built-in loop, a Session, or an adapted Trainer."
+            )
+        elif len(unbroken) <= 3 and status.state == State.FINISHED:
             problem = "It took fewer than 3 steps between which we could stop it."
         return Finding(False, [problem, *status.caveats])
     ranks = [RankTraces(rank, *each) for rank, each in enumerate(traces)]

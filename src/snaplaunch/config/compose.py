@@ -3,7 +3,7 @@
 import copy
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
-from snaplaunch.config.files import read_mapping
+from snaplaunch.config.files import read_mapping, read_text
 from snaplaunch.config.groups import Groups
 from snaplaunch.config.overrides import (
     APP,
@@ -34,8 +34,16 @@ from snaplaunch.config.resolve import (
     resolve,
     resolve_keys,
 )
-from snaplaunch.config.schema import LAUNCH_KEYS, Launch, Settings, check_names, typed, validated
-from snaplaunch.config.tree import Tree, assign, lookup, map_text, under
+from snaplaunch.config.schema import (
+    KEYS,
+    LAUNCH_KEYS,
+    Launch,
+    Settings,
+    check_names,
+    typed,
+    validated,
+)
+from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, under
 
 _STEER_COMPOSING = (APP, "script", "hydra", "config_file", "model.name", "dataset.name")
 _DEFAULTS = {"model": "gpt", "dataset": "pydoc"}
@@ -52,17 +60,19 @@ class Recipe:
     cwd: str
     time: float
     configs: str | None = None  # the project's configs/ folder, relative to the project
+    given: list[str] | None = None  # our keys that a file or an override set. 0.2 kept no list
 
 
 @dataclass(frozen=True)
 class Config:
     tree: Tree  # what experiment_config.yaml holds
+    given: Collection[str] = ()  # our keys that were set, and not left to their defaults
 
     @classmethod
-    def checked(cls, resolved: Tree) -> "Config":
+    def checked(cls, resolved: Tree, given: Collection[str] = ()) -> "Config":
         if isinstance(arguments := resolved.get("script_args"), float | bool):  # `${training.lr}`
             resolved = {**resolved, "script_args": [arguments]}
-        return cls({k: v for k, v in validated(resolved).items() if k not in LAUNCH_KEYS})
+        return cls({k: v for k, v in validated(resolved).items() if k not in LAUNCH_KEYS}, given)
 
     @cached_property
     def settings(self) -> Settings:
@@ -79,9 +89,8 @@ class Composition:
 
     def config(self) -> Config:
         check_names(self.recipe.raw)
-        return Config.checked(
-            resolve(self.node, self.recipe.hydra, self.context, raw=self.recipe.raw)
-        )
+        tree = resolve(self.node, self.recipe.hydra, self.context, raw=self.recipe.raw)
+        return Config.checked(tree, self.recipe.given or ())
 
     def varied(self, overrides: Sequence[Override]) -> "Composition | None":
         """That of other overrides, if they differ only in plain values. It uses this one up.
@@ -150,7 +159,11 @@ class Composer:
         path = absolute(str(name), self.context.cwd)
         if path.suffix.lower() not in (".json", ".yaml", ".yml"):
             raise Refusal(f"config_file must end in .json or .yaml, which {path} does not.")
-        return from_mapping(read_mapping(path))
+        if not (mapping := read_mapping(path)) and not re.search(r"(?m)^[^#]*\{", read_text(path)):
+            raise Refusal(
+                f"config_file {path} is empty.", "If it is meant to set nothing, write {} in it."
+            )
+        return from_mapping(mapping)
 
     def compose(
         self, overrides: Sequence[Override], from_file: list[Override] | None = None
@@ -160,7 +173,7 @@ class Composer:
             from_file = self.read_config_file(value_of("config_file", overrides))
         groups, everything = self.groups(overrides), [*from_file, *overrides]
         choices = [x for x in everything if not x.key.startswith(APP) and groups.is_choice(x)]
-        node, hydra = groups.compose(choices)
+        node, hydra, given = groups.compose(choices)
         is_open = value_of("config_file", overrides) is None and not from_file
         in_files = unresolved(node)
         if is_open and (name := in_files.get("config_file")):  # a YAML file names one
@@ -190,7 +203,7 @@ class Composer:
                 if not groups.file(f"{group}/{_DEFAULTS[group]}")
                 and not any(under(each.key, [group]) for each in everything if each not in choices)
             ]
-            node = overridden(groups.compose([*choices, *unused])[0])
+            node = overridden(groups.compose([*choices, *unused]).node)
             apply(node, [Override(f"{group}.name", name, "++") for group, name in names.items()])
         words = [as_word(x.prefix + x.key.removeprefix(APP), x.value) for x in for_app]
         _add_arguments(node, [*(value_of(ARGUMENTS, overrides) or []), *words])
@@ -199,7 +212,8 @@ class Composer:
         inside = theirs and theirs != self.ours and theirs.is_relative_to(context.top)
         configs = str(theirs.relative_to(context.top)) if theirs and inside else None
         raw, cwd = unresolved(node), str(context.cwd)
-        recipe = Recipe(list(overrides), from_file, raw, hydra, cwd, context.time, configs)
+        keys = given_keys(given, everything)
+        recipe = Recipe(list(overrides), from_file, raw, hydra, cwd, context.time, configs, keys)
         return Composition(recipe, node, context)
 
     def _settings(self, composed: Tree, groups: Groups, overrides: Sequence[Override]) -> Tree:
@@ -213,6 +227,17 @@ class Composer:
             if each.key.startswith("hydra.") and each.key not in (*SEARCH_KEYS, ARGUMENTS):
                 assign(settings, each.key.removeprefix("hydra."), each.value)
         return settings
+
+
+def given_keys(before: Iterable[str], overrides: Iterable[Override]) -> list[str]:
+    """Return our keys that are set, once `overrides` apply to a config that sets `before`."""
+    keys = set(before)
+    for each in overrides:
+        if each.prefix == "~":
+            keys = {key for key in keys if not under(key, [each.key])}
+        else:
+            keys |= flatten({each.key: each.value}).keys()
+    return sorted(keys & KEYS.keys())
 
 
 def typed_launch(overrides: Sequence[Override]) -> Launch:

@@ -23,8 +23,12 @@ _TOO_MANY = f"over {MAX_VALUES:,} keys and values"
 _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$")
 
+# PyYAML has its faster classes only where it was built with libyaml.
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
-class _Loader(yaml.CSafeLoader):
+
+class _Loader(_SafeLoader):  # type: ignore[misc]
     """YAML whose scalars mean what they mean on the command line."""
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
@@ -48,7 +52,7 @@ class _Loader(yaml.CSafeLoader):
         return self.construct_mapping(yaml.MappingNode(node.tag, list(node.value)), deep=True)
 
 
-class _Dumper(yaml.CSafeDumper):
+class _Dumper(_SafeDumper):  # type: ignore[misc]
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -173,7 +177,7 @@ def read_frozen(path: Path, *, whole: bool = False) -> Tree:
     """
     try:
         text = path.read_bytes()
-        data = yaml.load(text, yaml.CSafeLoader)
+        data = yaml.load(text, _SafeLoader)
     except (FileNotFoundError, yaml.YAMLError) as error:
         raise Damaged(f"{path} is damaged: {' '.join(str(error).split())}") from error
     except OSError as error:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import hydra
 from hydra.core.config_loader import ConfigLoader
@@ -39,15 +39,21 @@ from snaplaunch.config.overrides import (
 )
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import as_list
-from snaplaunch.config.tree import Tree
+from snaplaunch.config.tree import Tree, flatten
 from snaplaunch.release.own_code import opened
 
 BASE = "snaplaunch"
 """The config that a project's own config.yaml lists in its defaults, to extend ours."""
 
 OUR_GROUPS = ("env", "model", "dataset", "training")
-_PACKAGE = re.compile(r"(?:\s*#\s*@.*\n)*?\s*#\s*@package\s+(\S+)")
+_PACKAGE = re.compile(r"(?:\s*(?:#\s*@.*|---[ \t]*)\n)*?\s*#\s*@package\s+(\S+)")
 _LISTED_TWICE = re.compile(r"Multiple values for (\S+)\. |(\S+) appears more than once")
+
+
+class Composed(NamedTuple):
+    node: DictConfig  # must not be changed
+    hydra: Tree  # Hydra's own settings
+    given: set[str]  # the keys that the files set
 
 
 class _Folder(ConfigSource):
@@ -121,7 +127,7 @@ class Groups:
             if not (folder := self._located(typed)).is_dir():
                 raise Refusal(f"--config-dir {typed} is not a folder.")
             self._folders.append(folder)
-        self._composed: dict[tuple[str, ...], tuple[DictConfig, Tree]] = {}
+        self._composed: dict[tuple[str, ...], Composed] = {}
 
     def _located(self, typed: str) -> Path:
         path, context = absolute(typed, self._context.cwd), self._context
@@ -220,11 +226,8 @@ class Groups:
             return group.startswith("hydra/")
         return self._listed(group, ObjectType.CONFIG) is not None
 
-    def compose(self, choices: Sequence[Override]) -> tuple[DictConfig, Tree]:
-        """A config that must not be changed, and Hydra's own settings in it.
-
-        This is the slow part of a sweep, so it is done once for each choice of groups.
-        """
+    def compose(self, choices: Sequence[Override]) -> Composed:
+        """This is the slow part of a sweep, so it is done once for each choice of groups."""
         key = tuple(map(str, choices))
         if key not in self._composed:
             with self._hydra() as loader:
@@ -232,7 +235,8 @@ class Groups:
                 settings = unresolved(config.hydra)
                 OmegaConf.set_struct(config, False)
                 del config["hydra"]
-                self._composed[key] = editable(config), settings
+                given = set(flatten(unresolved(config)))
+                self._composed[key] = Composed(editable(config), settings, given)
         return self._composed[key]
 
     def _compose(self, loader: ConfigLoader, lines: dict[str, str]) -> DictConfig:

@@ -256,6 +256,12 @@ def references(value: Any, keys: Iterable[str]) -> bool:
     )
 
 
+def variables_read(value: Any) -> dict[str, bool]:
+    """Return the variables that an unresolved value reads, and whether each lacks a default."""
+    found = re.findall(r"""oc\.env:\s*['"]?(\w+)['"]?\s*([,}])""", str(value))
+    return {name: end == "}" for name, end in found}
+
+
 def followers(formulas: Tree, candidates: set[str], changed: set[str]) -> set[str]:
     """The candidates that are computed from a changed key, however indirectly."""
     reached = set(changed)

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
 from snaplaunch.config import schema
-from snaplaunch.config.compose import Composer, Config, Recipe
+from snaplaunch.config.compose import Composer, Config, Recipe, given_keys
 from snaplaunch.config.overrides import (
     ARGUMENTS,
     SEARCH_KEYS,
@@ -46,7 +46,11 @@ def resumed_config(
             assign(raw, key, written)
     if changes:
         composer.context.run_hooks()
-    after = Config.checked(resolve(OmegaConf.create(raw), recipe.hydra, composer.context, kept))
+    given = recipe.given
+    if given is None:  # the versions that kept no list took a default's value as not set
+        given = list(differences(defaults(), before))
+    tree = resolve(OmegaConf.create(raw), recipe.hydra, composer.context, kept)
+    after = Config.checked(tree, given_keys([*given, *pinned], changes))
 
     refused = [
         f"  {key}: {show(old)} -> {show(new)}"

@@ -6,21 +6,29 @@ Python 3.8, and cannot import snaplaunch.
 
 from __future__ import annotations
 
+import builtins
 import json
 import os
 import re
 import runpy
 import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 _LATER = re.compile(
     "HydraConfig|Unsupported interpolation|Environment variable"
 )  # may work in the job
+_SECONDS_WITHOUT_HYDRA = 10  # of a program's own work, which leaves out its imports
+_CLOCKS = {"now", "utcnow", "today", "time", "time_ns", "localtime", "gmtime", "ctime", "asctime"}
 
 
 def main(settings: dict[str, Any]) -> None:
     _when_hydra_is_ready(lambda config_name: _serve(config_name, settings))
+    _end_unless_it_imports_hydra()
     first, *rest = settings["program"]
     sys.argv = [first, *settings["flags"], "--cfg", "job"]
     sys.path += settings["roots"]
@@ -30,6 +38,100 @@ def main(settings: dict[str, Any]) -> None:
     else:
         sys.path[0] = os.path.dirname(os.path.abspath(first))
         runpy.run_path(os.path.abspath(first), run_name="__main__")
+
+
+def _end_unless_it_imports_hydra() -> None:
+    """Keep a program that is no Hydra application from training in the checkout."""
+    has_imported, theirs, main_thread = (
+        threading.Event(),
+        builtins.__import__,
+        threading.get_ident(),
+    )
+
+    def noting(name: str, *args: Any, **options: Any) -> Any:
+        if name.partition(".")[0] == "hydra":
+            has_imported.set()
+            builtins.__import__ = theirs
+        return theirs(name, *args, **options)
+
+    def watch() -> None:
+        worked = 0.0
+        while not has_imported.wait(0.1):
+            stack = traceback.walk_stack(sys._current_frames()[main_thread])
+            if not any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in stack):
+                worked += 0.1
+            if worked > _SECONDS_WITHOUT_HYDRA:
+                os._exit(0)
+
+    builtins.__import__ = noting
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class _Reads:
+    """Notes what the resolvers read while one config is composed and resolved."""
+
+    def __init__(self) -> None:
+        from omegaconf.base import Container
+
+        self.variables: dict[str, str | None] = {}
+        self._calls: dict[str, tuple[Any, dict[str, Any], Any]] = {}
+        self._evaluate = Container._evaluate_custom_resolver
+
+        def ask(container: Any, **call: Any) -> Any:
+            return self._ask(container, call)
+
+        Container._evaluate_custom_resolver = ask  # type: ignore[method-assign, assignment]
+
+    def clear(self) -> None:
+        self.variables.clear()
+        self._calls.clear()
+
+    def _ask(self, container: Any, call: dict[str, Any]) -> Any:
+        place, resolver = call["node"]._get_full_key(None), call["inter_type"]
+        if resolver == "oc.env" and call["inter_args"]:
+            self.variables[str(call["inter_args"][0])] = os.environ.get(str(call["inter_args"][0]))
+        if resolver in ("now", "hydra") or resolver.startswith("oc.") or place.startswith("hydra."):
+            return self._evaluate(container, **call)
+        name = json.dumps([place, resolver, call["inter_args_str"]])
+        if name not in self._calls:
+            self._calls[name] = container, call, self._evaluate(container, **call)
+        return self._calls[name][2]
+
+    def unsteady_answers(self) -> dict[str, Any]:
+        """Ask each resolver again, and return the first answers of those that draw or read a clock.
+
+        Any other depends on what is frozen, or describes the machine and must be asked there.
+        """
+        from omegaconf import OmegaConf
+
+        answers, clocks = {}, []
+
+        def watch(frame: Any, event: str, function: Any) -> None:
+            code = frame.f_code
+            if event == "c_call" and _reads_clock(frame, function):
+                clocks.append(function)
+            elif event == "call" and code is type(os.environ).__getitem__.__code__:
+                variable = frame.f_locals["key"]
+                self.variables[variable] = os.environ.get(variable)
+
+        for name, (container, call, first) in list(self._calls.items()):
+            clocks.clear()
+            OmegaConf.clear_cache(container._get_root())
+            with suppress(Exception):
+                sys.setprofile(watch)
+                try:
+                    again = self._evaluate(container, **call)
+                finally:
+                    sys.setprofile(None)
+                if (clocks or again != first) and json.loads(json.dumps(first)) == first:
+                    answers[name] = first
+        return answers
+
+
+def _reads_clock(caller: Any, function: Any) -> bool:
+    """The time of a log line does not count."""
+    is_for_log = caller.f_globals.get("__name__") == "logging"
+    return not is_for_log and (function.__name__ in _CLOCKS or function is time.strftime)
 
 
 def _when_hydra_is_ready(call: Any) -> None:
@@ -45,6 +147,7 @@ def _serve(config_name: str | None, settings: dict[str, Any]) -> None:
     launched = datetime.fromtimestamp(settings["time"])
     OmegaConf.register_new_resolver("now", lambda form: f"{launched:{form}}", replace=True)
     opened: set[str] = set()
+    reads = _Reads()
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and str(arguments[0]).endswith((".yaml", ".yml")):
@@ -54,8 +157,10 @@ def _serve(config_name: str | None, settings: dict[str, Any]) -> None:
     with open(settings["replies"], "w") as replies, open(settings["requests"]) as requests:
         for request in map(json.loads, requests):
             opened.clear()
+            reads.clear()
             try:
                 reply = _answer(config_name, request)
+                reply.update(answers=reads.unsteady_answers(), variables=reads.variables)
             except Exception as error:
                 reply = {"error": _account_of(error)}
             files = [name for name in opened if os.path.isfile(name) and "-packages/" not in name]
@@ -78,6 +183,7 @@ def _answer(config_name: str | None, request: dict[str, Any]) -> dict[str, Any]:
     problems: dict[str, str] = {}
     return {
         "raw": raw,
+        "written": [raw, settings],
         "resolved": _resolved(config, raw, "", problems),
         "problems": problems,
         "mode": settings.get("mode"),

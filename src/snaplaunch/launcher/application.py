@@ -83,7 +83,7 @@ class Application:
         said = self._output.read().decode(errors="replace").strip().splitlines()
         if not status or not said or "--cfg" in said[-1]:
             return Refusal(
-                f"{self._name} ended without calling a function that has @hydra.main.",
+                f"{self._name} ran without calling a function that has @hydra.main.",
                 "If it is no Hydra application, launch it with script= in place of hydra_app=.",
             )
         places = [line.strip() for line in said if line.startswith('  File "')][-1:]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from snaplaunch.common.records import Damaged
 from snaplaunch.config.schema import as_list
+from snaplaunch.launcher import app_values
 from snaplaunch.launcher.plan import PlannedRun
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import META, Run
@@ -24,6 +25,7 @@ def training_command(planned: PlannedRun) -> str:
         rank_command=shlex.join(planned.spec.command),
         python=sys.executable,
         meta=META,
+        app_variables=planned.config.settings.hydra_app and app_values.VARIABLES,
         other=variables.OTHER,
         commands=[each for block in blocks for each in commands_in(block)],
         prepares=planned.has_new_runner,

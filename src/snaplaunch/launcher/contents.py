@@ -10,6 +10,7 @@ from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import names_in
 from snaplaunch.common.wording import some
 from snaplaunch.config.schema import Settings
+from snaplaunch.launcher.gitignore import own_entries
 from snaplaunch.release import probe
 from snaplaunch.release.freeze import Contents
 from snaplaunch.release.packages import Packages, editable_warning
@@ -34,9 +35,9 @@ def contents_of(settings: Settings, packages: Packages | None) -> Contents:
     only = env.objects_to_copy and [
         _inside(root, "objects_to_copy", x) for x in env.objects_to_copy
     ]
-    outputs = [settings.experiments_dir, env.symlink_output, env.torch_extensions_dir]
+    outputs = [env.symlink_output, env.torch_extensions_dir]
     excluded = [path for path in outputs if path and Path(path).resolve() != root]
-    excluded += _our_output_files()
+    excluded += [*own_entries(Path(settings.experiments_dir)), *_our_output_files()]
     limits = (env.max_release_mb, env.max_release_files)
 
     project = select(root, Rules(only, linked, excluded, *limits))

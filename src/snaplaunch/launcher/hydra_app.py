@@ -19,13 +19,14 @@ from snaplaunch.config.overrides import as_word, key_of
 from snaplaunch.config.resolve import literal, masked_keys
 from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, under
 from snaplaunch.job.environment import seal_variables
+from snaplaunch.launcher import app_values
 from snaplaunch.launcher.application import Application
 from snaplaunch.launcher.entry_point import Start
 from snaplaunch.launcher.script import Script
 from snaplaunch.launcher.source import Checkout, FrozenRelease, Source, Warn
 from snaplaunch.release import containers
 from snaplaunch.release.freeze import import_roots
-from snaplaunch.release.own_code import shipped
+from snaplaunch.release.own_code import opened, shipped
 from snaplaunch.release.packages import Interpreter
 from snaplaunch.runs.folder import Run
 
@@ -48,13 +49,6 @@ class HydraApp(Script):
         program = self.program(source, interpreter, warn)
         whole = self.with_arguments(program, source, warn)
         flags, words = split_flags(whole.arguments[len(program.arguments) :])
-        # The launch's time stands for the time of each link, which would differ.
-        launched = datetime.fromtimestamp(source.composer.context.time)
-
-        def pinned(text: str) -> str:
-            return _NOW.sub(lambda match: launched.strftime(match[1]), text)
-
-        words = list(map(pinned, words))
         reply = self.application(source, program, flags).compose(words)
         _check_files(reply["files"], source, warn)
         _check_values(reply["problems"], words, warn)
@@ -67,22 +61,37 @@ class HydraApp(Script):
             words.append("hydra.mode=RUN")
         if "hydra.run.dir" not in map(key_of, words):
             words.append(as_word("hydra.run.dir", literal(str(run.output))))
-        for key, value in flatten(reply["raw"]).items():
-            if _NOW.search(str(value)) and re.fullmatch(r"[\w.-]+", key, re.ASCII):
-                words.append(as_word(f"++{key}", map_text(value, pinned)))
+        time = source.composer.context.time
+        if isinstance(source, FrozenRelease) and not _replays_resolvers(source.run):
+            words = _with_time_written_out(words, reply["raw"], time)
 
         def frozen(word: str) -> str:
             return with_paths_moved(word, {str(source.project): str(run.path)})
 
         words = [frozen(word) if key_of(word) == "hydra.searchpath" else word for word in words]
         arguments = [*program.arguments, *map(frozen, flags), *words]
-        return replace(whole, arguments=arguments, app_config=_without_secrets(reply))
+        kept = app_values.to_keep(reply, self._environment(source, warn), time)
+        app_config = _without_secrets(reply) | {app_values.KEY: kept}
+        return replace(whole, arguments=arguments, app_config=app_config)
+
+    def _environment(self, source: Source, warn: Warn) -> dict[str, str]:
+        """Return the caller's variables. A release that exists keeps those of its own launch."""
+        environment = callers_own(os.environ)
+        old = app_values.variables_of(source.run) if isinstance(source, FrozenRelease) else {}
+        for name, value in old.items():
+            today = environment.pop(name, None)
+            if value is not None:
+                environment[name] = value
+            if today not in (None, value) and name not in self.config.settings.env.variables:
+                warn(
+                    f"the application keeps the old value of ${name}, which is now set to another. "
+                    f"For today's, add: 'env.variables.{name}=${{oc.env:{name}}}'"
+                )
+        return environment
 
     def application(self, source: Source, program: Start, flags: list[str]) -> Application:
         settings = self.config.settings
-        if program.shell or not re.search(
-            "hydra", source.code_behind(program.arguments, program.folder) or "hydra"
-        ):
+        if program.shell:
             raise Refusal(
                 f"{settings.hydra_app} is not a Hydra application.",
                 f"Launch it with script={settings.hydra_app}.",
@@ -93,7 +102,7 @@ class HydraApp(Script):
             # What env.before_train_commands would activate is not to be had here.
             python = [(settings.env.python_bin and shutil.which(python[0])) or sys.executable]
         given = settings.env.variables_as_text
-        environment, folder = callers_own(os.environ), source.top / program.folder
+        environment, folder = self._environment(source, lambda _: None), source.top / program.folder
         if isinstance(source, FrozenRelease):
             seen = given if interpreter.container else environment | given
             given |= seal_variables(Run(source.top), seen)
@@ -131,7 +140,8 @@ def app_config_today(composition: Composition) -> Tree:
     """What the checkout's application makes of a run's arguments."""
     app, source, interpreter = checked_out(composition)
     try:
-        return app.start(source, interpreter, lambda _: None).app_config or {}
+        config = app.start(source, interpreter, lambda _: None).app_config or {}
+        return {key: value for key, value in config.items() if key != app_values.KEY}
     finally:
         Application.end_all()
 
@@ -145,6 +155,25 @@ def checked_out(composition: Composition) -> tuple[HydraApp, Source, Interpreter
 def params_of(reply: dict[str, Any]) -> dict[str, str]:
     params = flatten(reply["sweeper"].get("params") or {})
     return {key_of(key): f"{key}={show(value)}" for key, value in params.items()}
+
+
+def _replays_resolvers(run: Run) -> bool:
+    """Whether the run's own snaplaunch has that adapter. 0.1.0 is replaced by today's."""
+    archive = run.release_root().archive
+    return not archive.exists() or opened(archive / "snaplaunch/adapters/resolvers.py").is_file()
+
+
+def _with_time_written_out(words: list[str], raw: Tree, time: float) -> list[str]:
+    """Return overrides that give every attempt the launch's `${now:}`, under snaplaunch 0.2."""
+
+    def pinned(text: str) -> str:
+        return _NOW.sub(lambda match: datetime.fromtimestamp(time).strftime(match[1]), text)
+
+    return list(map(pinned, words)) + [
+        as_word(f"++{key}", map_text(value, pinned))
+        for key, value in flatten(raw).items()
+        if _NOW.search(str(value)) and re.fullmatch(r"[\w.-]+", key, re.ASCII)
+    ]
 
 
 def _check_files(files: list[str], source: Source, warn: Warn) -> None:
@@ -170,7 +199,9 @@ def _check_values(problems: dict[str, str], words: list[str], warn: Warn) -> Non
 def _without_secrets(reply: dict[str, Any]) -> Tree:
     """The resolved config, in which what comes from the environment stays as it was written."""
     config: Tree = reply["resolved"]
-    for key in masked_keys(reply["raw"]):
+    secrets = app_values.secrets_in(reply)
+    leaks = [x for x in flatten(reply["raw"]) if any(y in str(lookup(config, x)) for y in secrets)]
+    for key in (*masked_keys(reply["raw"]), *leaks):
         if "${" in str(written := lookup(reply["raw"], key)):
             assign(config, key, written)
     return config

@@ -4,18 +4,28 @@ They lie below whatever is typed now, so a key that was computed from a typed on
 """
 
 import os
+import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_record
+from snaplaunch.common.wording import some
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Composition, Recipe
 from snaplaunch.config.files import read_frozen
-from snaplaunch.config.overrides import APP, ARGUMENTS, SEARCH_KEYS, Override, key_of, value_of
-from snaplaunch.config.resolve import absolute, literal, references
+from snaplaunch.config.overrides import (
+    APP,
+    ARGUMENTS,
+    SEARCH_KEYS,
+    Override,
+    as_word,
+    key_of,
+    value_of,
+)
+from snaplaunch.config.resolve import absolute, literal, references, variables_read
 from snaplaunch.config.tree import (
     ABSENT,
     Tree,
@@ -57,6 +67,7 @@ class Inheritance:
     config: Tree  # the run's, or the first trial's
     typed_in: Path
     added: set[str]  # the keys of a Hydra application that had a +
+    warnings: list[str]
 
     @classmethod
     def of(
@@ -102,7 +113,9 @@ class Inheritance:
             for x in recipe.overrides
             if x.prefix == "+" and x.key.startswith(APP)
         }
-        return cls(now, for_hydra, common, trials if runs != [entry] else {}, config, cwd, added)
+        trials = trials if runs != [entry] else {}
+        warnings = list(_old_variables(recipe, first, typed))
+        return cls(now, for_hydra, common, trials, config, cwd, added, warnings)
 
     def compose(self, overrides: Sequence[Override]) -> Composition:
         composer, typed = self.source.composer, _anchored(overrides, self.typed_in, self.source)
@@ -136,6 +149,22 @@ class Inheritance:
         home = self.source.top.parent
         home = home if os.access(home, os.W_OK) else self.typed_in / "experiments"
         return [*place, Override("experiments_dir", literal(str(home)))]
+
+
+def _old_variables(
+    recipe: Recipe, inherited: Sequence[Override], typed: Sequence[Override]
+) -> Iterator[str]:
+    """Warn of each key that keeps its value, although the variable that it read has changed."""
+    for each in inherited:
+        formula = lookup(recipe.raw, each.key)
+        names = [
+            x for x, needed in variables_read(formula).items() if x in os.environ or not needed
+        ]
+        if names and each.value != formula and not under(each.key, [x.key for x in typed]):
+            yield (
+                f"{each.key} keeps its old value, though {some([f'${x}' for x in names])} now "
+                f"gives another. For today's, add: {shlex.quote(as_word(each.key, formula))}"
+            )
 
 
 def _released(entry: Run, config: Tree) -> Released:

@@ -47,9 +47,9 @@ def plan_rehearsal(
     (planned,) = plan.runs
     source, _ = request.source(planned.config.settings, lambda _: None)
     if not planned.spec.built_in and not continuing.seems_to_save_with_us(planned.spec, source):
-        raise Refusal(
-            f"{planned.config.settings.program} cannot be stopped between two steps.",
-            "A rehearsal needs the built-in loop, a Session, or an adapted Trainer.",
+        plan.warnings.append(
+            f"{planned.config.settings.program} seems to have no Session and no adapted Trainer. "
+            "Without one it cannot be stopped between two steps, and will run to its end."
         )
     assert plan.executor
     planned = replace(planned, spec=replace(planned.spec, is_rehearsal=True))

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.config.compose import Composer, Composition, Config, typed_launch
+from snaplaunch.common.records import read_if_whole
+from snaplaunch.config.compose import Composer, Composition, Config, Recipe, typed_launch
 from snaplaunch.config.overrides import ARGUMENTS, Override, parse, quoting_advice, value_of
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch, Settings
@@ -20,7 +21,7 @@ from snaplaunch.launcher.hydra_settings import follow_hydra_settings
 from snaplaunch.launcher.inheritance import Inheritance
 from snaplaunch.launcher.lineage import Lineage, swept_in
 from snaplaunch.launcher.rerun import copy_of_release
-from snaplaunch.launcher.script import check_reach
+from snaplaunch.launcher.script import lost_keys_advice
 from snaplaunch.launcher.source import Checkout, Source, Warn
 from snaplaunch.release.freeze import Contents, ReleaseCopy, import_roots
 from snaplaunch.release.own_code import shipped
@@ -142,15 +143,17 @@ def read_request(
         inheritance = Inheritance.of(entry, typed, words, project.cwd)
         composer, compose = inheritance.source.composer, inheritance.compose
         composition = compose(overrides)
+        warnings += inheritance.warnings
         if composition.recipe.raw.get("hydra_app"):
             app_overrides.check_side(typed, composer)
     elif not is_named:
-        composition = _in_checkout(composer, overrides, typed)
+        composition = _in_checkout(composer, overrides, typed, warnings.append)
         hydra = composition.recipe.hydra
         multirun = multirun or str(hydra["mode"]).endswith("MULTIRUN")
         plugins = {hydra["runtime"]["choices"].get(f"hydra/{x}") for x in ("launcher", "sweeper")}
         if plugins != {"basic"} or hydra["sweeper"].get("params"):
-            fixed, also_swept, warnings = follow_hydra_settings(composition, swept, multirun)
+            fixed, also_swept, more = follow_hydra_settings(composition, swept, multirun)
+            warnings += more
             overrides, swept = [*fixed, *overrides], [*also_swept, *swept]
             composition = compose(overrides)
     groups = composer.groups(composition.recipe.overrides if composition else overrides)
@@ -206,19 +209,21 @@ def read_request(
 
 
 def _in_checkout(
-    composer: Composer, overrides: list[Override], typed: list[Override]
+    composer: Composer, overrides: list[Override], typed: list[Override], warn: Warn
 ) -> Composition:
     """`typed` are the overrides and the swept keys."""
-    groups = composer.groups(overrides)
+    groups, advice = composer.groups(overrides), ""
     if value_of("hydra_app", overrides):
         app_overrides.check_side(typed, composer)
     elif script := value_of("script", overrides):
-        check_reach(str(script), typed, composer, groups)
+        advice = lost_keys_advice(str(script), typed, composer, groups)
+    if advice:
+        warn(advice)
     try:
         return composer.compose(overrides)
     except Refusal as refusal:
         note = unused_note(groups.foreign_config) if groups.foreign_config else ""
-        raise Refusal(str(refusal), note) from refusal
+        raise Refusal(str(refusal), note, advice) from refusal
 
 
 def _lineage(launch: Launch, composition: Composition, inheritance: Inheritance | None) -> Lineage:
@@ -257,7 +262,8 @@ def _is_hydra_app(
     if not words:
         return False
     run = catalog.find(value_of("resume", overrides), project.experiments_dir(overrides))
-    return any(each.app_config.exists() for each in catalog.runs_in(run))
+    recipes = (read_if_whole(each.launch_file, Recipe) for each in catalog.runs_in(run))
+    return any(each and each.raw.get("hydra_app") for each in recipes)
 
 
 def unused_note(foreign_config: Path) -> str:

@@ -11,9 +11,9 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.wording import show, some
 from snaplaunch.config import schema
-from snaplaunch.config.compose import Composer
+from snaplaunch.config.compose import Composer, Config
 from snaplaunch.config.groups import Groups
-from snaplaunch.config.overrides import Override, quoted, value_of
+from snaplaunch.config.overrides import Override, as_word, quoted, value_of
 from snaplaunch.config.resolve import absolute, references
 from snaplaunch.config.schema import as_list
 from snaplaunch.config.tree import under
@@ -61,6 +61,10 @@ class Script(EntryPoint):
             if not re.search(rb"\$\{?[@*#1-9]|getopts", text):
                 warn(f'{program.arguments[0]} ignores its arguments. Pass them on with "$@".')
         placed = [_placed(word, source, program.folder) for word in words]
+        if not self.config.settings.hydra_app:  # which may name its runs after its overrides
+            placed = [
+                (_past_links(word, source, program.folder), warning) for word, warning in placed
+            ]
         for warning in filter(None, (text for _, text in placed)):
             warn(warning)
         return replace(program, arguments=[*program.arguments, *(word for word, _ in placed)])
@@ -105,14 +109,14 @@ class Script(EntryPoint):
             resume_arguments=_words(settings.script_resume_args),
             metrics=as_list(settings.script_metrics),
             loggers=as_list(settings.logger),
-            adapter=_adapter_spec(settings) if settings.script_adapter else None,
+            adapter=_adapter_spec(self.config) if settings.script_adapter else None,
         )
 
 
-def _adapter_spec(settings: schema.Settings) -> AdapterSpec:
-    training = settings.training
+def _adapter_spec(config: Config) -> AdapterSpec:
+    settings, training = config.settings, config.settings.training
     # An adapter's save holds up the training, so the built-in loop's default would be too often.
-    is_chosen = training.checkpoint_every != schema.Training.checkpoint_every
+    is_chosen = "training.checkpoint_every" in config.given
     return AdapterSpec(
         is_fast=settings.script_adapter == "fast",
         checkpoint_minutes=training.checkpoint_minutes,
@@ -204,9 +208,28 @@ def _module(module: str, source: Source, folder: str, interpreter: Interpreter) 
     return module
 
 
+def _split(word: str, source: Source) -> tuple[str, str]:
+    """Split an argument into its `option=`, if any, and its value. A file's name may hold `=`."""
+    starts = [0, *(match.end() for match in re.finditer("=", word))]
+    start = next((x for x in starts if os.path.exists(source.on_disk(word[x:]))), starts[-1])
+    return word[:start], word[start:]
+
+
+def _past_links(word: str, source: Source, folder: str) -> str:
+    """Give a linked file the same path in every run, since caches go by the path."""
+    option, value = _split(word, source)
+    name = os.path.normpath(os.path.join(folder, value))
+    if os.path.isabs(value) or not re.search("[./]", value):  # a bare word may be no path at all
+        return word
+    target = source.link_target(name)
+    if target and os.path.exists(target):
+        return option + target + ("/" if value.endswith("/") else "")
+    return word
+
+
 def _placed(word: str, source: Source, folder: str) -> tuple[str, str]:
     """An argument as the ranks need it, and a warning if it names a path that they will miss."""
-    option, equals, value = word.rpartition("=")
+    option, value = _split(word, source)
     if re.match(r"~/|\$\{?SNAPLAUNCH_", value):
         return word, f"no shell expands {value} in script_args. Use an interpolation or a path."
     path = source.on_disk(value)
@@ -214,28 +237,37 @@ def _placed(word: str, source: Source, folder: str) -> tuple[str, str]:
         return word, ""
     name = source.in_project(value)
     if name and source.holds(name):
-        name = os.path.relpath(name, folder)
-        if name == os.path.normpath(value):
+        if os.path.isabs(value) and source.link_target(name):
+            return word, ""
+        placed = os.path.relpath(name, folder)
+        if placed == os.path.normpath(value):
             return word, ""
         if os.path.isfile(path) and (os.path.isabs(value) or "." in value or "/" in value):
-            note = f"{value} in script_args now means its frozen copy."
-            return option + equals + name, note if os.path.isabs(value) else ""
+            return option + placed, _now_frozen(value)
         if os.path.isabs(value):
-            return word, ""
-        way_out = f"In the release it is {name}."
+            frozen = option + placed + ("/" if value.endswith("/") else "")
+            is_frozen = source.replaces_folder(name, word, frozen)
+            return (frozen, _now_frozen(value)) if is_frozen else (word, "")
+        way_out = f"In the release it is {placed}."
     elif os.path.isabs(value):
         return word, ""
     elif name:
-        way_out = f"To link it, add 'env.symlinks_to_create=[{name}]'."
+        way_out = f"To link it, add {shlex.quote(as_word('env.symlinks_to_create', [name]))}."
     else:
         way_out = f"Write it as {path}."
     return word, f"script_args names {value}, which the run will not find there. {way_out}"
 
 
-def check_reach(script: str, typed: Sequence[Override], composer: Composer, groups: Groups) -> None:
-    """Refuse keys that are meant for a script's own Hydra config, since it would never see them."""
+def _now_frozen(path: str) -> str:
+    return f"{path} in script_args now means its frozen copy." if os.path.isabs(path) else ""
+
+
+def lost_keys_advice(
+    script: str, typed: Sequence[Override], composer: Composer, groups: Groups
+) -> str:
+    """Say how to pass keys that seem meant for a script's own Hydra config. This is a guess."""
     if composer.theirs and not groups.foreign_config:  # the project's configs may hand them on
-        return
+        return ""
     context, module = composer.context, f"{script.replace('.', '/')}.py"
     files = [
         context.cwd / script,
@@ -243,7 +275,7 @@ def check_reach(script: str, typed: Sequence[Override], composer: Composer, grou
     ]
     text = b"".join(file.read_bytes() for file in files if os.path.isfile(file)).lower()
     if b"snaplaunch" in text or b"experiment_config" in text:  # it reads the run's config
-        return
+        return ""
     passed_on = [each.value for each in typed]
 
     def is_lost(each: Override) -> bool:
@@ -259,11 +291,12 @@ def check_reach(script: str, typed: Sequence[Override], composer: Composer, grou
         is_used = is_used or each.is_for_hydra or references(passed_on, [each.key])
         return b"hydra.main" in text and not is_used
 
-    if lost := [each for each in typed if is_lost(each)]:
-        words = [*_words(value_of("script_args", typed) or []), *map(str, lost)]
-        form = shlex.quote(quoted(f"script_args={shlex.join(words)}"))
-        raise Refusal(
-            f"{some([each.key for each in lost])} cannot reach {script}, which has its own config.",
-            f"To sweep and compare its keys, use hydra_app={script} and put them after --.",
-            f"Pass {'it' if len(lost) == 1 else 'them'} on like this: {form}",
-        )
+    if not (lost := [each for each in typed if is_lost(each)]):
+        return ""
+    words = [*_words(value_of("script_args", typed) or []), *map(str, lost)]
+    form = shlex.quote(quoted(f"script_args={shlex.join(words)}"))
+    return (
+        f"{some([each.key for each in lost])} will not reach {script} if it has its own config.\n"
+        f"To sweep and compare its keys, use hydra_app={script} and put them after --.\n"
+        f"Pass {'it' if len(lost) == 1 else 'them'} on like this: {form}"
+    )

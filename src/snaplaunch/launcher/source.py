@@ -4,12 +4,12 @@ import functools
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.common.records import Unreadable
+from snaplaunch.common.records import Unreadable, read_if_whole
 from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.resolve import HOOKS, Context, absolute
@@ -40,8 +40,38 @@ class Source(ABC):
     def holds(self, name: str) -> bool:
         """Whether the ranks will find this path of the project."""
 
+    @property
+    @abstractmethod
+    def links(self) -> Mapping[str, str]:
+        """The release's symlinks, with their targets."""
+
+    @abstractmethod
+    def replaces_folder(self, name: str, typed: str, frozen: str) -> bool:
+        """Whether the argument `typed`, which names a live folder, is to become `frozen`."""
+
     @abstractmethod
     def interpreter(self, settings: Settings, warn: "Warn") -> Interpreter: ...
+
+    def link_target(self, name: str) -> str | None:
+        """Return where a path leads if it leaves the release through a link."""
+        for link, target in self.links.items():
+            if os.path.isabs(target) and Path(name).is_relative_to(link):
+                return str(Path(target, os.path.relpath(name, link)))
+        return None
+
+    def _has_all_of(self, name: str) -> bool:
+        """Whether the release holds all of a live folder, and that has more than dot files."""
+        has_content = False
+        for folder, folders, files in os.walk(self.project / name):
+            folders[:] = [each for each in folders if each not in ("__pycache__", ".git")]
+            held = [os.path.relpath(f"{folder}/{x}", self.project) for x in (*folders, *files)]
+            if not all(map(self.holds, held)):
+                return False
+            folders[:] = [
+                x for x, path in zip(folders, held, strict=False) if path not in self.links
+            ]
+            has_content |= any(not each.startswith(".") for each in files)
+        return has_content
 
     def on_disk(self, typed: str) -> Path:
         """Where to look at what a typed path names."""
@@ -88,6 +118,13 @@ class Checkout(Source):
     def holds(self, name: str) -> bool:
         return self.contents.project.holds(name)
 
+    @property
+    def links(self) -> Mapping[str, str]:
+        return self.contents.project.symlinks
+
+    def replaces_folder(self, name: str, typed: str, frozen: str) -> bool:
+        return self._has_all_of(name)
+
     def interpreter(self, settings: Settings, warn: "Warn") -> Interpreter:
         return interpreter_of(settings, self.cwd)
 
@@ -123,6 +160,16 @@ class FrozenRelease(Source):
 
     def holds(self, name: str) -> bool:
         return os.path.exists(self.top / name) and (not self.released or self.released.holds(name))
+
+    @functools.cached_property
+    def links(self) -> Mapping[str, str]:
+        return read_release(self.run).symlinks
+
+    def replaces_folder(self, name: str, typed: str, frozen: str) -> bool:
+        """Decide as the launch did, whatever has become of the live folder since."""
+        specs = (read_if_whole(run.spec_file, JobSpec) for run in catalog.runs_in(self.run))
+        earlier = next((spec.arguments for spec in specs if spec), [])
+        return typed not in earlier and (frozen in earlier or self._has_all_of(name))
 
     def interpreter(self, settings: Settings, warn: "Warn") -> Interpreter:
         """The run's own, with its frozen packages, unless the settings choose another."""

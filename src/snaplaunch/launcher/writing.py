@@ -11,19 +11,17 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.progress import with_progress
 from snaplaunch.common.records import (
-    PARTIAL,
     abandoned_in,
     discard,
     encode_record,
     hidden_twin,
-    names_in,
-    publishing,
     sync,
     sync_tree,
 )
 from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
 from snaplaunch.job import init_copy
+from snaplaunch.launcher import app_values, gitignore
 from snaplaunch.launcher.command import training_command
 from snaplaunch.launcher.init_from import shared_copy
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
@@ -110,7 +108,7 @@ def written(plan: Plan) -> Iterator[Undo]:
 def _write_new(plan: Plan, undo: Undo) -> None:
     assert plan.release
     root = plan.root
-    _prepare_parent(root.path.parent)
+    _prepare_parent(root, undo)
     with _building(root, undo) as draft:
         plan.release.write(draft)
         if plan.sweep:
@@ -200,7 +198,10 @@ def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
     for path, content in _contents(planned, draft, mode).items():
         content.create(path)
     if new.app_config is not None:
-        Content(to_yaml(new.app_config), mode & 0o666).create(draft.app_config)
+        shown, private = app_values.files(new.app_config, draft)
+        Content(to_yaml(shown), mode & 0o666).create(draft.app_config)
+        for path, text in private.items():
+            Content(text, 0o600).create(path)
     _record(new.recipe, mode).create(draft.launch_file)
     _record(new.identity).create(draft.identity_file)
 
@@ -241,15 +242,15 @@ def _building(run: Run, undo: Undo) -> Iterator[Run]:
     sync(run.path.parent)
 
 
-def _prepare_parent(folder: Path) -> None:
-    """Make the folder that holds the runs, and have git ignore it unless it holds other things."""
-    if folder.name == ".scratch":
-        _prepare_parent(folder.parent)
+def _prepare_parent(run: Run, undo: Undo) -> None:
+    """Make the folder that holds the runs, and have git ignore what we put there."""
+    folder = run.path.parent
     folder.mkdir(parents=True, exist_ok=True)
-    if all(name.startswith(PARTIAL) for name in names_in(folder)):
-        with publishing(folder / ".gitignore") as partial:
-            partial.write_text("*\n")
-        sync(folder.parent)
+    if folder.name == ".scratch":
+        _prepare_parent(Run(folder), undo)
+    elif text := gitignore.text_with(run):
+        undo.replace_files({folder / ".gitignore": Content(text)})
+    sync(folder.parent)
 
 
 def _move_to_trash(plan: Plan, undo: Undo) -> None:

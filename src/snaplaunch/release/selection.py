@@ -12,9 +12,10 @@ from pathlib import Path
 
 from snaplaunch.common import wording
 from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import PARTIAL
 from snaplaunch.runs.folder import META, is_reserved
 
-_NEVER = {".git", "__pycache__", ".trash"}
+_NEVER = {".git", "__pycache__"}
 _MARKERS = ("pyvenv.cfg", "conda-meta", META)  # a folder with one of these is not source
 _KEY_FILE = re.compile(
     r"(^|/)(\.env(rc|\.[^/]*)?|[^/]*\.(env|pem|key|p12|pfx|ppk|keytab)|id_(rsa|dsa|ecdsa|ed25519)\w*"
@@ -127,7 +128,7 @@ class Rules:
 
     only: list[str] | None = None
     linked: list[str] = field(default_factory=list)
-    excluded: list[str] = field(default_factory=list)  # absolute: where runs and output go
+    excluded: list[str] = field(default_factory=list)  # absolute: our output. Tracked files stay in
     max_megabytes: float = 1000
     max_files: int = 100_000
 
@@ -192,7 +193,7 @@ class _Tree:
     def __init__(self, root: Path, rules: Rules) -> None:
         self.root, self.rules = root, rules
         excluded = (Path(path).resolve() for path in rules.excluded)
-        self.left_out = {*rules.linked, *(os.path.relpath(path, root) for path in excluded)}
+        self.outputs = {os.path.relpath(path, root) for path in excluded}
         self.key_files: set[str] = set()
         self.is_source = functools.cache(self._is_source)
 
@@ -200,14 +201,19 @@ class _Tree:
         if not folder:
             return True
         parent, _, name = folder.rpartition("/")
-        if name in _NEVER or folder in self.left_out or not self.is_source(parent):
+        if name in _NEVER or folder in self.rules.linked or not self.is_source(parent):
             return False
         return not any(os.path.lexists(f"{self.root}/{folder}/{marker}") for marker in _MARKERS)
 
     def admits(self, name: str) -> bool:
-        return name not in self.left_out and self.is_source(name.rpartition("/")[0])
+        return name not in self.rules.linked and self.is_source(name.rpartition("/")[0])
+
+    def is_output(self, name: str) -> bool:
+        return _under(name, self.outputs) or f"/{PARTIAL}" in f"/{name}"
 
     def admits_untracked(self, name: str) -> bool:
+        if self.is_output(name):
+            return False
         if self.admits(name) and _KEY_FILE.search(name):
             self.key_files.add(name)
             return False
@@ -253,6 +259,9 @@ class _Tree:
         while pending:
             folder = pending.pop()
             if not self.is_source(folder):
+                continue
+            if self.is_output(folder):  # it may be large, and only its tracked files are wanted
+                yield from (x for x in sorted(tracked) if _under(x, [folder]) and self.admits(x))
                 continue
             for entry in os.scandir(self.root / folder):
                 child = f"{folder}/{entry.name}".lstrip("/")

@@ -1,0 +1,45 @@
+"""Keep our entries in a folder of runs out of git and of releases, and none of the user's."""
+
+import os
+import re
+from pathlib import Path
+
+from snaplaunch.common.records import PARTIAL, names_in
+from snaplaunch.release.clones import STORE
+from snaplaunch.release.selection import checkout_root
+from snaplaunch.runs import catalog
+from snaplaunch.runs.folder import Run
+
+_HEADER = "# What snaplaunch has written here. Each launch adds its run."
+_OWN_NAMES = (".gitignore", ".trash", ".scratch", STORE, "report.html")
+
+
+def own_entries(folder: Path) -> list[str]:
+    """Return the paths that we write in a folder of runs, apart from the runs."""
+    is_ours = _own_lines(folder) is not None
+    return [str(folder / name) for name in _OWN_NAMES if is_ours or name != ".gitignore"]
+
+
+def text_with(run: Run) -> str | None:
+    """Return the .gitignore for the folder of a new run, or None to leave that file as it is."""
+    folder = run.path.parent
+    names = {run.path.name, *(each.path.name for each in catalog.entries(folder))}
+    others = {x for x in names_in(folder) if not x.startswith(PARTIAL)} - names - {*_OWN_NAMES}
+    lines = _own_lines(folder)
+    if lines is None or (others and checkout_root(folder) in (None, folder)):
+        return None
+    escaped = (re.sub(r"[][*?\\ ]", r"\\\g<0>", name) for name in sorted(names))
+    wanted = [_HEADER, f"/{PARTIAL}*", *(f"/{name}" for name in (*_OWN_NAMES, *escaped))]
+    return "".join(f"{line}\n" for line in dict.fromkeys([*lines, *wanted]))
+
+
+def _own_lines(folder: Path) -> list[str] | None:
+    """Return the lines of the folder's .gitignore, or None if that is someone else's."""
+    path = folder / ".gitignore"
+    try:
+        lines = os.fsdecode(path.read_bytes()).splitlines()
+        return lines if lines[:1] in ([], [_HEADER]) and path.stat().st_uid == os.getuid() else None
+    except FileNotFoundError:
+        return []
+    except OSError:
+        return None
