@@ -1,3 +1,5 @@
+import pytest
+
 from tests.backends.test_chain import drain, wrap
 from tests.cluster import MAX_ARRAY_SIZE
 from tests.harness import PLAIN
@@ -47,10 +49,13 @@ def test_chained_trials_get_a_chain_each_within_max_parallel(project, cluster):
     assert most_at_once(trials) == 2
 
 
-def test_at_the_submit_limit_it_says_what_was_queued_and_resume_sends_the_rest(project, cluster):
+@pytest.mark.parametrize("words", ["QOSMaxSubmitJobPerUserLimit", "MaxJobCount limit reached"])
+def test_at_the_submit_limit_it_says_what_was_queued_and_resume_sends_the_rest(
+    project, cluster, words
+):
     limit = (
         "[[ $* =~ --array=0-([0-9]+) ]] && (( $(squeue -hr | wc -l) + BASH_REMATCH[1] >= 4 )) && "
-        '{ echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1; }'
+        f'{{ echo "sbatch: error: {words}" >&2; exit 1; }}'
     )
     project.set("hold")
     result = project.launch(

@@ -23,7 +23,7 @@ from snaplaunch.runs.spec import SlurmSpec
 from snaplaunch.slurm import arrays, bad_nodes, chain
 from snaplaunch.slurm.commands import Slurm, SlurmError
 
-_SUBMIT_LIMIT = re.compile(r"MaxSubmit|submit limit|temporarily un", re.IGNORECASE)
+_SUBMIT_LIMIT = re.compile(r"MaxSubmit|MaxJobCount|submit limit|temporarily un", re.IGNORECASE)
 
 Sent = list[tuple[PlannedRun, list[str]]]
 """Runs with their job ids."""
