@@ -1,10 +1,9 @@
-"""`env.container`: running a command inside an Apptainer image."""
+"""`env.container`: running a command inside an image, with Apptainer or Singularity."""
 
 import csv
 import hashlib
 import io
 import os
-import shlex
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,7 +14,9 @@ from snaplaunch.release.listing import Listing
 from snaplaunch.release.packages import Packages
 from snaplaunch.runs.spec import Container
 
-PROGRAM = "apptainer"
+PROGRAMS = ("apptainer", "singularity")  # they take the same options, and the first is preferred
+# The PATH that decides is the command's own, on which a module may have put the program.
+_START = 'exec "$(command -v {} || echo {})" "$@"'.format(*PROGRAMS)
 BOARD_FILE = "_SNAPLAUNCH_BOARD_FILE"
 BOARD_DESCRIPTOR = 9
 _HEADER = 1 << 16  # bytes of a SIF file, which hold the build's id and the place of each part
@@ -40,15 +41,23 @@ def state_of(image: str) -> Packages:
         raise Refusal(
             f"Cannot read the image {image}: {error.strerror}.",
             "env.container is the path of a SIF file or a sandbox folder. For an image of a "
-            f"registry, first make one: {shlex.join([PROGRAM, 'pull', 'image.sif', 'docker://NAME'])}",
+            f"registry, first make one: {_installed(os.environ) or PROGRAMS[0]} pull image.sif "
+            "docker://NAME",
         ) from error
     return Packages(image, {"image": version}, {}, is_image=True)
 
 
+def _installed(environment: Mapping[str, str]) -> str | None:
+    return next(
+        (name for name in PROGRAMS if shutil.which(name, path=environment.get("PATH"))), None
+    )
+
+
 def check_installed(environment: Mapping[str, str], *, at_launch: bool = False) -> None:
-    if not shutil.which(PROGRAM, path=environment.get("PATH")):
+    if not _installed(environment):
         raise Refusal(
-            f"env.container needs {PROGRAM}, which is not on the PATH of {hostname()}.",
+            f"env.container needs {' or '.join(PROGRAMS)}, which is not on the PATH of "
+            f"{hostname()}.",
             "If it is a module, load it "
             + (
                 "before you launch, since the application composes its config in the image."
@@ -72,7 +81,17 @@ def entering(
         is_amd = os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
         options.append("--rocm" if is_amd else "--nv")
     entry = [container.image, "/bin/sh", "-c", _ENTRY, "sh"]
-    return [PROGRAM, "--quiet", "exec", *options, *container.arguments, *entry]
+    return [
+        "/bin/sh",
+        "-c",
+        _START,
+        "sh",
+        "--quiet",
+        "exec",
+        *options,
+        *container.arguments,
+        *entry,
+    ]
 
 
 def _mount(path: str) -> str:
@@ -90,4 +109,5 @@ def outer_environment(outer: Mapping[str, str], inner: Mapping[str, str]) -> dic
     for name in ("PYTHONPATH", "PYTHONHOME"):
         kept.pop(name, None)
     kept |= {name: outer[name] for name in ("PATH", "LD_LIBRARY_PATH", "HOME") if name in outer}
-    return kept | {f"APPTAINERENV_{name}": value for name, value in given.items()}
+    prefix = (_installed(outer) or PROGRAMS[0]).upper()
+    return kept | {f"{prefix}ENV_{name}": value for name, value in given.items()}
