@@ -3,11 +3,13 @@
 import os
 import signal
 import time
+from uuid import UUID
 
 import pytest
 
 from snaplaunch.job import gpus
 from snaplaunch.runs.history import Gpu
+from tests.cluster import wait_until
 from tests.harness import PLAIN
 
 GIB = 1 << 30
@@ -105,3 +107,44 @@ def test_that_wait_is_bounded(project, smi, monkeypatch):
     before = [Gpu("GPU-b1", 0, 0, 0, 80 * GIB)]
     said = gpus.GpuMeter(1, "1").wait_until_freed(before, lambda: time.sleep(0.02))
     assert said == "GPU memory is still in use after 3 s."
+
+
+# CUDA's library on a machine whose fastest GPU, which it counts first, is the second on the bus.
+DRIVER = """
+import ctypes, os
+
+class Driver:
+    order = [0, 1] if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" else [1, 0]
+    visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+
+    def cuInit(self, flags):
+        return 0
+
+    def cuDeviceGetCount(self, count):
+        count[0] = len(self.visible)
+        return 0
+
+    def cuDeviceGet(self, device, index):
+        device[0] = self.order[int(self.visible[index])]
+        return 0
+
+    def cuDeviceGetUuid(self, found, device):
+        found.raw = bytes([device.value] * 16)
+        return 0
+
+ctypes.CDLL = lambda name: Driver()
+"""
+
+
+@pytest.mark.parametrize(("order", "on_bus"), [(None, 1), ("PCI_BUS_ID", 0)])
+def test_cudas_numbers_are_not_taken_for_those_of_nvidia_smi(
+    project, smi, monkeypatch, order, on_bus
+):
+    uuids = [f"GPU-{UUID(bytes=bytes([index] * 16))}" for index in range(2)]
+    smi("\n".join(f"echo {index}, {uuid}, 1, 1, 9" for index, uuid in enumerate(uuids)))
+    monkeypatch.setenv("PATH", project.env["PATH"])
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    monkeypatch.setattr(gpus, "_LIST_UUIDS", DRIVER + gpus._LIST_UUIDS)
+    meter = gpus.GpuMeter(1, "0", order)
+    wait_until(lambda: meter.poll(is_training=True) or meter.gpus, "there is a reading")
+    assert [gpu.uuid for gpu in meter.gpus] == [uuids[on_bus]]
