@@ -1,5 +1,6 @@
 """torch's ordinary forms of data sets, schedulers, weights files and layers."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -220,9 +221,37 @@ def model_for_two_gpus(folder):
 def test_only_torchs_own_batch_norms_are_synchronized(tmp_path, capsys):
     model = model_for_two_gpus(tmp_path)
     shared, (again,), frozen, own = model
-    assert list(map(type, (shared, frozen, own))) == [*[nn.SyncBatchNorm] * 2, NormThenRelu]
+    forwards = [layer.forward.__func__ for layer in (shared, frozen, own)]
+    assert forwards == [*[nn.SyncBatchNorm.forward] * 2, NormThenRelu.forward]
     assert again is shared
     assert (shared.training, frozen.training, frozen.weight.requires_grad) == (True, False, False)
     assert "NormThenRelu (3)" in capsys.readouterr().err
     inputs = torch.randn(5, 4)
     torch.testing.assert_close(model(inputs), norms()(inputs))
+
+
+def test_an_optimizer_finds_the_same_batch_norms_on_two_gpus(tmp_path):
+    def classes(model):
+        return [(name, type(layer)) for name, layer in model.named_modules()]
+
+    assert classes(model_for_two_gpus(tmp_path)) == classes(norms())
+
+
+def test_a_synchronized_layer_asks_the_other_ranks_also_when_copied(tmp_path):
+    layer, *_ = model_for_two_gpus(tmp_path)
+    twin = copy.deepcopy(layer)
+    twin(torch.randn(5, 4))
+    assert (layer.num_batches_tracked, twin.num_batches_tracked) == (0, 1)
+    with mock.patch.object(torch.distributed, "is_initialized", return_value=True):
+        for each in (layer, twin):
+            with pytest.raises(
+                ValueError, match="SyncBatchNorm expected input tensor to be on GPU"
+            ):
+                each(torch.randn(5, 4))
+
+
+@pytest.mark.slow
+def test_a_synchronized_layer_compiles(tmp_path):
+    model, inputs = model_for_two_gpus(tmp_path), torch.randn(5, 4)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(inputs), norms()(inputs))

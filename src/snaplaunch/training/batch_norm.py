@@ -4,22 +4,21 @@ from collections.abc import Callable
 
 from torch import nn
 
-from snaplaunch.training.torch_private import is_batch_norm
+from snaplaunch.training.torch_private import is_batch_norm, use_sync_forward
 
 _EXACT = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def synchronize(model: nn.Module, warn: Callable[[str], None]) -> None:
-    """Turn torch's own BatchNorm layers into SyncBatchNorm, and name those that are left.
+    """Make torch's own BatchNorm layers compute as SyncBatchNorm, and name those that are left.
 
-    torch's converter also replaces subclasses, and so drops their `forward`. Changing the class in
-    place keeps a layer's hooks, mode and parameters, and a shared layer stays one layer.
+    Each layer keeps its class, so code that sorts layers by type, as for weight decay, gives the
+    same result on any number of GPUs. torch's converter would also drop a subclass's `forward`.
     """
     left: dict[str, list[str]] = {}
     for name, layer in model.named_modules():
         if type(layer) in _EXACT:
-            layer.__class__ = nn.SyncBatchNorm
-            layer.process_group = None
+            use_sync_forward(layer)
         elif is_batch_norm(layer) and not isinstance(layer, nn.SyncBatchNorm):
             left.setdefault(type(layer).__name__, []).append(name or "the model")
     for kind, names in left.items():

@@ -5,6 +5,7 @@ tests/test_private_names.py fails when one of them moves.
 
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import pin_memory
 
 LOADER_ITERATOR = dataloader._BaseDataLoaderIter  # what `iter` of any DataLoader gives
 
@@ -40,6 +42,18 @@ def uncompiled(model: Any) -> Any:
 def is_batch_norm(layer: nn.Module) -> bool:
     """Users' own layers derive from this base class, and from none of the public ones."""
     return isinstance(layer, nn.modules.batchnorm._BatchNorm)
+
+
+def use_sync_forward(layer: nn.Module) -> None:
+    """Give a BatchNorm layer the `forward` of SyncBatchNorm, and the private check it calls."""
+    vars(layer)["process_group"] = None
+    for name in ("forward", "_check_non_zero_input_channels"):
+        vars(layer)[name] = MethodType(getattr(nn.SyncBatchNorm, name), layer)
+
+
+def pinned(batch: Any) -> Any:
+    """A batch as a DataLoader would pin it, which has no public function for that."""
+    return pin_memory.pin_memory(batch)
 
 
 def allow_scheduler_first(optimizer: Optimizer) -> None:
