@@ -1,6 +1,7 @@
 """What only a GPU would notice, shown on the meta device or with stand-ins."""
 
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType, SimpleNamespace
@@ -18,11 +19,12 @@ from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.checkpoints.snapshot import Snapshotter
 from snaplaunch.runs.failures import SetupError
 from snaplaunch.tasks.gpt import GPT
-from snaplaunch.training import diagnosis, evaluation, group
-from snaplaunch.training.batches import to_device
+from snaplaunch.training import diagnosis, evaluation, group, seeding
+from snaplaunch.training.batches import Source, load, to_device
 from snaplaunch.training.origin import Origin
 from snaplaunch.training.reduction import Reduced
 from snaplaunch.training.registry import Registry
+from tests.harness import PLAIN
 from tests.training import shapes
 from tests.training.sessions import built_in, on_ranks, target
 
@@ -164,7 +166,9 @@ def test_init_from_puts_the_step_where_this_runs_optimizer_needs_it(was_fused, s
     saved = {"optimizer": as_stored(source.state_dict(), (), {})}
     origin = Origin(saved, manifest=Manifest(1, 1, 1, 0, 0, False))
     ours = torch.optim.AdamW([nn.Parameter(torch.ones(2, device=META))], **{setting: True})
-    Registry(origin, None, pytest.fail).add("optimizer", ours, per_rank=False)
+    Registry(origin, SimpleNamespace(device=META), pytest.fail).add(
+        "optimizer", ours, per_rank=False
+    )
     (state,) = ours.state.values()
     assert (state["exp_avg"].is_meta, state["step"].is_meta) == (True, setting != "foreach")
 
@@ -232,3 +236,169 @@ def test_tf32_is_torchs_switch_for_matrix_products(tmp_path, request, tf32):
     request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
     built_in(tmp_path, target(shapes.Speller), target(shapes.sentences), tf32=tf32)
     assert matmul.allow_tf32 == tf32
+
+
+def strict_pin(tensor):
+    """As torch pins: into memory with the same strides."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+
+
+def with_positions(samples):
+    return {"x": torch.tensor(samples), "positions": torch.arange(3).expand(len(samples), 3)}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_with_an_expanded_tensor_is_pinned(monkeypatch, workers):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", strict_pin)
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **options: tensor)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    source = Source([5, 6], 0, collate=with_positions)
+    (batch,) = load(source, lambda: [([0, 1], [0, 0])], workers, torch.device("cuda"))
+    assert (batch["x"].tolist(), batch["positions"].tolist()) == ([5, 6], [[0, 1, 2]] * 2)
+
+
+@pytest.fixture
+def runtime(monkeypatch):
+    """CUDA's runtime, on a machine where every tensor claims to be on a GPU."""
+    runtime = mock.Mock()
+    runtime.cudaHostRegister.return_value = 0
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
+    return runtime
+
+
+@pytest.mark.parametrize("error", [0, 2])
+def test_a_snapshot_pins_the_size_of_the_state_or_does_without(runtime, tmp_path, error):
+    runtime.cudaHostRegister.return_value = error
+    state = {
+        "turned": torch.randn(1025, 512).bfloat16().T,
+        "plain": torch.randn((1 << 18) + 1),
+        "small": torch.ones(3),
+    }
+    snapshotter = Snapshotter()
+    assert len(list(snapshotter.reserve(state, (), is_first=True))) == 3
+    torch.save(snapshotter.copy(state, (), {}), tmp_path / "state.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "state.pt"), state, check_stride=True)
+    pinned = dict(call.args[:2] for call in runtime.cudaHostRegister.mock_calls)
+    assert list(pinned.values()) == [state["turned"].nbytes, state["plain"].nbytes]
+    runtime.cudaHostUnregister.assert_not_called()
+    del snapshotter
+    unpinned = {call.args[0] for call in runtime.cudaHostUnregister.mock_calls}
+    assert unpinned == (set() if error else pinned.keys())
+
+
+class Holder:
+    """Takes its state as it is given, as most hand-written averages do."""
+
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def resume(folder, **things):
+    """Register these on a rank whose device is the meta device, with what `save` has left."""
+    origin = Origin(torch.load(folder / "state.pt", weights_only=True, mmap=True), is_own=True)
+    registry = Registry(origin, SimpleNamespace(device=META), pytest.fail)
+    for name, thing in things.items():
+        registry.add(name, thing, per_rank=False)
+
+
+def save(folder, on_gpu=(), **states):
+    addresses = {tensor.data_ptr() for tensor in on_gpu}
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", property(lambda x: x.data_ptr() in addresses)),
+        mock.patch.object(torch.cuda, "synchronize"),
+    ):
+        torch.save(Snapshotter().copy(states, (), {}), folder / "state.pt")
+
+
+def test_state_returns_to_the_device_of_its_present_counterpart(tmp_path):
+    def state(device):
+        return {"shadow": [torch.ones(2, device=device)], "count": torch.ones(())}
+
+    save(tmp_path, average=state("cpu"))
+    resume(tmp_path, average=(average := Holder(state(META))))
+    assert (average.state["shadow"][0].is_meta, average.state["count"].is_cpu) == (True, True)
+
+
+def test_state_that_a_step_had_put_on_a_gpu_returns_to_this_ranks(tmp_path):
+    queue, generator = deque([torch.ones(2), torch.ones(3)]), torch.get_rng_state()
+    save(tmp_path, on_gpu=queue, memory={"queue": queue, "generator": generator})
+    resume(tmp_path, memory=(memory := Holder(None)))
+    assert [tensor.is_meta for tensor in memory.state["queue"]] == [True, True]
+    assert memory.state["generator"].is_cpu
+
+
+def test_a_tensor_lr_returns_and_a_plain_optimizers_step_stays_on_the_cpu(tmp_path):
+    def build(device):
+        weight = nn.Parameter(torch.ones(2, device=device))
+        weight.grad = torch.ones_like(weight)
+        optimizer = torch.optim.AdamW([weight])
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device=device)
+        return optimizer
+
+    (before := build("cpu")).step()
+    (state,) = before.state.values()
+    save(tmp_path, on_gpu=state.values(), optimizer=before.state_dict())
+    resume(tmp_path, optimizer=(optimizer := build(META)))
+    (state,) = optimizer.state.values()
+    tensors = (optimizer.param_groups[0]["lr"], state["exp_avg"], state["step"])
+    assert [tensor.is_meta for tensor in tensors] == [True, True, False]
+
+
+def test_a_module_gets_its_extra_state_on_the_gpu_and_no_second_copy_of_its_weights(tmp_path):
+    class Loading(nn.Linear):
+        def get_extra_state(self):
+            return self.bias.detach() + 1
+
+        def load_state_dict(self, state):
+            self.given = {key: tensor.device.type for key, tensor in state.items()}
+
+    state = Loading(2, 2).state_dict()
+    save(tmp_path, on_gpu=state.values(), model=state)
+    resume(tmp_path, model=(model := Loading(2, 2, device=META)))
+    assert model.given == {"weight": "cpu", "bias": "cpu", "_extra_state": "meta"}
+
+
+@pytest.fixture
+def draw(monkeypatch):
+    """Draws a number on each of three GPUs, of which this rank's is the second."""
+    generators = tuple(torch.Generator() for _ in range(3))
+    monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    return lambda: [torch.rand((), generator=generator).item() for generator in generators]
+
+
+def test_every_gpu_is_seeded_and_each_differently(draw):
+    seeding.seed_all(7, torch.device("cuda", 1))
+    first = draw()
+    seeding.seed_all(7, torch.device("cuda", 1))
+    assert (draw(), len(set(first))) == (first, 3)
+    assert first[1] == torch.rand((), generator=torch.Generator().manual_seed(7))
+
+
+def test_every_gpus_generator_is_saved(draw):
+    with seeding.generators_restored(with_gpu=True):
+        first = draw()
+    assert draw() == first
+
+
+@pytest.mark.parametrize(
+    ("gpus", "ranks", "visible", "indices"),
+    [(4, 2, 4, [0, 2]), (2, 2, 8, [0, 1]), (4, 2, 2, [0, 1]), (4, 2, 1, [0, 0]), (3, 2, 3, [0, 1])],
+)
+def test_each_rank_starts_at_its_own_share_of_the_gpus(project, gpus, ranks, visible, indices):
+    lines = (PLAIN, f"num_gpus={gpus}", f"procs_per_node={ranks}")
+    project.launch(*lines, env={"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
+    seen = [each["env"] for each in project.run().seen]
+    assert sorted(group.first_gpu(int(x["LOCAL_RANK"]), visible, x) for x in seen) == indices

@@ -32,7 +32,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 
 from snaplaunch.checkpoints.encoding import with_items
 from snaplaunch.checkpoints.manifest import REST_FILE, SHARDED, Checksum, Manifest
-from snaplaunch.checkpoints.shards import Region, Shard, Unread
+from snaplaunch.checkpoints.shards import WAS_ON_GPU, Region, Shard, Unread
 from snaplaunch.checkpoints.snapshot import SHARD_KEY
 from snaplaunch.checkpoints.summing import summed
 from snaplaunch.checkpoints.team import Team
@@ -127,8 +127,10 @@ def read(checkpoint: Path) -> dict[str, Any]:
             return stored
         if (key := stored.get(SHARD_KEY)) is None:
             return with_items(stored, with_tensors)
-        found = tensors[key]
-        return Unread(found.size, found.properties.dtype, stored["dims"], partial(read_into, key))
+        found, read = tensors[key], partial(read_into, key)
+        return Unread(
+            found.size, found.properties.dtype, stored["dims"], read, stored.get(WAS_ON_GPU, False)
+        )
 
     rest = torch.load(checkpoint / REST_FILE, "cpu", weights_only=True, mmap=True)
     state: dict[str, Any] = with_tensors(rest)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 Dims = list[int | None]  # for each dimension of a mesh, the tensor's dimension that it splits
+WAS_ON_GPU = "was_on_gpu"  # an attribute of a saved tensor, which torch.save keeps
 
 
 class Region(NamedTuple):
@@ -35,6 +36,7 @@ class Unread:
     dtype: torch.dtype
     dims: Dims | None  # None if it was an ordinary tensor
     read_into: Callable[[torch.Tensor, Region], None]
+    was_on_gpu: bool = False
 
 
 Saved = torch.Tensor | Unread

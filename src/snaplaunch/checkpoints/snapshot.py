@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from snaplaunch.checkpoints.encoding import Encoder, Factories, Place
-from snaplaunch.checkpoints.shards import Shard, dims_of, is_sharded, local, region_of
+from snaplaunch.checkpoints.pinning import host_buffer
+from snaplaunch.checkpoints.shards import WAS_ON_GPU, Shard, dims_of, is_sharded, local, region_of
 
 SHARD_KEY = "__shard__"
 
@@ -70,7 +71,7 @@ class Snapshotter:
         taken.add(key)
         if (numbers := local(tensor)).numel():
             shards[key] = Shard(self._tensor(numbers, place), region_of(tensor), tensor.shape, path)
-        return {SHARD_KEY: key, "dims": dims_of(tensor)}
+        return {SHARD_KEY: key, "dims": dims_of(tensor), WAS_ON_GPU: tensor.is_cuda}
 
     def _tensor(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         if is_sharded(tensor):
@@ -78,16 +79,20 @@ class Snapshotter:
                 f"Cannot checkpoint {'.'.join(map(str, place))}, which is sharded. Register it "
                 "without per_rank, together with the sharded model."
             )
-        if tensor.layout != torch.strided:
-            return tensor.to("cpu", copy=True)
+        if tensor.layout == torch.strided:
+            copy = self._buffer(tensor, place).copy_(tensor, non_blocking=tensor.is_cuda)
+        else:
+            copy = tensor.to("cpu", copy=True)
+        vars(copy).pop(WAS_ON_GPU, None)
         if tensor.is_cuda:
             self._copying.add(tensor.device)
-        return self._buffer(tensor, place).copy_(tensor, non_blocking=tensor.is_cuda)
+            setattr(copy, WAS_ON_GPU, True)
+        return copy
 
     def _buffer(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         buffer = self._buffers.get(place)
         if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
-            buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+            buffer = host_buffer(tensor)
             self._buffers[place] = buffer
         return buffer
 

@@ -13,6 +13,7 @@ from snaplaunch.job.program import Program, program_of
 from snaplaunch.runs import failures
 from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
 from snaplaunch.runs.failures import (
+    NO_CONTACT,
     Failure,
     FailureKind,
     gpu_fault,
@@ -194,6 +195,8 @@ def _with_stacks(hang: Failure, evidence: Evidence) -> Failure:
     details = "\n".join(
         f"Rank {view.rank} on {host}:\n{view.stack}" for view, host in asked if view.stack
     )
+    if " in make_first_contact" in details:
+        return replace(hang, message=f"{NO_CONTACT}: {hang.message}", details=details)
     if details and hang.rank is None and (odd := _odd_one([view for view, _ in asked])):
         host = next(host for view, host in asked if view is odd)
         return replace(hang, rank=odd.rank, host=host, details=details)

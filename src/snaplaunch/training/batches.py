@@ -13,9 +13,10 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,7 +28,7 @@ from snaplaunch.training import draws, seeding, workers
 from snaplaunch.training.early_draws import EarlyDraws
 from snaplaunch.training.group import Group
 from snaplaunch.training.order import SampleOrder
-from snaplaunch.training.torch_private import end_workers
+from snaplaunch.training.torch_private import end_workers, pinned
 
 Request = tuple[Sequence[int], Sequence[int]]  # the indices of a batch, and the epoch of each
 
@@ -126,7 +127,7 @@ def load(
             source,  # type: ignore[arg-type]
             sampler=requests(),
             batch_size=None,
-            collate_fn=_unchanged,
+            collate_fn=_Loaded,
             num_workers=num_workers,
             pin_memory=not on_cpu,
             generator=torch.Generator(),  # or it would draw a seed from the model's generator
@@ -134,13 +135,21 @@ def load(
 
     iterator = workers.start(make_loader)
     try:
-        yield from map(place, iterator)
+        yield from map(place, map(attrgetter("batch"), iterator))
     finally:
         end_workers(iterator)
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+@dataclass
+class _Loaded:
+    """A batch on its way from a worker. The loader's pinning thread calls `pin_memory`."""
+
+    batch: Any
+
+    def pin_memory(self) -> "_Loaded":
+        with suppress(RuntimeError):  # as for an expanded tensor, which `to_device` can pin
+            self.batch = pinned(self.batch)
+        return self
 
 
 def to_device(value: Any, device: torch.device) -> Any:
@@ -150,6 +159,8 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):
         if device.type != "cuda" or not value.is_cpu or value.layout != torch.strided:
             return value.to(device)
+        if 0 in value.stride():  # pinning keeps the strides, and cannot write to expanded ones
+            value = value.contiguous()
         # A copy from memory that is not pinned would wait for the GPU.
         return value.pin_memory().to(device, non_blocking=True)
     # Asking the class keeps a key or a field that is called "to" from passing for the method.

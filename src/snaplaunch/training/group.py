@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from snaplaunch.checkpoints.team import Team
+from snaplaunch.client import Client
 from snaplaunch.common import machine
 from snaplaunch.common.processes import hostname
 from snaplaunch.job.network import route_to
-from snaplaunch.runs.failures import SetupError
+from snaplaunch.runs import variables
+from snaplaunch.runs.failures import NO_CONTACT, FailureKind, SetupError, gpu_fault, kind_from_text
 from snaplaunch.slurm.commands import Slurm
 
 
@@ -95,8 +97,31 @@ class Group(Peers):
                 backend, rank=place.rank, world_size=place.size, timeout=patience
             )
         super().__init__(timeout)
-        if self.size > 1 and self.device.type == "cuda" and "nccl" in dist.get_backend():
+        self._has_nccl = (
+            self.size > 1 and self.device.type == "cuda" and "nccl" in dist.get_backend()
+        )
+        if self._has_nccl:
             check_own_gpu(self, self.device)
+
+    def make_first_contact(self, client: Client) -> None:
+        """Run one tiny collective under the limit for a step, and not the long one for start-up.
+
+        NCCL connects in its first collective, and waits forever on a wrong network. The verdict
+        on such a hang finds this method's name in the stacks.
+        """
+        if not (self._has_nccl or self._started):
+            return
+        one = torch.ones(1, device=self.device)
+        self.barrier()
+        client.post(busy=False)
+        try:
+            dist.all_reduce(one)
+            one.item()
+        except RuntimeError as error:
+            if kind_from_text(str(error)) != FailureKind.NODE or gpu_fault(str(error)):
+                raise
+            raise RuntimeError(f"{NO_CONTACT}: {error}") from error
+        client.post(busy=True)
 
     def close(self) -> None:
         if self._started:
@@ -107,10 +132,16 @@ def _device(wanted: str | None, local_rank: int) -> torch.device:
     if wanted == "cpu" or (wanted is None and not torch.cuda.is_available()):
         return torch.device("cpu")
     torch.cuda.init()  # its error tells a missing GPU from an old driver or a build for the CPU
-    # srun may show each task only its own.
-    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    device = torch.device("cuda", first_gpu(local_rank, torch.cuda.device_count(), os.environ))
     torch.cuda.set_device(device)
     return device
+
+
+def first_gpu(local_rank: int, visible: int, environment: Mapping[str, str]) -> int:
+    """The index of a rank's GPU, or of the first of its share if the run has several for each."""
+    booked = int(environment.get(variables.GPUS_PER_RANK, "1"))
+    share = max(1, min(booked, visible // int(environment.get("LOCAL_WORLD_SIZE", "1"))))
+    return local_rank * share % visible  # srun may show each task only its own
 
 
 def check_own_gpu(peers: Peers, device: torch.device) -> None:

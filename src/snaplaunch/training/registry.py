@@ -92,8 +92,8 @@ class Registry:
 
     def _restored(self, name: str, stored: Any) -> Any:
         thing, mesh = self.things[name], self.mesh if name in self.shared else None
-        now = None if mesh is None else _early_state(thing)
-        return restored(stored, thing, now, self.factories, mesh)
+        now = _early_state(thing)
+        return restored(stored, thing, now, self.factories, mesh, self._group.device)
 
     def _saved(self, name: str, origin: Origin) -> dict[str, Any]:
         """The saved states among which this name's belongs."""

@@ -40,7 +40,14 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     np.random.seed(seed & 0xFFFFFFFF)  # noqa: NPY002 (users' code draws from the global one)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed is many times slower
     if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        for offset, generator in enumerate(_gpu_generators(device.index)):
+            generator.manual_seed(mix(seed, offset) if offset else seed)
+
+
+def _gpu_generators(own: int) -> list[torch.Generator]:
+    """Those of all GPUs, from this rank's own on. Using one opens no context on its GPU."""
+    generators = torch.cuda.default_generators
+    return [*generators[own:], *generators[:own]]
 
 
 @dataclass(frozen=True)
@@ -51,18 +58,25 @@ class Generators:
     numpy: Any
     cpu: torch.Tensor
     gpu: torch.Tensor | None = None
+    later_gpus: tuple[torch.Tensor, ...] = ()  # for a model that spans several
 
     @classmethod
     def now(cls, *, with_gpu: bool = False) -> "Generators":
-        gpu = torch.cuda.get_rng_state() if with_gpu and torch.cuda.is_initialized() else None
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), gpu)  # noqa: NPY002
+        on_cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+        if not (with_gpu and torch.cuda.is_initialized()):
+            return cls(*on_cpu)
+        generators = _gpu_generators(torch.cuda.current_device())
+        own, *later = (generator.get_state() for generator in generators)
+        return cls(*on_cpu, own, tuple(later))
 
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)  # noqa: NPY002
         torch.set_rng_state(self.cpu)
         if self.gpu is not None and torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(self.gpu)
+            generators = _gpu_generators(torch.cuda.current_device())
+            for generator, state in zip(generators, (self.gpu, *self.later_gpus), strict=False):
+                generator.set_state(state)
 
 
 @contextmanager
