@@ -128,6 +128,7 @@ ADAPTED = {
 
 
 @pytest.mark.slow
+@pytest.mark.unforked
 @pytest.mark.parametrize("suffix", ADAPTED)
 def test_an_adapted_run_resumes_in_mid_epoch(project, suffix):
     (status,) = unpack_from_0_2(project, suffix)
@@ -140,7 +141,7 @@ def test_an_adapted_run_resumes_in_mid_epoch(project, suffix):
     if suffix == "hydra":
         (loaded,) = snaplaunch.load_runs(run.path)
         assert loaded.config["app"] == {"epochs": 3, "seed": 1}
-        assert run.record("return_value.json")
+        assert run.record("return_value.json") == 3
 
 
 @pytest.mark.slow

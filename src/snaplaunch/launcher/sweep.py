@@ -39,6 +39,7 @@ from snaplaunch.runs.state import LIVE, State, status_of
 from snaplaunch.slurm.observer import Observer
 from snaplaunch.slurm.unsettled import held_jobs
 
+_FREEZE = "env.freeze_packages"
 _MOST_JOBS = 50_000
 _SHARED = (*LAUNCH_KEYS, *SEARCH_KEYS, *SHARED, "experiments_dir", "project_release_dir")
 
@@ -169,6 +170,9 @@ def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
         news.append(Override(ARGUMENTS, list(dict.fromkeys([*before, *words]))))
     retyped = {each.key for each in news}
     kept = [each for each in stored.base.overrides if each.key not in retyped]
+    was_unfrozen = stored.base.raw["env"].get("freeze_packages") is False
+    if was_unfrozen and value_of(_FREEZE, [*kept, *news]) is None:
+        kept.append(Override(_FREEZE, False))  # 0.2's default; its runners cannot read `auto`
     return SweepRecipe(
         replace(stored.base, overrides=[*kept, *news]),
         [axis.line for axis in request.axes] or stored.axes,
