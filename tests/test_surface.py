@@ -100,7 +100,7 @@ def test_a_script_gets_the_variables_listed(project):
     project.launch(PLAIN, *paths, env={"SLURM_JOB_ID": "1"})
     seen = {name for name in project.run().seen[0]["env"] if not name.startswith("_")}
     of_the_caller = {*project.env, "SLURM_JOB_ID", "SHLVL", "LC_CTYPE"}
-    assert seen - of_the_caller == {*SURFACE["variables"], *PRIVATE["variables"]} - of_the_caller
+    assert seen - of_the_caller - set(PRIVATE["variables"]) == set(SURFACE["variables"])
     ours = {value for name, value in vars(variables).items() if name.isupper()}
     assert {name for name in ours if not name.startswith("_")} <= set(SURFACE["variables"])
 
