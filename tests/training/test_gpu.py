@@ -1,10 +1,16 @@
+import re
+
+import psutil
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 from snaplaunch.checkpoints.snapshot import Snapshotter
-from snaplaunch.training.batches import to_device
+from snaplaunch.training import seeding
+from snaplaunch.training.batches import Source, load, to_device
+from tests.harness import FRAMEWORK_SCRIPTS
+from tests.training.test_devices import with_positions
 
 pytestmark = pytest.mark.gpu
 
@@ -154,3 +160,165 @@ def test_a_sharded_run_ends_with_the_same_bytes(project, unbroken, strategy, pre
     project.launch("resume=latest")
     assert project.run().weights == unbroken(*lines).weights
     project.launch("resume=latest", "num_gpus=1", "training.max_steps=25")
+
+
+def launch_script(project, text, *lines, **options):
+    project.write("train.py", text)
+    project.commit()
+    return project.launch("script=train.py", *lines, **options).out
+
+
+@pytest.mark.unforked
+def test_one_rank_of_transformers_is_not_wrapped_in_ddp(project):
+    need_gpus(1)
+    script = (FRAMEWORK_SCRIPTS / "one_rank.py").read_text()
+    assert "trained: NO 0" in launch_script(project, script, "num_gpus=1")
+
+
+AVERAGING = """
+import os, signal, snaplaunch, torch
+
+class Average:
+    state = None
+    def state_dict(self): return {"weight": self.state}
+    def load_state_dict(self, saved): self.state = saved["weight"]
+
+with snaplaunch.Session() as session:
+    model, average = session.parallel(torch.nn.Linear(2, 2)), Average()
+    rate = torch.tensor(0.1, device=session.device)
+    optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
+    session.register(model=model, optimizer=optimizer, average=average)
+    for step in session.steps(4):
+        model(torch.ones(2, device=session.device)).sum().backward()
+        optimizer.step()
+        weight = next(model.parameters()).detach()
+        average.state = weight.clone() if step == 1 else average.state.lerp(weight, 0.1)
+        assert optimizer.param_groups[0]["lr"].device == average.state.device == session.device
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_hand_written_average_and_a_tensor_lr_return_to_the_gpu(project, gpus):
+    need_gpus(gpus)
+    launch_script(project, AVERAGING, f"num_gpus={gpus}", code=143)
+    assert "resuming from step 2" in project.launch("resume=latest").out
+
+
+AUTOMATIC = """
+import lightning
+print("devices:", lightning.Trainer(devices="auto", logger=False).num_devices)
+"""
+
+
+@pytest.mark.unforked
+def test_lightning_finds_only_the_runs_own_gpu(project):
+    need_gpus(2)
+    assert "devices: 1" in launch_script(project, AUTOMATIC, "num_gpus=1")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batch_with_an_expanded_tensor_reaches_the_gpu(workers):
+    need_gpus(1)
+    source = Source([5, 6], 0, collate=with_positions)
+    (batch,) = load(source, lambda: [([0, 1], [0, 0])], workers, torch.device("cuda"))
+    assert (batch["positions"].is_cuda, batch["positions"].tolist()) == (True, [[0, 1, 2]] * 2)
+
+
+def test_pinned_buffers_take_about_the_size_of_the_state():
+    need_gpus(1)
+    state = {index: torch.ones((1 << 24) + 1, device="cuda") for index in range(8)}
+    before, snapshotter = psutil.Process().memory_info().rss, Snapshotter()
+    copies = snapshotter.copy(state, (), {})
+    assert all(copy.is_pinned() and copy.min() == 1 for copy in copies.values())
+    assert psutil.Process().memory_info().rss - before < 1.2 * 8 * state[0].nbytes
+
+
+def test_training_goes_on_after_pinning_has_failed(monkeypatch):
+    need_gpus(1)
+    monkeypatch.setattr("snaplaunch.checkpoints.pinning._FOR_EVERY_GPU", 1 << 20)  # no such flag
+    weight = torch.ones(1 << 20, device="cuda")
+    copy = Snapshotter().copy(weight, (), {})
+    assert (copy.is_pinned(), copy.min().item(), (weight + 1).max().item()) == (False, 1, 2)
+
+
+CROWDED = """
+import contextlib, os, torch
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+torch.distributed.init_process_group("nccl")
+one, hoard = torch.ones(1, device="cuda"), []
+with contextlib.suppress(torch.OutOfMemoryError):
+    while True:
+        hoard.append(torch.empty(1 << 22, device="cuda"))
+torch.distributed.all_reduce(one)
+"""
+
+
+@pytest.mark.unforked
+def test_nccl_without_memory_is_no_lost_node(project):
+    need_gpus(2)
+    launch_script(project, CROWDED, "num_gpus=2", code=1)
+    assert [each["failure"]["kind"] for each in project.run().attempts] == ["oom"]
+
+
+@pytest.mark.unforked
+def test_a_wrong_network_fails_at_the_start_and_the_advice_works(project):
+    need_gpus(2)
+    lines = ("num_gpus=2", "recovery.hang_seconds=60", "recovery.enabled=false")
+    output = project.launch(*lines, "env.variables.NCCL_SOCKET_IFNAME=missing0", code=1).out
+    assert "env.variables.NCCL_SOCKET_IFNAME=NAME" in output
+    project.launch("resume=latest", "env.variables.NCCL_SOCKET_IFNAME=lo")
+
+
+SPARING = """
+import torch
+
+def optimizer(model, lr):
+    norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm1d)]
+    print("spared:", len(norms))
+    return torch.optim.AdamW(model.parameters(), lr)
+"""
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_an_optimizer_finds_a_synchronized_batch_norm(project, gpus):
+    need_gpus(gpus)
+    project.write("sparing.py", SPARING)
+    project.commit()
+    lines = ("training.optimizer._target_=sparing.optimizer", "~training.optimizer.betas")
+    assert "spared: 1" in project.launch(f"num_gpus={gpus}", *lines).out
+
+
+def test_the_generator_of_a_second_gpu_is_seeded_and_saved():
+    need_gpus(2)
+    torch.cuda.init()
+    seeding.seed_all(7, torch.device("cuda", 0))
+    with seeding.generators_restored(with_gpu=True):
+        first = torch.rand((), device="cuda:1")
+    assert torch.rand((), device="cuda:1") == first
+    seeding.seed_all(7, torch.device("cuda", 0))
+    assert torch.rand((), device="cuda:1") == first
+
+
+PLACED = """
+import snaplaunch, time, torch
+with snaplaunch.Session() as session:
+    print("on", session.device, f"GPU-{torch.cuda.get_device_properties(session.device).uuid}")
+    time.sleep(15)
+"""
+
+
+@pytest.mark.unforked
+def test_two_ranks_on_four_gpus_get_two_each(project):
+    need_gpus(4)
+    output = launch_script(project, PLACED, "num_gpus=4", "procs_per_node=2")
+    assert sorted(re.findall(r"on (cuda:\d)", output)) == ["cuda:0", "cuda:2"]
+
+
+@pytest.mark.unforked
+def test_the_readings_are_of_the_gpu_that_cuda_uses(project):
+    need_gpus(2)
+    output = launch_script(project, PLACED, "num_gpus=1", env={"CUDA_VISIBLE_DEVICES": "1"})
+    read = project.run().record("attempts/0/node_0.json")["gpus"]
+    assert [gpu["uuid"] for gpu in read] == re.findall(r"on cuda:0 (\S+)", output)
