@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from snaplaunch.runs.output import Output
 from tests.job.test_scripts import script
 
 SAVER = """\
@@ -100,7 +101,8 @@ def test_metrics_are_written_once_there_is_room_or_the_run_is_marked(
     project.call("report", "-o", page := project.control / "report.html")
     for text in (project.call("compare").out, project.call("status").out, page.read_text()):
         assert ("finished (metrics lost)" in text) != room_returns
-    assert (run.status["metrics_lost_from"] is None) == room_returns
+    lost_from = None if room_returns else len(list(Output(run.output).rows())) + 1
+    assert (run.status["step"], run.status["metrics_lost_from"]) == (400, lost_from)
 
 
 @pytest.mark.slow

@@ -119,12 +119,16 @@ class ScriptMetrics:
             self.unwritten_from = None
         except OSError as error:
             if self.unwritten_from is None:
-                named = (each["step"] for each in messages if each["step"] is not None)
-                self.unwritten_from = min(named, default=self._current)
                 text = (
                     f"snaplaunch: warning: metrics are kept in memory: {wording.os_error(error)}\n"
                 )
                 write_all(1, os.fsencode(text))
+            self.unwritten_from = self._current
+            self._reach(each["step"] for each in messages if each["step"] is not None)
+
+    def _reach(self, steps: Iterable[int]) -> None:
+        if known := [*self.steps, *steps]:
+            self.steps = [known[0], max(known)]
 
     def _add(self, values: Mapping[str, float], step: int | None) -> None:
         """It changes nothing until the file has what it needs, so it can be repeated."""
@@ -144,8 +148,8 @@ class ScriptMetrics:
         elif values:
             self._log.add(step, values)
         self._values |= values
-        self._current, steps = step, [*self.steps, step]
-        self.steps = [steps[0], max(steps)]
+        self._current = step
+        self._reach([step])
         self._seen |= dict.fromkeys(values, step)
 
     def _would_replace(self, values: Mapping[str, float], step: int) -> bool:
