@@ -1,5 +1,6 @@
 """The run folder's disk fills up while the run trains, and its output is elsewhere."""
 
+import re
 import signal
 import subprocess
 import time
@@ -101,6 +102,10 @@ def test_metrics_are_written_once_there_is_room_or_the_run_is_marked(
     project.call("report", "-o", page := project.control / "report.html")
     for text in (project.call("compare").out, project.call("status").out, page.read_text()):
         assert ("finished (metrics lost)" in text) != room_returns
+    over = ["--over", "training.seed"]
+    for options in (["--json"], ["--csv"], over, [*over, "--json"]):
+        text = project.call("compare", *options).out
+        assert bool(re.search(r"metrics_lost|\(metrics lost", text)) != room_returns
     lost_from = None if room_returns else len(list(Output(run.output).rows())) + 1
     assert (run.status["step"], run.status["metrics_lost_from"]) == (400, lost_from)
 

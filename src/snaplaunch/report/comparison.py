@@ -9,11 +9,13 @@ from typing import Any
 from snaplaunch.common.wording import printable, show
 from snaplaunch.report.cells import marks_explained, note_text, state_text, step_text
 from snaplaunch.report.groups import Group
-from snaplaunch.report.ranking import Metric, Ranking
+from snaplaunch.report.ranking import Entry, Metric, Ranking
 from snaplaunch.report.settings import as_cells
 from snaplaunch.report.tables import number, table
 
 Record = dict[str, Any]
+
+_LAST_COLUMNS = ("left_out", "metrics_lost")
 
 
 def runs_table(ranking: Ranking) -> Iterator[str]:
@@ -73,6 +75,12 @@ def _unranked(metric: Metric, value: Callable[[Metric, str], float | None]) -> R
     return {} if metric.mode else {x: value(metric, x) for x in ("lowest", "highest", "last")}
 
 
+def _lost(entries: Sequence[Entry]) -> Record:
+    """Return the field that marks a figure of incomplete metrics, if it applies."""
+    is_lost = any(each.status.history.metrics_lost_from is not None for each in entries)
+    return {"metrics_lost": True} if is_lost else {}
+
+
 def _means(group: Group) -> Callable[[Metric, str], float | None]:
     return lambda metric, which: group.spread(metric, which).mean
 
@@ -102,6 +110,7 @@ def run_records(ranking: Ranking) -> list[Record]:
             "follow_ups": each.follow_ups,
             "objectives": each.objectives,
             **_unranked(ranking.metric, each.value),
+            **_lost([each]),
         }
         for each in ranking.entries
     ]
@@ -124,6 +133,7 @@ def group_records(ranking: Ranking, groups: Sequence[Group]) -> list[Record]:
             },
             "left_out": group.left_out(ranking.metric),
             **_unranked(ranking.metric, _means(group)),
+            **_lost(group.finished),
         }
         for group in groups
     ]
@@ -136,14 +146,14 @@ def as_csv(records: Sequence[Record]) -> str:
             {
                 k: v
                 for k, v in each.items()
-                if k not in ("path", "mode", "left_out") and not isinstance(v, dict)
+                if k not in ("path", "mode", *_LAST_COLUMNS) and not isinstance(v, dict)
             },
             each["settings"],
             {"mode": each["mode"]},
             {f"{name} {k}": v for name, other in each["others"].items() for k, v in other.items()},
             each.get("follow_ups", {}),
             each.get("objectives", {}),
-            {"left_out": each["left_out"]} if "left_out" in each else {},
+            {key: each[key] for key in _LAST_COLUMNS if key in each},
         ]
         for each in records
     ]

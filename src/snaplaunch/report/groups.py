@@ -13,6 +13,7 @@ from snaplaunch.config.compose import Recipe
 from snaplaunch.config.overrides import APP
 from snaplaunch.config.resolve import followers
 from snaplaunch.config.tree import Tree, flatten, under
+from snaplaunch.report.cells import state_text
 from snaplaunch.report.ranking import Entry, Metric, Ranking
 from snaplaunch.report.settings import NOT_OF_THE_RESULT
 from snaplaunch.runs.spec import JobSpec
@@ -45,7 +46,7 @@ class Group:
 
     @property
     def states(self) -> str:
-        tally = Counter(each.status.state for each in self.entries)
+        tally = Counter(state_text(each.status) for each in self.entries)
         return ", ".join(f"{number} {state}" for state, number in tally.most_common())
 
     @property
