@@ -65,7 +65,7 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
 def _can_go_on(status: Status) -> bool:
     """Whether a resume may help, as it cannot with a fault in the frozen code."""
     if status.failure:
-        return "new run" not in status.failure.advice
+        return not status.failure.needs_new_run
     return status.state == State.INTERRUPTED
 
 

@@ -27,17 +27,21 @@ class FailureKind(Word):
         return cls.ERROR
 
 
+class _ForNewRun(str):
+    """Advice that no resume can follow, since a run keeps its code and its config."""
+
+
 _ANEW = "Launch the fix as a new run; init_from=RUN takes over a checkpoint."
 ADVICE = {
     FailureKind.OOM: "Resume with more memory, a smaller training.micro_batch_size, "
     "recovery.shrink_micro_batch=true or training.activation_checkpointing=true. "
     "Under DDP, training.strategy=fsdp splits the model and its optimizer over the ranks.",
     FailureKind.DATA: "Check dataset.path and the sample that the traceback names, then resume.",
-    FailureKind.AUGMENTATION: f"Try dataset.augment on that sample. {_ANEW}",
-    FailureKind.MODEL: f"Check the model's settings and input shapes. {_ANEW}",
-    FailureKind.METRIC: f"Check training.metrics and training.monitor. {_ANEW}",
-    FailureKind.TRAINING: f"Check the loss, optimizer and schedule. {_ANEW}",
-    FailureKind.DIVERGED: f"Lower training.lr, or set training.clip_grad_norm. {_ANEW}",
+    FailureKind.AUGMENTATION: _ForNewRun(f"Try dataset.augment on that sample. {_ANEW}"),
+    FailureKind.MODEL: _ForNewRun(f"Check the model's settings and input shapes. {_ANEW}"),
+    FailureKind.METRIC: _ForNewRun(f"Check training.metrics and training.monitor. {_ANEW}"),
+    FailureKind.TRAINING: _ForNewRun(f"Check the loss, optimizer and schedule. {_ANEW}"),
+    FailureKind.DIVERGED: _ForNewRun(f"Lower training.lr, or set training.clip_grad_norm. {_ANEW}"),
     FailureKind.HANG: "Read the stacks to see where the ranks wait. If steps are only slow, "
     "resume with a higher recovery.hang_seconds.",
     FailureKind.NODE: "A process or a node was lost. "
@@ -46,8 +50,9 @@ ADVICE = {
     "then resume, with other values of the env.* keys or dataset.path if need be.",
     FailureKind.MISMATCH: "Put back what has changed, and resume. To go on with it as it is now, "
     "resume with training.on_mismatch=continue, which marks the run as inexact.",
-    FailureKind.ERROR: "Read the traceback or the log. "
-    "A run keeps its code, so launch the fix as a new run.",
+    FailureKind.ERROR: _ForNewRun(
+        "Read the traceback or the log. A run keeps its code, so launch the fix as a new run."
+    ),
 }
 
 NOT_RELEASED = "The checkout has it"
@@ -102,9 +107,10 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not men
     "BdbQuit": "A debugger needs the terminal. Launch from one, with one rank, "
     "and without slurm=true, quiet=true or a sweep.",
     NOT_RELEASED: "The release leaves out what git ignores. Resume with that link.",
-    r"Error loading '(.*)':\s*\w+\(\"No module named '\1'": "Correct the name in `_target_`, "
-    "and launch that as a new run.",
-    r" in the release\. The checkout has ": f"Have git track that file. {_ANEW}",
+    r"Error loading '(.*)':\s*\w+\(\"No module named '\1'": _ForNewRun(
+        "Correct the name in `_target_`, and launch that as a new run."
+    ),
+    r" in the release\. The checkout has ": _ForNewRun(f"Have git track that file. {_ANEW}"),
     r"`conda activate.*` in env.before_train_commands exited with 127": "This shell has no conda. "
     "Resume with conda.sh of your installation before it, as in: "
     "source ~/miniconda3/etc/profile.d/conda.sh",
@@ -117,8 +123,10 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not men
     "leave on the PATH. Load or activate one there, or resume with env.python_bin=PATH.",
     "error while loading shared libraries": "If that library comes from a module, resume with "
     "its `module load` in env.before_train_commands, after any `module purge`.",
-    NO_LOG: "The nodes must be able to write to the run folder. Launch a new run with "
-    "experiments_dir=DIR, on storage that they share, such as the site's scratch space.",
+    NO_LOG: _ForNewRun(
+        "The nodes must be able to write to the run folder. Launch a new run with "
+        "experiments_dir=DIR, on storage that they share, such as the site's scratch space."
+    ),
     NO_CONTACT: "Between nodes, NCCL may have chosen the wrong network: resume with "
     "env.variables.NCCL_SOCKET_IFNAME=NAME, or env.variables.NCCL_IB_DISABLE=1. On one node, try "
     "env.variables.NCCL_P2P_DISABLE=1. env.variables.NCCL_DEBUG=INFO logs its choice.",
@@ -130,16 +138,22 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not men
     "resume with an env.python_bin that has one.",
     _SHARED_GPU.pattern: "Each rank needs a whole GPU of its own. Check num_gpus and "
     "CUDA_VISIBLE_DEVICES, and that a script chooses its device by LOCAL_RANK.",
-    _BAD_KERNEL.pattern: "Look for an index or a label that is out of range. With "
-    f"env.variables.CUDA_LAUNCH_BLOCKING=1 the traceback shows the true line. {_ANEW}",
+    _BAD_KERNEL.pattern: _ForNewRun(
+        "Look for an index or a label that is out of range. With "
+        f"env.variables.CUDA_LAUNCH_BLOCKING=1 the traceback shows the true line. {_ANEW}"
+    ),
     _NO_GPU.pattern: "Check that num_gpus asks for the GPUs that the program uses. If it does, "
     "that host has lost one: tell its administrator, and resume elsewhere (sbatch_args.exclude).",
     _HARDWARE.pattern: "A GPU of that host, or its driver, is out of order. Tell its "
     "administrator, and resume elsewhere (sbatch_args.exclude).",
-    "nll_loss2d.* a deterministic implementation": "Give the loss its logits as (positions, "
-    f"classes), with logits.movedim(1, -1).flatten(0, -2) and target.flatten(). {_ANEW}",
-    "does not have a deterministic implementation": "Replace that operation, or give up exact "
-    "resume on GPUs with training.deterministic=false. Launch either as a new run.",
+    "nll_loss2d.* a deterministic implementation": _ForNewRun(
+        "Give the loss its logits as (positions, "
+        f"classes), with logits.movedim(1, -1).flatten(0, -2) and target.flatten(). {_ANEW}"
+    ),
+    "does not have a deterministic implementation": _ForNewRun(
+        "Replace that operation, or give up exact "
+        "resume on GPUs with training.deterministic=false. Launch either as a new run."
+    ),
 }
 
 _CONSEQUENCE = re.compile(
@@ -178,6 +192,10 @@ class Failure:
             text for sign, text in _ADVICE_BY_PATTERN.items() if re.search(sign, self.message)
         )
         return next(special, ADVICE[self.kind])
+
+    @property
+    def needs_new_run(self) -> bool:
+        return isinstance(self.advice, _ForNewRun)
 
     @property
     def is_consequence(self) -> bool:
