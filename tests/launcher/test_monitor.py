@@ -99,8 +99,16 @@ def test_the_min_of_an_old_run_counts_only_if_it_was_set(old, name, end):
     assert stored_mode(old, config) == "min"
 
 
+def test_code_from_inherits_a_direction_only_if_it_was_set(project, plan):
+    project.launch(PLAIN)
+    project.launch(PLAIN, "exp_suffix=set", "training.monitor_mode=min")
+    for suffix, end in (("default", "max"), ("set", "min")):
+        assert mode(plan(f"code_from={project.run(suffix).name}", "training.monitor=acc")) == end
+
+
 def test_old_code_is_never_given_a_null(old, plan):
     script = yaml.safe_load(old.config.read_text())["model"]["_target_"].partition(".")[0]
     lines = (f"code_from={old.path}", f"script={script}.py", "training.monitor=elbo")
-    assert mode(plan(*lines, "training.monitor_mode=null")) == "min"
+    assert mode(plan(*lines)) == "min"
+    assert mode(plan(*lines[:2], "training.monitor=acc")) == "max"
     assert mode(plan(f"resume={old.path}")) == "min"

@@ -37,6 +37,7 @@ from snaplaunch.config.tree import (
     under,
 )
 from snaplaunch.launcher.contents import RELEASE_KEYS
+from snaplaunch.launcher.monitor import MODE
 from snaplaunch.launcher.source import FrozenRelease, Released
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import catalog
@@ -264,6 +265,8 @@ def _overrides_of(
 def _drift(composition: Composition, config: Tree, ignored: Sequence[str]) -> list[str]:
     """The keys that come out otherwise today, as by `oc.env`, and not only because others do."""
     formulas = flatten(composition.recipe.raw)
+    if formulas.get(MODE) is None:  # it was not set, so the launch decides it again
+        ignored = [*ignored, MODE]
     try:
         keys = list(differences(composition.config().tree, config))
     except Refusal:
