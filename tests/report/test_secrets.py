@@ -105,6 +105,11 @@ def test_a_log_is_masked_wherever_its_blocks_end():
         assert b"".join(blocks) == b"\xff key ***, s3"
 
 
+def test_a_trial_is_not_named_after_a_secret(plan):
+    trials = plan("script=plain.py", "-m", "+api_key=s3cret-1,s3cret-2", "+x=1,2").runs
+    assert {each.run.path.name.partition("-")[0] for each in trials} == {"x_1", "x_2"}
+
+
 def test_which_names_are_those_of_secrets():
     secrets = ["TOK", "HF_TOKEN", "WANDB_API_KEY", "PGPASSWORD", "aws_secret_access_key"]
     others = ["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "PATH", "PWD", "KEYBOARD", "AUTHOR"]

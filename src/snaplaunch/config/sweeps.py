@@ -15,6 +15,7 @@ from hydra.core.override_parser import types
 
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.wording import show
+from snaplaunch.config.masking import named_secrets
 from snaplaunch.config.overrides import APP, Override, parse_line
 from snaplaunch.config.schema import Sweep
 from snaplaunch.config.tree import Tree
@@ -133,13 +134,16 @@ def _draw(axis: Axis, generator: random.Random) -> Any:
 
 
 def trial_name(values: Tree) -> str:
-    """A name that depends on the swept values alone, and not on their order or spelling."""
+    """A name that depends on the swept values alone, and not on their order or spelling.
+
+    It spells out none that may be a secret.
+    """
     canonical = {key: _canonical(values[key]) for key in sorted(values)}
     digest = hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()[:8]
     words = [
         show(value) if key == "series" else f"{key.rpartition('.')[2]}_{show(value)}"
         for key, value in canonical.items()
-        if not key.startswith("env.variables.")  # they may be secrets
+        if not key.startswith("env.variables.") and not any(named_secrets(value, key))
     ]
     label = re.sub(r"[^\w.-]+", "_", "-".join(words), flags=re.ASCII)[:60].strip("._-")
     return f"{label or 'trial'}-{digest}"
