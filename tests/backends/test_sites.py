@@ -112,6 +112,7 @@ def test_set_up_commands_that_take_away_our_tools_reach_only_the_ranks(project, 
     )
     needs_its_module.chmod(0o755)
     lines = (f"env.before_train_commands={commands}", f"env.python_bin={sys.executable}")
+    lines += ("env.freeze_packages=false",)  # a clone would come first on the PATH
     lines += ("num_nodes=2", "job_sequence_length=auto", "sbatch_args.begin=now+1hour")
     project.launch(PLAIN, "slurm=true", *lines, env={"LD_LIBRARY_PATH": "/module/lib"})
     run = project.run()

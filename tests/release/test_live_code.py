@@ -85,6 +85,7 @@ def test_a_changed_library_stops_the_run_until_it_is_put_back_or_accepted(
     assert "training.on_mismatch=continue" in stopped
     assert "saw 1000" in project.launch(f"resume={run.name}", "training.on_mismatch=continue").out
     assert run.status["inexact"]
+    assert f"since its launch: {folder}/used.py" in project.call("status", run.name).out
 
 
 def test_a_library_that_changes_before_the_first_attempt_stops_it(project, tmp_path):
@@ -170,3 +171,12 @@ def test_where_there_can_be_no_clone_the_launch_goes_on_and_says_so_once(project
     (venv.module.parent / "~robe_lib").mkdir()  # as while pip is at work
     busy = project.launch("script=job.py", venv.key, code=1)
     assert (busy.text.count("were not frozen"), "saw 1" in busy.out) == (1, True)
+
+
+def test_nothing_that_the_launch_itself_sets_up_or_that_is_no_code_is_a_change(project, venv):
+    (log := venv.path / "notes.log").write_text("1")
+    project.launch("script=job.py", venv.key, code=1)
+    log.write_text("12")
+    assert "saw 1" in project.launch("script=job.py", AGAIN).out
+    theirs = f"env.variables.PYTHONPATH={venv.module.parent}"
+    assert "saw 1" in project.launch("script=job.py", theirs, "exp_suffix=path", code=1).out

@@ -17,7 +17,7 @@ from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.runs.metrics import MetricLog
 from snaplaunch.runs.output import Output
 from tests import forks
-from tests.harness import Project
+from tests.harness import PLAIN, Project
 from tests.job.test_scripts import script
 
 IN_OUTPUT = [
@@ -159,3 +159,25 @@ def test_the_copy_of_the_history_is_given_up_once_someone_else_writes_to_it(tmp_
     MetricLog(output, 1).add_apart(2, {"loss": 3})
     assert output.public_metrics.read_text() == theirs
     assert [row["loss"] for row in output.rows()] == [1, 3]
+
+
+def test_a_report_replaces_only_a_report(project):
+    project.launch(PLAIN)
+    for _ in range(2):
+        project.call("report")
+    mine = project.write("experiments/report.html", "<html>mine</html>")
+    assert "-o FILE" in project.call("report", code=2).err
+    project.call("report", "-o", "other.html")
+    assert mine.read_text() == "<html>mine</html>"
+
+
+def test_a_follow_up_of_a_run_that_was_deleted_is_not_led_to_another(project):
+    project.launch(PLAIN)
+    parent = project.run()
+    project.set("fail_x")
+    keys = (PLAIN, "script_args=x", f"after_run={parent.name}", "exp_suffix=next")
+    project.launch(*keys, code=1)
+    shutil.rmtree(parent.path)
+    project.launch(PLAIN)
+    project.launch(f"resume={project.run('next').name}", code=1)
+    assert not os.path.exists(project.run("next").seen[-1]["env"]["SNAPLAUNCH_AFTER_DIR"])

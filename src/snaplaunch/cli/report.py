@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
     entries = chosen.entries()
     home = entries[0].release_root().path.parent
     title = entries[0].path.name if len(entries) == 1 else f"Runs in {home.parent.name}/{home.name}"
-    path = Path(arguments.output).expanduser() if arguments.output else home / "report.html"
+    path = Path(arguments.output).expanduser() if arguments.output else page.default_path(home)
     page.write_page(ranking, groups, title, path)
     say(str(path))
     return 0

@@ -14,7 +14,7 @@ from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.follow_ups import parent_of
+from snaplaunch.runs.follow_ups import after_dir, parent_of
 from snaplaunch.runs.spec import JobSpec, Layout
 from snaplaunch.slurm.srun import task_variables
 
@@ -87,8 +87,8 @@ def public_variables(run: Run) -> dict[str, str]:
     }
     if run.init_copy:
         paths[variables.INIT_FROM] = run.init_copy
-    if parent := parent_of(run):
-        paths[variables.AFTER_DIR] = parent.path
+    if folder := after_dir(run):
+        paths[variables.AFTER_DIR] = folder
     return {name: str(path) for name, path in paths.items()}
 
 
@@ -146,7 +146,7 @@ def rank_environment(
             variables.SCRIPT: "1",
             "PWD": os.path.normpath(run.path / spec.script.folder),
         }
-    if run.app_config.exists():
+    if run.app_answers.exists():
         environment[variables.RETURN_VALUE] = str(run.return_value)
     if spec.script.shell:
         environment = with_python_first(spec, environment)

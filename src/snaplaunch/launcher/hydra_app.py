@@ -26,7 +26,8 @@ from snaplaunch.launcher.script import Script
 from snaplaunch.launcher.source import Checkout, FrozenRelease, Source, Warn
 from snaplaunch.release import containers
 from snaplaunch.release.freeze import import_roots
-from snaplaunch.release.own_code import opened, shipped
+from snaplaunch.release.manifest import predates_0_3
+from snaplaunch.release.own_code import shipped
 from snaplaunch.release.packages import Interpreter
 from snaplaunch.runs.folder import Run
 
@@ -159,8 +160,7 @@ def params_of(reply: dict[str, Any]) -> dict[str, str]:
 
 def _replays_resolvers(run: Run) -> bool:
     """Whether the run's own snaplaunch has that adapter. 0.1.0 is replaced by today's."""
-    archive = run.release_root().archive
-    return not archive.exists() or opened(archive / "snaplaunch/adapters/resolvers.py").is_file()
+    return not (run.release_root().archive.exists() and predates_0_3(run))
 
 
 def _with_time_written_out(words: list[str], raw: Tree, time: float) -> list[str]:

@@ -20,6 +20,8 @@ from snaplaunch.runs.spec import Clone, Container, JobSpec
 KEYS = ("env.python_bin", "env.container", "env.container_args")
 """These choose the interpreter, and env.before_train_commands do if they name none by its path."""
 
+_SEARCH_PATH = ("PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE")
+
 
 def interpreter_of(settings: Settings, cwd: Path) -> Interpreter:
     """The one that a launch would choose now."""
@@ -34,13 +36,19 @@ def live_interpreter(env: Env, cwd: Path) -> Interpreter:
     if has_setup and os.sep not in (chosen or ""):
         return Interpreter(chosen or "python", None)
     if chosen is None:
-        return Interpreter.probed(sys.executable)
+        return _with_packages(sys.executable, env)
     # A virtual environment's python is a symlink, and must not be followed.
     found = shutil.which(absolute(chosen, cwd) if os.sep in chosen else chosen)
     if found is None:
         raise Refusal(f"env.python_bin={chosen} is not a program that can be run.")
     command = os.path.abspath(found)
-    return Interpreter(command, None) if has_setup else Interpreter.probed(command)
+    return Interpreter(command, None) if has_setup else _with_packages(command, env)
+
+
+def _with_packages(command: str, env: Env) -> Interpreter:
+    """Ask the interpreter, under those of `env.variables` that decide what it finds."""
+    given = env.variables_as_text
+    return Interpreter.probed(command, *((x, given[x]) for x in _SEARCH_PATH if x in given))
 
 
 def cloned(live: Interpreter, settings: Settings) -> Interpreter:
@@ -143,7 +151,7 @@ def probed(interpreter: Interpreter, env: Env) -> Interpreter:
         interpreter.command
     )
     return (
-        replace(interpreter, packages=Interpreter.probed(interpreter.command).packages)
+        replace(interpreter, packages=_with_packages(interpreter.command, env).packages)
         if is_known
         else interpreter
     )

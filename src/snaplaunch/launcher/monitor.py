@@ -4,7 +4,6 @@
 no doubt, or it stays null, and whatever would act on it is refused.
 """
 
-import zipfile
 from dataclasses import replace
 from typing import cast
 
@@ -17,6 +16,7 @@ from snaplaunch.config.overrides import value_of
 from snaplaunch.config.resolve import references
 from snaplaunch.config.tree import Tree, lookup, merged
 from snaplaunch.launcher.source import FrozenRelease, Source
+from snaplaunch.release.manifest import predates_0_3
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.metric_names import Mode, mode_of
 
@@ -42,7 +42,7 @@ def readable_by(source: Source, config: Config) -> Config:
         return config
     root = source.run.release_root()
     gets_todays_code = source.released is not None and not root.archive.exists()
-    return config if gets_todays_code or not _defaults_to_min(root) else _with_mode(config, "min")
+    return config if gets_todays_code or not predates_0_3(root) else _with_mode(config, "min")
 
 
 def stored_mode(run: Run, config: Tree) -> Mode | None:
@@ -51,7 +51,7 @@ def stored_mode(run: Run, config: Tree) -> Mode | None:
     if mode != "min":
         return "max" if mode == "max" else None
     by_name = mode_of(str(lookup(config, "training.monitor")))
-    if by_name == "min" or not _defaults_to_min(run.release_root()):
+    if by_name == "min" or not predates_0_3(run):
         return "min"
     recipe = read_if_whole(run.launch_file, Recipe)
     return "min" if recipe and value_of(MODE, [*recipe.from_file, *recipe.overrides]) else by_name
@@ -66,12 +66,3 @@ def no_direction(metric: str, use: str) -> Refusal:
 
 def _with_mode(config: Config, mode: Mode | None) -> Config:
     return Config(config.tree | {"training": config.tree["training"] | {"monitor_mode": mode}})
-
-
-def _defaults_to_min(root: Run) -> bool:
-    """Whether a release holds snaplaunch 0.1 or 0.2, which lack this module."""
-    try:
-        with zipfile.ZipFile(root.archive) as archive:
-            return f"{__name__.replace('.', '/')}.py" not in archive.namelist()
-    except (OSError, zipfile.BadZipFile):
-        return True

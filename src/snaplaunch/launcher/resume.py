@@ -28,8 +28,7 @@ from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import FrozenRelease
-from snaplaunch.release.manifest import changed_files, read_release
-from snaplaunch.release.own_code import opened
+from snaplaunch.release.manifest import changed_files, predates_0_3, read_release
 from snaplaunch.release.packages import Interpreter
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import META, Run
@@ -276,7 +275,7 @@ class Resumption:
         unknown = [key for key in self.changed if key in _NEWER_KEYS]
         unknown = [] if run.release_root().archive.exists() else unknown
         if "env.freeze_packages" in self.changed and settings.env.freeze_packages == "auto":
-            unknown += [] if self._checks_imports else ["env.freeze_packages=auto"]
+            unknown += ["env.freeze_packages=auto"] if predates_0_3(run) else []
         if unknown:
             raise Refusal(
                 f"The version of snaplaunch that is frozen in {run.path.name} lacks {unknown[0]}.",
@@ -297,6 +296,7 @@ class Resumption:
             str(each)
             for each in self._typed
             if any(under(key, [each.key]) for key in self.changed)
+            or each.key == "training.checkpoint_every"  # an adapter follows it only if it is set
             or (self.changed and each.key in indirect and each not in self._recipe.overrides)
         ]
 
@@ -310,13 +310,8 @@ class Resumption:
             follows_setup = False
         if old is None or follows_setup or self._touches(*interpreters.KEYS):
             return interpreters.interpreter_of(settings, self._cwd)
-        anew = lacked_a_package(self.status.history.attempts) and self._checks_imports
+        anew = lacked_a_package(self.status.history.attempts) and not predates_0_3(self.run)
         return interpreters.kept_interpreter(old, settings, self._cwd, self.notes.append, anew=anew)
-
-    @property
-    def _checks_imports(self) -> bool:
-        """False for the frozen runners of versions 0.1 and 0.2."""
-        return opened(self.run.release_root().own_code / "snaplaunch/job/mismatches.py").exists()
 
     def _start(self, old: JobSpec | None, interpreter: Interpreter) -> Start:
         if old and "script_args" not in self.changed and not self._unsettled:

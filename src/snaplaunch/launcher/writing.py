@@ -20,6 +20,7 @@ from snaplaunch.common.records import (
 )
 from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
+from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.job import init_copy
 from snaplaunch.launcher import app_values, gitignore
 from snaplaunch.launcher.command import training_command
@@ -203,7 +204,8 @@ def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
         for path, text in private.items():
             Content(text, 0o600).create(path)
     _record(new.recipe, mode).create(draft.launch_file)
-    _record(new.identity).create(draft.identity_file)
+    has_secret = any(map(is_named_like_a_secret, new.identity.swept))
+    _record(new.identity, mode if has_secret else 0o666).create(draft.identity_file)
 
 
 def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:

@@ -46,6 +46,7 @@ _FINDS_THE_SEAL = (
     f"import os, sys; sys.path[:0] = sorted({{*os.environ.get({SEAL_PATH!r}, '').split(':')}}"
     " - {'', *sys.path}, reverse=True)\n"
 )
+_INSTALLED = re.compile(r"(lib\w*/|bin/|pyvenv\.cfg)(?!.*\.(log|lock)$)")  # and may be loaded
 _LONGEST_TEXT = 1 << 20
 _LONGEST_SHEBANG = 127
 _INSTALL_SECONDS = 600  # what an installer left unfinished before that, it has given up
@@ -188,7 +189,9 @@ def changes(clone: Clone) -> list[str] | None:
     return [
         f"{name} ({'changed' if name in now else 'missing'})"
         for name, was in record.stamps.items()
-        if now.get(name) != was and not time_in(was) < time_in(now.get(name, "")) < clone.time
+        if now.get(name) != was
+        and not time_in(was) < time_in(now.get(name, "")) < clone.time
+        and _INSTALLED.match(name)
     ]
 
 

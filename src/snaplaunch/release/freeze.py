@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from snaplaunch import __version__
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import encode_record
 from snaplaunch.common.wording import count, size, some
@@ -82,6 +83,7 @@ class ReleaseCopy:
         hashes |= {} if keeps_own_code else freeze_own_code(folder)
         uncommitted = list(dict.fromkeys([*release.uncommitted, *changed]))
         release = replace(release, hashes=hashes, uncommitted=uncommitted, prepares=True)
+        release = release if keeps_own_code else replace(release, version=__version__)
         folder.release_file.write_text(encode_record(release))
         if self.packages:
             folder.packages_file.write_text(encode_record(self.packages))
@@ -127,6 +129,7 @@ def freeze(contents: Contents, folder: Run) -> None:
         symlinks,
         own | hashes,
         prepares=True,
+        version=__version__,
     )
     folder.release_file.write_text(encode_record(release))
     if contents.packages:

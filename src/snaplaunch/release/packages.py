@@ -4,6 +4,7 @@ import csv
 import functools
 import inspect
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -42,8 +43,9 @@ class Interpreter:
 
     @staticmethod
     @functools.cache
-    def probed(command: str) -> "Interpreter":
-        return Interpreter(command, installed(command))
+    def probed(command: str, *variables: tuple[str, str]) -> "Interpreter":
+        environment = {**os.environ, **dict(variables)} if variables else None
+        return Interpreter(command, installed(command, environment))
 
     @property
     def for_ranks(self) -> str:
@@ -69,7 +71,7 @@ def _has_module(python: str, module: str) -> bool:
 
 
 def installed(python: str, environment: Mapping[str, str] | None = None) -> Packages:
-    if python == sys.executable and not sys.flags.no_site:
+    if python == sys.executable and not sys.flags.no_site and environment is None:
         return Packages(python, **probe.scan())
     try:
         command = [python, "-B", "-c", inspect.getsource(probe)]

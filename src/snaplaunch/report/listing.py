@@ -230,6 +230,8 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield "  Recovery shrank the micro-batch, so the weights differ from an unbroken run's."
     lead = "It may be inexact" if status.inexact else "A resume may be inexact"
     yield from (f"  {lead}: {text}" for text in status.caveats)
+    if status.mismatches:
+        yield f"  It went on with what had changed since its launch: {some(status.mismatches)}."
     yield from (f"  {line}" for line in marks_explained([status]))
     if status.state in LIVE:
         yield from (f"  {line}" for line in list(_jobs(status, observer)) or [status.whereabouts])

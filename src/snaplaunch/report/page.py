@@ -21,6 +21,16 @@ from snaplaunch.report.settings import as_cells
 from snaplaunch.report.tables import number
 from snaplaunch.report.timeline import kept_share
 
+_OURS = b"content=\"default-src 'none'; script-src 'unsafe-inline'; style-src"  # in every version
+
+
+def default_path(home: Path) -> Path:
+    """Return report.html in the folder of the runs, unless that is a file of the user's."""
+    path = home / "report.html"
+    if path.exists() and not (path.is_file() and _OURS in path.read_bytes()[:1000]):
+        raise Refusal(f"{path} exists, and is no report of ours.", "Choose a place with -o FILE.")
+    return path
+
 
 def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path) -> None:
     loader = jinja2.PackageLoader("snaplaunch.report", "assets")

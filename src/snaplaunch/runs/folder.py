@@ -72,6 +72,7 @@ class Run:
     progress_file = _Entry(f"{META}/progress.json")
     claims = _Entry(f"{META}/claims")
     return_value = _Entry(f"{META}/return_value.json")
+    app_answers = _Entry(f"{META}/app_answers.json")
     rungs_file = _Entry(f"{META}/rungs.json")
     script_checkpoints_file = _Entry(f"{META}/script_checkpoints.json")
     libraries_file = _Entry(f"{META}/libraries.jsonl")
