@@ -82,8 +82,9 @@ class Agent:
         self.listings = Pace(_LIST_SECONDS, _LIST_SECONDS) if under_srun else Pace(0.1, 1)
         self.reports = report_pace(self.spec, under_srun)
         self.reported: object = None  # the ranks' condition in the last report
-        visible = (os.environ | self.spec.variables).get("CUDA_VISIBLE_DEVICES")
-        self.meter = GpuMeter(self.spec.gpus_per_node, visible)
+        given = os.environ | self.spec.variables
+        visible, order = given.get("CUDA_VISIBLE_DEVICES"), given.get("CUDA_DEVICE_ORDER")
+        self.meter = GpuMeter(self.spec.gpus_per_node, visible, order)
         self.interface: str | None = None
         self.parent = os.getppid()
         self.ranks: list[Rank] = []

@@ -74,6 +74,7 @@ class Session:
         # The runner's watchdog must notice a hang before a collective's time-out does.
         patience = 2 * max(settings.recovery.busy_seconds, settings.recovery.step_seconds)
         self.group = Group(settings.device if self._context.run else None, patience)
+        self.group.make_first_contact(self._client)
         self.rank, self.world_size, self.device = (
             self.group.rank,
             self.group.size,
