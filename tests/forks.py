@@ -143,7 +143,7 @@ class _ForkingPopen(subprocess.Popen):
                 if is_run:
                     _exec_in_place(args[0], args, env)
                 _forget_snaplaunch()
-                sys.executable = args[0]
+                _take_prefix_of(args[0])
                 _become_python(list(map(str, args[1:])), env, options.get("pass_fds", ()))
 
             options["preexec_fn"] = become
@@ -155,6 +155,15 @@ def _is_this_python(program):
     name, clone = Path(sys.prefix).name.lstrip("."), Path(program).parent.parent
     is_clone = clone.parent.name == ".snaplaunch-packages" and clone.name.startswith(f"{name}-")
     return program == sys.executable or (is_clone and (clone / "bin/pytest").exists())
+
+
+def _take_prefix_of(python):
+    old, prefix = sys.prefix, str(Path(python).parent.parent)
+    _FIRST_PATH[:] = [each.replace(f"{old}/", f"{prefix}/") for each in _FIRST_PATH]
+    sys.executable, sys.prefix = python, prefix
+    for module in list(sys.modules.values()):  # for the parts that a package imports later
+        if isinstance(path := getattr(module, "__dict__", {}).get("__path__"), list):
+            path[:] = [each.replace(f"{old}/", f"{prefix}/") for each in path]
 
 
 def _forget_snaplaunch():

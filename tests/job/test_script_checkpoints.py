@@ -177,7 +177,7 @@ def load(path):
     return int(step)
 
 start = load(Path(sys.argv[2])) if sys.argv[2:] else 0
-print("from", start)
+print("from", start, flush=True)
 for step in range(start + 1, 5):
     save(step)
     time.sleep(1.5 * (step < 3))
@@ -197,7 +197,7 @@ def test_the_last_whole_checkpoint_survives_an_end_in_mid_save(project, form, is
         project.finish(launch, 143)
     project.launch(*keys, "resume=latest")
     assert starts(project.run()) == [0, 2]
-    assert not list(project.run().output.rglob("kept/*"))
+    assert not list(project.run().output.glob(".snaplaunch-output/*/*"))
 
 
 def test_the_order_of_writing_outlasts_the_files_times(project):
@@ -251,3 +251,34 @@ def test_trials_that_would_write_to_one_folder_are_refused(project, plan, tmp_pa
     apart = ("--output_dir", "output", "--data_dir", str(tmp_path))
     trials = plan(*sweep, f"env.symlink_output={tmp_path}/big", "--", *apart).runs
     assert len({each.new.output for each in trials}) == 2
+
+
+HASTY = """
+import os, pickle, sys, time
+class Kill:
+    def __reduce__(self):
+        os.kill(os.getpid(), 9)
+if sys.argv[1] == "torch":
+    from torch import load, save
+else:
+    load = lambda name: pickle.load(open(name, "rb"))
+    def save(value, name):
+        with open(name, "wb") as file:
+            pickle.dump(value, file)
+names = ["model.ckpt", "optimizer.ckpt"]
+(start,) = {load(name)[0] for name in names} if sys.argv[3:] else {0}
+print("from", start, flush=True)
+for step in range(start + 1, 6):
+    time.sleep(0.05)
+    for name in names:
+        dies = (step, name, start) == (4, sys.argv[2], 0)
+        save([step, "x" * 500_000, Kill() if dies else 0], name)
+"""
+
+
+@pytest.mark.parametrize("torn", ["model.ckpt", "optimizer.ckpt"])
+@pytest.mark.parametrize("way", ["pickle", pytest.param("torch", marks=pytest.mark.slow)])
+def test_no_save_is_too_quick_to_be_kept_with_all_of_its_files(project, way, torn):
+    keys = ("script_checkpoint=*.ckpt", "script_resume_args=--resume", "--", way, torn)
+    project.launch(script(project, HASTY), *keys)
+    assert starts(project.run()) == [0, 3]

@@ -180,3 +180,65 @@ def test_nothing_that_the_launch_itself_sets_up_or_that_is_no_code_is_a_change(p
     assert "saw 1" in project.launch("script=job.py", AGAIN).out
     theirs = f"env.variables.PYTHONPATH={venv.module.parent}"
     assert "saw 1" in project.launch("script=job.py", theirs, "exp_suffix=path", code=1).out
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "P={live}; source $P/env/bin/activate; export PYTHONPATH=$P; python $P/job.py",
+        "cd {live}; source env/bin/activate; A=1 PYTHONPATH=. python job.py | tee logs/out",
+        "cd {live} && env/bin/python job.py",
+    ],
+)
+def test_an_sbatch_script_with_an_environment_in_the_project(project, text):
+    project.write(".gitignore", "env\n*.whl\nlogs\n")
+    venv = Environment(project.path / "env")
+    (project.path / "logs").mkdir()
+    code = "import probe_lib; print('saw', probe_lib.VERSION, '{}')" + FAILS_ONCE
+    project.write("job.py", code.format("old"))
+    project.write("job.sh", "set -eo pipefail\n" + text.format(live=project.path))
+    project.commit()
+    assert (
+        "saw 1 old" in project.launch("script=job.sh", f"env.python_bin={venv.python}", code=1).out
+    )
+    project.write("job.py", code.format("new"))
+    venv.install(2)
+    assert "saw 1 old" in project.launch("script=job.sh", AGAIN).out
+
+
+def test_a_shell_script_writes_to_the_checkouts_own_file(project):
+    table = project.write("table.csv", "a\n")
+    project.write("job.sh", f"echo b >> {table}; cat {table}")
+    project.commit()
+    assert "a\nb\n" in project.launch("script=job.sh").out
+    assert table.read_text() == "a\nb\n"
+    project.call("verify", project.run().name)
+
+
+def test_an_environment_that_only_the_script_knows_is_watched(project, venv):
+    assert "saw 1" in project.launch("script=job.sh", code=1).out
+    venv.install(2)
+    project.launch("script=job.sh", AGAIN, code=1)
+    assert project.run().status["failure"]["kind"] == "mismatch"
+
+
+def test_a_library_may_move_but_not_be_swapped(project, tmp_path):
+    project.write("job.py", "import used; raise SystemExit(1)")
+    project.commit()
+    for folder, text in {"a": "1", "b": "1", "c": "2"}.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "used.py").write_text(text)
+    for folder in "abc":
+        project.launch("script=job.py", AGAIN, env={"PYTHONPATH": str(tmp_path / folder)}, code=1)
+    assert [x["failure"]["kind"] for x in project.run().attempts] == ["error", "error", "mismatch"]
+
+
+def test_a_version_that_came_with_a_missing_package_can_be_put_back(project, venv):
+    project.write("job.py", "import probe_lib; open('output/x', 'w'); import extra")
+    project.commit()
+    project.launch("script=job.py", venv.key, code=1)
+    (venv.module.parent / "extra.py").touch()
+    venv.install(2)
+    assert "Put back" in project.launch("script=job.py", AGAIN, code=1).out
+    venv.install(1)
+    project.launch("script=job.py", AGAIN)

@@ -78,6 +78,7 @@ def test_lower_is_better(name):
         *("val/pass@1", "log_likelihood", "bertscore", "kappa", "elbo", "brier_score", "score"),
         *("top5", "accumulated", "neg_mean_squared_error", "loss_scale", "acc_std", "1-acc"),
         *("loss/dice", "rewards/rejected", "score_matching", "inaccuracy", "val/accuracy_drop"),
+        *("steps_to_reward", "time_to_acc", "forgetting_acc", "epochs_until_loss"),
     ],
 )
 def test_any_other_name_is_not_guessed_at(name):

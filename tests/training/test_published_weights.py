@@ -76,6 +76,6 @@ def test_weights_are_written_as_safetensors_itself_would(tmp_path, dtype):
     model = torch.nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
     for name, shape in {"größe": (), "empty": (0, 2), "a": (3,)}.items():
         model.register_buffer(name, torch.ones(shape, dtype=dtype))
-    weights.write(model, tmp_path / "ours", lambda: None, is_first=True)
+    weights.write(model, tmp_path / "ours", lambda file: None, is_first=True)
     state = {name: each.contiguous() for name, each in model.state_dict().items()}
     assert (tmp_path / "ours").read_bytes() == safetensors.torch.save(state)

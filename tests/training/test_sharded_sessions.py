@@ -162,6 +162,7 @@ def on_disk(folder):
         torch.testing.assert_close(start, end, rtol=0, atol=0)
         end = next_end
     assert sorted(each.name for each in folder.glob("checkpoints/step_4/*")) == [
+        ".snaplaunch-checkpoint",
         "manifest.json",
         "state.pt",
     ]

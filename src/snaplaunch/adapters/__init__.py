@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _ADAPTERS = {  # a module of a library, and the module and function of ours that adapt it
+    "torch.serialization": ("torch_save", "adapt"),
     "torch.utils.tensorboard.writer": ("scalars", "adapt_summary_writer"),
     "tensorboardX.writer": ("scalars", "adapt_summary_writer"),
     "hydra.core.utils": ("hydra_result", "adapt"),

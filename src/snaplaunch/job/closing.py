@@ -79,7 +79,7 @@ def close(
         with suppress(OSError):  # as on a full disk. The files' own formats and times then decide
             checkpoints.take_stock(run.history(), was_killed=set(codes) != {0})
             if outcome == Outcome.FINISHED:
-                checkpoints.forget_copy()
+                checkpoints.clean_up()
     else:  # it saves where it likes, so only a failure can count against it
         stopped = outcome == Outcome.INTERRUPTED and (bool(stops) or reason == TIME_LIMIT)
         progressed = stopped or _wrote_output(run, attempt.started)

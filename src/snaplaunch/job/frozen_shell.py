@@ -7,14 +7,26 @@ from pathlib import Path
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.variables import SEAL_PATH
 
 _LIVE, _TREE, _TEXT = "_SNAPLAUNCH_LIVE", "_SNAPLAUNCH_TREE", "_SNAPLAUNCH_TEXT"
-# After the shell's own command, go on to the frozen twin of a folder of the checkout.
+# After the shell's own command, go on to the frozen twin of a folder of the checkout. The folders
+# that only the checkout has, such as data/, are linked there, since the script expects them.
 _BODY = (
-    '() {{ {own} {name} "$@" || return; set -- "$(pwd -P)/" "${{OLDPWD-}}"; '
-    f'case $1 in "${_TREE}"/*) ;; "${_LIVE}"/*) set -- "${_TREE}${{{{1#"${_LIVE}"}}}}" "$2"; '
-    'if [ -d "$1" ]; then {own} cd "$1"; OLDPWD=$2; fi ;; esac; }}'
+    '() { OWN NAME "$@" || return; set -- "$(pwd -P)/" "${OLDPWD-}"; '
+    'case $1 in "$_SNAPLAUNCH_TREE"/*) ;; "$_SNAPLAUNCH_LIVE"/*) '
+    'set -- "$_SNAPLAUNCH_TREE${1#"$_SNAPLAUNCH_LIVE"}" "$2"; '
+    'if [ -d "$1" ] && ! [ "$1" -ef . ]; then '
+    'find "$PWD/" -mindepth 1 -maxdepth 1 -xtype d ! -name .git ! -name __pycache__ '
+    '-exec ln -s -t "$1" {} + 2>/dev/null || :; OWN cd "$1"; OLDPWD=$2; fi ;; esac; }'
 )
+_SETS_PYTHONPATH = re.compile(
+    r"(?m)((?:^|[;&|(])\s*(?:(?:export|env|\w+=\S*) +)*PYTHONPATH=)(?!\S*\$\{?PYTHONPATH)"
+)
+
+
+def _function(name: str, own: str) -> str:
+    return _BODY.replace("OWN", own).replace("NAME", name)
 
 
 def kept_in_release(run: Run, spec: JobSpec) -> tuple[list[str], dict[str, str]]:
@@ -25,27 +37,24 @@ def kept_in_release(run: Run, spec: JobSpec) -> tuple[list[str], dict[str, str]]
     release, tree = read_release(run), run.tree_root().path.resolve()
     variables = {_LIVE: release.project, _TREE: str(tree)}
     for name in ("cd", "pushd"):  # every bash below the rank inherits these
-        variables[f"BASH_FUNC_{name}%%"] = _BODY.format(own="builtin", name=name)
+        variables[f"BASH_FUNC_{name}%%"] = _function(name, "builtin")
     text = os.fsdecode((tree / spec.script.folder / spec.arguments[0]).read_bytes())
     moved = _with_frozen_files(text, Path(release.project), tree, {*release.hashes})
+    moved = _SETS_PYTHONPATH.sub(rf"\1${{{SEAL_PATH}}}:", moved)
     names = {os.path.basename(word) for word in shell}
     if moved == text and ("bash" in names or "cd " not in text):
         return spec.command, variables
-    function = "cd" + _BODY.format(
-        own="builtin" if names & {"bash", "zsh"} else "command", name="cd"
-    )
+    function = "cd" + _function("cd", "builtin" if names & {"bash", "zsh"} else "command")
     variables[_TEXT] = f"{function}; " + re.sub(r"\$\{?BASH_SOURCE(\[0\])?\}?", "${0}", moved)
     return [*shell, "-c", f'eval "${_TEXT}"', *spec.arguments], variables
 
 
 def _with_frozen_files(text: str, project: Path, tree: Path, released: set[str]) -> str:
-    """Replace each whole path of a released file."""
+    """Replace each whole path of a released file, unless the script writes to that file."""
     starts = [str(project)]
     if project.is_relative_to(home := Path(os.path.expanduser("~")).resolve()):
         starts += [f"{each}/{project.relative_to(home)}" for each in ("~", "$HOME", "${HOME}")]
     start = str(tree) if re.fullmatch(r"[\w./+-]+", str(tree)) else f"${{{_TREE}}}"
-    return re.sub(
-        rf"(?<![\w./-])(?:{'|'.join(map(re.escape, starts))})/([\w./+-]+)",
-        lambda match: f"{start}/{match[1]}" if match[1] in released else match[0],
-        text,
-    )
+    path = rf"(?<![\w./-])(?:{'|'.join(map(re.escape, starts))})/([\w./+-]+)"
+    frozen = released - {*re.findall(rf"""(?:>|\btee(?: +-\S+)*) *["']?{path}""", text)}
+    return re.sub(path, lambda x: f"{start}/{x[1]}" if x[1] in frozen else x[0], text)

@@ -15,6 +15,7 @@ from snaplaunch.common import wording
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole, write_record
 from snaplaunch.job.environment import as_set_up, in_clone
+from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.release import containers, packages
 from snaplaunch.release.manifest import read_release
 from snaplaunch.release.packages import Packages
@@ -79,6 +80,8 @@ def rules_for_ranks(run: Run, spec: JobSpec, history: History, found: Installed)
             for change in changes
             for module in packages.modules_of(change.partition(" ")[0], found.now)
         },
+        "listed": None if found.now.is_image else found.now.folders,
+        "checkpoint": ScriptCheckpoints(run, spec.script).rule_for_ranks(),
         "editable": list(found.now.editable.values()),
         "released": [os.path.realpath(x) for x in (run.release_root().path, run.output)],
         "launched": run.identity().created,
@@ -101,7 +104,7 @@ def _accepted(run: Run, history: History, found: Installed) -> Packages:
         return accepted
     if _CHOOSE_PACKAGES & {*history.submission.keys}:
         accepted = found.now
-    elif lacked_a_package(earlier := history.attempts[:-1]):
+    elif _lacked_a_package(earlier := history.attempts[:-1]):
         has_saved = any(each.saved_step or each.progressed for each in earlier)
         kept = accepted.versions if has_saved else {}  # else there is nothing that they could spoil
         accepted = replace(found.now, versions=found.now.versions | kept)
@@ -111,10 +114,18 @@ def _accepted(run: Run, history: History, found: Installed) -> Packages:
     return accepted
 
 
-def lacked_a_package(attempts: Sequence[Attempt]) -> bool:
+def _lacked_a_package(attempts: Sequence[Attempt]) -> bool:
     """Whether the last of these failed for a reason that an install may mend."""
     failure = attempts[-1].failure if attempts else None
     return failure is not None and failure.is_for_lack_of_a_package
+
+
+def needs_todays_packages(attempts: Sequence[Attempt]) -> bool:
+    """Whether the user was told to install a package, or to put an old version of one back."""
+    last = attempts[-1] if attempts else None
+    if last and last.failure and last.failure.kind == FailureKind.MISMATCH:
+        return any(change in last.failure.message for change in last.changed_packages)
+    return _lacked_a_package(attempts)
 
 
 def with_mismatches(run: Run, spec: JobSpec, attempt: Attempt) -> Attempt:

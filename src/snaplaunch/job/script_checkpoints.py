@@ -1,8 +1,8 @@
 """A script's own checkpoints, which `script_checkpoint` matches.
 
-A script may write over its only checkpoint, and be killed as it does. So the agent of the first
-node records each one that is whole, in order, and keeps a copy of the last. Before an attempt, the
-runner chooses the one to go on from, and puts the copy back if need be.
+A script may write over its only checkpoint, and be killed as it does. The seal moves a single file
+aside first, if it sees the write coming. For any other, the agent of the first node keeps a copy of
+the last whole one, and it records their order. The runner puts back what a kill has torn.
 """
 
 import glob
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import (
@@ -70,6 +71,7 @@ class ScriptCheckpoints:
     def __init__(self, run: Run, script: ScriptSpec) -> None:
         self._run, self._script = run, script
         self._folder, self._copies = run.path / script.folder, Output(run.output).own / "kept"
+        self._previous = Output(run.output).own / "previous"
         self._ledger = read_if_whole(run.script_checkpoints_file, Ledger) or Ledger()
 
     def found(self) -> list[Saved]:
@@ -82,6 +84,11 @@ class ScriptCheckpoints:
                     old = known[name].files if name in known else {}
                     matches.append(Saved(name, files, [x for x in files if files[x] != old.get(x)]))
         return sorted(matches, key=lambda each: (each.time, _natural(each.name)))
+
+    def rule_for_ranks(self) -> list[str]:
+        """What `seal.overwrites` needs in order to move a file aside before it is written again."""
+        pattern = self._script.checkpoint
+        return [os.path.realpath(self._folder), pattern, str(self._previous)] if pattern else []
 
     def newest_time(self) -> float:
         return max((each.time for each in self.found()), default=0)
@@ -114,6 +121,30 @@ class ScriptCheckpoints:
                 self._record(each)
             else:
                 self._write(replace(self._ledger, doubted=each))
+        if was_killed:
+            self._undo_torn_save(history)
+
+    def _undo_torn_save(self, history: History) -> None:
+        """Put back what a rank moved aside for a save that did not end, with all its files."""
+        previous = {unquote(x.name): x for x in self._previous.glob("*") if not is_cut_short(x)}
+        found = {os.path.relpath(self._folder / x.name, self._folder): x for x in self.found()}
+        newest = max((each.time for each in found.values()), default=0)
+
+        def is_lost(name: str) -> bool:
+            if name in found:
+                return self._is_torn(found[name], history)
+            return previous[name].stat().st_ctime >= newest  # it was moved, and nothing followed
+
+        for lost in list(filter(is_lost, previous))[:1]:
+            info = previous[lost].stat()
+            half_way = (info.st_mtime + info.st_ctime) / 2  # from the save before to this one
+            for name, path in previous.items():
+                written = found[name].time if name in found else 0
+                if is_lost(name) or path.stat().st_mtime < half_way < written:
+                    self._set_aside(self._folder / name)
+                    path.rename(self._folder / name)
+        for each in (x for x in self.found() if x.written and not self._is_torn(x, history)):
+            self._record(each)
 
     def _is_whole(self, now: Saved, is_finished: bool) -> bool:
         if is_cut_short(self._folder / now.name):
@@ -144,12 +175,13 @@ class ScriptCheckpoints:
         self._ledger = ledger
 
     def _keep_copy(self) -> None:
-        """Copy the last one, unless the script numbers them and keeps an earlier one itself."""
+        """Copy the last one, unless the ranks move it aside or keep an earlier numbered one."""
         saves = self._ledger.saves
         if not saves or (last := saves[-1]) == self._ledger.copied:
             return
-        if any(each.series == last.series for each in saves[:-1]):
-            self.forget_copy()
+        is_moved_aside = (self._previous / quote(os.fsencode(last.name), safe="")).exists()
+        if is_moved_aside or any(each.series == last.series for each in saves[:-1]):
+            self._forget_copy()
         elif files_of(source := self._folder / last.name) == last.files:
             draft = self._copies / f"{os.urandom(4).hex()}{source.suffix}"
             try:
@@ -160,7 +192,12 @@ class ScriptCheckpoints:
                 for other in (x for x in self._copies.glob("*") if x.name != self._ledger.copy):
                     discard(other)
 
-    def forget_copy(self) -> None:
+    def clean_up(self) -> None:
+        """For a run that has finished."""
+        self._forget_copy()
+        discard(self._previous)
+
+    def _forget_copy(self) -> None:
         if self._ledger.copy:
             self._write(replace(self._ledger, copied=None, copy=""))
             discard(self._copies)

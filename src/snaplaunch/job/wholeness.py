@@ -1,5 +1,6 @@
 """Whether a file or folder that a script has saved is whole, as far as that can be told."""
 
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -27,6 +28,9 @@ def is_cut_short(path: Path) -> bool:
         return weights_damage(path) is not None
     with path.open("rb") as file:
         start = file.read(4)
+        if start[:3] in (b"\x80\x04\x95", b"\x80\x05\x95"):  # a pickle ends in a full stop
+            file.seek(-1, os.SEEK_END)
+            return file.read() != b"."
     return not start or (start == b"PK\x03\x04" and not zipfile.is_zipfile(path))
 
 

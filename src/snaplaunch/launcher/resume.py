@@ -17,7 +17,7 @@ from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resume import profile_changes, resumed_config, typed_changes
 from snaplaunch.config.schema import LAUNCH_KEYS, SITE, defaults
 from snaplaunch.config.tree import differences, map_text, merged, under
-from snaplaunch.job.mismatches import lacked_a_package
+from snaplaunch.job.mismatches import needs_todays_packages
 from snaplaunch.job.preflight import check_checkpoints, check_own_output, check_release
 from snaplaunch.launcher import interpreters
 from snaplaunch.launcher.command import read_command
@@ -310,7 +310,7 @@ class Resumption:
             follows_setup = False
         if old is None or follows_setup or self._touches(*interpreters.KEYS):
             return interpreters.interpreter_of(settings, self._cwd)
-        anew = lacked_a_package(self.status.history.attempts) and not predates_0_3(self.run)
+        anew = needs_todays_packages(self.status.history.attempts) and not predates_0_3(self.run)
         return interpreters.kept_interpreter(old, settings, self._cwd, self.notes.append, anew=anew)
 
     def _start(self, old: JobSpec | None, interpreter: Interpreter) -> Start:

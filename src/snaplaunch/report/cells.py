@@ -53,7 +53,7 @@ def marks_explained(statuses: Iterable[Status]) -> Iterator[str]:
         way = (
             "Give each build of an image a file of its own."
             if is_image
-            else ("To keep a run's packages as they were launched, add env.freeze_packages=true.")
+            else ("A launch with env.freeze_packages=true freezes them, or says why it cannot.")
         )
         yield f"Packages changed after the launch: {some(changed, 3)}. {way}"
 

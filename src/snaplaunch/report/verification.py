@@ -16,7 +16,7 @@ from snaplaunch.launcher.interpreters import today_of
 from snaplaunch.launcher.plan import SweepRecipe
 from snaplaunch.release import clones, packages
 from snaplaunch.release.manifest import changed_files, read_release
-from snaplaunch.release.seal.libraries import digest_of, read_digests
+from snaplaunch.release.seal.libraries import digest_of, read_imports
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
@@ -61,7 +61,7 @@ def verify(entry: Run) -> Findings:
 
 
 def _changed_libraries(run: Run) -> Iterator[str]:
-    for path, digest in read_digests(str(run.libraries_file)).items():
+    for path, (_, digest) in read_imports(str(run.libraries_file)).items():
         if not os.path.isfile(path) or digest_of(path) != digest:
             yield f"{path} is not frozen, and has changed since the run imported it."
 

@@ -131,7 +131,8 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not men
     "env.variables.NCCL_SOCKET_IFNAME=NAME, or env.variables.NCCL_IB_DISABLE=1. On one node, try "
     "env.variables.NCCL_P2P_DISABLE=1. env.variables.NCCL_DEBUG=INFO logs its choice.",
     "No module named": "Install that package in the run's environment, then resume. Or "
-    "resume with the interpreter that has it: env.python_bin=PATH",
+    "resume with the interpreter that has it: env.python_bin=PATH. If it came from PYTHONPATH at "
+    "the launch, set that again.",
     _NO_ROOM.pattern: "The disk or your quota is full. Make room, then resume.",
     _STORAGE.pattern: "The file system failed. Resume when it works again.",
     _WRONG_BUILD.pattern: "Install a build of torch that suits this GPU and its driver, or "

@@ -18,7 +18,10 @@ _QUALIFIER = (  # may follow a name without changing what it means
     rf"{_HELD_OUT}|train|training|test|epoch|step|mean|avg|total|macro|micro|weighted|ema"
     r"|score|rate|top|at|dataloader_idx|\d"
 )
-_REVERSING = r"neg|negative|negated|minus|inv|inverse|delta|diff|drop|gap|change|gain|std|var"
+_REVERSING = (
+    r"neg|negative|negated|minus|inv|inverse|delta|diff|drop|gap|change|gain|std|var"
+    r"|to|until|till|before|since|for|without|forget\w*|lost|degradation|decrease|improvement"
+)
 _OF_THE_CLOCK = r"runtime|second|time|epoch|lr|rate"
 
 

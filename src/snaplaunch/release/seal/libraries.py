@@ -23,25 +23,30 @@ def digest_of(path: str) -> str:
         return hashlib.sha256(file.readall()).hexdigest()[:16]
 
 
-def read_digests(record: str) -> dict[str, str]:
-    """Of the files outside the release and the installed packages that a run has imported."""
-    digests: dict[str, str] = {}
+def read_imports(record: str) -> dict[str, tuple[str, str]]:
+    """The module and the digest of each file that a run has imported, and that is not frozen."""
+    imports: dict[str, tuple[str, str]] = {}
     with contextlib.suppress(FileNotFoundError), open(record, "rb") as file:
         for line in file:
             with contextlib.suppress(ValueError):  # a kill has torn it
-                digests.setdefault(*json.loads(line))
-    return digests
+                path, name, digest = json.loads(line)
+                imports.setdefault(path, (name, digest))
+    return imports
 
 
 class Libraries:
     """The keys of `rules` are those that `job.mismatches.rules_for_ranks` gives."""
 
-    def __init__(self, rules: dict[str, Any], prefixes: list[str]) -> None:
-        self._rules, self._digests = rules, read_digests(rules["record"])
-        self._released = tuple(os.path.join(each, "") for each in rules["released"])
-        self._frozen = (*self._released, *(os.path.join(each, "") for each in prefixes))
-        roots = [*filter(None, sys.path), *rules["editable"]]
-        self._roots = tuple(os.path.join(os.path.realpath(each), "") for each in roots)
+    def __init__(self, rules: dict[str, Any]) -> None:
+        self._rules, self._imports = rules, read_imports(rules["record"])
+        self._seen = {*self._imports.values()}
+        self._names = {name for name, _ in self._seen}
+        self._released = _folders(rules["released"])
+        self._roots = _folders([*filter(None, sys.path), *rules["editable"]])
+        self._standard = _folders([os.path.dirname(os.__file__)])
+        # These are known by their versions. An image is known as a whole.
+        listed = sys.path if rules["listed"] is None else rules["listed"]
+        self._listed = _folders([each for each in listed if each.endswith("-packages")])
 
     def check(self, name: str, spec: ModuleSpec | None) -> None:
         is_ours = name.startswith(_OURS) or "snaplaunch.tracking" in sys.modules
@@ -49,29 +54,41 @@ class Libraries:
         if is_ours or (path and path.startswith(self._released)):
             return
         change = self._rules["changed"].get(name)
-        if path and not change and not path.startswith(self._frozen) and "-packages/" not in path:
+        if path and not change and not self._is_known(path):
             with contextlib.suppress(OSError):  # as for a file in a zip
-                change = self._change_of(os.path.realpath(path))
+                change = self._change_of(name, os.path.realpath(path))
         if change and _is_an_import():
             with contextlib.suppress(OSError):
                 _append(self._rules["report"], change)
             if self._rules["stops"]:
                 raise SystemExit(f"snaplaunch: this has changed since the launch: {change}")
 
-    def _change_of(self, path: str) -> str | None:
+    def _is_known(self, path: str) -> bool:
+        is_standard = path.startswith(self._standard) and "-packages/" not in path
+        return is_standard or path.startswith(self._listed)
+
+    def _change_of(self, name: str, path: str) -> str | None:
         """What a program adds to the path as it runs may be code that it has generated."""
         is_library = path.startswith(self._roots)
         is_generated = not is_library and ("/.cache/" in path or not path.endswith(".py"))
-        if is_generated or path.startswith(self._frozen):
+        if is_generated or path.startswith(self._released) or self._is_known(path):
             return None
-        if path in self._digests:
-            return path if self._digests[path] != digest_of(path) else None
-        if os.stat(path).st_mtime > self._rules["launched"]:
+        found = name, digest_of(path)
+        if path in self._imports:
+            return path if self._imports[path][1] != found[1] else None
+        if is_library and name in self._names:  # it came from another folder before
+            return None if found in self._seen else path
+        is_installed = "-packages/" in path  # in an environment that the job may have just made
+        if os.stat(path).st_mtime > self._rules["launched"] and not is_installed:
             return path if is_library else None
-        self._digests[path] = digest_of(path)
+        self._imports[path] = found
         if os.environ.get("RANK", "0") == "0":
-            _append(self._rules["record"], [path, self._digests[path]])
+            _append(self._rules["record"], [path, *found])
         return None
+
+
+def _folders(paths: list[str]) -> tuple[str, ...]:
+    return tuple({os.path.join(x, "") for each in paths for x in (each, os.path.realpath(each))})
 
 
 def _is_an_import() -> bool:

@@ -15,6 +15,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from snaplaunch.release.seal import overwrites
+
 # Libraries write these without Python's `open`, so we could not tell that the run has done so.
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
@@ -40,8 +42,8 @@ class LiveFiles:
     def restart_if_live(self, clone: list[str] | None) -> None:
         """Start anew if this is the live environment's interpreter, or a live script."""
         python, script = sys.executable, self.twin(sys.argv[0]) if sys.argv else None
-        if clone and os.path.dirname(os.path.dirname(python)) == clone[0]:
-            python = clone[1] + python[len(clone[0]) :]
+        if clone and os.path.realpath(sys.prefix) == os.path.realpath(clone[0]):
+            python = os.path.join(clone[1], "bin", os.path.basename(python))
         if script or python != sys.executable:
             with open("/proc/self/cmdline", "rb") as file:
                 words = list(map(os.fsdecode, file.read().split(b"\0")[:-1]))
@@ -55,13 +57,16 @@ class LiveFiles:
     def __call__(self, file: Any, mode: Any = "r", *args: Any, **options: Any) -> Any:
         if isinstance(file, (str, bytes, os.PathLike)) and isinstance(mode, str):
             with contextlib.suppress(OSError):
-                file = self._to_open(os.fsdecode(file), bool({*mode} & {*"wax+"})) or file
+                file = self._to_open(os.fsdecode(file), mode) or file
         return self._open(file, mode, *args, **options)
 
     def __reduce__(self) -> str:
         return "open"
 
-    def _to_open(self, path: str, writes: bool) -> str | None:
+    def _to_open(self, path: str, mode: str) -> str | None:
+        if "w" in mode:
+            overwrites.keep_previous(path)
+        writes = bool({*mode} & {*"wax+"})
         if writes and os.path.basename(path) == "metrics.jsonl":
             _free_the_name(path)
         twin = self.twin(path)

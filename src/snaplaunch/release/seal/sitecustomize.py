@@ -79,19 +79,21 @@ def _install(rules: dict[str, Any]) -> None:
     sys.path.extend(rules["last"])
     sys.meta_path.insert(0, seal)
     if "_SNAPLAUNCH_ATTEMPT" in os.environ and "_SNAPLAUNCH_WATCH" in os.environ:
-        _guard_rank(seal, json.loads(os.environ["_SNAPLAUNCH_WATCH"]), prefixes)
+        _guard_rank(seal, json.loads(os.environ["_SNAPLAUNCH_WATCH"]))
     # The agent asks for stacks with a signal that harms no process that does not expect it.
     faulthandler.register(signal.SIGURG, file=2, all_threads=True)
 
 
-def _guard_rank(seal: Seal, rules: dict[str, Any], prefixes: list[str]) -> None:
+def _guard_rank(seal: Seal, rules: dict[str, Any]) -> None:
+    from snaplaunch.release.seal import overwrites
     from snaplaunch.release.seal.libraries import Libraries
     from snaplaunch.release.seal.live_files import LiveFiles
 
     files = LiveFiles(seal.frozen_twin, rules["written"])
     files.restart_if_live(rules["clone"])
     files.install()
-    seal.check = Libraries(rules, prefixes).check
+    overwrites.rule[:] = rules["checkpoint"]
+    seal.check = Libraries(rules).check
 
 
 def _run_hidden_sitecustomize() -> None:
