@@ -177,7 +177,7 @@ def test_a_shell_script_passes_a_stop_on(project, image):
     assert project.run().status["state"] == "cancelled"
 
 
-def test_a_changed_image_is_reported(project, image, tmp_path):
+def test_a_changed_image_is_a_mismatch(project, image, tmp_path):
     own = Path(shutil.copy(image, tmp_path / "own.sif"))
     project.set("fail_x")
     project.launch(PLAIN, "script_args=x", *inside(project, own), code=1)
@@ -187,9 +187,10 @@ def test_a_changed_image_is_reported(project, image, tmp_path):
     assert run.status["changed_packages"] == []
     pack(image.with_name("root"), own)
     project.unset("fail_x")
-    project.launch(f"resume={run.name}")
+    assert "Cause: mismatch" in project.launch(f"resume={run.name}", code=1).out
+    project.launch(f"resume={run.name}", "training.on_mismatch=continue")
     assert re.fullmatch(r"image \w+ -> \w+", *run.status["changed_packages"])
-    assert "finished (packages changed)" in project.call("compare").out
+    assert "finished (inexact, packages changed)" in project.call("compare").out
     assert "image" in project.call("verify", run.name).out
 
 

@@ -15,6 +15,7 @@ from snaplaunch.common.records import (
     discard,
     encode_record,
     hidden_twin,
+    publishing,
     sync,
     sync_tree,
 )
@@ -251,8 +252,21 @@ def _prepare_parent(run: Run, undo: Undo) -> None:
     if folder.name == ".scratch":
         _prepare_parent(Run(folder), undo)
     elif text := gitignore.text_with(run):
-        undo.replace_files({folder / ".gitignore": Content(text)})
+        path = folder / ".gitignore"
+        before = path.read_bytes() if path.exists() else b""
+        _publish(path, os.fsencode(text))
+        undo.steps.callback(_take_back, path, before)
     sync(folder.parent)
+
+
+def _publish(path: Path, content: bytes) -> None:
+    with publishing(path) as partial:
+        partial.write_bytes(content)
+
+
+def _take_back(path: Path, before: bytes) -> None:
+    with suppress(OSError):  # a line too many in a .gitignore does no harm
+        _publish(path, before)
 
 
 def _move_to_trash(plan: Plan, undo: Undo) -> None:
