@@ -11,6 +11,7 @@ from torch import nn
 from snaplaunch.config.schema import Training, typed
 from snaplaunch.runs import variables
 from snaplaunch.runs.failures import MetricError
+from snaplaunch.runs.metric_names import mode_of
 from snaplaunch.training import batch_norm, datasets, meta, parts
 from snaplaunch.training.batches import Source
 from snaplaunch.training.diagnosis import DATA, METRIC, MODEL, OTHER, SETUP, TRAINING
@@ -29,12 +30,19 @@ def train(session: Session) -> None:
         trainer.run()
 
 
+def _direction(settings: Training) -> str:
+    """The launcher stores it. A config that was made in another way may have only the name."""
+    if mode := settings.monitor_mode or mode_of(settings.monitor):
+        return mode
+    raise MetricError(f"Set training.monitor_mode to min or max for {settings.monitor}.")
+
+
 def _with_plateau_mode(settings: Training) -> Training:
     """Point ReduceLROnPlateau, which is given the monitored value, at that value's good end."""
     node = settings.schedule
     if not node or not node["_target_"].endswith(".ReduceLROnPlateau"):
         return settings
-    return replace(settings, schedule={"mode": settings.monitor_mode, **node})
+    return replace(settings, schedule={"mode": _direction(settings), **node})
 
 
 class Trainer:
@@ -189,6 +197,5 @@ class Trainer:
                     f"training.monitor={settings.monitor}, but validation gave {found}."
                 )
             self.schedule.after_validation(scores[settings.monitor])
-            assert settings.monitor_mode  # the launcher refuses a run without one
-            if self.monitor.update(step, scores[settings.monitor], settings.monitor_mode):
+            if self.monitor.update(step, scores[settings.monitor], _direction(settings)):
                 session.save_weights(self.model, "best")
