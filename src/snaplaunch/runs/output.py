@@ -46,7 +46,10 @@ class Output:
     @property
     def metrics(self) -> Path:
         """The history to read. Before version 0.3 there was only the public file."""
-        return self.own_metrics if self.own_metrics.exists() else self.public_metrics
+        try:
+            return self.own_metrics if self.own_metrics.exists() else self.public_metrics
+        except PermissionError:  # a colleague's closed run, which has no rows for us
+            return self.own_metrics
 
     @property
     def checkpoints(self) -> Path:
