@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.launching import SUBMIT
 from benchmarks.measuring import Bench, medians, row
-from snaplaunch.release.clones import STORE
+from snaplaunch.environments.clones import STORE
 
 _LIVE = "env.freeze_packages=false"
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
-from snaplaunch.launcher.launch import make_plan
+from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import read_request
 from snaplaunch.release.selection import commit_of
 from tests import cluster as clusters

@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from snaplaunch.launcher.launch import make_plan
+from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import read_request
 from tests import faults
 from tests.cluster import new_cluster, obstacle, wait_until
@@ -49,7 +49,7 @@ _WARM = (
     "snaplaunch.cli.launch",
     "snaplaunch.cli.cancel",
     "snaplaunch.cli.status",
-    "snaplaunch.job.runner",
+    "snaplaunch.job.runner.attempts",
 )
 
 

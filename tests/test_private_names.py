@@ -15,7 +15,8 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from snaplaunch.config import overrides, resolve
-from snaplaunch.training import draws, torch_private
+from snaplaunch.ranks import torch_private
+from snaplaunch.training.data import draws
 
 
 @pytest.fixture

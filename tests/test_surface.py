@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import snaplaunch
-from snaplaunch.cli.main import COMMANDS
+from snaplaunch.cli import COMMANDS
 from snaplaunch.config import schema
 from snaplaunch.config.tree import flatten
 from snaplaunch.runs import variables

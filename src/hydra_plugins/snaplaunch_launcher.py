@@ -15,7 +15,7 @@ class SnapLauncher(Launcher):
         """The keys are read later, from the whole config, which their values may refer to."""
 
     def setup(self, *, config: DictConfig, task_function: Any, **others: Any) -> None:
-        from snaplaunch.launcher.from_hydra import HandOver
+        from snaplaunch.launcher.programs.from_hydra import HandOver
 
         self._hand_over = HandOver(config, task_function)
 

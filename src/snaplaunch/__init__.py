@@ -6,7 +6,7 @@ The names in `__all__` are the whole public Python API. docs/your-project.md lis
 import sys
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+from snaplaunch.common.version import __version__ as __version__
 
 __all__ = [
     "AugmentationError",

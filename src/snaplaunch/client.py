@@ -21,13 +21,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
-BOARD_VARIABLE = "_SNAPLAUNCH_BOARD"  # holds the descriptor of the shared memory
+STATUS_VARIABLE = "_SNAPLAUNCH_BOARD"  # holds the descriptor of the shared memory
 PIPE_VARIABLE = "_SNAPLAUNCH_PIPE"  # holds a path, so that the children of a script can write too
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 _MAGIC = b"snaplaunch-board"
-_POST = struct.Struct("qqqq??q??")
-_STOP_AT = len(_MAGIC) + _POST.size
+_HEARTBEAT = struct.Struct("qqqq??q??")
+_STOP_AT = len(_MAGIC) + _HEARTBEAT.size
 _HEEDS_AT = _STOP_AT + 1
 _RECEIPTS_AT = _HEEDS_AT + 1
 _CLOCK = struct.Struct("dddBd")  # the seconds of each activity, the present one, and since when
@@ -38,7 +38,7 @@ OUTSIDE, TRAINING, VALIDATION, SAVING = _ACTIVITIES = ("", "training", "validati
 
 
 @dataclass(frozen=True)
-class Post:
+class Heartbeat:
     ticks: int = 0  # grows with every sign of life; 0 until the rank opens a session
     start_step: int = 0
     step: int = 0
@@ -68,7 +68,7 @@ class Spent:
         return Spent(training, validation, saving, self.activity)
 
 
-class Board:
+class StatusBlock:
     """The shared memory. The agent creates it, and the rank inherits it."""
 
     def __init__(self, descriptor: int) -> None:
@@ -77,7 +77,7 @@ class Board:
         self._ticks = self.read().ticks  # a shell script may run one program after another
 
     @classmethod
-    def create(cls, path: os.PathLike[str] | None = None) -> Board:
+    def create(cls, path: os.PathLike[str] | None = None) -> StatusBlock:
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # a disk may be full
         with (
             open(path, "x+b", 0) if path else tempfile.TemporaryFile(buffering=0, dir=memory)
@@ -86,30 +86,30 @@ class Board:
             return cls(os.dup(file.fileno()))
 
     @classmethod
-    def inherited(cls) -> Board:
+    def inherited(cls) -> StatusBlock:
         """The board from this rank's agent or, without one, a board that nobody reads."""
         try:
-            descriptor = int(os.environ[BOARD_VARIABLE])
+            descriptor = int(os.environ[STATUS_VARIABLE])
             if os.pread(descriptor, len(_MAGIC), 0) == _MAGIC:
                 return cls(descriptor)
         except (KeyError, OSError):
             pass
         return cls(-1)
 
-    def post(self, *fields: int) -> None:
+    def beat(self, *fields: int) -> None:
         """Takes those of `Post` after its first."""
         self._ticks += 1
         # `pack_into` would zero the fields first, and the agent might see that.
-        packed = _POST.pack(self._ticks, *fields)
+        packed = _HEARTBEAT.pack(self._ticks, *fields)
         self._memory[len(_MAGIC) : _STOP_AT] = packed
 
-    def read(self) -> Post:
-        return Post(*_POST.unpack_from(self._memory, len(_MAGIC)))
+    def read(self) -> Heartbeat:
+        return Heartbeat(*_HEARTBEAT.unpack_from(self._memory, len(_MAGIC)))
 
     def tick(self) -> None:
         """Give a sign of life that changes nothing else."""
-        self._ticks, *fields = _POST.unpack_from(self._memory, len(_MAGIC))
-        self.post(*fields)
+        self._ticks, *fields = _HEARTBEAT.unpack_from(self._memory, len(_MAGIC))
+        self.beat(*fields)
 
     def spent(self, now: float) -> Spent:
         training, validation, saving, index, since = _CLOCK.unpack_from(self._memory, _CLOCK_AT)
@@ -152,14 +152,14 @@ class Board:
     def receipts(self) -> int:
         return self._memory[_RECEIPTS_AT]
 
-    def leave(self, last_word: str) -> bool:
+    def leave(self, final_record: str) -> bool:
         """Hand the agent this rank's record, in case its file could not be written."""
         with suppress(OSError):
-            os.pwrite(self.descriptor, last_word.encode(), _SIZE)
+            os.pwrite(self.descriptor, final_record.encode(), _SIZE)
             return True
         return False
 
-    def last_word(self) -> bytes:
+    def final_record(self) -> bytes:
         return os.pread(self.descriptor, os.fstat(self.descriptor).st_size, _SIZE)
 
 
@@ -167,44 +167,44 @@ class Client:
     """A rank's end of the board. Outside a run it works the same, and nobody listens."""
 
     def __init__(self) -> None:
-        self.board = Board.inherited()
+        self.status_block = StatusBlock.inherited()
         self.start_step = self.step = self.max_steps = 0
         self.training = self._busy = False
         self.fits, self.in_loop, self.saving = 0, False, False
 
-    def post(self, busy: bool) -> None:
+    def beat(self, busy: bool) -> None:
         """Give a sign of life, with the steps as they stand."""
         self._busy = busy
         steps = self.start_step, self.step, self.max_steps
-        self.board.post(*steps, self.training, busy, self.fits, self.in_loop, self.saving)
+        self.status_block.beat(*steps, self.training, busy, self.fits, self.in_loop, self.saving)
 
-    def show_life(self) -> None:
+    def keep_alive(self) -> None:
         """Give a sign of life from a loop that will end by itself when it is asked to stop."""
-        self.board.promise_to_stop()
-        self.post(self._busy)
+        self.status_block.promise_to_stop()
+        self.beat(self._busy)
 
     @contextmanager
     def busy(self, activity: str = OUTSIDE) -> Iterator[None]:
         """Mark long work, so that silence is not taken for a hang."""
-        self.board.promise_to_stop()
+        self.status_block.promise_to_stop()
         was_busy = self._busy
-        self.post(busy=True)
+        self.beat(busy=True)
         try:
-            with self.board.doing(activity):
+            with self.status_block.doing(activity):
                 yield
         finally:
-            self.post(busy=was_busy)
+            self.beat(busy=was_busy)
 
-    def heed_stop(self) -> int:
+    def poll_stop(self) -> int:
         """The signal behind a request to stop, or 0. Whoever asks promises to act on it."""
-        self.board.promise_to_stop()
-        return self.board.stop_signal()
+        self.status_block.promise_to_stop()
+        return self.status_block.stop_signal()
 
     def catch_stop_signals(self) -> None:
         """From now on, a signal to stop only sets the request. Call this in the main thread."""
         self._handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         for number in STOP_SIGNALS:
-            signal.signal(number, lambda number, frame: self.board.request_stop(number))
+            signal.signal(number, lambda number, frame: self.status_block.request_stop(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def release_signals(self, *numbers: signal.Signals) -> None:
@@ -254,14 +254,16 @@ def number(name: str, value: Any) -> float:
 
 def stop_requested() -> bool:
     """Whether this rank should save and exit. Once it has asked, SIGTERM only sets this."""
-    return _heeded_board().stop_signal() != 0
+    return _polled_status_block().stop_signal() != 0
 
 
 @functools.lru_cache(maxsize=None)
-def _heeded_board() -> Board:
-    board = Board.inherited()
-    board.promise_to_stop()
-    can_catch = board.descriptor >= 0 and threading.current_thread() is threading.main_thread()
+def _polled_status_block() -> StatusBlock:
+    status_block = StatusBlock.inherited()
+    status_block.promise_to_stop()
+    can_catch = (
+        status_block.descriptor >= 0 and threading.current_thread() is threading.main_thread()
+    )
     if can_catch and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, lambda number, frame: board.request_stop(number))
-    return board
+        signal.signal(signal.SIGTERM, lambda number, frame: status_block.request_stop(number))
+    return status_block

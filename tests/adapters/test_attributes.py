@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from snaplaunch.adapters.attributes import Attributes
-from snaplaunch.training.digests import tensor_digest
+from snaplaunch.ranks.attributes import Attributes
+from snaplaunch.ranks.digests import tensor_digest
 
 
 class Holder(nn.Module):

@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
+from snaplaunch.backends.preview import preview
 from snaplaunch.common.errors import Refusal
-from snaplaunch.launcher.preview import preview
 from snaplaunch.slurm.options import seconds, warning_lead
 
 

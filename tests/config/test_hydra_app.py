@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.launcher import submitit_keys
+from snaplaunch.launcher.programs import submitit_keys
 from tests.backends.test_chain import drain
 from tests.harness import Project
 

@@ -7,7 +7,7 @@ from uuid import UUID
 
 import pytest
 
-from snaplaunch.job import gpus
+from snaplaunch.job.agent import gpus
 from snaplaunch.runs.history import Gpu
 from tests.cluster import wait_until
 from tests.harness import PLAIN

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from snaplaunch.common import pace
+from snaplaunch.common import backoff
 from tests import scale
 from tests.backends.test_chain import CHAIN, wrap
 
@@ -23,8 +23,8 @@ def test_a_node_uses_the_folder_less_than_once_a_second_and_hears_of_a_stop(proj
 
 def test_looks_grow_rare_until_there_is_news(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    looks, times = pace.Pace(1, 10), []
+    monkeypatch.setattr(backoff, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    looks, times = backoff.Backoff(1, 10), []
     for clock.now in range(200):
         if clock.now == 150:
             looks.quicken()

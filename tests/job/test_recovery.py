@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snaplaunch.common.processes import this_process
-from snaplaunch.job.recovery import Options, next_action
+from snaplaunch.job.verdict.recovery import Options, next_action
 from snaplaunch.runs.failures import ADVICE, Failure
 from snaplaunch.runs.history import Action, Attempt
 from snaplaunch.runs.spec import Recovery

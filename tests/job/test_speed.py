@@ -1,12 +1,12 @@
 import pytest
 
-from snaplaunch.client import Post
-from snaplaunch.job.speed import Speedometer
+from snaplaunch.client import Heartbeat
+from snaplaunch.job.runner.speed import Speedometer
 from snaplaunch.runs.attempts import NodeRecord, RankView
 
 
 def posting(time, step):
-    post = Post(ticks=1, start_step=100, step=step, training=True)
+    post = Heartbeat(ticks=1, start_step=100, step=step, training=True)
     return NodeRecord(0, "host", 1, [RankView(0, 1, post)], time=time)
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.job.staging import expand, stage
+from snaplaunch.job.agent.staging import expand, stage
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def source(tmp_path):
 
 def stage_in_a_process_that_ends(source, target):
     code = (
-        "import sys, pathlib, snaplaunch.job.staging as s; "
+        "import sys, pathlib, snaplaunch.job.agent.staging as s; "
         "print(s.stage(*map(pathlib.Path, sys.argv[1:])))"
     )
     return subprocess.Popen(

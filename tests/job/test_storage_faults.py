@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from snaplaunch.checkpoints.manifest import damage
-from snaplaunch.common.patience import patiently
 from snaplaunch.common.records import read_if_whole
+from snaplaunch.common.retrying import with_retries
 from snaplaunch.release.manifest import changed_files
 from snaplaunch.runs.history import History
 from snaplaunch.runs.output import Output
@@ -56,7 +56,7 @@ def test_patience_has_its_bounds():
     ]:
         tries = []
         with pytest.raises(OSError, match=f"Errno {number}"):
-            patiently(functools.partial(fail, number), **options)
+            with_retries(functools.partial(fail, number), **options)
         assert least <= len(tries) <= most
 
 

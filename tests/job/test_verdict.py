@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from snaplaunch.client import Post
-from snaplaunch.job.verdict import Evidence, judge
+from snaplaunch.client import Heartbeat
+from snaplaunch.job.verdict.judging import Evidence, judge
 from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.history import Outcome
@@ -14,7 +14,7 @@ STOP = {"stops": [Stop.by_signal(signal.SIGTERM)]}
 WARNING = {"stops": [Stop("time limit", signal.SIGUSR1, is_warning=True)]}
 HANG = {"noticed": Failure(FailureKind.HANG, "no progress")}
 BUILT_IN = {"built_in": True}
-IN_SESSION = Post(ticks=1, step=7)
+IN_SESSION = Heartbeat(ticks=1, step=7)
 ECHO = "RuntimeError: Connection closed by peer"
 
 
@@ -139,7 +139,7 @@ def test_a_rank_that_returns_before_its_peer_is_named(peer):
     [
         (["torch/distributed/c10d.py", "mine.py"], None, 1),
         (["mine.py", "torch/autograd/graph.py"], None, 0),
-        (["training/group.py", "torch/nn/parallel/ddp.py"], None, None),
+        (["ranks/group.py", "torch/nn/parallel/ddp.py"], None, None),
         (["mine.py", "torch/distributed/c10d.py"], 1, 1),
     ],
 )
@@ -154,7 +154,7 @@ def test_a_hang_is_blamed_on_the_rank_that_waits_for_no_other(files, suspended, 
 
 READS, OWN = 'train.py", line 40 in main', 'train.py", line 12 in fetch'
 LOADS = 'torch/utils/data/dataloader.py", line 9 in _next_data'
-VOTES = 'snaplaunch/training/group.py", line 7 in wait'
+VOTES = 'snaplaunch/ranks/group.py", line 7 in wait'
 BACKWARD = 'torch/autograd/graph.py", line 8 in _engine_run_backward'
 SYNCS = 'torch/cuda/__init__.py", line 3 in synchronize'
 
@@ -182,7 +182,7 @@ def test_where_ranks_wait_in_their_own_code_the_odd_one_is_blamed(places, steps,
         head = "0x{:x} (most recent call first):\n  File"
         other = f'Thread {head.format(number)} "threading.py", line {number} in wait\n\n'
         stack = f'{other}Current thread {head.format(number + 9)} "{place}\nrank {number} logs\n'
-        post = Post(ticks=1, step=int(steps[number]))
+        post = Heartbeat(ticks=1, step=int(steps[number]))
         return exits(-9, killed_by_agent=True, post=post, stack=stack if place else "")
 
     failure = verdict([rank(*each) for each in enumerate(places)], **HANG).failure

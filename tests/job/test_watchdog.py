@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from snaplaunch.client import Post
-from snaplaunch.job.watchdog import Watchdog
+from snaplaunch.client import Heartbeat
+from snaplaunch.job.runner.watchdog import Watchdog
 from snaplaunch.runs.attempts import NodeRecord, RankView
 from snaplaunch.runs.spec import JobSpec, Recovery
 
 STARTING = RankView(0, 1)
 SPOKE = replace(STARTING, output_bytes=5)
-TRAINING = replace(STARTING, post=Post(ticks=3, training=True))
-BUSY = replace(STARTING, post=Post(ticks=3, training=True, busy=True))
+TRAINING = replace(STARTING, post=Heartbeat(ticks=3, training=True))
+BUSY = replace(STARTING, post=Heartbeat(ticks=3, training=True, busy=True))
 LOOKS = 1000
 
 
@@ -56,8 +56,8 @@ def test_how_long_a_silence_may_last(case):
 @pytest.mark.parametrize(
     ("view_at", "seconds"),
     [
-        (lambda look: replace(TRAINING, post=Post(ticks=1 + look // 10)), None),
-        (lambda look: replace(TRAINING, post=Post(ticks=1 + min(look, 30))), 40),
+        (lambda look: replace(TRAINING, post=Heartbeat(ticks=1 + look // 10)), None),
+        (lambda look: replace(TRAINING, post=Heartbeat(ticks=1 + min(look, 30))), 40),
         (lambda look: replace(SPOKE, output_bytes=1 + look // 10), None),
         (lambda look: replace(TRAINING, output_bytes=look), 10),
     ],

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from snaplaunch.release import clones
+from snaplaunch.environments import clones
 from tests.harness import PLAIN, flip_a_bit
 from tests.release.environments import Environment
 

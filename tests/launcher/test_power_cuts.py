@@ -99,9 +99,9 @@ def test_a_damaged_trial_is_replaced_as_advised(project):
 
 
 def test_a_claim_that_a_power_cut_emptied_holds_nothing(project, stopped):
-    (claim,) = stopped.path.glob(".snaplaunch/claims/*")
-    (claim / "released").unlink()
-    os.truncate(claim / "owner.json", 0)
+    (lock,) = stopped.path.glob(".snaplaunch/claims/*")
+    (lock / "released").unlink()
+    os.truncate(lock / "owner.json", 0)
     project.launch("resume=latest")
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.release import clones
+from snaplaunch.environments import clones
 from snaplaunch.runs.spec import Clone
 from tests.backends.test_chain import drain
 from tests.release.environments import USES_IT, Environment, versions_seen

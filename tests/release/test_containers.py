@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from snaplaunch.release import containers
+from snaplaunch.environments import containers
 from snaplaunch.runs.spec import Container
 from tests.harness import PLAIN
 

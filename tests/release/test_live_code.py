@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from snaplaunch.release import clones
+from snaplaunch.environments import clones
 from tests.harness import PLAIN
 from tests.release.environments import Environment
 

@@ -59,7 +59,7 @@ def test_the_commands_work_from_the_zip(small, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["__init__.py", "client.py", "release/probe.py", "release/seal/sitecustomize.py"]
+    "name", ["__init__.py", "client.py", "environments/probe.py", "release/seal/sitecustomize.py"]
 )
 def test_what_any_interpreter_imports_needs_only_the_standard_library_of_3_8(name):
     module = ast.parse((PACKAGE / name).read_text(), feature_version=(3, 8))

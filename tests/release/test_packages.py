@@ -1,4 +1,4 @@
-from snaplaunch.release.packages import Packages, differences
+from snaplaunch.environments.packages import Packages, differences
 
 
 def test_an_upgrade_of_snaplaunch_is_no_change_to_a_run():

@@ -15,9 +15,9 @@ import time
 from snaplaunch.client import Client
 client, start = Client(), time.monotonic()
 client.max_steps, client.training = 9000, True
-while not client.heed_stop():
+while not client.poll_stop():
     client.step = int(10 * (time.monotonic() - start))
-    client.post(busy=False)
+    client.beat(busy=False)
     time.sleep(0.05)
 """
 

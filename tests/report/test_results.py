@@ -10,7 +10,7 @@ import pytest
 
 import snaplaunch
 from snaplaunch.report.settings import as_cells
-from snaplaunch.runs.metric_names import mode_of, preferred
+from snaplaunch.runs.metrics.metric_names import mode_of, preferred
 from tests.harness import PLAIN, Project
 
 LOGS = """\

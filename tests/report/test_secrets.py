@@ -3,7 +3,7 @@
 import pytest
 
 from snaplaunch.config.masking import Mask, is_named_like_a_secret
-from snaplaunch.report.logs import without_secrets
+from snaplaunch.manage.logs import without_secrets
 
 SECRET = "it's\\a-s3cret"
 ENVIRONMENT = {"HUB_TOKEN": SECRET, "HOST_NAME": "db.internal"}

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from snaplaunch.checkpoints import store
 from snaplaunch.checkpoints.manifest import Manifest
-from snaplaunch.runs.metrics import MetricLog
+from snaplaunch.runs.metrics.log import MetricLog
 from snaplaunch.runs.output import Output
 from tests import forks
 from tests.harness import PLAIN, Project

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from snaplaunch.client import Board
+from snaplaunch.client import StatusBlock
 
 gc.set_threshold(100_000)  # collecting takes a third of the time of torch's lazy imports
 
 CONTROL = Path(os.environ.get("TOY_CONTROL", "/nonexistent"))
 RANK = int(os.environ.get("RANK", "0"))
-BOARD = Board.inherited()
+BOARD = StatusBlock.inherited()
 
 
 def step():

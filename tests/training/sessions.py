@@ -16,7 +16,7 @@ import yaml
 from snaplaunch import Session
 from snaplaunch.config.schema import defaults
 from snaplaunch.runs import variables
-from snaplaunch.training.loop import train
+from snaplaunch.training.builtin.loop import train
 from snaplaunch.training.session import Stopped
 from tests import forks
 from tests.harness import ROOT

@@ -13,7 +13,7 @@ from snaplaunch import Session, SetupError
 from snaplaunch.checkpoints.shards import whole
 from snaplaunch.tasks.gpt import GPT
 from snaplaunch.tasks.text import characters
-from snaplaunch.training import blocks, meta, recomputing
+from snaplaunch.training.parallel import blocks, meta, recomputing
 from tests.training.sessions import on_ranks
 from tests.training.shapes import WIDTH, Block, Speller
 

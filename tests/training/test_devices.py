@@ -17,12 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from snaplaunch.checkpoints.encoding import as_stored
 from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.checkpoints.snapshot import Snapshotter
+from snaplaunch.ranks import group, seeding
 from snaplaunch.runs.failures import SetupError
 from snaplaunch.tasks.gpt import GPT
-from snaplaunch.training import diagnosis, evaluation, group, seeding
-from snaplaunch.training.batches import Source, load, to_device
+from snaplaunch.training import diagnosis
+from snaplaunch.training.builtin import evaluation
+from snaplaunch.training.builtin.reduction import Reduced
+from snaplaunch.training.data.batches import Source, load, to_device
 from snaplaunch.training.origin import Origin
-from snaplaunch.training.reduction import Reduced
 from snaplaunch.training.registry import Registry
 from tests.harness import PLAIN
 from tests.training import shapes

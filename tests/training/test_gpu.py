@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 from snaplaunch.checkpoints.snapshot import Snapshotter
-from snaplaunch.training import seeding
-from snaplaunch.training.batches import Source, load, to_device
+from snaplaunch.ranks import seeding
+from snaplaunch.training.data.batches import Source, load, to_device
 from tests.harness import FRAMEWORK_SCRIPTS
 from tests.training.test_devices import with_positions
 

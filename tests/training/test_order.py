@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snaplaunch.training import seeding
-from snaplaunch.training.batches import Batches, Source
-from snaplaunch.training.order import SampleOrder
+from snaplaunch.ranks import seeding
+from snaplaunch.training.data.batches import Batches, Source
+from snaplaunch.training.data.order import SampleOrder
 
 sizes, seeds = st.integers(1, 300), st.integers(0, 2**40)
 

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from snaplaunch.training.loop import Trainer
+from snaplaunch.training.builtin.loop import Trainer
 from snaplaunch.training.session import Stopped
 from tests.training.sessions import built_in, on_ranks, stop, target
 from tests.training.shapes import Speller, sentences

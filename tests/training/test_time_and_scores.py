@@ -31,7 +31,7 @@ def test_busy_ends_with_an_exception_too():
     client = Client()
     with pytest.raises(KeyError), client.busy():
         raise KeyError
-    assert not client.board.read().busy
+    assert not client.status_block.read().busy
 
 
 @pytest.mark.slow

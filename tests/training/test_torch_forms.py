@@ -12,9 +12,9 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, random_split
 
 from snaplaunch import DataError
 from snaplaunch.checkpoints.team import Team
-from snaplaunch.training import parts
-from snaplaunch.training.group import Group
-from snaplaunch.training.loop import Trainer
+from snaplaunch.ranks.group import Group
+from snaplaunch.training.builtin import parts
+from snaplaunch.training.builtin.loop import Trainer
 from snaplaunch.training.origin import Origin
 from snaplaunch.training.registry import Registry
 from snaplaunch.training.session import Stopped

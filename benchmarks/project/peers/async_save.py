@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from snaplaunch import Session
-from snaplaunch.training import parts
+from snaplaunch.training.builtin import parts
 
 times = defaultdict(list)
 with Session(checkpoint_every=2) as session:

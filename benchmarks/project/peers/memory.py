@@ -10,7 +10,7 @@ import torch.distributed.checkpoint
 import torch.distributed.fsdp
 
 from snaplaunch import Session
-from snaplaunch.training.loop import train
+from snaplaunch.training.builtin.loop import train
 
 
 def private() -> int:

@@ -23,27 +23,27 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from snaplaunch.adapters import fit_checkpoints
-from snaplaunch.adapters.attributes import Attributes
 from snaplaunch.adapters.fit_checkpoints import Origin
-from snaplaunch.adapters.loaders import Loaders
-from snaplaunch.adapters.patching import Call, wrapping
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.manifest import STATE_FILE, Manifest
 from snaplaunch.checkpoints.store import Retention, Writer, in_one_file
 from snaplaunch.client import OUTSIDE, SAVING, STOP_SIGNALS, TRAINING, Stopped
-from snaplaunch.common.patience import NO_ROOM, patiently
 from snaplaunch.common.records import encode_record
+from snaplaunch.common.retrying import NO_ROOM, with_retries
 from snaplaunch.common.wording import os_error
+from snaplaunch.ranks.attributes import Attributes
+from snaplaunch.ranks.ddp import warm_up_buckets
+from snaplaunch.ranks.group import Peers
+from snaplaunch.ranks.loaders import Loaders
+from snaplaunch.ranks.patching import Call, wrapping
+from snaplaunch.ranks.seeding import Generators, warm_up_mkl
+from snaplaunch.ranks.torch_private import uncompiled
+from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.ranks.vote import Vote
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import RankRecord
-from snaplaunch.runs.claim import Claim, ClaimLost
 from snaplaunch.runs.history import Outcome
-from snaplaunch.training.agreement import Agreement
-from snaplaunch.training.group import Peers
-from snaplaunch.training.parallel import settle_buckets
-from snaplaunch.training.seeding import Generators, settle_math
-from snaplaunch.training.torch_private import uncompiled
-from snaplaunch.training.tracer import Tracer
+from snaplaunch.runs.lock import Lock, LockLost
 
 State = dict[str, Any]
 
@@ -58,7 +58,7 @@ class Fit(ABC):
 
     def __init__(self, rank: AdaptedRank, description: str) -> None:
         assert rank.spec.script.adapter
-        settle_math()
+        warm_up_mkl()
         self.rank, self._description = rank, description
         self._settings = settings = rank.spec.script.adapter
         self._intervals = list(filter(None, (settings.checkpoint_every, settings.milestone_every)))
@@ -115,7 +115,7 @@ class Fit(ABC):
         rank = self.rank
         rank.fits += 1
         rank.in_fit = True
-        rank.post(busy=True)
+        rank.beat(busy=True)
         if rank.fits > 1:
             rank.caveat(
                 "it trains more than once. A resume knows each call by the weights that it starts "
@@ -126,12 +126,12 @@ class Fit(ABC):
                 yield
         finally:
             rank.in_fit = False
-            rank.board.turn_to(OUTSIDE)
+            rank.status_block.turn_to(OUTSIDE)
             self._hooks.close()
             if self._has_begun and self.saves and not rank.stopped_by:
                 rank.release_signals(*STOP_SIGNALS)
             rank.in_loop = bool(rank.stopped_by)  # so it is left to tidy up
-            rank.post(busy=True)
+            rank.beat(busy=True)
 
     def _wrap(self, owner: Any, name: str, wrapper: Call) -> None:
         self.patches.enter_context(wrapping(owner, name, wrapper))
@@ -158,7 +158,7 @@ class Fit(ABC):
             self.only_watch(f"the trainer does not use the run's {rank.spec.ranks} ranks")
             return
         self.saves = rank.saving = True
-        rank.post(busy=True)
+        rank.beat(busy=True)
         rank.say(
             f"adapted {self._description}: it is saved on a stop and by the clock, and resumes."
         )
@@ -211,8 +211,8 @@ class Fit(ABC):
         if self.saves:
             if rank.step != self._first_step:
                 self._hooks.close()
-            stop, overdue = self._agreement.vote(
-                rank.board.stop_signal(), time.monotonic() > self._due
+            stop, overdue = self._vote.vote(
+                rank.status_block.stop_signal(), time.monotonic() > self._due
             )
             if (tracer := Tracer.of_this_rank()) and self._trace(tracer):
                 stop = signal.SIGTERM
@@ -229,23 +229,23 @@ class Fit(ABC):
 
     def working(self) -> None:
         """From here on, silence is a hang. The first step may compile, and gets longer."""
-        self.rank.post(busy=self.rank.step == self._first_step)
+        self.rank.beat(busy=self.rank.step == self._first_step)
 
     def step_ended(self) -> None:
         """What follows is the script's own, and may take long."""
         self.rank.step = self._offset + self.step
-        self.rank.post(busy=True)
+        self.rank.beat(busy=True)
 
     def evaluating(self, original: Call, *args: Any, **options: Any) -> Any:
         """A wrapper for one batch of a validation."""
         self.working()
         result = original(*args, **options)
-        self.rank.post(busy=True)
+        self.rank.beat(busy=True)
         return result
 
     def saving(self, original: Call, *args: Any, **options: Any) -> Any:
         """A wrapper for writing a checkpoint, ours or the framework's."""
-        with self.rank.board.doing(SAVING):
+        with self.rank.status_block.doing(SAVING):
             return original(*args, **options)
 
     def log(self, values: State) -> None:
@@ -262,12 +262,12 @@ class Fit(ABC):
                 self.loaders.catch_up(batches)
                 self._jump()
             self._watch_gradients()
-            self._agreement = Agreement(self._peers)
+            self._vote = Vote(self._peers)
             self._wind_clock()
             rank.catch_stop_signals()
         self._count_steps()
         rank.rewind_metrics()
-        rank.board.turn_to(TRAINING)
+        rank.status_block.turn_to(TRAINING)
         self._has_begun = rank.in_loop = True
 
     def _replay_note(self) -> str:
@@ -291,24 +291,24 @@ class Fit(ABC):
         self._attributes = Attributes(self._owners(), self.spared)
         self._jump()
         self._count_steps()
-        self.rank.post(busy=True)
+        self.rank.beat(busy=True)
 
     def finish(self) -> None:
         """Call this as the loop ends, so that the code after it can be interrupted at no cost."""
         if not self._has_begun:
             return
         self.step_ended()
-        self.rank.board.turn_to(OUTSIDE)
+        self.rank.status_block.turn_to(OUTSIDE)
         if self.saves:
             self.saving(self._save, final=True)
-            (stop,) = self._peers.highest(self.rank.board.stop_signal())
+            (stop,) = self._peers.highest(self.rank.status_block.stop_signal())
             if stop:
                 self._stop(stop)
 
     def _stop(self, number: int) -> None:
         record = RankRecord(Outcome.INTERRUPTED, self.rank.step, time.time())
-        self.rank.board.request_stop(number)
-        self.rank.board.leave(encode_record(record))
+        self.rank.status_block.request_stop(number)
+        self.rank.status_block.leave(encode_record(record))
         self.rank.stopped_by = number
         raise Stopped(number)
 
@@ -350,7 +350,7 @@ class Fit(ABC):
         ours, parameters = shared[_OURS], dict(self.model().named_parameters())
         if not self.had_ended and (ddp := self._regroups()) and ours["arrivals"]:
             self._arrivals = dict.fromkeys(ours["arrivals"])
-            settle_buckets(ddp, [parameters[name] for name in self._arrivals])
+            warm_up_buckets(ddp, [parameters[name] for name in self._arrivals])
         for optimizer, groups in zip(self.optimizers(), ours["groups"], strict=False):
             _regroup(optimizer, groups, parameters)
         self.load(shared, own["framework"])
@@ -371,7 +371,7 @@ class Fit(ABC):
         self._wind_clock()
         if rank.step == self._saved_step and not (final and self._has_checkpoint):
             return
-        rank.post(busy=True)
+        rank.beat(busy=True)
         generators = Generators.now(with_gpu=True)
         part: torch.Tensor | str
         try:
@@ -390,7 +390,7 @@ class Fit(ABC):
         if rank.is_first and not problem:
             try:
                 self._write(shared | {_OURS: self._our_state(parts)}, final)
-            except ClaimLost:
+            except LockLost:
                 raise
             except Exception as error:
                 problem = os_error(error) if isinstance(error, OSError) else repr(error)
@@ -433,13 +433,13 @@ class Fit(ABC):
         manifest = Manifest(
             rank.step, self._peers.size, torch.get_num_threads(), final=final, fit=mark
         )
-        claim = Claim(Path(os.environ[variables.CLAIM]))
+        lock = Lock(Path(os.environ[variables.LOCK]))
         retention = Retention(settings.keep_checkpoints, settings.milestone_every)
         rank.wait_for_metrics()
-        writer = Writer(rank.output, retention, claim.check)
+        writer = Writer(rank.output, retention, lock.check)
         write = partial(writer.write, partial(in_one_file, state), manifest)
         # No later checkpoint would make up for the last, so a job waits for room.
-        patiently(write, errors=NO_ROOM if final and rank.spec.slurm else ())
+        with_retries(write, errors=NO_ROOM if final and rank.spec.slurm else ())
 
 
 def _regroup(optimizer: Optimizer, groups: list[list[Any]], parameters: State) -> None:

@@ -12,9 +12,9 @@ from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, FitMark, Manifest, damage
 from snaplaunch.checkpoints.store import newest_whole
 from snaplaunch.common.records import read_if_whole
+from snaplaunch.ranks.digests import tensor_digest
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
-from snaplaunch.training.digests import tensor_digest
 
 
 @dataclass(frozen=True)

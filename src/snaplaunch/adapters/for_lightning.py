@@ -18,9 +18,9 @@ from torch.optim import Optimizer
 
 from snaplaunch import client
 from snaplaunch.adapters.fit import Fit, State
-from snaplaunch.adapters.patching import Call, lacking, skip, wrap
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
 from snaplaunch.adapters.scalars import sparing_a_stop
+from snaplaunch.ranks.patching import Call, lacking, skip, wrap
 
 _NEEDED = (
     "_checkpoint_connector._loaded_checkpoint",

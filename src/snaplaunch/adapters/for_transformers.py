@@ -17,8 +17,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from snaplaunch.adapters.fit import Fit, State
-from snaplaunch.adapters.patching import Call, lacking, skip, wrap
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
+from snaplaunch.ranks.patching import Call, lacking, skip, wrap
 
 _VERSIONS = (4, 46), (6, 0)
 _NEEDED = ("_load_from_checkpoint", "callback_handler.on_step_end", "get_batch_samples")

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch import client
-from snaplaunch.adapters.patching import Call
 from snaplaunch.adapters.scalars import numbers_in
-from snaplaunch.client import VALIDATION, Board, Client, Stopped
+from snaplaunch.client import VALIDATION, Client, StatusBlock, Stopped
+from snaplaunch.ranks.patching import Call
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.metrics.training_names import TrainingNames
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.training_names import TrainingNames
 
 _RECEIPT_SECONDS = 30
 
@@ -37,17 +37,17 @@ def validating(original: Call, *args: Any, **options: Any) -> Any:
     """A wrapper for a whole validation, which counts its time."""
     if (rank := adapted_rank()) is None:
         return original(*args, **options)
-    with rank.board.doing(VALIDATION):
+    with rank.status_block.doing(VALIDATION):
         return original(*args, **options)
 
 
 @functools.cache
 def _adapted_rank() -> "AdaptedRank | None":
-    board, run = Board.inherited(), Run(Path(os.environ[variables.RUN_DIR]))
-    post = board.read()
+    status_block, run = StatusBlock.inherited(), Run(Path(os.environ[variables.RUN_DIR]))
+    post = status_block.read()
     if run.spec().script.adapter is None or (post.ticks and not post.fits):
         return None
-    if board.descriptor < 0:
+    if status_block.descriptor < 0:
         client.send(
             caveat="another program, such as torchrun, starts the trainer, which is therefore "
             "not adapted. Launch its script itself, with num_gpus or procs_per_node."
@@ -61,7 +61,7 @@ class AdaptedRank(Client):
         super().__init__()
         self.run, self.spec, self.output = run, run.spec(), Output(run.output)
         self.is_first = os.environ.get("RANK") == "0"
-        before = self.board.read()  # of an earlier program of the same shell script
+        before = self.status_block.read()  # of an earlier program of the same shell script
         self.start_step, self.step, self.training = before.start_step, before.step, before.training
         self.fits, self.saving = before.fits, before.saving
         self._recorded = self.output.newest_step()
@@ -92,9 +92,9 @@ class AdaptedRank(Client):
 
     def wait_for_metrics(self) -> None:
         """Wait until the agent has written them, since no step before a checkpoint comes again."""
-        before, deadline = self.board.receipts(), time.monotonic() + _RECEIPT_SECONDS
+        before, deadline = self.status_block.receipts(), time.monotonic() + _RECEIPT_SECONDS
         client.send(receipt=True)
-        while self.board.receipts() == before and time.monotonic() < deadline:
+        while self.status_block.receipts() == before and time.monotonic() < deadline:
             time.sleep(0.002)
 
     def say(self, text: str) -> None:

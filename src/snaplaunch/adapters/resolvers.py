@@ -32,7 +32,7 @@ def adapt(module: Any) -> None:
     def evaluate(self: Any, **call: Any) -> Any:
         if call["inter_type"] == "now" and len(call["inter_args"]) == 1:
             return launched.strftime(call["inter_args"][0])
-        # The same words as in launcher/app_composer.py, which cannot import them.
+        # The same words as in launcher/programs/app_composer.py, which cannot import them.
         place = call["node"]._get_full_key(None)
         name = json.dumps([place, call["inter_type"], call["inter_args_str"]])
         return kept["answers"][name] if name in kept["answers"] else theirs(self, **call)

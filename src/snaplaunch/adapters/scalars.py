@@ -29,10 +29,14 @@ def sparing_a_stop(logger: Callable[..., Any], /, *args: Any, **options: Any) ->
     try:
         return logger(*args, **options)
     except Exception as error:
-        board, deadline = client.Board.inherited(), time.monotonic() + _SIGNAL_SECONDS
-        while board.descriptor >= 0 and not board.stop_signal() and time.monotonic() < deadline:
+        status_block, deadline = client.StatusBlock.inherited(), time.monotonic() + _SIGNAL_SECONDS
+        while (
+            status_block.descriptor >= 0
+            and not status_block.stop_signal()
+            and time.monotonic() < deadline
+        ):
             time.sleep(0.02)
-        if not board.stop_signal():
+        if not status_block.stop_signal():
             raise
         _warn_once(f"the script's logger failed during the stop ({type(error).__name__}).")
         return None

@@ -1,1 +1,1 @@
-"""Holds the one class whose place is fixed by runs that exist."""
+"""Start a plan: on this machine, through Slurm, or through submitit."""

@@ -15,7 +15,6 @@ from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Checksum, Manifest, damage
 from snaplaunch.checkpoints.summing import summed
 from snaplaunch.checkpoints.team import Team
-from snaplaunch.common.patience import patiently
 from snaplaunch.common.records import (
     Unreadable,
     discard,
@@ -25,6 +24,7 @@ from snaplaunch.common.records import (
     twins_in,
     write_record,
 )
+from snaplaunch.common.retrying import with_retries
 from snaplaunch.runs.failures import DivergedError, SetupError
 from snaplaunch.runs.output import MARK, Output, is_checkpoint
 
@@ -100,9 +100,9 @@ class Writer:
     """
 
     def __init__(
-        self, output: Output, retention: Retention, check_claim: Callable[[], None]
+        self, output: Output, retention: Retention, check_lock: Callable[[], None]
     ) -> None:
-        self._output, self._retention, self._check_claim = output, retention, check_claim
+        self._output, self._retention, self._check_lock = output, retention, check_lock
         self.team = _ALONE
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._in_flight: Future[None] | None = None
@@ -140,9 +140,9 @@ class Writer:
     ) -> None:
         if not all(self.team.gather(all(map(is_finite, weights)))):
             raise DivergedError(f"the weights are not finite at step {manifest.step}")
-        patiently(lambda: self._publish(contents, manifest), _PATIENCE)
+        with_retries(lambda: self._publish(contents, manifest), _PATIENCE)
         if self.team.rank == 0:
-            patiently(self._prune, _PATIENCE)
+            with_retries(self._prune, _PATIENCE)
 
     def _publish(self, contents: Contents, manifest: Manifest) -> None:
         folder, target = self.team.on_first(lambda: self._hidden_folder(manifest.step))
@@ -155,7 +155,7 @@ class Writer:
 
     def _hidden_folder(self, step: int) -> tuple[Path, Path]:
         """Make the folder to write to, and give it with the name that it is to get."""
-        self._check_claim()  # or this could bring back the folder of a run that was deleted
+        self._check_lock()  # or this could bring back the folder of a run that was deleted
         target, newer = self._output.checkpoint(step), self._output.own / f"new-step_{step}"
         if target == newer:  # an earlier try got this far
             _replace_with(newer, self._output)
@@ -169,7 +169,7 @@ class Writer:
         write_record(folder / MANIFEST_FILE, manifest)
         for history in filter(Path.is_file, (self._output.metrics, self._output.public_metrics)):
             sync(history)
-        self._check_claim()
+        self._check_lock()
         if os.path.lexists(target):  # the script has taken the name while we wrote
             target = self._output.own / f"step_{manifest.step}"
         folder.rename(target)
@@ -183,7 +183,7 @@ class Writer:
             path = self._output.checkpoint(step)
             is_kept = (milestone and step % milestone == 0) or _is_final(path)
             if not is_kept and removal.has_its_sizes(path):
-                self._check_claim()
+                self._check_lock()
                 removal.delete(path)
 
 

@@ -1,1 +1,18 @@
-"""The commands: parse, call, print."""
+"""The commands: parse, call, print. Each is a module here, named in `COMMANDS`."""
+
+COMMANDS = {
+    "launch": "compose a config, freeze the code and train",
+    "rehearse": "test, in a few steps, whether a launch would resume exactly",
+    "status": "show all runs, a sweep's trials, or one run's attempts",
+    "logs": "print a run's logs, across links",
+    "cancel": "save and stop runs or sweeps",
+    "exec": "run a command on a run's frozen code, interpreter and variables",
+    "verify": "check a run's release, checkpoints and packages",
+    "diff": "show how two runs, or a run and the checkout, differ",
+    "compare": "rank runs by a metric",
+    "report": "write an HTML page about runs",
+    "note": "attach a line of text to a run",
+    "gc": "list old checkpoints and leftovers, and delete them if you agree",
+    "init": "write a minimal project here, overwriting nothing",
+    "completion": "print a script that makes Tab complete commands and runs in bash",
+}

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.wording import count, say
-from snaplaunch.launcher.cancel import cancel_runs
+from snaplaunch.manage.cancel import cancel_runs
 from snaplaunch.runs import catalog
 from snaplaunch.runs.state import LIVE, State
 

@@ -4,7 +4,7 @@ import re
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from contextlib import suppress
 
-from snaplaunch.cli.main import COMMANDS
+from snaplaunch.cli import COMMANDS
 from snaplaunch.common.errors import Refusal
 from snaplaunch.report.lookup import Lookup
 from snaplaunch.runs import catalog

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.wording import say
-from snaplaunch.report.diff import Side, diff
+from snaplaunch.manage.diff import Side, diff
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
-from snaplaunch.launcher import visiting
+from snaplaunch.manage import executing
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> int:
     if not arguments.words:
         raise Refusal("Give the command after --, as in: snaplaunch exec RUN -- python sample.py")
     (status,) = ChosenRuns(arguments).single_runs("work in", most=1)
-    command, environment = visiting.prepare(
+    command, environment = executing.prepare(
         status.run,
         arguments.words,
         lambda text: say(f"warning: {text}", to_stderr=True),

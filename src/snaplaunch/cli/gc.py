@@ -7,7 +7,7 @@ from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.terminal import agrees, is_interactive
 from snaplaunch.common.wording import say, size, some
-from snaplaunch.launcher import garbage
+from snaplaunch.manage import garbage
 from snaplaunch.report.tables import table
 
 

@@ -2,6 +2,7 @@
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
+from snaplaunch.backends.launching import carry_out
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
 from snaplaunch.config.files import to_yaml
@@ -9,7 +10,7 @@ from snaplaunch.config.masking import callers_secrets
 from snaplaunch.config.overrides import CONFIG_DIRS, CONFIG_NAME, Override
 from snaplaunch.config.schema import defaults
 from snaplaunch.config.tree import merged
-from snaplaunch.launcher.launch import carry_out, make_plan
+from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import Project, Request, read_request
 
 _HELP = """\

@@ -7,7 +7,7 @@ from dataclasses import replace
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.wording import say
 from snaplaunch.config.masking import callers_secrets
-from snaplaunch.report.logs import story, without_secrets
+from snaplaunch.manage.logs import story, without_secrets
 from snaplaunch.report.settings import Configured
 from snaplaunch.runs.state import LIVE
 

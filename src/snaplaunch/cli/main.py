@@ -11,27 +11,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 
-from snaplaunch import __version__
+from snaplaunch.cli import COMMANDS
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.terminal import decoupled
+from snaplaunch.common.version import __version__
 from snaplaunch.common.wording import os_error, say
 
-COMMANDS = {
-    "launch": "compose a config, freeze the code and train",
-    "rehearse": "test, in a few steps, whether a launch would resume exactly",
-    "status": "show all runs, a sweep's trials, or one run's attempts",
-    "logs": "print a run's logs, across links",
-    "cancel": "save and stop runs or sweeps",
-    "exec": "run a command on a run's frozen code, interpreter and variables",
-    "verify": "check a run's release, checkpoints and packages",
-    "diff": "show how two runs, or a run and the checkout, differ",
-    "compare": "rank runs by a metric",
-    "report": "write an HTML page about runs",
-    "note": "attach a line of text to a run",
-    "gc": "list old checkpoints and leftovers, and delete them if you agree",
-    "init": "write a minimal project here, overwriting nothing",
-    "completion": "print a script that makes Tab complete commands and runs in bash",
-}
 _LAUNCHING = ("launch", "rehearse")
 
 

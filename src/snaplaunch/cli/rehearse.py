@@ -2,14 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 
+from snaplaunch.backends.launching import carry_out
 from snaplaunch.cli import launch
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import discard
 from snaplaunch.common.wording import say
 from snaplaunch.config.masking import callers_secrets, masked
-from snaplaunch.launcher.launch import carry_out
-from snaplaunch.launcher.rehearsal import plan_rehearsal
-from snaplaunch.report.rehearsal import Finding, RankTraces, judge
+from snaplaunch.manage.rehearsal import Watched, plan_rehearsal
+from snaplaunch.manage.rehearsal_findings import Finding, RankTraces, judge
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import State
@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
     flags = launch.flags_of(arguments)
     try:
         plan = plan_rehearsal(arguments.overrides, arguments.multirun, flags, arguments.words)
-        status = carry_out(plan, arguments.terminal)
+        status = carry_out(plan, arguments.terminal, Watched)
     except Refusal as refusal:
         raise Refusal(callers_secrets().text(str(refusal))) from refusal
     if status or plan.launch.print_only:

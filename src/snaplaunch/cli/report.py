@@ -6,7 +6,7 @@ from pathlib import Path
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.cli.compare import add_ranking_arguments, ranked_as_asked
 from snaplaunch.common.wording import say
-from snaplaunch.report import page
+from snaplaunch.report.page import html
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
     entries = chosen.entries()
     home = entries[0].release_root().path.parent
     title = entries[0].path.name if len(entries) == 1 else f"Runs in {home.parent.name}/{home.name}"
-    path = Path(arguments.output).expanduser() if arguments.output else page.default_path(home)
-    page.write_page(ranking, groups, title, path)
+    path = Path(arguments.output).expanduser() if arguments.output else html.default_path(home)
+    html.write_page(ranking, groups, title, path)
     say(str(path))
     return 0

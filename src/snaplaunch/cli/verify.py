@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.wording import say
-from snaplaunch.report import verification
+from snaplaunch.manage import verification
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.patience import FAULTS, patiently
 from snaplaunch.common.processes import process_tag, tag_alive
+from snaplaunch.common.retrying import FAULTS, with_retries
 
 T = TypeVar("T")
 
@@ -134,7 +134,7 @@ def write_record(path: Path, record: Any, *, durable: bool = True) -> None:
 def read_record(path: Path, cls: type[T]) -> T:
     """A fault of the file system is raised as it is, since it says nothing about the record."""
     try:
-        data = json.loads(patiently(path.read_bytes, seconds=0.2))  # on NFS, as it is replaced
+        data = json.loads(with_retries(path.read_bytes, seconds=0.2))  # on NFS, as it is replaced
         if data["format"] > (newest := getattr(cls, "NEWEST_FORMAT", FORMAT)):
             raise Unreadable(
                 f"{path} has format {data['format']}; this snaplaunch reads up to {newest}.",

@@ -18,16 +18,16 @@ def main() -> int:
 
     sys.path.insert(0, os.path.abspath(os.path.join(__file__, "../../../snaplaunch.zip")))
     if sys.argv[1] == "agent":
-        from snaplaunch.job import agent
+        from snaplaunch.job.agent import main as agent
 
         return agent.main(sys.argv[2:], signals)
-    from snaplaunch.job import start
+    from snaplaunch.job.runner import main as runner
 
     if sys.argv[1] == "prepare":
-        return start.prepare(sys.argv[2])
+        return runner.prepare(sys.argv[2])
     if sys.argv[1] == "review":
-        return start.review(sys.argv[2])
-    return start.main(sys.argv[2:], signals)
+        return runner.review(sys.argv[2])
+    return runner.main(sys.argv[2:], signals)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 from snaplaunch.common import machine
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.processes import ADDED_VARIABLES
-from snaplaunch.release import containers
+from snaplaunch.environments import containers
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address

@@ -16,11 +16,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from snaplaunch.common.pace import Pace
-from snaplaunch.common.patience import FAULTS
+from snaplaunch.common.backoff import Backoff
 from snaplaunch.common.records import decode, encode_record, write_record
+from snaplaunch.common.retrying import FAULTS
 from snaplaunch.runs.attempts import AttemptFolder
-from snaplaunch.runs.claim import Claim
+from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.spec import JobSpec
 
 T = TypeVar("T")
@@ -31,16 +31,16 @@ _RECORDS = ("node_", "rank_")
 _RECENT = 60  # seconds
 
 
-def report_pace(spec: JobSpec, under_srun: bool) -> Pace:
+def report_pace(spec: JobSpec, under_srun: bool) -> Backoff:
     """For writing and reading the nodes' records. The watchdog needs several within its limit."""
     shortest, longest = (0.5, 10) if under_srun else (0.1, 1)
-    return Pace(shortest, min(longest, spec.recovery.step_seconds / 8))
+    return Backoff(shortest, min(longest, spec.recovery.step_seconds / 8))
 
 
 class Exchange(AttemptFolder):
-    def __init__(self, path: Path, claim: Claim, send: Callable[[bytes], None]) -> None:
+    def __init__(self, path: Path, lock: Lock, send: Callable[[bytes], None]) -> None:
         super().__init__(path)
-        self._claim, self._send = claim, send
+        self._lock, self._send = lock, send
         self._listed: set[str] = set()
         self._messages: dict[str, Any] = {}  # they outrank the files of their names
         self._unfinished = b""
@@ -66,7 +66,7 @@ class Exchange(AttemptFolder):
             self._messages[name] = json.loads(encode_record(record))
         return record
 
-    def post(self, name: str, record: Any = None) -> None:
+    def beat(self, name: str, record: Any = None) -> None:
         if self._write(name, record) and name.startswith(_RECORDS):
             if self._messages.pop(name, None):
                 self._say(name, None)
@@ -80,7 +80,7 @@ class Exchange(AttemptFolder):
         self._say(_RECORDS[0], None)
 
     def _write(self, name: str, record: Any) -> bool:
-        if not self._claim.in_place():  # the folder at this path is another run's
+        if not self._lock.in_place():  # the folder at this path is another run's
             return False
         try:
             write_record(self.path / name, record, durable=False)

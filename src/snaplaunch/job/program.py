@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from snaplaunch.client import Post
+from snaplaunch.client import Heartbeat
 from snaplaunch.runs.attempts import RankRecord, RankView
 from snaplaunch.runs.history import Outcome
 
@@ -11,7 +11,7 @@ class Program(ABC):
     listens: bool
     """Whether it ends by itself when it is asked to. Any other is stopped by a signal."""
 
-    posts_steps: bool
+    sends_heartbeats: bool
     """Whether it gives signs of life. What any other does can only be guessed from its output."""
 
     saves_with_us: bool
@@ -34,7 +34,7 @@ class Program(ABC):
 class PlainScript(Program):
     """A script that knows nothing of snaplaunch."""
 
-    listens = posts_steps = saves_with_us = writes_metrics = False
+    listens = sends_heartbeats = saves_with_us = writes_metrics = False
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
         return view is not None and view.exited_cleanly and not view.told_to_stop
@@ -43,8 +43,8 @@ class PlainScript(Program):
 class AdaptedScript(PlainScript):
     """A script whose framework has an adapter. Outside that framework's loop it is plain."""
 
-    def __init__(self, post: Post) -> None:
-        self.posts_steps, self.saves_with_us = post.in_loop, post.saving
+    def __init__(self, post: Heartbeat) -> None:
+        self.sends_heartbeats, self.saves_with_us = post.in_loop, post.saving
         self.listens = post.in_loop and post.saving
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
@@ -54,7 +54,7 @@ class AdaptedScript(PlainScript):
 class SessionScript(Program):
     """A script that has opened a `Session`. It may have work left after that has closed."""
 
-    listens = posts_steps = saves_with_us = writes_metrics = True
+    listens = sends_heartbeats = saves_with_us = writes_metrics = True
     start_up_grace = 15  # it may be in a long step of a loop of its own, and not have shown that
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
@@ -64,14 +64,14 @@ class SessionScript(Program):
 class BuiltInLoop(Program):
     """Our own loop, which listens from its start and does nothing outside its session."""
 
-    listens = posts_steps = saves_with_us = writes_metrics = can_shrink = True
+    listens = sends_heartbeats = saves_with_us = writes_metrics = can_shrink = True
     start_up_grace = 3
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
         return _says_finished(record)
 
 
-def program_of(built_in: bool, post: Post = Post()) -> Program:  # noqa: B008 (it is frozen)
+def program_of(built_in: bool, post: Heartbeat = Heartbeat()) -> Program:  # noqa: B008 (it is frozen)
     """A script counts as plain until it posts, so the answer can change as it runs."""
     if built_in:
         return BuiltInLoop()

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from snaplaunch.common import descendants
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import (
     discard,
@@ -26,11 +27,10 @@ from snaplaunch.common.records import (
     sync_tree,
     write_record,
 )
-from snaplaunch.job import descendants
 from snaplaunch.job.wholeness import Files, files_of, is_cut_short, is_extension, lacks_parts
-from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History
+from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.output import Output, is_checkpoint
 from snaplaunch.runs.spec import ScriptSpec
 from snaplaunch.runs.written import is_in_an_attempt
@@ -93,11 +93,11 @@ class ScriptCheckpoints:
     def newest_time(self) -> float:
         return max((each.time for each in self.found()), default=0)
 
-    def watch(self, pause: float, claim: Claim, is_over: threading.Event) -> None:
+    def watch(self, pause: float, lock: Lock, is_over: threading.Event) -> None:
         """Follow a live script. A checkpoint counts once it has stood still between two polls."""
         before = at_first = self.found()
         since = dict.fromkeys((each.name for each in before), time.time())
-        while not is_over.wait(pause) and claim.in_place():
+        while not is_over.wait(pause) and lock.in_place():
             with suppress(OSError):  # the next poll tries again
                 now = self.found()
                 still = [x for x in now if _is_among(x, before)]

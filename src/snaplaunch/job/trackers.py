@@ -14,9 +14,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from snaplaunch.client import STOP_SIGNALS, Board
+from snaplaunch.client import STOP_SIGNALS, StatusBlock
+from snaplaunch.common import descendants
 from snaplaunch.common.terminal import write_all
-from snaplaunch.job import descendants
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output, Row
@@ -54,7 +54,7 @@ class Trackers:
             feed.lines.put(json.dumps({"outcome": outcome}))
         is_last = outcome == Outcome.FINISHED
         if is_last:  # no later attempt would make up for them
-            self._wait_while_they_work(may_wait or partial(_rank_may_wait, Board.inherited()))
+            self._wait_while_they_work(may_wait or partial(_rank_may_wait, StatusBlock.inherited()))
         deadline = time.monotonic() + _GRACE
         for feed in self._feeds:
             try:
@@ -89,9 +89,9 @@ def upload_marker(run: Run) -> Path:
     return run.meta / "upload_owed"
 
 
-def _rank_may_wait(board: Board) -> bool:
-    board.tick()
-    return not board.stop_signal()
+def _rank_may_wait(status_block: StatusBlock) -> bool:
+    status_block.tick()
+    return not status_block.stop_signal()
 
 
 def _bytes_moved(pid: int) -> int:

@@ -1,1 +1,1 @@
-"""Turn a command line into a plan, and carry the plan out."""
+"""Turn a request into a plan, and write the plan's run folders."""

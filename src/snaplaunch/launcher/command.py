@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from snaplaunch.common.records import Damaged
 from snaplaunch.config.schema import as_list
-from snaplaunch.launcher import app_values
 from snaplaunch.launcher.plan import PlannedRun
+from snaplaunch.launcher.programs import app_values
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import META, Run
 

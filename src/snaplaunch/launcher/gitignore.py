@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from snaplaunch.common.records import PARTIAL, names_in
-from snaplaunch.release.clones import STORE
+from snaplaunch.environments.clones import STORE
 from snaplaunch.release.selection import checkout_root
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run

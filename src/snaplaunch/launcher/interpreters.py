@@ -13,8 +13,8 @@ from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.wording import some
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Env, Settings
-from snaplaunch.release import clones, containers
-from snaplaunch.release.packages import Interpreter, Packages, installed
+from snaplaunch.environments import clones, containers
+from snaplaunch.environments.packages import Interpreter, Packages, installed
 from snaplaunch.runs.spec import Clone, Container, JobSpec
 
 KEYS = ("env.python_bin", "env.container", "env.container_args")

@@ -18,7 +18,7 @@ from snaplaunch.config.tree import Tree, lookup, merged
 from snaplaunch.launcher.source import FrozenRelease, Source
 from snaplaunch.release.manifest import predates_0_3
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.metric_names import Mode, mode_of
+from snaplaunch.runs.metrics.metric_names import Mode, mode_of
 
 MODE = "training.monitor_mode"
 

@@ -12,13 +12,14 @@ from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.resolve import masked_keys, relative_paths
 from snaplaunch.config.schema import likely_typos
 from snaplaunch.config.tree import Tree
-from snaplaunch.launcher import continuing, interpreters, monitor
-from snaplaunch.launcher.init_from import find_origin
-from snaplaunch.launcher.job import JobPlanner
-from snaplaunch.launcher.lineage import Lineage, check_later_origin, inherited_origin
+from snaplaunch.launcher import interpreters, monitor
+from snaplaunch.launcher.job_spec import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
+from snaplaunch.launcher.programs import continuing
 from snaplaunch.launcher.request import Request
-from snaplaunch.launcher.rerun import doubts_about_rerun
+from snaplaunch.launcher.reuse.init_from import find_origin
+from snaplaunch.launcher.reuse.lineage import Lineage, check_later_origin, inherited_origin
+from snaplaunch.launcher.reuse.rerun import doubts_about_rerun
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import Source
 from snaplaunch.runs.folder import Run

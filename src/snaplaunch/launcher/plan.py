@@ -1,32 +1,26 @@
 """The plan: every run, file and command of a launch, as a plain value."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Owner
 from snaplaunch.common.records import names_in, read_if_whole
-from snaplaunch.common.terminal import Terminal
 from snaplaunch.common.wording import say, some
 from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import Launch, Sweep
 from snaplaunch.config.series import Series
 from snaplaunch.config.tree import Tree
+from snaplaunch.environments import clones
 from snaplaunch.launcher.interpreters import why_not_frozen
-from snaplaunch.release import clones
 from snaplaunch.release.freeze import Contents, ReleaseCopy
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
 from snaplaunch.runs.spec import Clone, JobSpec
 from snaplaunch.slurm.commands import Job
-
-if TYPE_CHECKING:
-    from snaplaunch.launcher.writing import Undo
 
 
 @dataclass(frozen=True)
@@ -89,20 +83,6 @@ class Waits:
         return [*map(str, self.processes), *(run.path.name for run in self.runs)]
 
 
-class Executor(ABC):
-    """Starts a plan's runs: in this process, side by side on this machine, or through Slurm."""
-
-    commands: list[list[str]]
-    """What it will run. JOB1, JOB2 and so on stand for the ids that Slurm has yet to give."""
-
-    may_be_refused = False
-    """Whether starting can fail in a way that should take the whole launch back."""
-
-    @abstractmethod
-    def start(self, plan: "Plan", undo: "Undo", terminal: Terminal) -> int:
-        """Run the commands, and give the launch's exit status."""
-
-
 @dataclass(frozen=True)
 class Question:
     problem: str
@@ -114,7 +94,7 @@ class Question:
 class Plan:
     root: Run  # the run, or the sweep
     launch: Launch
-    runs: list[PlannedRun]
+    runs: list[PlannedRun]  # empty if there is nothing to start
     release: Contents | ReleaseCopy | None = None  # None for a resume
     sweep: SweepRecipe | None = None
     sweep_identity: Identity | None = None  # for a new sweep
@@ -125,7 +105,6 @@ class Plan:
     mode: int = 0o777  # the most that the files which hold the config may allow
     notes: list[str] = field(default_factory=list)  # said even under `quiet`
     warnings: list[str] = field(default_factory=list)
-    executor: Executor | None = None  # None if there is nothing to start
 
     @property
     def on_slurm(self) -> bool:

@@ -15,13 +15,13 @@ from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch, Settings
 from snaplaunch.config.series import Series, read_series
 from snaplaunch.config.sweeps import Axis, read_axis
-from snaplaunch.launcher import app_overrides
 from snaplaunch.launcher.contents import warnings_about
-from snaplaunch.launcher.hydra_settings import follow_hydra_settings
-from snaplaunch.launcher.inheritance import Inheritance
-from snaplaunch.launcher.lineage import Lineage, swept_in
-from snaplaunch.launcher.rerun import copy_of_release
-from snaplaunch.launcher.script import lost_keys_advice
+from snaplaunch.launcher.programs import app_overrides
+from snaplaunch.launcher.programs.hydra_settings import follow_hydra_settings
+from snaplaunch.launcher.programs.script import lost_keys_advice
+from snaplaunch.launcher.reuse.inheritance import Inheritance
+from snaplaunch.launcher.reuse.lineage import Lineage, swept_in
+from snaplaunch.launcher.reuse.rerun import copy_of_release
 from snaplaunch.launcher.source import Checkout, Source, Warn
 from snaplaunch.release.freeze import Contents, ReleaseCopy, import_roots
 from snaplaunch.release.own_code import shipped

@@ -14,11 +14,11 @@ from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Settings
+from snaplaunch.environments.packages import Interpreter
 from snaplaunch.launcher.contents import contents_of
 from snaplaunch.launcher.interpreters import interpreter_of, kept_interpreter, packages_of, probed
 from snaplaunch.release.freeze import ADDED, Contents, import_roots
 from snaplaunch.release.manifest import read_release
-from snaplaunch.release.packages import Interpreter
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.spec import JobSpec

@@ -23,17 +23,18 @@ from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.job import init_copy
-from snaplaunch.launcher import app_values, gitignore
+from snaplaunch.launcher import gitignore
 from snaplaunch.launcher.command import training_command
-from snaplaunch.launcher.init_from import shared_copy
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
+from snaplaunch.launcher.programs import app_values
+from snaplaunch.launcher.reuse.init_from import shared_copy
 from snaplaunch.release.manifest import read_release
 from snaplaunch.release.workdir import build_tree, link_to_sweep
 from snaplaunch.runs import advice, catalog
-from snaplaunch.runs.claim import Claim
 from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.state import LIVE, State, status_of
-from snaplaunch.slurm.observer import Observer, claim_run
+from snaplaunch.slurm.observer import Observer, lock_run
 
 _PATIENCE = 5  # seconds, for a runner that has recorded its end and is about to let go
 
@@ -151,7 +152,7 @@ def _add_trial(planned: PlannedRun, plan: Plan, undo: Undo) -> None:
 
 def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
     run, history = planned.run, planned.history
-    with claim_run(run, this_process(), _PATIENCE):
+    with lock_run(run, this_process(), _PATIENCE):
         now = run.history()
         if now.submissions != history.submissions[:-1] or len(now.attempts) != len(
             history.attempts
@@ -273,16 +274,16 @@ def _move_to_trash(plan: Plan, undo: Undo) -> None:
     old = plan.root.path
     target = plan.trash / f"{old.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     with ExitStack() as held:
-        claims = [
-            held.enter_context(claim_run(run, this_process(), _PATIENCE))
+        locks = [
+            held.enter_context(lock_run(run, this_process(), _PATIENCE))
             for run in catalog.runs_in(plan.root)
         ]
         check_replaceable(plan)
         target.parent.mkdir(exist_ok=True)
         old.rename(target)
         undo.steps.callback(target.rename, old)
-    for claim in claims:
-        Claim(target / claim.token.relative_to(old)).release()
+    for lock in locks:
+        Lock(target / lock.token.relative_to(old)).release()
 
 
 def check_replaceable(plan: Plan) -> None:
@@ -303,7 +304,7 @@ def remove_leftovers(plan: Plan) -> None:
     root = plan.root
     folders = [root.path.parent, root.trials, root.arrays]
     for run in dict.fromkeys([root, *(each.run for each in plan.runs)]):
-        folders += [run.path, run.meta, run.claims, *run.meta.glob("attempts/*")]
+        folders += [run.path, run.meta, run.locks, *run.meta.glob("attempts/*")]
     for leftover in (each for folder in folders for each in abandoned_in(folder)):
         for run in catalog.runs_in(Run(leftover)):
             remove_if_empty(run.output.resolve())  # it may be on other storage

@@ -5,13 +5,13 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from snaplaunch import __version__
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import encode_record
+from snaplaunch.common.version import __version__
 from snaplaunch.common.wording import count, size, some
+from snaplaunch.environments.packages import Packages
 from snaplaunch.release.manifest import Imports, Release, copy, make_folders
 from snaplaunch.release.own_code import freeze_own_code
-from snaplaunch.release.packages import Packages
 from snaplaunch.release.selection import Repository, Selection
 from snaplaunch.runs.folder import META, Run
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snaplaunch.common.patience import FAULTS
 from snaplaunch.common.records import read_if_whole, read_record
+from snaplaunch.common.retrying import FAULTS
 from snaplaunch.runs.folder import META, Run
 
 

@@ -1,1 +1,1 @@
-"""Runs as people see them: tables, logs, diffs, rankings and the HTML page."""
+"""Show runs: status, compare, the HTML page and `load_runs`."""

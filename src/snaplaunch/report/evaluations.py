@@ -7,9 +7,10 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
+from snaplaunch.config.shown import NAMING
 from snaplaunch.config.tree import ABSENT, Tree, flatten, under
 from snaplaunch.release.manifest import file_hash
-from snaplaunch.report.settings import NAMING, NOT_OF_THE_RESULT, Configured
+from snaplaunch.report.settings import NOT_OF_THE_RESULT, Configured
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import follow_ups_in
 from snaplaunch.runs.history import History, Outcome

@@ -27,10 +27,10 @@ from snaplaunch.report.forecast import end_text, forecast_of, last_measured, out
 from snaplaunch.report.next_steps import next_steps
 from snaplaunch.report.tables import table
 from snaplaunch.report.timeline import Allocation, allocation
-from snaplaunch.runs import metric_names
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt
+from snaplaunch.runs.metrics import metric_names
 from snaplaunch.runs.notes import notes_of
 from snaplaunch.runs.output import Output, Row, format_metrics
 from snaplaunch.runs.pruning import why_none_was_judged

@@ -8,7 +8,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.tree import lookup
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.metric_names import Mode
+from snaplaunch.runs.metrics.metric_names import Mode
 
 _MODES: dict[str, Mode] = {"minimize": "min", "maximize": "max"}
 

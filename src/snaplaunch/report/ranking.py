@@ -11,8 +11,8 @@ from snaplaunch.launcher.monitor import stored_mode
 from snaplaunch.report.curves import Curve, read_curves
 from snaplaunch.report.loaded import LoadedRun
 from snaplaunch.report.settings import Configured, differing_settings
-from snaplaunch.runs import metric_names
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.metrics import metric_names
 from snaplaunch.runs.state import Status
 
 _POINTS_IN_ALL = 100_000  # buckets for one metric, shared among the runs

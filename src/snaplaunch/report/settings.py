@@ -6,41 +6,19 @@ from dataclasses import dataclass
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
-from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask, recorded_secrets
-from snaplaunch.config.overrides import APP
+from snaplaunch.config.shown import NAMING, shown_config
 from snaplaunch.config.tree import Tree, flatten
 from snaplaunch.runs.state import Status
 
 _LONG = 30  # characters of script_args
 _OPTION = re.compile(r"--?[A-Za-z][\w.-]*")
 
-NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_dir")
-"""These differ between any two runs, and say nothing that their names do not."""
-
 NOT_OF_THE_RESULT = (
     *("slurm", "executor", "job_sequence_length", "sbatch_args", "srun_args", "use_qos"),
     *("signal_lead_seconds", "logger", "tracker", "config_file", "env.freeze_packages"),
 )
 """These say how a run was scheduled and watched, and do not make it another experiment."""
-
-
-def shown_config(status: Status) -> Tree:
-    """The run's config, with a Hydra application's own in the place of its arguments."""
-    run = status.run
-    config = read_frozen(run.config)
-    if config.get("hydra_app") and run.app_config.exists():
-        config = with_app_config(config, read_frozen(run.app_config))
-        for key, value in status.identity.swept.items():  # a group's choice is no key of it
-            if key.startswith(APP) and key not in flatten(config):
-                config[key] = value
-    return config
-
-
-def with_app_config(config: Tree, app_config: Tree) -> Tree:
-    return {key: value for key, value in config.items() if key != "script_args"} | {
-        "app": app_config
-    }
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from snaplaunch.client import Post, Spent
+from snaplaunch.client import Heartbeat, Spent
 from snaplaunch.common.records import names_in, read_if_whole, write_record
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.history import Gpu, Outcome
@@ -48,7 +48,7 @@ class RankView:
 
     rank: int
     pid: int
-    post: Post = Post()
+    post: Heartbeat = Heartbeat()
     output_bytes: int = 0
     suspended: bool = False
     in_debugger: bool = False
@@ -63,20 +63,20 @@ class RankView:
     spent: Spent = Spent()
 
     @property
-    def has_posted(self) -> bool:
+    def has_heartbeat(self) -> bool:
         return self.post.ticks > 0
 
     @property
-    def is_posting(self) -> bool:
+    def is_beating(self) -> bool:
         """Whether its posts are its only signs of life. Otherwise its output is one too."""
-        return self.post.in_loop if self.post.fits else self.has_posted
+        return self.post.in_loop if self.post.fits else self.has_heartbeat
 
     @property
     def condition(self) -> tuple[object, ...]:
         """What changes seldom, and is news to the runner when it does."""
         waits = self.suspended, self.in_debugger
         ends = self.will_stop, self.told_to_stop, self.exit_code, len(self.stack)
-        return self.has_posted, self.post.training, *waits, *ends
+        return self.has_heartbeat, self.post.training, *waits, *ends
 
     @property
     def exited_cleanly(self) -> bool:
@@ -117,19 +117,19 @@ class AttemptFolder:
     def read(self, name: str, cls: type[T]) -> T | None:
         return read_if_whole(self.path / name, cls)
 
-    def post(self, name: str, record: Any = None) -> None:
+    def beat(self, name: str, record: Any = None) -> None:
         with suppress(OSError):
             write_record(self.path / name, record, durable=False)
 
     def flag(self, name: str) -> None:
         """Raise `abort` (end all ranks), `hang` (dump their stacks first) or `kill` (at once)."""
         if name not in self.names():
-            self.post(name)
+            self.beat(name)
 
     def request_stop(self, stop: Stop) -> None:
         name = "warning.json" if stop.is_warning else "stop.json"
         if name not in self.names():
-            self.post(name, stop)
+            self.beat(name, stop)
 
     def is_stopping(self) -> bool:
         return bool(self.names() & {"warning.json", "stop.json"})

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.common.patience import FAULTS, NO_ROOM
 from snaplaunch.common.records import names_in, read_if_whole, read_record, write_record
+from snaplaunch.common.retrying import FAULTS, NO_ROOM
 from snaplaunch.runs.attempts import AttemptFolder
 from snaplaunch.runs.history import History, Identity, Progress
 from snaplaunch.runs.output import Output, Row, read_rows
@@ -70,7 +70,7 @@ class Run:
     spec_file = _Entry(f"{META}/job.json")
     history_file = _Entry(f"{META}/history.json")
     progress_file = _Entry(f"{META}/progress.json")
-    claims = _Entry(f"{META}/claims")
+    locks = _Entry(f"{META}/claims")
     return_value = _Entry(f"{META}/return_value.json")
     app_answers = _Entry(f"{META}/app_answers.json")
     rungs_file = _Entry(f"{META}/rungs.json")

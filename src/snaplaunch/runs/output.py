@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snaplaunch.common.patience import FAULTS
 from snaplaunch.common.records import names_in, sync
-from snaplaunch.runs.mirror import OWN_FOLDER
+from snaplaunch.common.retrying import FAULTS
+from snaplaunch.runs.metrics.mirror import OWN_FOLDER
 
 Row = dict[str, Any]
 

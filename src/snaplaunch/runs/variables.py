@@ -12,7 +12,7 @@ AFTER_DIR = "SNAPLAUNCH_AFTER_DIR"
 # Private.
 SUPERVISED = "_SNAPLAUNCH_ATTEMPT"  # the same number, which nobody but an agent sets
 GUEST = "_SNAPLAUNCH_GUEST"  # set by `exec`, whose commands must leave the run as it is
-CLAIM = "_SNAPLAUNCH_CLAIM"
+LOCK = "_SNAPLAUNCH_CLAIM"
 MICRO_BATCH = "_SNAPLAUNCH_MICRO_BATCH"
 CORES = "_SNAPLAUNCH_CORES"  # a trial's share of this machine
 GPUS_PER_RANK = "_SNAPLAUNCH_GPUS_PER_RANK"

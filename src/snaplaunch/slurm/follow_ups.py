@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from snaplaunch.common.pace import Pace
+from snaplaunch.common.backoff import Backoff
 from snaplaunch.common.records import Unreadable
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import mark_cancelled, obstacle, parent_of
@@ -43,7 +43,7 @@ def await_parent(run: Run, job_id: str | None, is_wanted: Callable[[], bool]) ->
     """Return when the run's parent has finished. If it never will, cancel the run and say why."""
     after = run.identity().after
     assert after
-    submission, start, looks = run.history().submission, time.monotonic(), Pace(1, 30)
+    submission, start, looks = run.history().submission, time.monotonic(), Backoff(1, 30)
     slurm, is_requeued = Slurm(submission.cluster), False
     while is_wanted():
         if not looks.is_due():

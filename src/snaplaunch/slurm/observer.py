@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.common.processes import Alive, Owner, process_alive
-from snaplaunch.runs.claim import Claim, holders, take
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Submission
+from snaplaunch.runs.lock import Lock, holders, take
 from snaplaunch.runs.state import Status, status_of
 from snaplaunch.slurm.commands import Job, Slurm
 from snaplaunch.slurm.false_starts import false_start
@@ -138,12 +138,12 @@ def status_now(run: Run) -> Status:
     return status_of(run, Observer())
 
 
-def claim_run(run: Run, me: Owner, patience: float) -> Claim:
+def lock_run(run: Run, me: Owner, patience: float) -> Lock:
     """Claim a run. A copy need not wait for a holder that came along from its original."""
 
     def alive(holder: Owner) -> Alive:
         verdict = alive_now(holder)
         original = verdict is not False and status_now(run).original
-        return False if original and holder in holders(original.claims) else verdict
+        return False if original and holder in holders(original.locks) else verdict
 
-    return take(run.claims, me, alive, patience)
+    return take(run.locks, me, alive, patience)

@@ -9,9 +9,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from snaplaunch.common.records import publishing
-from snaplaunch.runs import event_files
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
+from snaplaunch.runs.metrics import event_files
 from snaplaunch.runs.output import Output, Row
 
 

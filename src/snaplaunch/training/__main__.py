@@ -18,7 +18,7 @@ def main() -> int:
 
     gc.disable()  # importing torch makes no garbage, and looking for it takes a third of the time
     from snaplaunch.client import Stopped
-    from snaplaunch.training.loop import train
+    from snaplaunch.training.builtin.loop import train
     from snaplaunch.training.session import Session
 
     gc.freeze()

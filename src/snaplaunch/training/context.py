@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.client import Board
+from snaplaunch.client import StatusBlock
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import encode_record, write_record
 from snaplaunch.config.files import read_frozen
@@ -14,8 +14,8 @@ from snaplaunch.config.schema import defaults
 from snaplaunch.config.tree import Tree
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import RankRecord
-from snaplaunch.runs.claim import Claim, take
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.lock import Lock, take
 from snaplaunch.slurm.observer import alive_now
 
 
@@ -44,21 +44,21 @@ class RankContext:
         is_run = run is not None and run.exists() and run.output.resolve() == output.resolve()
         return cls(config, output, run if is_run else None, int(attempt) if attempt else None)
 
-    def claim(self) -> Claim | None:
+    def lock(self) -> Lock | None:
         """The runner's claim or, under torchrun or srun, one that lasts as long as this process."""
         if self.run is None:
             return None
         if self.attempt is None:
-            return take(self.run.claims, this_process(), alive_now)
-        return Claim(Path(os.environ[variables.CLAIM]))
+            return take(self.run.locks, this_process(), alive_now)
+        return Lock(Path(os.environ[variables.LOCK]))
 
-    def report(self, rank: int, record: RankRecord, board: Board) -> bool:
+    def report(self, rank: int, record: RankRecord, status_block: StatusBlock) -> bool:
         """Tell the runner how this rank has ended, and say whether it will hear of it."""
         if self.run is None or self.attempt is None:
             return False
-        is_told = board.leave(encode_record(record))
+        is_told = status_block.leave(encode_record(record))
         with suppress(OSError):
-            if Claim(Path(os.environ[variables.CLAIM])).in_place():
+            if Lock(Path(os.environ[variables.LOCK])).in_place():
                 write_record(self.run.attempt(self.attempt).rank_file(rank), record)
                 return True
         return is_told

@@ -13,8 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from snaplaunch.checkpoints.restoring import copy_of
 from snaplaunch.checkpoints.shards import is_sharded, local
-from snaplaunch.training.group import Group
-from snaplaunch.training.torch_private import writes_to
+from snaplaunch.ranks.group import Group
+from snaplaunch.ranks.torch_private import writes_to
 
 Saved = list[dict[str, Any]]  # one mapping for each rank, or one for all if they agree
 

@@ -9,8 +9,8 @@ from snaplaunch.checkpoints.manifest import MANIFEST_FILE, SHARDED, Manifest, is
 from snaplaunch.checkpoints.team import Team
 from snaplaunch.common.records import read_record
 from snaplaunch.runs.failures import SetupError
-from snaplaunch.training import buffers
 from snaplaunch.training.gradients import Saved
+from snaplaunch.training.parallel import buffers
 
 
 @dataclass(frozen=True)

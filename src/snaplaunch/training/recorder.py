@@ -18,14 +18,14 @@ from snaplaunch.common.records import publishing
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.job.init_copy import newest_checkpoint
 from snaplaunch.job.trackers import Trackers
-from snaplaunch.runs.claim import Claim
+from snaplaunch.ranks.ddp import is_of_shards
+from snaplaunch.ranks.group import Group
 from snaplaunch.runs.history import Outcome
-from snaplaunch.runs.metrics import MetricLog
+from snaplaunch.runs.lock import Lock
+from snaplaunch.runs.metrics.log import MetricLog
 from snaplaunch.runs.output import Output
 from snaplaunch.training.context import RankContext
-from snaplaunch.training.group import Group
 from snaplaunch.training.origin import Origin
-from snaplaunch.training.parallel import is_of_shards
 from snaplaunch.training.registry import Registry
 from snaplaunch.training.saving import Saver
 
@@ -47,7 +47,7 @@ class Recorder:
         self._saved_at = time.monotonic()
 
         self.output = Output(group.gather(context.output)[0])
-        self._claim: Claim | None = None
+        self._lock: Lock | None = None
         group.on_first(lambda: self._open_output(context))
         checkpoint = store.newest_whole(self.output, self.warn, group)
         origin = Origin()
@@ -68,7 +68,7 @@ class Recorder:
         self._saver = Saver(self.registry, group)
 
         retention = store.Retention(training.keep_checkpoints, training.milestone_every)
-        self._writer = store.Writer(self.output, retention, self._check_claim)
+        self._writer = store.Writer(self.output, retention, self._check_lock)
         self.metrics: MetricLog | None = None
         self._trackers: Trackers | None = None
         if group.rank == 0:
@@ -83,8 +83,8 @@ class Recorder:
                 print(f"snaplaunch: writing to {self.output.path}", flush=True)
 
     def _open_output(self, context: RankContext) -> None:
-        self._claim = context.claim()
-        self._check_claim()
+        self._lock = context.lock()
+        self._check_lock()
         self.output.path.mkdir(parents=True, exist_ok=True)
         if not self.output.own_metrics.exists() and self.output.newest_step():
             self._adopt()
@@ -98,9 +98,9 @@ class Recorder:
             with publishing(self.output.own_metrics) as draft:
                 shutil.copyfile(self.output.public_metrics, draft)
 
-    def _check_claim(self) -> None:
-        if self._claim:
-            self._claim.check()
+    def _check_lock(self) -> None:
+        if self._lock:
+            self._lock.check()
 
     def warn(self, text: str) -> None:
         """Have rank 0 print a warning, once."""
@@ -180,7 +180,7 @@ class Recorder:
         return path
 
     def _note_weights(self, file: Path) -> None:
-        self._check_claim()
+        self._check_lock()
         self.output.note_weights(file)
 
     def settle(self) -> None:

@@ -21,26 +21,26 @@ from snaplaunch.checkpoints.encoding import (
 )
 from snaplaunch.checkpoints.restoring import restored
 from snaplaunch.checkpoints.shards import is_sharded, mesh_of
-from snaplaunch.runs.failures import SetupError
-from snaplaunch.training import workers
-from snaplaunch.training.gradients import Gradients
-from snaplaunch.training.group import Group
-from snaplaunch.training.origin import Origin
-from snaplaunch.training.parallel import unwrap
-from snaplaunch.training.shard_checks import (
-    parameters_of,
-    refuse_foreign_parameters,
-    refuse_old_fsdp,
-    warn_of_unsharded_parameters,
-)
-from snaplaunch.training.torch_private import (
+from snaplaunch.ranks import workers
+from snaplaunch.ranks.ddp import unwrap
+from snaplaunch.ranks.group import Group
+from snaplaunch.ranks.torch_private import (
     allow_scheduler_first,
     batches_given,
     chained_schedulers,
     end_workers,
     iterator_of,
 )
-from snaplaunch.training.tracer import Tracer
+from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.runs.failures import SetupError
+from snaplaunch.training.gradients import Gradients
+from snaplaunch.training.origin import Origin
+from snaplaunch.training.parallel.shard_checks import (
+    parameters_of,
+    refuse_foreign_parameters,
+    refuse_old_fsdp,
+    warn_of_unsharded_parameters,
+)
 
 
 class Stateful(Protocol):

@@ -13,10 +13,10 @@ from snaplaunch.checkpoints.encoding import as_stored
 from snaplaunch.checkpoints.shards import Shard
 from snaplaunch.checkpoints.snapshot import Snapshotter
 from snaplaunch.checkpoints.store import Contents
-from snaplaunch.training import buffers
-from snaplaunch.training.group import Group
+from snaplaunch.ranks.group import Group
+from snaplaunch.training.parallel import buffers
+from snaplaunch.training.parallel.shard_checks import refuse_unsharded_state
 from snaplaunch.training.registry import Registry, Stateful
-from snaplaunch.training.shard_checks import refuse_unsharded_state
 
 _GRADIENTS = "snaplaunch/gradients"
 

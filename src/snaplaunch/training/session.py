@@ -18,21 +18,22 @@ from snaplaunch import client as clients
 from snaplaunch.checkpoints.shards import is_partial, whole
 from snaplaunch.client import OUTSIDE, SAVING, TRAINING, VALIDATION, Client, Stopped
 from snaplaunch.config.schema import typed
+from snaplaunch.ranks import ddp, seeding
+from snaplaunch.ranks.group import Group
+from snaplaunch.ranks.torch_private import uncompiled
+from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.ranks.vote import Vote
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.runs.history import Outcome
-from snaplaunch.runs.training_names import TrainingNames
-from snaplaunch.training import diagnosis, parallel, seeding
-from snaplaunch.training.agreement import Agreement
-from snaplaunch.training.batches import Batches, Source
-from snaplaunch.training.blocks import Names
+from snaplaunch.runs.metrics.training_names import TrainingNames
+from snaplaunch.training import diagnosis
 from snaplaunch.training.context import RankContext
-from snaplaunch.training.group import Group
+from snaplaunch.training.data.batches import Batches, Source
+from snaplaunch.training.parallel.blocks import Names
+from snaplaunch.training.parallel.strategies import Models
 from snaplaunch.training.recorder import Recorder
 from snaplaunch.training.registry import Stateful
-from snaplaunch.training.strategies import Models
-from snaplaunch.training.torch_private import uncompiled
-from snaplaunch.training.tracer import Tracer
 
 
 class Session:
@@ -52,7 +53,7 @@ class Session:
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._client = Client()
-        self._client.post(busy=True)
+        self._client.beat(busy=True)
         self._client.catch_stop_signals()
         self._in_step = self._has_looped = self.failure_recorded = False
         self._looping = self._exhausted = self._saw_stop = self._saw_resumed = False
@@ -60,7 +61,7 @@ class Session:
         # The other signals may come again, and must not kill.
         self._cleanup.callback(self._client.release_signals, signal.SIGINT)
 
-        seeding.settle_math()
+        seeding.warm_up_mkl()
         self._context = RankContext.find(output_dir)
         self.config = self._context.config
         self._settings = settings = typed(self.config)
@@ -160,7 +161,7 @@ class Session:
         self, max_steps: int | None = None, *, until: Callable[[], bool] | None = None
     ) -> Iterator[int]:
         """Count the steps that remain, from 1. Checkpoints and stops happen between them."""
-        recorder, client, agreement = self.recorder, self._client, Agreement(self.group)
+        recorder, client, agreement = self.recorder, self._client, Vote(self.group)
         client.max_steps = self._settings.training.max_steps if max_steps is None else max_steps
         self.seal()
         undone = recorder.registry.restore_again()
@@ -172,26 +173,26 @@ class Session:
         self._exhausted, self._has_looped = False, True
         tracer = Tracer.of_this_rank()
         stream = seeding.mix(seeding.STEP, self._seed, self.rank)
-        client.board.turn_to(TRAINING)
+        client.status_block.turn_to(TRAINING)
         while True:
             done = client.step >= client.max_steps or (until is not None and until())
             is_past = done and self._checkpoint_is_of_a_later_loop()
             if not is_past:
                 recorder.registry.release()
-            stop, overdue = agreement.vote(client.board.stop_signal(), recorder.end_step())
+            stop, overdue = agreement.vote(client.status_block.stop_signal(), recorder.end_step())
             if tracer and not is_past and recorder.registry.trace(tracer, client.step):
-                client.board.request_stop(stop := signal.SIGTERM)
+                client.status_block.request_stop(stop := signal.SIGTERM)
             if done or stop or overdue or recorder.is_due(client.step):
                 with client.busy(SAVING):
                     recorder.save(client.step, final=done and not is_past, wait=bool(done or stop))
             elif client.step == client.start_step + 1:
-                with client.board.doing(SAVING):
+                with client.status_block.doing(SAVING):
                     recorder.prepare()
             if client.step == client.start_step + 1:
                 recorder.registry.watch_gradients()
             if done:
-                client.board.turn_to(OUTSIDE)
-                client.post(busy=True)
+                client.status_block.turn_to(OUTSIDE)
+                client.beat(busy=True)
                 self._exhausted = True
                 after = seeding.mix(seeding.AFTER_LOOP, self._seed, self.rank, client.step)
                 seeding.seed_all(after, self.device)  # the same whether or not a step was left
@@ -201,7 +202,7 @@ class Session:
             if not client.training:
                 client.training = True
                 recorder.begin()
-            client.post(busy=client.step == client.start_step)  # the first step may compile
+            client.beat(busy=client.step == client.start_step)  # the first step may compile
             client.step += 1
             seeding.seed_all(seeding.mix(stream, client.step), self.device)
             self._in_step = self._looping = True
@@ -210,7 +211,7 @@ class Session:
             try:
                 yield client.step
             except GeneratorExit:
-                client.board.turn_to(OUTSIDE)
+                client.status_block.turn_to(OUTSIDE)
                 raise
             finally:  # also after a `break`
                 self._looping = False
@@ -227,7 +228,7 @@ class Session:
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Add rank 0's values to this step's line of metrics.jsonl, and to the trackers."""
         if not self._looping:  # a loop of the script's own is alive, and has work to lose
-            self._client.show_life()
+            self._client.keep_alive()
         values = {name: whole(each) if is_partial(each) else each for name, each in values.items()}
         if metrics := self.recorder.metrics:
             numbers = {name: _number(name, value) for name, value in values.items()}
@@ -241,7 +242,7 @@ class Session:
     def save_weights(self, model: nn.Module, name: str = "final") -> None:
         """Write `<name>.safetensors` to the output folder. A sharded model needs all ranks."""
         with self._client.busy(SAVING):
-            self.recorder.save_weights(parallel.unwrap(model), name)
+            self.recorder.save_weights(ddp.unwrap(model), name)
 
     def busy(self) -> AbstractContextManager[None]:
         """Mark long work, such as an evaluation, so that it is not taken for a hang.
@@ -253,12 +254,12 @@ class Session:
     @property
     def stop_requested(self) -> bool:
         """Whether this rank has been asked to stop; a reason to cut an evaluation short."""
-        self._saw_stop = self._client.heed_stop() != 0
+        self._saw_stop = self._client.poll_stop() != 0
         return self._saw_stop
 
     def check_stop(self) -> None:
         """If any rank was asked to stop, save this step as complete and exit. All ranks call it."""
-        (stop,) = self.group.highest(self._client.heed_stop())
+        (stop,) = self.group.highest(self._client.poll_stop())
         if stop:
             with self._client.busy(SAVING):
                 self.recorder.save(self.step, final=False, wait=True)
@@ -270,8 +271,8 @@ class Session:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._client.post(busy=True)
-        self._client.board.turn_to(OUTSIDE)
+        self._client.beat(busy=True)
+        self._client.status_block.turn_to(OUTSIDE)
         clean_exit = isinstance(error, SystemExit) and not error.code and not self._in_step
         gave_way = self._saw_stop and not self._exhausted and self._is_orderly(error)
         if isinstance(error, Stopped):
@@ -279,7 +280,7 @@ class Session:
         elif error is None or clean_exit or gave_way:
             outcome, failure = Outcome.INTERRUPTED if gave_way else Outcome.FINISHED, None
             try:
-                with self._client.board.doing(SAVING):
+                with self._client.status_block.doing(SAVING):
                     self.recorder.settle()
             except Exception as late:
                 self.__exit__(type(late), late, late.__traceback__)
@@ -287,12 +288,12 @@ class Session:
         else:
             outcome, failure = Outcome.FAILED, diagnosis.describe(error, self.rank)
         record = RankRecord(outcome, self.step, time.time(), failure)
-        is_recorded = self._context.report(self.rank, record, self._client.board)
+        is_recorded = self._context.report(self.rank, record, self._client.status_block)
         self.failure_recorded = is_recorded and failure is not None
         if failure:  # once a checkpoint in flight is safe, the agent may end what still hangs
             with suppress(Exception):
                 self.recorder.settle()
-            self._client.post(busy=False)
+            self._client.beat(busy=False)
         self.recorder.close(outcome)
         self._cleanup.close()
         if failure is None:
@@ -302,7 +303,7 @@ class Session:
     def _is_orderly(self, error: BaseException | None) -> bool:
         """Whether a script that was asked to stop is leaving for that reason, and no fault."""
         if isinstance(error, SystemExit):
-            return error.code in (None, 0, 128 + self._client.board.stop_signal())
+            return error.code in (None, 0, 128 + self._client.status_block.stop_signal())
         return error is None
 
 

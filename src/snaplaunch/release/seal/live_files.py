@@ -86,6 +86,6 @@ def _free_the_name(path: str) -> None:
     """A script that writes its own output/metrics.jsonl must not find our lines in it."""
     from pathlib import Path
 
-    from snaplaunch.runs.mirror import OWN_FOLDER, withdraw
+    from snaplaunch.runs.metrics.mirror import OWN_FOLDER, withdraw
 
     withdraw(Path(path), Path(path).parent / OWN_FOLDER / "metrics.jsonl")

@@ -1,0 +1,211 @@
+"""Start runs through Slurm: as chains, as job arrays, or as jobs that submitit requeues."""
+
+import itertools
+import os
+import re
+import signal
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from snaplaunch.backends.backend import Backend
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.progress import Bar
+from snaplaunch.common.records import write_record
+from snaplaunch.common.terminal import Terminal
+from snaplaunch.common.wording import count, os_error, say
+from snaplaunch.launcher.plan import Plan, PlannedRun
+from snaplaunch.launcher.writing import Undo
+from snaplaunch.runs import advice
+from snaplaunch.runs.spec import SlurmSpec
+from snaplaunch.slurm import arrays, bad_nodes, chain
+from snaplaunch.slurm.commands import Slurm, SlurmError
+
+_SUBMIT_LIMIT = re.compile(r"MaxSubmit|MaxJobCount|submit limit|temporarily un", re.IGNORECASE)
+
+Sent = list[tuple[PlannedRun, list[str]]]
+"""Runs with their job ids."""
+
+
+class Batch(ABC):
+    """What is submitted whole or not at all."""
+
+    runs: Sequence[PlannedRun]
+    folder: Path  # in which its jobs work
+    lines: dict[str, list[str]]  # the sbatch lines, by the name that stands for each job's id
+
+    def submit(self, line: list[str], held: chain.HeldJobs) -> str:
+        return held.submit(line)
+
+    @abstractmethod
+    def share_out(self, ids: list[str]) -> Sent:
+        """Say which run has which of the submitted jobs."""
+
+
+class Chain(Batch):
+    """One run's links, each of which waits for those before it."""
+
+    def __init__(self, planned: PlannedRun, after: list[str], names: Iterator[str]) -> None:
+        self.runs, self.folder, self.lines = [planned], planned.run.path, {}
+        spec, submission = _spec(planned), planned.history.submission
+        for link in range(spec.links):
+            line = chain.link_command(planned.run, spec, submission, link, [*after, *self.lines])
+            self.lines[next(names)] = line
+
+    def share_out(self, ids: list[str]) -> Sent:
+        return [(self.runs[0], ids)]
+
+
+class Requeuing(Chain):
+    """A chain of one link, which starts submitit's script in place of the proxy."""
+
+    def submit(self, line: list[str], held: chain.HeldJobs) -> str:
+        from snaplaunch.backends import through_submitit
+
+        (planned,) = self.runs
+        number = planned.history.submission.number
+        return through_submitit.submit(planned.run, _spec(planned), number, held, line)
+
+
+class Array(Batch):
+    """Trials of one link each, which ask for the same resources."""
+
+    def __init__(self, plan: Plan, runs: Sequence[PlannedRun], after: list[str], name: str) -> None:
+        self.runs, self.folder, self._after = runs, plan.root.path, after
+        self._table = plan.root.arrays / os.urandom(4).hex()
+        options, limit = _spec(runs[0]).sbatch_options, plan.max_parallel
+        line = arrays.array_command(plan.root, options, self._table, len(runs), limit, after)
+        self.lines = {name: line}
+
+    def submit(self, line: list[str], held: chain.HeldJobs) -> str:
+        arrays.write_table(self._table, [(each.run, each.history.submission) for each in self.runs])
+        return held.submit(line)
+
+    def share_out(self, ids: list[str]) -> Sent:
+        return [(each, [f"{ids[0]}_{index}"]) for index, each in enumerate(self.runs)]
+
+    def halves(self, plan: Plan) -> list["Array"]:
+        """The second keeps the name, so that what waited for the whole waits for it."""
+        (name,), half = self.lines, len(self.runs) // 2
+        first = Array(plan, self.runs[:half], self._after, f"{name}.{half}")
+        after = [*plan.waits.job_ids, *first.lines] if plan.max_parallel else self._after
+        return [first, Array(plan, self.runs[half:], after, name)]
+
+
+class Cluster(Backend):
+    may_be_refused = True
+
+    def __init__(self, plan: Plan) -> None:
+        self._batches = deque(_batches(plan))
+        lines = {name: line for batch in self._batches for name, line in batch.lines.items()}
+        self.commands = [*lines.values(), ["scontrol", "release", ",".join(lines)]]
+        self._ids: dict[str, str] = {}  # by name
+
+    def start(self, plan: Plan, undo: Undo, terminal: Terminal) -> int:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the jobs outlive the terminal anyway
+        sent: Sent = []
+        try:
+            with Bar("Submitting", len(plan.runs)) as bar:
+                while self._batches:
+                    bar.show(len(sent))
+                    sent += self._send_next(plan, undo)
+        except (SlurmError, OSError, KeyboardInterrupt, SystemExit) as error:
+            cause = os_error(error, plan.root.path) if isinstance(error, OSError) else str(error)
+            is_signal = not isinstance(error, Exception)
+            if undo.is_possible and is_signal:
+                raise
+            if undo.is_possible:
+                refusal = "It could not be submitted, and nothing is left queued:"
+                raise Refusal(refusal, cause) from error
+            part = f"Only {len(sent)} of {count(len(plan.runs), 'trial')} were queued."
+            part = part if sent else "Submitting was cut short."
+            say(*_job_lines(sent))
+            say(
+                part if is_signal else f"{part} {cause}",
+                f"Nothing is lost. Complete it with: {advice.resume(plan.root)}",
+                to_stderr=True,
+            )
+            return 1
+        say(*_job_lines(sent))
+        plan.tell(f"Watch it with: {advice.command('status', plan.root)}")
+        return 0
+
+    def _send_next(self, plan: Plan, undo: Undo) -> Sent:
+        batch = self._batches.popleft()
+        try:
+            return self._send(batch, plan, undo)
+        except SlurmError as error:
+            is_full = _SUBMIT_LIMIT.search(str(error))
+            if not (is_full and isinstance(batch, Array) and len(batch.runs) > 1):
+                raise
+            self._batches.extendleft(reversed(batch.halves(plan)))  # a part may still fit
+            return []
+
+    def _send(self, batch: Batch, plan: Plan, undo: Undo) -> Sent:
+        """Submit the jobs held, put them on record, and then release them."""
+        with chain.all_or_nothing(batch.folder, None, plan.live_job_ids, undo.give_up) as held:
+            for job, line in batch.lines.items():
+                self._ids[job] = batch.submit(chain.with_job_ids(line, self._ids), held)
+            sent = batch.share_out(held.ids)
+            # These runs are `queued` in our name and their jobs are held, so no other writes them.
+            name = held.slurm.cluster or Slurm().settings().get("ClusterName")
+            for each, ids in sent:
+                each.check_current()
+                history = each.history.with_jobs(ids, cluster=held.slurm.cluster, cluster_name=name)
+                write_record(each.run.history_file, history)
+        for each in (
+            each for each in batch.runs if each.has_new_runner
+        ):  # older code has no review
+            spec = each.spec.slurm
+            if spec and each.exclude and each.exclude != spec.sbatch_options.get("exclude"):
+                with suppress(SlurmError):
+                    bad_nodes.queue_review(each.run, spec, hours=1)
+        return sent
+
+
+def _spec(planned: PlannedRun) -> SlurmSpec:
+    spec = planned.spec.slurm
+    assert spec
+    avoiding = {"exclude": planned.exclude} if planned.exclude else {}
+    return replace(spec, sbatch_options=spec.sbatch_options | avoiding)
+
+
+def _batches(plan: Plan) -> Iterator[Batch]:
+    """Under `sweep.max_parallel`, batches are put in lanes, in which they follow each other."""
+    limit, names = plan.max_parallel, (f"JOB{number}" for number in itertools.count(1))
+    chains, groups = [], defaultdict(list)
+    for each in plan.runs:
+        spec = _spec(each)
+        if plan.sweep and spec.max_links == 1 and spec.executor == "sbatch" and not each.after_jobs:
+            groups[tuple(spec.sbatch_options.items())].append(each)
+        else:
+            chains.append(each)
+    size = Slurm().max_array_size() if groups else 0
+    if not size or (limit and chains):  # lanes of chains cannot share a limit with an array
+        chains, groups = plan.runs, defaultdict(list)
+
+    lanes: dict[int, list[str]] = defaultdict(lambda: plan.live_job_ids)
+
+    def after(lane: int) -> list[str]:
+        return [*plan.waits.job_ids, *(lanes[lane] if limit else [])]
+
+    for runs in groups.values():
+        for at in range(0, len(runs), size):
+            yield (array := Array(plan, runs[at : at + size], after(0), next(names)))
+            lanes[0] = list(array.lines)
+    for position, each in enumerate(chains):
+        lane = position % (limit or 1)
+        kind = Requeuing if _spec(each).executor == "submitit" else Chain
+        yield (batch := kind(each, [*after(lane), *each.after_jobs], names))
+        lanes[lane] = list(batch.lines)
+
+
+def _job_lines(sent: Sent) -> list[str]:
+    lines = []
+    for planned, ids in sent:
+        first_log = planned.history.submission.first_log
+        lines += [f"Job {job}: {planned.run.slurm_log(first_log + n)}" for n, job in enumerate(ids)]
+    return lines if len(lines) <= 40 else [*lines[:20], f"... {len(lines) - 21:,} more", lines[-1]]

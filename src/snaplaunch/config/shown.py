@@ -1,0 +1,27 @@
+"""A run's config in the form in which commands show and compare it."""
+
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.overrides import APP
+from snaplaunch.config.tree import Tree, flatten
+from snaplaunch.runs.state import Status
+
+NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_dir")
+"""These differ between any two runs, and say nothing that their names do not."""
+
+
+def shown_config(status: Status) -> Tree:
+    """The run's config, with a Hydra application's own in the place of its arguments."""
+    run = status.run
+    config = read_frozen(run.config)
+    if config.get("hydra_app") and run.app_config.exists():
+        config = with_app_config(config, read_frozen(run.app_config))
+        for key, value in status.identity.swept.items():  # a group's choice is no key of it
+            if key.startswith(APP) and key not in flatten(config):
+                config[key] = value
+    return config
+
+
+def with_app_config(config: Tree, app_config: Tree) -> Tree:
+    return {key: value for key, value in config.items() if key != "script_args"} | {
+        "app": app_config
+    }

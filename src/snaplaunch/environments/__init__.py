@@ -1,0 +1,1 @@
+"""Python environments: their packages, their clones, and containers."""

@@ -1,0 +1,244 @@
+"""Start the agents of one attempt, and watch over them until they end."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+from snaplaunch.common import descendants
+from snaplaunch.common.backoff import Backoff
+from snaplaunch.common.records import write_record
+from snaplaunch.common.terminal import write_all
+from snaplaunch.job.exchange import Exchange, report_pace
+from snaplaunch.job.program import program_of
+from snaplaunch.job.runner.console import Console
+from snaplaunch.job.runner.speed import Speedometer
+from snaplaunch.job.runner.watchdog import Watchdog
+from snaplaunch.job.verdict.lost_agents import LOST_TASK, lost_agent
+from snaplaunch.runs import variables
+from snaplaunch.runs.attempts import NodeRecord, RankView, Stop
+from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Attempt, GpuUse, Progress
+from snaplaunch.runs.lock import Lock
+from snaplaunch.runs.output import Output
+from snaplaunch.runs.spec import JobSpec
+from snaplaunch.slurm.srun import srun_command
+
+_AGENT_PATIENCE = 30  # seconds that agents get to end once they are told to
+_LOOK_SECONDS = 0.2
+
+
+def agent_command(run: Run, spec: JobSpec, attempt: int, use_srun: bool) -> list[str]:
+    entry = str(run.release_root().runner)
+    agent = [sys.executable, "-I", "-S", entry, "agent", str(run.path), str(attempt)]
+    return [*srun_command(spec), *agent, "--srun"] if use_srun else agent
+
+
+@dataclass
+class Supervisor:
+    run: Run
+    spec: JobSpec
+    attempt: Attempt
+    console: Console
+    requests: Callable[[], list[Stop]]  # which reads the run's folder
+    signals: list[int]
+    lock: Lock
+    noticed: Failure | None = None
+
+    def __post_init__(self) -> None:
+        self.folder = Exchange(self.run.attempt(self.attempt.number).path, self.lock, self._send)
+        self._agents: subprocess.Popen[bytes] | None = None
+        self._watchdog = Watchdog(self.spec)
+        self._stop_since: float | None = None
+        self._abort_since: float | None = None
+        self._slurm_said = b""
+        self._nodes: dict[int, NodeRecord] = {}  # the latest that could be read
+        self._signals_seen = 0
+        self._speedometer = Speedometer()
+
+    def watch(self, use_srun: bool, environment: Mapping[str, str]) -> None:
+        older = descendants.of(os.getpid())  # such as the `tee` that reads our output
+        descendants.adopt_orphans()
+        agents = self._agents = self._start_agents(use_srun, environment)
+        assert agents.stdout
+        assert agents.stderr
+        readers: dict[int, Callable[[bytes], None]] = {
+            agents.stdout.fileno(): self.console.write,
+            agents.stderr.fileno(): self._take_errors,
+        }
+        # Locally, a launch could put another run at this path within a fraction of a second.
+        checks = Backoff(2, 2) if use_srun else Backoff(0.1, 0.1)
+        reports = report_pace(self.spec, use_srun)
+        self.folder.on_news = reports.quicken
+        last_look = time.monotonic()
+        try:
+            while agents.poll() is None:
+                _pump(readers, 0.05)
+                now = time.monotonic()
+                if checks.is_due() or len(self.signals) > self._signals_seen:
+                    self._poll(self._check_run, now)
+                if reports.is_due():
+                    self._poll(self._read_reports, now)
+                if now >= last_look + _LOOK_SECONDS:
+                    self._poll(partial(self._look, elapsed=now - last_look), now)
+                    last_look = now
+                if self._abort_since and now > self._abort_since + _AGENT_PATIENCE:
+                    agents.kill()
+        finally:
+            descendants.kill_all(spare=older)
+        while _pump(readers, 0):
+            pass
+        self._agents = None
+        with agents:  # closes the pipes
+            self.lock.check()
+        self.folder.look()
+        nodes = self.folder.node_records()
+        self._take_progress(nodes)
+        # When a node fails, srun may exit with 0, and before Slurm's signal has come.
+        is_lost = agents.returncode or not nodes or not all(node.ended for node in nodes)
+        if is_lost and not self.folder.stops():
+            said = self._slurm_said.decode(errors="replace")
+            self.noticed = self.noticed or lost_agent(agents.returncode, nodes, said)
+
+    def _start_agents(
+        self, use_srun: bool, environment: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        with ExitStack() as stack:
+            inherited = []
+            if self.spec.ranks == 1 and not use_srun and self.console.has_keyboard():
+                inherited.append(keyboard := os.dup(0))
+                stack.callback(os.close, keyboard)
+                environment = {**environment, variables.KEYBOARD: str(keyboard)}
+            agents = subprocess.Popen(
+                agent_command(self.run, self.spec, self.attempt.number, use_srun),
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=inherited,
+                start_new_session=not use_srun,  # Ctrl-C comes to the runner alone
+            )
+        assert agents.stdin
+        os.set_blocking(agents.stdin.fileno(), False)
+        return agents
+
+    def _send(self, message: bytes) -> None:
+        if self._agents and self._agents.stdin:
+            write_all(self._agents.stdin.fileno(), message)
+
+    def _take_errors(self, data: bytes) -> None:
+        data = self.folder.receive(data, pass_on=True)
+        self.console.write(data)
+        self._slurm_said = (self._slurm_said + data)[-4096:]
+        if LOST_TASK.search(data.decode(errors="replace")) and not self.folder.is_stopping():
+            self.folder.flag("abort")
+
+    def _poll(self, step: Callable[[float], None], now: float) -> None:
+        """A file system that fails has no news. If that lasts, the watchdog sees no progress."""
+        try:
+            step(now)
+        except OSError as error:
+            self.folder.note_fault(error)
+            self._note_trouble(f"Cannot read {self.run.path}: {error.strerror}.")
+
+    def _check_run(self, now: float) -> None:
+        self._signals_seen = len(self.signals)
+        if not self.lock.in_place():
+            self._kill_ranks(now)
+            return
+        for stop in self.requests():
+            self.folder.request_stop(stop)
+
+    def _kill_ranks(self, now: float) -> None:
+        """The run is no longer ours, so its ranks must not even save."""
+        self.folder.flag("kill")
+        self._abort_since = self._abort_since or now
+
+    def _read_reports(self, now: float) -> None:
+        if not self.lock.held():
+            self._kill_ranks(now)
+            return
+        self.folder.look()
+        self._nodes |= {node.node: node for node in self.folder.node_records()}
+        self.console.show(self._take_progress(list(self._nodes.values())))
+
+    def _look(self, now: float, elapsed: float) -> None:
+        if self._abort_since:
+            return
+        nodes = list(self._nodes.values())
+        if hang := self._watchdog.check(nodes, elapsed):
+            self.noticed = hang
+            self.attempt = replace(self.attempt, hung_since=time.time() - self._watchdog.silence)
+            self.folder.flag("hang")
+        if self.folder.names() & {"abort", "hang"}:
+            self._abort_since = now
+        elif stops := self.folder.stops():
+            self._follow_stop(stops[-1], nodes, now)
+
+    def _follow_stop(self, stop: Stop, nodes: Sequence[NodeRecord], now: float) -> None:
+        if self._stop_since is None:
+            self._stop_since = now
+            hint = " Ctrl-\\ quits without saving." if stop.signal == signal.SIGINT else ""
+            self.console.note(f"asked to stop ({stop.reason}).{hint}")
+        views = [view for node in nodes for view in node.ranks]
+        waited = now - self._stop_since
+
+        def has_nothing_to_save(view: RankView) -> bool:
+            program = program_of(self.spec.built_in, view.post)
+            is_starting = program.listens and not (view.post.training or view.will_stop)
+            return is_starting and waited > program.start_up_grace
+
+        if views and all(map(has_nothing_to_save, views)):
+            self.folder.flag("abort")
+
+    def _take_progress(self, nodes: Sequence[NodeRecord]) -> Progress:
+        attempt = self.attempt
+        posts = [view.post for node in nodes for view in node.ranks if view.post.training]
+        logged = [step for node in nodes for step in node.logged_steps]
+        first = next((node for node in nodes if node.node == 0 and node.ranks), None)
+        progress = Progress(
+            attempt=attempt.number,
+            time=time.time(),
+            start_step=posts[0].start_step if posts else max([attempt.start_step, *logged[:1]]),
+            step=max([post.step for post in posts] or logged or [attempt.step]),
+            saved_step=Output(self.run.output).newest_step(),
+            max_steps=max((post.max_steps for post in posts), default=0) or None,
+            training_since=attempt.training_since or (time.time() if posts else None),
+            caveats=[text for node in nodes for text in node.caveats] or attempt.caveats,
+            steps_per_second=self._speedometer.read(nodes),
+            gpus=GpuUse.of([gpu for node in nodes for gpu in node.gpus]) or attempt.gpus,
+            gpu_count=self.spec.nodes * self.spec.gpus_per_node,
+            spent=first.ranks[0].spent if first else attempt.spent,
+            hung_since=attempt.hung_since,
+            unwritten_from=first.unwritten_from if first else attempt.unwritten_from,
+        )
+        self.attempt = attempt.at(progress)
+        try:
+            if self.lock.in_place():
+                write_record(self.run.progress_file, progress, durable=False)
+        except OSError as error:
+            self._note_trouble(f"Cannot write to {self.run.path}: {error.strerror}.")
+        return progress
+
+    def _note_trouble(self, text: str) -> None:
+        if not self.attempt.trouble:
+            self.attempt = replace(self.attempt, trouble=text)
+            self.console.note(f"warning: {text} Training goes on.")
+
+
+def _pump(readers: dict[int, Callable[[bytes], None]], timeout: float) -> bool:
+    """Give each reader what has come through its pipe, and say whether anything has."""
+    ready = select.select(list(readers), [], [], timeout if readers else timeout / 10)[0]
+    for pipe in ready:
+        if data := os.read(pipe, 1 << 20):
+            readers[pipe](data)
+        else:
+            del readers[pipe]
+    return bool(ready)

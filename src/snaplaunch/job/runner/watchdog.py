@@ -1,0 +1,73 @@
+"""Notice that the ranks have stopped making progress."""
+
+from collections.abc import Sequence
+
+from snaplaunch.common import wording
+from snaplaunch.job.program import program_of
+from snaplaunch.runs.attempts import NodeRecord, RankView
+from snaplaunch.runs.failures import Failure, FailureKind
+from snaplaunch.runs.spec import JobSpec
+
+_LONGEST_GAP = 2  # a longer one between two looks means that the whole job was suspended
+
+
+class Watchdog:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self._highest: dict[int, tuple[int, ...]] = {}  # the signs of each rank
+        self._most_nodes = self._most_ticks = -1
+        self._silence = 0.0
+
+    @property
+    def silence(self) -> float:
+        """The seconds since the last sign of life."""
+        return self._silence
+
+    def check(self, nodes: Sequence[NodeRecord], elapsed: float) -> Failure | None:
+        """Take in the agents' latest reports, `elapsed` seconds after the ones before."""
+        views = [view for node in nodes for view in node.ranks if view.exit_code is None]
+        has_risen = [self._has_risen(view) for node in nodes for view in node.ranks]
+        ticks = sum(node.ticks for node in nodes)
+        is_alive = any(has_risen) or len(nodes) > self._most_nodes or ticks > self._most_ticks
+        self._most_ticks = max(self._most_ticks, ticks)
+        self._most_nodes = max(self._most_nodes, len(nodes))
+        self._silence = 0 if is_alive else self._silence + min(elapsed, _LONGEST_GAP)
+        limit = self._limit(views)
+        if limit is None or self._silence < limit:
+            return None
+        silence = f"no progress for {wording.duration(self._silence)}"
+        for node in nodes:
+            for view in node.ranks:
+                if view.suspended:
+                    return Failure(
+                        FailureKind.HANG,
+                        f"{silence}; the process is suspended",
+                        view.rank,
+                        node.host,
+                    )
+        return Failure(FailureKind.HANG, silence)
+
+    def _has_risen(self, view: RankView) -> bool:
+        """Only a count that rises is progress, and not a report that is old or was missing."""
+        now = view.post.ticks, view.output_bytes, int(view.exit_code is not None)
+        before = self._highest.get(view.rank, (-1, -1, 0))
+        ticks, output, exits = (new > old for new, old in zip(now, before, strict=True))
+        self._highest[view.rank] = tuple(map(max, now, before))
+        return ticks or exits or (output and not view.is_beating)
+
+    def _limit(self, views: Sequence[RankView]) -> float | None:
+        rules = self._spec.recovery
+        strict = rules.step_seconds
+        if any(view.in_debugger for view in views):
+            return None
+        if any(view.suspended for view in views):
+            return strict
+        posting = [program_of(self._spec.built_in, view.post).sends_heartbeats for view in views]
+        if any(posting) or program_of(self._spec.built_in).sends_heartbeats:
+            busy = not views or any(view.post.busy or not view.has_heartbeat for view in views)
+        elif rules.hang_seconds is None:  # silence may be an unchanged script's way
+            return None
+        else:
+            has_spoken = any(view.output_bytes for view in views)
+            busy = not has_spoken or any(view.has_heartbeat for view in views)
+        return max(rules.busy_seconds, strict) if busy else strict

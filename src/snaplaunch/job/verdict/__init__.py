@@ -1,0 +1,1 @@
+"""How an attempt ended, why, and what to do next."""

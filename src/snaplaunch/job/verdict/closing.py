@@ -1,0 +1,147 @@
+"""Close an attempt: gather its evidence, judge it, and record whether it got anywhere."""
+
+import os
+import shutil
+import signal
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from snaplaunch.checkpoints.manifest import MANIFEST_FILE
+from snaplaunch.common.machine import nvidia_smi
+from snaplaunch.job.environment import as_set_up
+from snaplaunch.job.exchange import Exchange
+from snaplaunch.job.script_checkpoints import ScriptCheckpoints
+from snaplaunch.job.verdict import script_troubles
+from snaplaunch.job.verdict.judging import Evidence, judge
+from snaplaunch.runs.attempts import TIME_LIMIT
+from snaplaunch.runs.failures import Failure, FailureKind
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Attempt, Outcome, Saves
+from snaplaunch.runs.output import Output
+from snaplaunch.runs.spec import JobSpec
+from snaplaunch.slurm.endings import why_slurm_ended
+
+
+def close(
+    run: Run,
+    spec: JobSpec,
+    attempt: Attempt,
+    noticed: Failure | None = None,
+    *,
+    vanished: bool = False,
+    exchange: Exchange | None = None,
+) -> Attempt:
+    """`vanished` is for an attempt whose runner did not live to close it."""
+    if exchange:
+        exchange.look()
+    folder = exchange or run.attempt(attempt.number)
+    stops = folder.stops()
+    reason = stops[0].reason if stops else "its runner vanished"
+    lost_allocation = vanished
+    nodes = folder.node_records()
+    ended_by_slurm = vanished or any(stop.signal == signal.SIGTERM for stop in stops)
+    # srun may lose its tasks or fail to start them before Slurm's signal says that the job is over.
+    may_be_over = noticed and (noticed.kind == FailureKind.NODE or not nodes)
+    if attempt.owner.job_id and (ended_by_slurm or may_be_over):
+        account, loss = why_slurm_ended(run, attempt)
+        reason = account if account and (not stops or reason == "SIGTERM") else reason
+        was_cut_short = (account or ended_by_slurm) and not nodes
+        noticed = loss or (None if was_cut_short else noticed)
+        lost_allocation = lost_allocation or loss is not None
+
+    evidence = Evidence(attempt.ranks, spec.built_in, nodes, folder.rank_records(), stops, noticed)
+    verdict = judge(evidence)
+    failure = verdict.failure
+    if failure and lost_allocation and failure.kind == FailureKind.NODE:
+        failure = noticed  # the ranks only saw the effects
+    if spec.container and not noticed and any(stop.signal == signal.SIGTERM for stop in stops):
+        failure = None  # the signal may have unmounted the image. A real fault will come again
+    outcome = Outcome.INTERRUPTED if verdict.failure and not failure else verdict.outcome
+    if failure and failure.kind == FailureKind.OOM and not failure.details:
+        failure = replace(failure, details=nvidia_smi() or "")
+    if failure and failure.is_for_lack_of_gpus and not spec.gpus_per_node:  # none was asked for
+        failure = replace(failure, kind=FailureKind.SETUP)
+    faults = [exchange.recent_fault if exchange else "", *(n.storage_fault for n in evidence.nodes)]
+    failure = failure and _after_storage_fault(failure, next(filter(None, faults), ""))
+    failure = failure and _with_interpreter(failure, spec)
+    failure = failure and _with_slurms_name(failure, attempt, evidence)
+    failure = failure and script_troubles.with_unreleased_file(run, spec, failure)
+
+    saved_step = Output(run.output).newest_step()
+    saves = _way_of_saving(run, spec, evidence, saved_step)
+    if saves == Saves.WITH_US:
+        progressed = saved_step > attempt.start_step
+    elif saves == Saves.BY_ITSELF:
+        checkpoints = ScriptCheckpoints(run, spec.script)
+        progressed = checkpoints.newest_time() > attempt.own_checkpoint_time
+        codes = [view.exit_code for view, _ in evidence.views]
+        with suppress(OSError):  # as on a full disk. The files' own formats and times then decide
+            checkpoints.take_stock(run.history(), was_killed=set(codes) != {0})
+            if outcome == Outcome.FINISHED:
+                checkpoints.clean_up()
+    else:  # it saves where it likes, so only a failure can count against it
+        stopped = outcome == Outcome.INTERRUPTED and (bool(stops) or reason == TIME_LIMIT)
+        progressed = stopped or _wrote_output(run, attempt.started)
+    return replace(
+        attempt,
+        step=max(
+            [attempt.step, saved_step, *(record.step for record in evidence.records.values())]
+        ),
+        saved_step=saved_step or attempt.saved_step,
+        ended=(attempt.last_seen or attempt.started) if vanished else time.time(),
+        outcome=outcome,
+        reason=reason if outcome == Outcome.INTERRUPTED else "",
+        failure=failure,
+        progressed=progressed,
+        lost_allocation=lost_allocation,
+        threads=next((node.threads for node in evidence.nodes), None),
+        saves=saves,
+        trouble=" ".join(
+            filter(None, [attempt.trouble, *script_troubles.with_keys(run, spec, evidence, saves)])
+        ),
+    )
+
+
+def _after_storage_fault(failure: Failure, fault: str) -> Failure:
+    """Libraries hide a file system's errors, as a missing module or file, so these may be one."""
+    if not fault or failure.is_of_storage or failure.kind in (FailureKind.NODE, FailureKind.HANG):
+        return failure
+    message = f"the file system failed ({fault}), and then: {failure.message}"
+    return replace(failure, kind=FailureKind.SETUP, message=message)
+
+
+def _with_interpreter(failure: Failure, spec: JobSpec) -> Failure:
+    """env.before_train_commands may have left another Python than the user expects."""
+    if spec.container and "No module named" in failure.message:
+        return replace(failure, message=f"{failure.message} in the image {spec.container.image}")
+    if os.sep in spec.python or "No module named" not in failure.message:
+        return failure
+    python = shutil.which(spec.python, path=(as_set_up(os.environ) | spec.variables).get("PATH"))
+    note = f"in {python}, which env.before_train_commands left on the PATH"
+    return replace(failure, message=f"{failure.message} {note}") if python else failure
+
+
+def _with_slurms_name(failure: Failure, attempt: Attempt, evidence: Evidence) -> Failure:
+    """A host may call itself otherwise, such as by its full domain."""
+    if attempt.owner.job_id and failure.host not in attempt.hosts:
+        for node in evidence.nodes:
+            if node.host == failure.host and node.node < len(attempt.hosts):
+                return replace(failure, host=attempt.hosts[node.node])
+    return failure
+
+
+def _way_of_saving(run: Run, spec: JobSpec, evidence: Evidence, saved_step: int) -> Saves:
+    """A script that ends in its start-up has not shown what it is, but a checkpoint tells."""
+    has_ours = (Output(run.output).checkpoint(saved_step) / MANIFEST_FILE).exists()
+    if has_ours or any(evidence.program(rank).saves_with_us for rank in range(evidence.ranks)):
+        return Saves.WITH_US
+    return Saves.BY_ITSELF if spec.script.checkpoint else Saves.UNKNOWN
+
+
+def _wrote_output(run: Run, since: float) -> bool:
+    files = (
+        os.path.join(folder, name) for folder, _, names in os.walk(run.output) for name in names
+    )
+    ours = str(run.writer_file)
+    return any(file != ours and os.lstat(file).st_mtime > since for file in files)

@@ -1,0 +1,231 @@
+"""Judge an attempt from what it left behind. Everything here is a pure function."""
+
+import re
+import signal
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import filterfalse
+
+from snaplaunch.client import Heartbeat
+from snaplaunch.job.program import Program, program_of
+from snaplaunch.runs import failures
+from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
+from snaplaunch.runs.failures import (
+    NO_CONTACT,
+    Failure,
+    FailureKind,
+    gpu_fault,
+    kind_from_text,
+    with_cause_first,
+)
+from snaplaunch.runs.history import Outcome
+
+_TYPED = {cls.__name__: cls.kind for cls in failures.RunError.__subclasses__()}
+_TRACEBACK = "Traceback (most recent call last)"
+_UNCHAINED = re.compile(
+    rf"(?<!occurred:\n\n)(?<!exception:\n\n)(?<!Original ){re.escape(_TRACEBACK)}"
+)
+_ABORTS = (  # NCCL's watchdog, any other C++ exception, and ROCm's runtime
+    re.compile(
+        r"(?s)terminated with exception: (.*?)(?=\nException raised|\nframe #|\nterminate|\Z)"
+    ),
+    re.compile(r"(?s)  what\(\):  (.*?)(?=\nException raised|\nframe #|\nFatal Python|\Z)"),
+    re.compile(r"((?:HW Exception|Memory access fault) by GPU.*)"),
+)
+_GPU_WARNING = re.compile(r"(?m)^.*UserWarning: CUDA init.*")  # the script may have done without
+_LOADING = re.compile(r'torch/utils/data/|training/data/batches\.py", line \d+ in __getitem__')
+_WAITING = re.compile(
+    r"torch/(distributed|autograd|nn/parallel|cuda|amp)/|ranks/group\.py|training/builtin/losses\.py"
+)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    ranks: int
+    built_in: bool
+    nodes: list[NodeRecord]
+    records: dict[int, RankRecord]
+    stops: list[Stop]
+    noticed: Failure | None = None  # by the runner: a hang, a lost agent or node, a bad set-up
+
+    @property
+    def views(self) -> Iterator[tuple[RankView, str]]:
+        return ((view, node.host) for node in self.nodes for view in node.ranks)
+
+    @cached_property
+    def _heartbeats(self) -> dict[int, Heartbeat]:
+        """A rank that left a record has posted, also if its agent did not live to tell."""
+        told = {view.rank: view.post for view, _ in self.views if view.has_heartbeat}
+        return dict.fromkeys(self.records, Heartbeat(ticks=1)) | told
+
+    def program(self, rank: int) -> Program:
+        return program_of(self.built_in, self._heartbeats.get(rank, Heartbeat()))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    failure: Failure | None = None
+
+
+def judge(evidence: Evidence) -> Verdict:
+    done = _finished_ranks(evidence)
+    if len(done) == evidence.ranks and len({each.step for each in evidence.records.values()}) < 2:
+        return Verdict(Outcome.FINISHED)
+    found = sorted(_failures(evidence), key=lambda failure: failure.time)
+    causes = [failure for failure in found if not failure.is_consequence]
+    if causes:
+        return Verdict(Outcome.FAILED, causes[0])
+    if evidence.noticed:
+        is_hang = evidence.noticed.kind == FailureKind.HANG
+        return Verdict(
+            Outcome.FAILED,
+            _with_stacks(evidence.noticed, evidence) if is_hang else evidence.noticed,
+        )
+    if evidence.stops:
+        return Verdict(Outcome.INTERRUPTED)
+    if done and (found or len(done) == evidence.ranks):
+        return Verdict(Outcome.FAILED, _left_early(done, evidence))
+    return Verdict(Outcome.FAILED, found[0]) if found else Verdict(Outcome.INTERRUPTED)
+
+
+def _finished_ranks(evidence: Evidence) -> list[int]:
+    views = {view.rank: view for view, _ in evidence.views}
+
+    def finished(rank: int) -> bool:
+        return evidence.program(rank).has_finished(views.get(rank), evidence.records.get(rank))
+
+    return list(filter(finished, range(evidence.ranks)))
+
+
+def _failures(evidence: Evidence) -> Iterator[Failure]:
+    stopping = any(not stop.is_warning for stop in evidence.stops)
+    yield from (node.failure for node in evidence.nodes if node.failure)
+    views = {view.rank: view for view, _ in evidence.views}
+    for rank, record in evidence.records.items():
+        if failure := record.failure:
+            if rank in views and views[rank].oom_killed and failure.kind == FailureKind.NODE:
+                # The kernel chose a loader's worker.
+                failure = replace(failure, kind=FailureKind.OOM)
+            if failure.kind != FailureKind.NODE or not stopping:  # SIGTERM also ends helpers
+                yield failure
+    for view, host in evidence.views:
+        own = evidence.records.get(view.rank)
+        excused = (
+            view.told_to_stop or view.killed_by_agent or (own and own.outcome != Outcome.FINISHED)
+        )
+        if view.exit_code is None or excused or (stopping and view.exit_code == -signal.SIGTERM):
+            continue
+        if view.exit_code or (not own and evidence.program(view.rank).listens):
+            yield replace(_from_exit(view), rank=view.rank, host=host, time=view.ended or 0)
+
+
+def _from_exit(view: RankView) -> Failure:
+    """Judge a process that left no record, by its exit status and its stderr."""
+    code = view.exit_code or 0
+    text = re.sub(r"(?m)^\[rank\d+\]: ?", "", view.stderr)
+    if view.oom_killed:
+        return Failure(FailureKind.OOM, "killed by the kernel for lack of memory")
+    number = -code if code < 0 else code - 128  # a wrapper shell reports a signal as 128 + N
+    if number in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
+        return Failure(FailureKind.NODE, f"killed from outside by {signal.Signals(number).name}")
+    if code == 0:
+        return Failure(
+            FailureKind.ERROR, f"exited at step {view.post.step}, before training had ended"
+        )
+    ending = (
+        f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+    )
+    failure = _from_stderr(text, ending, code > 0, number == signal.SIGABRT)
+    # An old driver or a bad kernel may have been named before the error that they led to.
+    if failure.is_of_hardware and (root := gpu_fault(text)):
+        kind = kind_from_text(root) or FailureKind.ERROR
+        return failure if kind == failure.kind else replace(failure, kind=kind, message=root)
+    return failure
+
+
+def _from_stderr(text: str, ending: str, has_exited: bool, has_aborted: bool) -> Failure:
+    # torchrun ends with a traceback of its own, after the words of the process that failed.
+    is_relayed = "ChildFailedError" in text
+    abort = next(filter(None, (pattern.search(text) for pattern in _ABORTS)), None)
+    if abort and (has_aborted or is_relayed):
+        cause = with_cause_first(abort[1].strip())
+        kind = kind_from_text(cause) or FailureKind.ERROR
+        return Failure(kind, cause.partition("\n")[0], details=text[abort.start() :])
+    if _TRACEBACK in text and has_exited:
+        starts = [match.start() for match in _UNCHAINED.finditer(text)] or [0]
+        return _from_traceback(text[0 if is_relayed else starts[-1] :], ending)
+    lines = [line for line in text.splitlines() if line.strip()][-20:]
+    errors = list(filterfalse(_GPU_WARNING.search, lines))
+    telling = gpu_fault("\n".join(errors)) or next(
+        filter(kind_from_text, errors), errors[-1] if errors else ""
+    )
+    message = f"{ending}: {telling.strip()}" if telling else ending
+    return Failure(kind_from_text(telling) or FailureKind.ERROR, message, details="\n".join(lines))
+
+
+def _from_traceback(chain: str, ending: str) -> Failure:
+    """Judge by the last exception of a chain, unless a GPU's fault led to it."""
+    last = chain[chain.rfind(_TRACEBACK) :]
+    error = re.search(r"(?ms)^\S.*", last.partition("\n")[2])
+    message = _GPU_WARNING.sub("", error[0]).strip() if error else ending
+    typed = _TYPED.get(message.partition(":")[0].rpartition(".")[2])
+    if fault := gpu_fault(_GPU_WARNING.sub("", chain.removesuffix(last))):
+        message, last, typed = f"{message}\n{fault}", chain, kind_from_text(fault) or typed
+    message = with_cause_first(message)
+    kind = typed or kind_from_text(message) or FailureKind.ERROR
+    return Failure(kind, message.partition("\n")[0], traceback=last)
+
+
+def _left_early(done: list[int], evidence: Evidence) -> Failure:
+    records = evidence.records
+    rank = min(done, key=lambda each: records[each].step if each in records else 0)
+    host = next((host for view, host in evidence.views if view.rank == rank), None)
+    where = f" at step {records[rank].step}" if rank in records else ""
+    return Failure(
+        FailureKind.ERROR, f"returned early{where}, while the other ranks went on", rank, host
+    )
+
+
+def _with_stacks(hang: Failure, evidence: Evidence) -> Failure:
+    """Add every rank's stack, and name the rank that holds up the others."""
+    asked = [(view, host) for view, host in evidence.views if view.stack or view.killed_by_agent]
+    details = "\n".join(
+        f"Rank {view.rank} on {host}:\n{view.stack}" for view, host in asked if view.stack
+    )
+    if " in make_first_contact" in details:
+        return replace(hang, message=f"{NO_CONTACT}: {hang.message}", details=details)
+    if details and hang.rank is None and (odd := _odd_one([view for view, _ in asked])):
+        host = next(host for view, host in asked if view is odd)
+        return replace(hang, rank=odd.rank, host=host, details=details)
+    return replace(hang, details=details)
+
+
+def _odd_one(views: list[RankView]) -> RankView | None:
+    """The rank whose stack sets it apart, if one does.
+
+    On a GPU a rank waits for its peers in any line that reads a tensor. So a stack seldom shows
+    that a rank is waiting, but those that wait tend to do so in the same place.
+    """
+    stacks = {view.rank: _main_frames(view.stack) for view in views}
+    counts = Counter(stacks.values())
+
+    def innocence(view: RankView) -> tuple[int, ...]:
+        frames = stacks[view.rank]
+        is_loading = any(map(_LOADING.search, frames))
+        is_alone = len(counts) == 2 and counts[frames] == 1
+        is_waiting = any(map(_WAITING.search, frames[:2]))
+        return not is_loading, not is_alone, is_waiting, counts[frames], view.post.step
+
+    first = min(views, key=innocence)
+    alike = [view for view in views if innocence(view) == innocence(first)]
+    is_tied = len({stacks[view.rank] for view in alike}) > 1 or len(alike) == len(views) > 1
+    return None if is_tied else first
+
+
+def _main_frames(dump: str) -> tuple[str, ...]:
+    """The main thread's frames, innermost first. faulthandler writes that thread last."""
+    main_thread = re.split(r"(?m)^(?:Current thread|Thread) ", dump)[-1]
+    return tuple(re.findall(r"(?m)^  File .*", main_thread))

@@ -1,0 +1,85 @@
+"""Turn a request into a plan."""
+
+from dataclasses import replace
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import Damaged
+from snaplaunch.common.wording import some
+from snaplaunch.config.masking import is_named_like_a_secret
+from snaplaunch.config.overrides import value_of
+from snaplaunch.config.tree import under
+from snaplaunch.launcher import shared_places
+from snaplaunch.launcher.interpreters import clones_to_mend
+from snaplaunch.launcher.new_run import plan_new_run
+from snaplaunch.launcher.plan import Plan
+from snaplaunch.launcher.programs.application import Application
+from snaplaunch.launcher.request import Request, unused_note
+from snaplaunch.launcher.reuse.resume import find_latest, plan_resumed_run
+from snaplaunch.launcher.reuse.waiting import behind_parents, waits_of
+from snaplaunch.launcher.sweeps.trials import plan_new_sweep, plan_resumed_sweep
+from snaplaunch.runs import advice, catalog
+from snaplaunch.runs.folder import Run
+
+_SLURM_KEYS = ("sbatch_args", "srun_args", "executor", "use_qos")
+
+
+def make_plan(request: Request) -> Plan:
+    """Compose and check everything. This writes nothing."""
+    resume = request.launch.resume
+    run: Run | None = None
+    notes: list[str] = []
+    if resume == "latest" and request.composition:
+        run, notes = find_latest(request, request.composition)
+    elif resume:
+        run = catalog.find(resume, request.project.experiments_dir(request.overrides))
+        notes = [f"Resuming {run.path.name}."]
+    try:
+        plan = _plan_resume(request, run) if run else _plan_new(request)
+    finally:
+        Application.end_all()
+    plan = replace(plan, notes=[*notes, *plan.notes], mode=request.source_mode)
+    plan.warnings.extend(request.warnings)
+    if plan.runs and plan.launch.wait_for:
+        waits, ended = waits_of(plan)
+        plan = replace(plan, waits=waits, notes=[*plan.notes, *ended])
+    plan = behind_parents(plan)
+    if not plan.runs:
+        return plan
+
+    shared_places.check(plan)
+    now = request.project.composer.context.time
+    older = [each.spec for each in plan.runs if each.spec.clone and each.spec.clone.time < now]
+    plan = replace(plan, damaged_clones=clones_to_mend(older)) if older else plan
+    if any(each.spec.container and not each.has_new_runner for each in plan.runs):
+        raise Refusal(f"The version of snaplaunch in {plan.root.path.name} lacks env.container.")
+    stored = {name for each in plan.runs for name in each.variables}
+    if secrets := sorted(filter(is_named_like_a_secret, stored)):
+        warning = (
+            f"the value of {some(secrets)} is stored in the run folder. To keep a secret out of "
+            "it, have your program read it from the environment, which ranks inherit."
+        )
+        plan = replace(plan, mode=0o700, warnings=[*plan.warnings, warning])
+    return plan
+
+
+def _plan_resume(request: Request, run: Run) -> Plan:
+    if request.launch.overwrite and request.launch.resume != "latest":
+        raise Refusal("resume=RUN continues a run and overwrite=true replaces one. Choose one.")
+    try:
+        return (plan_resumed_sweep if run.identity().is_sweep else plan_resumed_run)(request, run)
+    except Damaged as damage:
+        raise Refusal(str(damage), advice.after_damage(run)) from damage
+
+
+def _plan_new(request: Request) -> Plan:
+    assert request.composition
+    plan = (plan_new_sweep if request.is_sweep else plan_new_run)(request, request.composition)
+    foreign = request.composer.groups(request.composition.recipe.overrides).foreign_config
+    if foreign and plan.runs[0].spec.built_in:
+        plan.notes.append(unused_note(foreign))
+    is_typed = value_of("overwrite", request.overrides) is not None
+    if plan.launch.overwrite and not is_typed and plan.replaces_a_run:
+        plan.warnings.append("a config file has overwrite: true, so the existing run is replaced.")
+    if not plan.on_slurm and any(under(each.key, _SLURM_KEYS) for each in request.overrides):
+        plan.warnings.append("without slurm=true this trains here, and Slurm's options do nothing.")
+    return plan

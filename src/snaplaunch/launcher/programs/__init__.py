@@ -1,0 +1,1 @@
+"""What the ranks start: the built-in loop, a script, or a Hydra application."""

@@ -1,0 +1,207 @@
+"""A Hydra application as what the ranks start. It keeps its own config, and we record that."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.paths import with_paths_moved
+from snaplaunch.common.processes import callers_own
+from snaplaunch.common.wording import show, some
+from snaplaunch.config.compose import Composer, Composition
+from snaplaunch.config.overrides import as_word, key_of
+from snaplaunch.config.resolve import literal, masked_keys
+from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, under
+from snaplaunch.environments import containers
+from snaplaunch.environments.packages import Interpreter
+from snaplaunch.job.environment import seal_variables
+from snaplaunch.launcher.programs import app_values
+from snaplaunch.launcher.programs.application import Application
+from snaplaunch.launcher.programs.entry_point import Start
+from snaplaunch.launcher.programs.script import Script
+from snaplaunch.launcher.source import Checkout, FrozenRelease, Source, Warn
+from snaplaunch.release.freeze import import_roots
+from snaplaunch.release.manifest import predates_0_3
+from snaplaunch.release.own_code import shipped
+from snaplaunch.runs.folder import Run
+
+FLAGS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
+_NOW = re.compile(r"(?<!\\)\$\{now:\s*['\"]?([^}'\"]*)['\"]?\}")
+
+
+@dataclass(frozen=True)
+class HydraApp(Script):
+    def check(self) -> None:
+        super().check()
+        if self.config.settings.script:
+            raise Refusal("script and hydra_app both name the program. Set one of them to null.")
+
+    def default_folder(self, source: Source, warn: Warn) -> str:
+        here = source.in_project(".")
+        return here if here and source.holds(here) else "."
+
+    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
+        program = self.program(source, interpreter, warn)
+        whole = self.with_arguments(program, source, warn)
+        flags, words = split_flags(whole.arguments[len(program.arguments) :])
+        reply = self.application(source, program, flags).compose(words)
+        _check_files(reply["files"], source, warn)
+        _check_values(reply["problems"], words, warn)
+        run = Run(Path(self.config.settings.project_release_dir))
+        if isinstance(source, Checkout) and source.holds(run.app_config.name):
+            raise Refusal(f"The run needs the name {run.app_config.name}. Rename the project's.")
+        if str(reply["mode"]).endswith("MULTIRUN"):
+            if missed := params_of(reply).keys() - set(map(key_of, words)):
+                raise Refusal(f"The application's config sweeps {some(sorted(missed))}. Add -m.")
+            words.append("hydra.mode=RUN")
+        if "hydra.run.dir" not in map(key_of, words):
+            words.append(as_word("hydra.run.dir", literal(str(run.output))))
+        time = source.composer.context.time
+        if isinstance(source, FrozenRelease) and not _replays_resolvers(source.run):
+            words = _with_time_written_out(words, reply["raw"], time)
+
+        def frozen(word: str) -> str:
+            return with_paths_moved(word, {str(source.project): str(run.path)})
+
+        words = [frozen(word) if key_of(word) == "hydra.searchpath" else word for word in words]
+        arguments = [*program.arguments, *map(frozen, flags), *words]
+        kept = app_values.to_keep(reply, self._environment(source, warn), time)
+        app_config = _without_secrets(reply) | {app_values.KEY: kept}
+        return replace(whole, arguments=arguments, app_config=app_config)
+
+    def _environment(self, source: Source, warn: Warn) -> dict[str, str]:
+        """Return the caller's variables. A release that exists keeps those of its own launch."""
+        environment = callers_own(os.environ)
+        old = app_values.variables_of(source.run) if isinstance(source, FrozenRelease) else {}
+        for name, value in old.items():
+            today = environment.pop(name, None)
+            if value is not None:
+                environment[name] = value
+            if today not in (None, value) and name not in self.config.settings.env.variables:
+                warn(
+                    f"the application keeps the old value of ${name}, which is now set to another. "
+                    f"For today's, add: 'env.variables.{name}=${{oc.env:{name}}}'"
+                )
+        return environment
+
+    def application(self, source: Source, program: Start, flags: list[str]) -> Application:
+        settings = self.config.settings
+        if program.shell:
+            raise Refusal(
+                f"{settings.hydra_app} is not a Hydra application.",
+                f"Launch it with script={settings.hydra_app}.",
+            )
+        interpreter = source.interpreter(settings, lambda _: None)
+        python = [interpreter.command]
+        if not os.path.isabs(interpreter.command) and not interpreter.container:
+            # What env.before_train_commands would activate is not to be had here.
+            python = [(settings.env.python_bin and shutil.which(python[0])) or sys.executable]
+        given = settings.env.variables_as_text
+        environment, folder = self._environment(source, lambda _: None), source.top / program.folder
+        if isinstance(source, FrozenRelease):
+            seen = given if interpreter.container else environment | given
+            given |= seal_variables(Run(source.top), seen)
+        if container := interpreter.container:
+            containers.check_installed(environment, at_launch=True)
+            shown = [source.top, *source.added, Path(settings.dataset.path or source.top)]
+            python = [*containers.entering(container, shown, folder), *python]
+            environment = containers.outer_environment(environment, given)
+        else:
+            environment |= given
+        options = {
+            "program": program.arguments,
+            "flags": flags,
+            "roots": list(map(str, import_roots(source.top))),
+            "time": source.composer.context.time,
+        }
+        return Application.of(python, folder, environment, options)
+
+
+def split_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Hydra's flags that say where the configs are, and the overrides."""
+    flags, overrides, rest = [], [], iter(words)
+    for word in rest:
+        if word.partition("=")[0] in FLAGS:
+            flags += [word] if "=" in word else [word, next(rest, "")]
+        elif word.startswith("-"):
+            hint = "Put it before --." if word in ("-m", "--multirun") else ""
+            raise Refusal(f"A Hydra application cannot be given {word} here.", hint)
+        else:
+            overrides.append(word)
+    return flags, overrides
+
+
+def app_config_today(composition: Composition) -> Tree:
+    """What the checkout's application makes of a run's arguments."""
+    app, source, interpreter = checked_out(composition)
+    try:
+        config = app.start(source, interpreter, lambda _: None).app_config or {}
+        return {key: value for key, value in config.items() if key != app_values.KEY}
+    finally:
+        Application.end_all()
+
+
+def checked_out(composition: Composition) -> tuple[HydraApp, Source, Interpreter]:
+    config = composition.config()
+    source = Checkout.of(config.settings, Composer(shipped("configs"), None, composition.context))
+    return HydraApp(config), source, source.interpreter(config.settings, lambda _: None)
+
+
+def params_of(reply: dict[str, Any]) -> dict[str, str]:
+    params = flatten(reply["sweeper"].get("params") or {})
+    return {key_of(key): f"{key}={show(value)}" for key, value in params.items()}
+
+
+def _replays_resolvers(run: Run) -> bool:
+    """Whether the run's own snaplaunch has that adapter. 0.1.0 is replaced by today's."""
+    return not (run.release_root().archive.exists() and predates_0_3(run))
+
+
+def _with_time_written_out(words: list[str], raw: Tree, time: float) -> list[str]:
+    """Return overrides that give every attempt the launch's `${now:}`, under snaplaunch 0.2."""
+
+    def pinned(text: str) -> str:
+        return _NOW.sub(lambda match: datetime.fromtimestamp(time).strftime(match[1]), text)
+
+    return list(map(pinned, words)) + [
+        as_word(f"++{key}", map_text(value, pinned))
+        for key, value in flatten(raw).items()
+        if _NOW.search(str(value)) and re.fullmatch(r"[\w.-]+", key, re.ASCII)
+    ]
+
+
+def _check_files(files: list[str], source: Source, warn: Warn) -> None:
+    """The job composes again, from the release, and would not miss an optional file."""
+    for path in map(Path, files):
+        if path.is_relative_to(source.top):
+            if not source.holds(name := str(path.relative_to(source.top))):
+                raise Refusal(
+                    f"The application reads {name}, which is not in the release.",
+                    f"Have git track it, or link it: 'env.symlinks_to_create=[{name}]'.",
+                )
+        elif not any(map(path.is_relative_to, source.added)):
+            warn(f"{path} is outside the release, so a later edit of it would reach the run.")
+
+
+def _check_values(problems: dict[str, str], words: list[str], warn: Warn) -> None:
+    for key, problem in problems.items():
+        if under(key, map(key_of, words)):
+            raise Refusal(f"The application cannot resolve {key}: {problem}")
+        warn(f"the application will fail if it reads {key}: {problem}")
+
+
+def _without_secrets(reply: dict[str, Any]) -> Tree:
+    """The resolved config, in which what comes from the environment stays as it was written."""
+    config: Tree = reply["resolved"]
+    secrets = app_values.secrets_in(reply)
+    leaks = [x for x in flatten(reply["raw"]) if any(y in str(lookup(config, x)) for y in secrets)]
+    for key in (*masked_keys(reply["raw"]), *leaks):
+        if "${" in str(written := lookup(reply["raw"], key)):
+            assign(config, key, written)
+    return config

@@ -1,0 +1,123 @@
+"""What a new run has from others: its code by `code_from`, and its turn by `after_run`."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import read_if_whole, read_record
+from snaplaunch.config.compose import Recipe
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.overrides import APP, Override
+from snaplaunch.config.resolve import absolute
+from snaplaunch.config.schema import Settings
+from snaplaunch.config.tree import Tree, under
+from snaplaunch.launcher.programs import continuing
+from snaplaunch.launcher.reuse.inheritance import PROGRAM_KEYS
+from snaplaunch.runs import catalog
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.follow_ups import parent_of
+from snaplaunch.runs.history import Identity, Parent
+from snaplaunch.runs.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class Lineage:
+    code_from: Run | None = None
+    after: Run | None = None  # a run, or a sweep whose trials each get a follow-up
+    masked: list[str] = field(default_factory=list)  # inherited keys that came from the environment
+    secrets: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, code_from: Run | None, after: Run | None) -> "Lineage":
+        runs = catalog.runs_in(code_from) if code_from else []
+        masked = {key for run in runs for key in run.identity().masked}
+        spec = read_if_whole(runs[0].spec_file, JobSpec) if runs else None
+        return cls(code_from, after, sorted(masked), spec.secrets if spec else [])
+
+    @classmethod
+    def of_sweep(cls, sweep: Run) -> "Lineage":
+        """For the trials that join it later."""
+        identity = sweep.identity()
+        if identity.after and not parent_of(sweep):
+            raise Refusal(f"New trials would follow {identity.after.path}, which is gone.")
+        code_from = Run(Path(identity.code_from)) if identity.code_from else None
+        return cls(code_from, parent_of(sweep), identity.masked)
+
+    def recorded(self, identity: Identity, folder: Path, trial: str | None = None) -> Identity:
+        """The identity with this lineage. `trial` names the one that it comes from, in a sweep."""
+        code_from, after = (each and _member(each, trial) for each in (self.code_from, self.after))
+        if folder.resolve() in (each.release_root().path for each in (code_from, after) if each):
+            raise Refusal(
+                f"The new run would take the folder of {folder.name}, from which it comes.",
+                "Give it another exp_suffix or experiment_name.",
+            )
+        parent = None
+        if after:
+            relative = os.path.relpath(after.path, folder.resolve())
+            parent = Parent(str(after.path), relative, after.identity().created)
+        return replace(
+            identity,
+            masked=sorted({*identity.masked, *self.masked}),
+            code_from=str(code_from.path) if code_from else None,
+            after=parent,
+        )
+
+    def later_origin(self, settings: Settings, cwd: Path) -> str | None:
+        """If `init_from` names the run that is followed or a path in it, that path."""
+        if self.after is None or settings.init_from is None:
+            return None
+        with suppress(Refusal):
+            if catalog.find(settings.init_from, Path(settings.experiments_dir)) == self.after:
+                return "."
+        path = absolute(settings.init_from, cwd)
+        for place in (each for each in path.parents if each.resolve() == self.after.path):
+            if not self.after.trial_runs() and not path.is_relative_to(Run(place).meta):
+                return str(path.relative_to(place))
+        return None
+
+
+def _member(entry: Run, trial: str | None) -> Run:
+    member = Run(entry.trials / (trial or ""))
+    return member if trial and member.exists() else entry
+
+
+def inherited_origin(identity: Identity, settings: Settings) -> Path | None:
+    """The old run's copy of the same `init_from`, whatever has become of that since."""
+    for old in catalog.runs_in(Run(Path(identity.code_from)))[:1] if identity.code_from else []:
+        if old.init_copy and read_frozen(old.config).get("init_from") == settings.init_from:
+            return old.init_copy.resolve()
+    return None
+
+
+def check_later_origin(settings: Settings, parent: Parent) -> None:
+    """What can be known of an `init_from` that does not exist yet."""
+    if settings.program:
+        continuing.check_origin(settings, Path(parent.path, parent.init or "."))
+        return
+    steps = Run(Path(parent.path)).history().submission.max_steps or 0
+    if (
+        parent.init == "."
+        and not settings.init_weights_only
+        and steps >= settings.training.max_steps
+    ):
+        raise Refusal(
+            f"{Path(parent.path).name} will end at step {steps}, which leaves nothing to do for "
+            f"training.max_steps={settings.training.max_steps}.",
+            "Raise training.max_steps, or start at step 0 with init_weights_only=true.",
+        )
+
+
+def swept_in(sweep: Run, raw: Tree) -> dict[str, list[Override]]:
+    """For each trial, the overrides that set it apart, as far as they suit the config `raw`."""
+    found = {}
+    for trial in sweep.trial_runs():
+        recipe, keys = read_record(trial.launch_file, Recipe), trial.identity().swept
+        is_same = all(raw.get(key) == recipe.raw.get(key) for key in ("script", "hydra_app"))
+        left_out = [] if is_same else list(PROGRAM_KEYS)
+        left_out += [] if raw.get("hydra_app") else [APP.rstrip(".")]
+        found[trial.path.name] = [
+            each for each in recipe.overrides if each.key in keys and not under(each.key, left_out)
+        ]
+    return found

@@ -1,0 +1,335 @@
+"""Plan the next submission of a run that exists."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from snaplaunch.common.errors import Refusal, nearest
+from snaplaunch.common.paths import with_paths_moved
+from snaplaunch.common.records import Damaged, Unreadable, read_if_whole, read_record
+from snaplaunch.common.wording import some
+from snaplaunch.config.compose import Composer, Composition, Config, Recipe
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.masking import stored_variables
+from snaplaunch.config.overrides import Override, value_of
+from snaplaunch.config.resume import profile_changes, resumed_config, typed_changes
+from snaplaunch.config.schema import LAUNCH_KEYS, SITE, defaults
+from snaplaunch.config.tree import differences, map_text, merged, under
+from snaplaunch.environments.packages import Interpreter
+from snaplaunch.job.runner.mismatches import needs_todays_packages
+from snaplaunch.job.runner.preflight import check_checkpoints, check_own_output, check_release
+from snaplaunch.launcher import interpreters
+from snaplaunch.launcher.command import read_command
+from snaplaunch.launcher.contents import link_changes
+from snaplaunch.launcher.job_spec import JobPlanner
+from snaplaunch.launcher.plan import Plan, PlannedRun
+from snaplaunch.launcher.programs.entry_point import Start
+from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.slurm_requests import SlurmRequests
+from snaplaunch.launcher.source import FrozenRelease
+from snaplaunch.release.manifest import changed_files, predates_0_3, read_release
+from snaplaunch.runs import advice, catalog
+from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.history import Identity
+from snaplaunch.runs.output import Output
+from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.state import LIVE, State, Status, status_of
+from snaplaunch.slurm.bad_nodes import excluded_nodes
+from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.unsettled import held_jobs
+
+T = TypeVar("T")
+
+_MAX_STEPS = "training.max_steps"
+# Keys that a resume may change, and that version 0.1.0 does not have.
+_NEWER_KEYS = (
+    *("script_adapter", "script_checkpoint", "script_resume_args", "script_metrics"),
+    *("training.strategy", "training.activation_checkpointing"),
+    *("training.blocks", "training.build_on_meta"),
+    *("env.freeze_packages", "env.container", "env.container_args"),
+)
+
+
+def find_latest(request: Request, composition: Composition) -> tuple[Run | None, list[str]]:
+    keys = ("experiment_name", "experiments_dir", "project_release_dir")
+    name, experiments_dir, folder = map(str, composition.values(*keys).values())
+    planned = Run(Path(folder))
+    candidates = {*catalog.entries(Path(experiments_dir)), planned}
+    known = {
+        run: _identity(run, name if run == planned else None)
+        for run in candidates
+        if run.may_exist()
+    }
+    matches = [
+        run
+        for run, identity in sorted(known.items(), key=lambda item: -item[1].created)
+        if identity.experiment_name == name and (identity.is_sweep or not request.is_sweep)
+    ]
+    if not matches:
+        near = nearest(name, (identity.experiment_name for identity in known.values()), cutoff=0.4)
+        others = f" The nearest names are {', '.join(near)}." if near else ""
+        return None, [f"There is no run of {name} in {experiments_dir}, so one is started.{others}"]
+    older = [run.path.name for run in matches[1:]]
+    others = f" Older runs of this experiment: {some(older)}." if older else ""
+    return Run(matches[0].path.resolve()), [f"Resuming {matches[0].path.name}.{others}"]
+
+
+def _identity(run: Run, experiment_name: str | None) -> Identity:
+    """A damaged run is known by its folder's name, so that `latest` does not pass it over."""
+    name = run.path.name
+    return read_if_whole(run.identity_file, Identity) or Identity(
+        name,
+        experiment_name or name.rpartition("-")[0],
+        created=run.code.lstat().st_mtime if os.path.lexists(run.code) else 0,
+        is_sweep=os.path.isdir(run.trials),
+    )
+
+
+def plan_resumed_run(request: Request, run: Run) -> Plan:
+    name = run.path.name
+    if request.is_sweep:
+        raise Refusal(f"{name} is a single run, so it cannot be resumed as a sweep.")
+    observer = Observer()
+    status = status_of(run, observer)
+    resumption = Resumption(status, request.overrides, request.project.composer)
+    if resumption.is_wanted:
+        planned = resumption.plan(SlurmRequests(run.path, request.launch.print_only))
+        notes = [*resumption.notes, *checkout_note(run, resumption.has_read_profile)]
+        return Plan(run, request.launch, [planned], notes=notes, warnings=resumption.warnings)
+
+    unapplied = f"Not applied: {some(resumption.changed)}." if resumption.changed else ""
+    if status.state == State.FINISHED:
+        at = f", at step {status.step}" if status.step else ""
+        hint = "To train on, raise training.max_steps." if resumption.can_extend else ""
+        note = " ".join(filter(None, [f"Already finished{at}.", unapplied, hint]))
+        return Plan(run, request.launch, [], notes=[note])
+    where = f"{name} is {status.whereabouts}, so nothing was started."
+    if status.state == State.UNKNOWN:
+        way_out = f"If you know that it has ended: {advice.command('cancel --force', run)}"
+        raise Refusal(where, advice.if_not_ours(run) or way_out)
+    if unapplied or not status.history.submission.on_slurm:
+        raise Refusal(where, unapplied, f"To stop it first: {advice.command('cancel', run)}")
+    held = held_jobs(status, observer)
+    return Plan(run, request.launch, [], held_jobs=held, notes=[] if held else [where])
+
+
+class Resumption:
+    """A run, and the config that the typed overrides give it, if they may apply."""
+
+    def __init__(self, status: Status, typed: Sequence[Override], composer: Composer) -> None:
+        if status.problem:
+            raise (Damaged if status.is_damaged else Unreadable)(status.problem)
+        self.status, self.run = status, status.run
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._recipe = read_record(self.run.launch_file, Recipe)
+        frozen = read_frozen(self.run.config, whole=True)
+        self._home = frozen["project_release_dir"]
+        has_moved = os.path.realpath(self._home) != os.path.realpath(self.run.path)
+        self._moves = {self._home: str(self.run.path)} if has_moved else {}
+        self._before = Config(map_text(frozen, self._moved))
+
+        history = status.history
+        pinned = {key for each in history.submissions for key in each.keys}
+        self._typed = [each for each in typed if not self._undoes_extension(each)]
+        if value_of("resume", typed) in ("latest", True, None):
+            self._typed = [each for each in self._typed if not self._repeats_site(each, pinned)]
+        # A resume that never started may have written the config and not what follows from it.
+        self._unsettled = [] if history.current_attempts else history.submission.keys
+        self._source = FrozenRelease.of(self.run, self._recipe)
+        code = self._source.composer.context  # today's profiles may be read, but not today's code
+        context = replace(composer.context, import_roots=code.import_roots, hooks=code.hooks)
+        composer = replace(composer, context=context)
+        self._cwd = composer.context.cwd
+        from_profile = self._mended_profile(composer, pinned)
+        self.has_read_profile = bool(from_profile)
+        self._changes = [
+            *from_profile,
+            *typed_changes(self._typed, self._recipe, composer),
+        ]
+        self.config = resumed_config(
+            self._before.tree, self._recipe, self._changes, pinned, composer
+        )
+        self.changed = list(differences(merged(defaults(), self._before.tree), self.config.tree))
+        self.changed = [key for key in self.changed if not under(key, LAUNCH_KEYS)]
+        if mended := [key for key in self.changed if under(key, [x.key for x in from_profile])]:
+            self.notes.append(f"The profile was read again, and changes {some(mended)}.")
+        self._note_config_file(composer)
+
+    def _moved(self, text: str) -> str:
+        """A run that was moved or copied must not write where it was before."""
+        return with_paths_moved(text, self._moves)
+
+    def _undoes_extension(self, override: Override) -> bool:
+        """Repeating the original command must work after a later one has raised max_steps."""
+        now = self._before.settings.training.max_steps
+        is_repeat = override.key == _MAX_STEPS and any(
+            map(override.same_as, self._recipe.overrides)
+        )
+        if is_repeat and isinstance(override.value, int | float) and override.value < now:
+            self.notes.append(f"{_MAX_STEPS} stays at {now}, to which the run was extended.")
+            return True
+        return False
+
+    def _repeats_site(self, override: Override, pinned: set[str]) -> bool:
+        """Repeating the original command must not undo a mend, nor read a path from elsewhere."""
+        key = override.key
+        if not under(key, SITE) or not any(map(override.same_as, self._recipe.overrides)):
+            return False
+        if key in pinned:
+            self.notes.append(f"{key} stays as a resume set it. To set it back, use resume=RUN.")
+        return True
+
+    def _mended_profile(self, composer: Composer, pinned: set[str]) -> list[Override]:
+        """After a failure, a typed `env=NAME` is read again, since that is where one mends it."""
+        typed = [each for each in self._typed if each.key == "env" and isinstance(each.value, str)]
+        if not typed or self.status.state != State.FAILED:
+            return []
+        try:
+            changes = profile_changes(self._recipe, typed[-1], composer)
+            return [each for each in changes if not under(each.key, pinned - {"env"})]
+        except Refusal as refusal:
+            self.warnings.append(f"{typed[-1]} was not read again. {refusal}")
+            return []
+
+    def _note_config_file(self, composer: Composer) -> None:
+        name = value_of("config_file", self._typed)
+        if name and name == value_of("config_file", self._recipe.overrides):
+            try:
+                is_same = composer.read_config_file(name) == self._recipe.from_file
+            except Refusal:
+                is_same = False
+            if not is_same:
+                self.notes.append(f"{name} has changed since the launch. The run keeps its config.")
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether there is anything to start."""
+        extended = (
+            self.config.settings.training.max_steps > self._before.settings.training.max_steps
+        )
+        state = self.status.state
+        return state not in LIVE and (state != State.FINISHED or extended)
+
+    @property
+    def can_extend(self) -> bool:
+        """Whether it was training.max_steps that ended the run."""
+        return self.status.step == self._before.settings.training.max_steps
+
+    def plan(self, requests: SlurmRequests) -> PlannedRun:
+        self._check()
+        run, settings, job = self.run, self.config.settings, JobPlanner(self.config)
+        old = self._whole(run.spec)
+        interpreter = self._interpreter(old)
+        if self._touches("logger", *interpreters.KEYS):
+            job.check_interpreter(interpreters.probed(interpreter, settings.env))
+        from_environment = [each.key for each in self._changes if "oc.env:" in str(each)]
+        variables = stored_variables(self.config.tree, from_environment)
+        secrets = [*(old.secrets if old else []), *variables.values()]
+        spec = job.spec(interpreter, self._start(old, interpreter), secrets, requests)
+        spec = replace(spec, pruning=old.pruning if old else None)
+        self.warnings += [*requests.warnings, *interpreters.warnings_about(interpreter)]
+        history = self.status.history.submitted(
+            on_slurm=settings.slurm,
+            max_steps=spec.max_steps,
+            overrides=self._news(),
+            folder=run.path,
+        )
+        if "training.micro_batch_size" in self.changed:
+            history = replace(history, micro_batch_cap=None)
+        exclude = excluded_nodes(history, spec.slurm) if spec.slurm else None
+        release, script = read_release(run), self._whole(lambda: read_command(run))
+        linked = (each.settings.env.symlinks_to_create for each in (self._before, self.config))
+        return PlannedRun(
+            run,
+            self.config,
+            spec,
+            history,
+            exclude=exclude,
+            variables={k: v for k, v in variables.items() if not old or v not in old.secrets},
+            links=link_changes(run, Path(release.project), *linked),
+            rewrites_command=script is None or self._touches("env.before_train_commands"),
+            has_new_runner=release.prepares,
+        )
+
+    def _whole(self, read: Callable[[], T]) -> T | None:
+        """Read a file that follows from the config, and so can be written anew if it is damaged."""
+        try:
+            return read()
+        except Damaged as damage:
+            self.notes.append(f"{damage} It is written anew.")
+            return None
+
+    def _touches(self, *keys: str) -> bool:
+        """Whether this resume changes one of the keys, or one that was cut short may have."""
+        return any(key in self.changed or under(key, self._unsettled) for key in keys)
+
+    def _check(self) -> None:
+        run, settings = self.run, self.config.settings
+        check_checkpoints(run, self.status.history)
+        places = [each.folder for each in self.status.history.submissions]
+        check_own_output(run, [self._home, *places])
+        JobPlanner(self.config).check(resuming=True)
+        unknown = [key for key in self.changed if key in _NEWER_KEYS]
+        unknown = [] if run.release_root().archive.exists() else unknown
+        if "env.freeze_packages" in self.changed and settings.env.freeze_packages == "auto":
+            unknown += ["env.freeze_packages=auto"] if predates_0_3(run) else []
+        if unknown:
+            raise Refusal(
+                f"The version of snaplaunch that is frozen in {run.path.name} lacks {unknown[0]}.",
+                "Resume it without that key, or launch a new run.",
+            )
+        saved, last = Output(run.output).newest_step(), settings.training.max_steps
+        if saved and "script_adapter" in self.changed and not settings.script_adapter:
+            raise Refusal(f"Without its adapter, the script could not go on from step {saved}.")
+        if _MAX_STEPS in self.changed and last < saved:
+            raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
+        if not settings.allow_changed_release and run.release_root() == run:
+            check_release(run)  # the trials of a sweep leave this to their attempts
+
+    def _news(self) -> list[str]:
+        """The typed overrides that changed something, by themselves or as a group or a file."""
+        indirect = ("config_file", *self._recipe.hydra["runtime"]["choices"])
+        return [
+            str(each)
+            for each in self._typed
+            if any(under(key, [each.key]) for key in self.changed)
+            or each.key == "training.checkpoint_every"  # an adapter follows it only if it is set
+            or (self.changed and each.key in indirect and each not in self._recipe.overrides)
+        ]
+
+    def _interpreter(self, old: JobSpec | None) -> Interpreter:
+        """The run's own, unless a key chooses another or the launcher's default one is gone."""
+        settings = self.config.settings
+        chosen = settings.env.python_bin
+        follows_setup = self._touches("env.before_train_commands") and os.sep not in (chosen or "")
+        is_named = old and old.clone and not old.clone.is_optional
+        if is_named and not settings.env.container and not self._touches("env.python_bin"):
+            follows_setup = False
+        if old is None or follows_setup or self._touches(*interpreters.KEYS):
+            return interpreters.interpreter_of(settings, self._cwd)
+        anew = needs_todays_packages(self.status.history.attempts) and not predates_0_3(self.run)
+        return interpreters.kept_interpreter(old, settings, self._cwd, self.notes.append, anew=anew)
+
+    def _start(self, old: JobSpec | None, interpreter: Interpreter) -> Start:
+        if old and "script_args" not in self.changed and not self._unsettled:
+            return Start(list(map(self._moved, old.arguments)), old.script.folder, old.script.shell)
+        return JobPlanner(self.config).entry_point.start(self._source, interpreter, lambda _: None)
+
+
+def checkout_note(run: Run, has_read_profile: bool = False) -> list[str]:
+    release = read_release(run)
+    hashes = {name: value for name, value in release.hashes.items() if not name.startswith(META)}
+    if has_read_profile:
+        hashes = {name: value for name, value in hashes.items() if "configs/env/" not in name}
+    project = Path(release.project)
+    if not project.is_dir() or not (changed := changed_files(project, hashes)):
+        return []
+    has_saved = bool(Output(run.output).checkpoint_steps())
+    keep = f", with init_from={run.path.name} to keep its progress" if has_saved else ""
+    return [
+        f"The checkout differs from the run's frozen code: {some(changed, 3)}. "
+        f"To use today's code, launch a new run{keep}."
+    ]

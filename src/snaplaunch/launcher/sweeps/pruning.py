@@ -1,0 +1,91 @@
+"""From `sweep.prune` to what each trial's runner is told."""
+
+import math
+import re
+from dataclasses import replace
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.config.schema import Settings, Sweep, as_list
+from snaplaunch.config.tree import lookup
+from snaplaunch.launcher import monitor
+from snaplaunch.launcher.plan import PlannedRun
+from snaplaunch.runs.metrics.metric_names import Mode, mode_of
+from snaplaunch.runs.pruning import RIVALS_NEEDED
+from snaplaunch.runs.spec import Pruning
+
+_SHARES = {"halving": (1 / 9, 1 / 3), "median": tuple(n / 10 for n in range(1, 8))}  # of the steps
+
+
+def with_pruning(planned: PlannedRun, sweep: Sweep) -> PlannedRun:
+    rule = None
+    if sweep.prune:
+        if not planned.has_new_runner:
+            raise Refusal("The version of snaplaunch that is frozen in this sweep cannot prune.")
+        settings = planned.config.settings
+        steps = sorted(set(as_list(sweep.prune_steps))) or _usual_steps(sweep.prune, settings)
+        if steps[0] < 1:
+            raise Refusal(f"sweep.prune_steps must be at least 1, not {steps[0]}.")
+        if not settings.program and steps[0] >= settings.training.max_steps:
+            raise Refusal(
+                f"sweep.prune_steps begins at {steps[0]}, "
+                f"but training ends at step {settings.training.max_steps}."
+            )
+        rule = Pruning(sweep.prune, steps, settings.training.monitor, _mode(planned))
+    elif sweep.prune_steps and planned.new:
+        raise Refusal("sweep.prune_steps needs a rule: sweep.prune=median or sweep.prune=halving.")
+    return replace(planned, spec=replace(planned.spec, pruning=rule))
+
+
+def _mode(planned: PlannedRun) -> Mode:
+    training = planned.config.settings.training
+    if planned.new is None:
+        mode = monitor.stored_mode(planned.run, planned.config.tree)
+    elif lookup(planned.new.recipe.raw, monitor.MODE):
+        mode = training.monitor_mode
+    else:  # the config may hold a `min` that is only there for old code to read
+        mode = mode_of(training.monitor)
+    if mode is None:
+        raise monitor.no_direction(training.monitor, "sweep.prune")
+    return mode
+
+
+def _usual_steps(rule: str, settings: Settings) -> list[int]:
+    """The validations that come first after the rule's shares of the run."""
+    if settings.program:
+        raise Refusal(
+            "sweep.prune cannot tell how many steps a script takes.",
+            "Say when to judge it and by what: 'sweep.prune_steps=[100,300]' training.monitor=NAME",
+        )
+    last, every = settings.training.max_steps, settings.training.val_every
+    steps = {every * math.ceil(round(last * share) / every) for share in _SHARES[rule] if every}
+    if not (early := sorted(step for step in steps if 0 < step < last)):
+        raise Refusal(
+            "sweep.prune needs a validation before the last step.",
+            f"Validate more often: training.val_every={max(1, last // 10)}",
+        )
+    return early
+
+
+def note_about(runs: list[PlannedRun]) -> list[str]:
+    rules = (each.spec.pruning for each in runs if each.spec.pruning)
+    return [
+        f"Pruning by the {'lowest' if rule.mode == 'min' else 'highest'} {rule.metric}, "
+        f"at step {', '.join(map(str, rule.steps))}."
+        for rule in rules
+    ]
+
+
+def doubts_about(runs: list[PlannedRun]) -> set[str]:
+    """Return warnings. A script may log the metric in another way, and a sweep may grow."""
+    doubts = set()
+    if (rule := runs[0].spec.pruning) and len(runs) <= (needed := RIVALS_NEEDED[rule.name]):
+        doubts.add(f"sweep.prune={rule.name} can judge none of fewer than {needed + 1} trials.")
+    for each in runs:
+        patterns = as_list(each.config.settings.script_metrics)
+        names = sorted({name for x in patterns for name in re.compile(x).groupindex} - {"step"})
+        if names and (rule := each.spec.pruning) and rule.metric not in names:
+            doubts.add(
+                f"sweep.prune goes by {rule.metric}, which script_metrics does not name. "
+                f"Choose among {', '.join(names)}, as with training.monitor={names[0]}"
+            )
+    return doubts

@@ -1,0 +1,279 @@
+"""Plan a sweep: a new one, or the unfinished and new trials of one that exists."""
+
+import dataclasses
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.progress import with_progress
+from snaplaunch.common.records import Damaged, Unreadable, read_record
+from snaplaunch.common.wording import some
+from snaplaunch.config.compose import Composer, Composition
+from snaplaunch.config.overrides import APP, ARGUMENTS, SEARCH_KEYS, Override, value_of
+from snaplaunch.config.resolve import literal
+from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
+from snaplaunch.config.series import Series
+from snaplaunch.config.sweeps import Axis, Point, points, read_axis, trial_name
+from snaplaunch.config.tree import under
+from snaplaunch.launcher import monitor
+from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
+from snaplaunch.launcher.new_run import RunPlanner, check_folder
+from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
+from snaplaunch.launcher.programs import continuing
+from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.reuse.inheritance import SHARED
+from snaplaunch.launcher.reuse.lineage import Lineage
+from snaplaunch.launcher.reuse.rerun import doubts_about_rerun
+from snaplaunch.launcher.reuse.resume import Resumption, checkout_note
+from snaplaunch.launcher.slurm_requests import SlurmRequests
+from snaplaunch.launcher.source import FrozenRelease
+from snaplaunch.launcher.sweeps import pruning
+from snaplaunch.release.manifest import read_release
+from snaplaunch.runs import advice
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Identity
+from snaplaunch.runs.state import LIVE, State, status_of
+from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.unsettled import held_jobs
+
+_FREEZE = "env.freeze_packages"
+_MOST_JOBS = 50_000
+_SHARED = (*LAUNCH_KEYS, *SEARCH_KEYS, *SHARED, "experiments_dir", "project_release_dir")
+
+
+def plan_new_sweep(request: Request, composition: Composition) -> Plan:
+    composer, base = request.composer, composition.recipe
+    names = composition.values("experiment_name", "project_release_dir")
+    root, name = Run(Path(names["project_release_dir"])), str(names["experiment_name"])
+    check_folder(root.path, name)
+    sweep = SweepRecipe(
+        base, [each.line for each in request.axes], request.series, request.launch.sweep
+    )
+    named = _named_points(sweep, request.axes)
+
+    first_name, first = next(iter(named.items()))
+    with _blaming(first):
+        composed = _compose(root, first_name, 0, first, sweep, composer)
+        settings = monitor.decided_config(composed).settings
+    notes: list[str] = []
+    warnings: list[str] = []
+    source, release = request.source(settings, warnings.append)
+    requests, lineage = SlurmRequests(root.path, request.launch.print_only), request.lineage
+    identity = lineage.recorded(
+        Identity(root.path.name, name, time.time(), is_sweep=True), root.path
+    )
+    runs = _plan_new(root, named, sweep, RunPlanner(source, requests, lineage, warnings))
+    notes += pruning.note_about(runs)
+    warnings += sorted(pruning.doubts_about(runs))
+    warnings += doubts_about_rerun(lineage, source, request.overrides, runs[0].spec)
+    commands = {_command_of(each) for each in runs}
+    if not runs[0].spec.built_in and len(commands) < len(runs) and not lineage.after:
+        warnings.append(
+            "some trials run the very same command. Unless the script reads its config, "
+            "pass it the swept keys, as in 'script_args=--lr ${training.lr}'."
+        )
+    if sweep.sweep.trials and len(runs) < sweep.sweep.trials:
+        notes.append(f"There are only {len(runs)} distinct points to draw.")
+    return Plan(
+        root, request.launch, runs, release, sweep, identity, notes=notes, warnings=warnings
+    )
+
+
+def _command_of(planned: PlannedRun) -> str:
+    """What the ranks are given, without what only numbers a Hydra application's jobs."""
+    words = [x for x in planned.spec.arguments if not x.startswith(("hydra.job.", "hydra.run.dir"))]
+    return repr(replace(planned.spec, arguments=words, folder=None))
+
+
+def plan_resumed_sweep(request: Request, root: Run) -> Plan:
+    """With axes or a series on the command line, only the trials that they name take part."""
+    sweep = _updated(read_record(root.launch_file, SweepRecipe), request)
+    source = FrozenRelease.of(root, sweep.base)
+    existing = {trial.path.name: trial for trial in root.trial_runs()}
+    named: dict[str, Point] = {}
+    if request.is_sweep or request.launch.sweep.only:
+        options = source.composer.groups(sweep.base.overrides).options
+        named = _named_points(sweep, [read_axis(line, options) for line in sweep.axes])
+        existing = {name: trial for name, trial in existing.items() if name in named}
+
+    observer, requests = Observer(), SlurmRequests(root.path, request.launch.print_only)
+    runs, notes, live_jobs, held = [], checkout_note(root), [], []
+    warnings: list[str] = []
+    left_alone: Counter[str] = Counter()
+    is_rule_typed = any(each.key.startswith("sweep.prune") for each in request.overrides)
+    for name, trial in with_progress(existing.items(), "Planning"):
+        status = status_of(trial, observer)
+        with _blaming(name):
+            try:
+                resumption = Resumption(status, request.overrides, request.project.composer)
+            except Unreadable as error:
+                way_on = advice.after_damage(trial) if isinstance(error, Damaged) else ""
+                warnings.append(f"trial {name} is skipped. {error} {way_on}")
+                continue
+            if resumption.is_wanted and not (status.state == State.PRUNED and sweep.sweep.prune):
+                planned = resumption.plan(requests)
+                runs.append(
+                    pruning.with_pruning(planned, sweep.sweep) if is_rule_typed else planned
+                )
+            else:
+                left_alone[status.state] += 1
+        notes += resumption.notes
+        warnings += resumption.warnings
+        if status.state in LIVE:
+            live_jobs += [job.id for job in observer.jobs_of(status) or []]
+            held += held_jobs(status, observer)
+
+    if new := {name: point for name, point in named.items() if name not in existing}:
+        planner = RunPlanner(source, requests, Lineage.of_sweep(root))
+        release = read_release(root)
+        for each in _plan_new(root, new, sweep, planner, len(root.trial_runs())):
+            wanted, has = each.config.settings.env.symlinks_to_create, list(release.symlinks)
+            links = link_changes(root, Path(release.project), has, [*has, *wanted])
+            runs.append(replace(each, has_new_runner=release.prepares, links=links))
+        warnings += planner.warnings
+    if len({each.spec.slurm is None for each in runs}) > 1:
+        raise Refusal(
+            "Some of these trials last ran on Slurm, and some here.",
+            "Add slurm=true or slurm=false.",
+        )
+    if left_alone:
+        counts = ", ".join(f"{number} {state}" for state, number in left_alone.items())
+        notes.append(f"Trials left as they are: {counts}.")
+    return Plan(
+        root,
+        request.launch,
+        runs,
+        sweep=sweep,
+        live_job_ids=live_jobs,
+        held_jobs=held,
+        notes=notes,
+        warnings=warnings,
+    )
+
+
+def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
+    """The stored recipe under what was typed now. Existing trials refuse what may not change."""
+    typed = {
+        each.name: getattr(request.launch.sweep, each.name)
+        for each in dataclasses.fields(Sweep)
+        if each.name == "only" or any(x.key == f"sweep.{each.name}" for x in request.overrides)
+    }
+    if request.axes and "trials" not in typed:
+        typed["trials"] = request.launch.sweep.trials
+    ours = ("experiments_dir", "env.project_path", "config_file", *LAUNCH_KEYS)
+    news = [each for each in request.overrides if not under(each.key, ours)]
+    if stored.base.raw.get("hydra_app") and (words := value_of(ARGUMENTS, news)):
+        before = value_of(ARGUMENTS, stored.base.overrides) or []
+        news.append(Override(ARGUMENTS, list(dict.fromkeys([*before, *words]))))
+    retyped = {each.key for each in news}
+    kept = [each for each in stored.base.overrides if each.key not in retyped]
+    was_unfrozen = stored.base.raw["env"].get("freeze_packages") is False
+    if was_unfrozen and value_of(_FREEZE, [*kept, *news]) is None:
+        kept.append(Override(_FREEZE, False))  # 0.2's default; its runners cannot read `auto`
+    return SweepRecipe(
+        replace(stored.base, overrides=[*kept, *news]),
+        [axis.line for axis in request.axes] or stored.axes,
+        _updated_series(stored.series, request.series),
+        replace(stored.sweep, **typed),
+    )
+
+
+def _updated_series(old: Series, new: Series) -> Series:
+    if not new.experiments:
+        return old
+    edited = [
+        name for name, was in old.experiments.items() if new.experiments.get(name, was) != was
+    ]
+    if edited or new.common != old.common:
+        raise Refusal(
+            f"A series keeps its settings, but {some(edited or ['common_args'])} has changed.",
+            "Give a changed experiment a new name, or launch a new sweep under another exp_suffix.",
+        )
+    return new
+
+
+def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
+    experiments = sweep.series.names(as_list(sweep.sweep.only))
+    varying = [Override.of(axis.key, None) for axis in axes]
+    for each in (*varying, *(o for name in experiments for o in sweep.series.experiments[name])):
+        if under(each.key, _SHARED):
+            hint = f"For a list, write '{each.key}=[a,b]'."
+            raise Refusal(f"{each.key} cannot differ between the trials of a sweep.", hint)
+    return {trial_name(point.values): point for point in points(axes, experiments, sweep.sweep)}
+
+
+def _plan_new(
+    root: Run,
+    named: dict[str, Point],
+    sweep: SweepRecipe,
+    planner: RunPlanner,
+    first_number: int = 0,
+) -> list[PlannedRun]:
+    runs, jobs, composer, last = [], 0, planner.source.composer, None
+    for number, (name, point) in enumerate(with_progress(named.items(), "Planning"), first_number):
+        with _blaming(point):
+            own = sweep.series.experiments.get(point.experiment or "", [])
+            swept = {
+                x.key: x.value for x in own if not x.key.startswith(f"{APP}hydra.job.")
+            } | point.values
+            swept.pop("series", None)  # the trial's name says it
+            last = _compose(root, name, number, point, sweep, composer, last)
+            config = monitor.decided_config(last)
+            runs.append(planner.plan(last.recipe, config, swept, point.experiment))
+            jobs += runs[-1].spec.slurm.links if runs[-1].spec.slurm else 0
+        if jobs > _MOST_JOBS:
+            raise Refusal(
+                f"This sweep has over {_MOST_JOBS:,} jobs, which is the limit.",
+                "Narrow it, or use job_sequence_length=auto, which queues two links at a time.",
+            )
+    runs = [pruning.with_pruning(each, sweep.sweep) for each in runs]
+    if sweep.sweep.prune:  # a grid's order may go from bad to good, and so let every trial pass
+        random.Random(sweep.sweep.seed).shuffle(runs)
+    continuing.check_trials((each.config.settings, each.spec) for each in runs)
+    settings = [each.config.settings for each in runs]
+    shared = {
+        repr([each.slurm, *(getattr(each.env, key) for key in RELEASE_KEYS)]) for each in settings
+    }
+    if len(shared) > 1:
+        raise Refusal(
+            f"The trials of a sweep must agree on slurm and env.{', env.'.join(RELEASE_KEYS)}."
+        )
+    return runs
+
+
+def _compose(
+    root: Run,
+    name: str,
+    number: int,
+    point: Point,
+    sweep: SweepRecipe,
+    composer: Composer,
+    last: Composition | None = None,
+) -> Composition:
+    """An experiment of a series wins over its common arguments, and the command line over both."""
+    base = sweep.base
+    below = [
+        each for each in base.overrides if each in sweep.series.common or each.key == "exp_suffix"
+    ]
+    above = [each for each in base.overrides if each not in below]
+    own = sweep.series.experiments.get(point.experiment or "", [])
+    folder = Override("project_release_dir", literal(str(root.trials / name)))
+    overrides = [*below, *own, *above, *point.swept, folder]
+    if base.raw.get("hydra_app"):  # as Hydra's own launchers number their jobs
+        overrides += [Override(f"{APP}hydra.job.{key}", number) for key in ("num", "id")]
+    same_file = value_of("config_file", overrides) == value_of("config_file", base.overrides)
+    varied = last.varied(overrides) if last else None
+    return varied or composer.compose(overrides, base.from_file if same_file else None)
+
+
+@contextmanager
+def _blaming(trial: object) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(f"In the trial {trial}:", str(refusal), "Nothing was started.") from refusal

@@ -1,0 +1,1 @@
+"""Act on an existing run: cancel, gc, exec, verify, diff, logs and rehearse."""

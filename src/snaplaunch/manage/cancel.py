@@ -1,0 +1,144 @@
+"""Stop runs: by asking them to save, or by force."""
+
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.processes import process_alive, this_process
+from snaplaunch.common.records import sync
+from snaplaunch.common.wording import os_error
+from snaplaunch.job.verdict.closing import close
+from snaplaunch.runs import advice
+from snaplaunch.runs.attempts import CANCELLED
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Action, Outcome
+from snaplaunch.runs.lock import seize
+from snaplaunch.runs.state import LIVE, State, Status, status_of
+from snaplaunch.slurm import bad_nodes, follow_ups, unsettled
+from snaplaunch.slurm.commands import Slurm, SlurmError
+from snaplaunch.slurm.observer import Observer
+
+_PATIENCE = {
+    State.RUNNING: 300,
+    State.UNKNOWN: 15,
+}  # seconds to wait for a run in this state to save
+
+
+@dataclass
+class Cancellation:
+    stopped: list[Status] = field(default_factory=list)  # how those that were live stand now
+    strays: int = 0  # jobs that earlier commands had left behind
+    follow_ups: int = 0  # that were queued to run after them
+    warnings: list[str] = field(default_factory=list)
+
+
+def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
+    if closed := [run for run in runs if advice.if_not_ours(run)]:
+        raise Refusal(f"Cannot cancel {closed[0].path}, because you may not write to it.")
+    result, observer = Cancellation(), Observer()
+    statuses = [status_of(run, observer) for run in runs]
+    live = [each for each in statuses if each.state in LIVE and not each.problem]
+    doomed: dict[Slurm, list[str]] = defaultdict(list)
+    for status in live:
+        is_marked = _mark(status, result)
+        if not is_marked:
+            _signal_runner(status)
+        slurm = observer.slurm_of(status.history.submission)
+        if status.history.submission.job_ids:
+            doomed[slurm] += bad_nodes.reviews(status.run, status.history.submission, observer)
+        doomed[slurm] += _job_ids(status, observer, spare_training=is_marked and not force)
+    try:
+        if on_slurm := [each.run for each in live if each.history.submission.job_ids]:
+            result.follow_ups = follow_ups.cancel_those_of(dict.fromkeys(on_slurm, "was cancelled"))
+        for slurm, ids in doomed.items():
+            slurm.cancel(ids)
+        result.strays = _cancel_strays(statuses, force)
+    except SlurmError as error:
+        result.warnings.append(f"scancel failed, so cancel again when Slurm answers: {error}")
+
+    if force:
+        for run in runs:
+            _free(run)
+    else:
+        _wait(live)
+    observer = Observer()
+    result.stopped = [status_of(each.run, observer) for each in live]
+    return result
+
+
+def _mark(status: Status, result: Cancellation) -> bool:
+    """Leave the word that the runner watches for, as does any link that starts anyway."""
+    marker = status.run.cancel_marker(status.history.submission.number)
+    try:
+        marker.touch()
+        sync(marker.parent)
+    except PermissionError:
+        raise
+    except OSError as error:
+        result.warnings.append(f"{os_error(error, status.run.path)}.")
+        return marker.exists()
+    return True
+
+
+def _signal_runner(status: Status) -> None:
+    attempt = status.history.open_attempt
+    if attempt and not attempt.owner.job_id and process_alive(attempt.owner):
+        with suppress(ProcessLookupError):
+            os.kill(attempt.owner.pid, signal.SIGTERM)
+
+
+def _job_ids(status: Status, observer: Observer, spare_training: bool) -> list[str]:
+    """Slurm would give the job that is training only seconds to save, so that may be spared."""
+    attempt, jobs = status.history.open_attempt, observer.jobs_of(status)
+    spared = (
+        attempt.owner.job_id if spare_training and attempt and status.state != State.QUEUED else ""
+    )
+    submission = status.history.submission
+    if jobs is None and submission.owner.uid != os.getuid():  # the ids may be ours by now
+        return []
+    ids = submission.job_ids if jobs is None else [job.id for job in jobs]
+    return [each for each in ids if each != spared]
+
+
+def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:
+    observer, by_entry = Observer(), defaultdict(list)
+    for status in statuses:
+        by_entry[status.run.release_root()].append(status_of(status.run, observer))
+    jobs = [
+        job
+        for entry, known in by_entry.items()
+        for job in unsettled.stray_jobs(entry, known, observer)
+    ]
+    for damaged in (each for each in statuses if each.problem and force):  # it names no job
+        jobs += observer.jobs_in(damaged.run, os.getuid(), Slurm())
+    unsettled.cancel(jobs)
+    return len(jobs)
+
+
+def _wait(statuses: Sequence[Status]) -> None:
+    start, pause = time.monotonic(), 0.2
+    while statuses := [s for s in statuses if time.monotonic() < start + _PATIENCE.get(s.state, 0)]:
+        time.sleep(pause)
+        pause = min(1.5 * pause, 5)
+        observer = Observer()
+        statuses = [status_of(each.run, observer) for each in statuses]
+
+
+def _free(run: Run) -> None:
+    """Take the claim. A runner that still lives sees that, and ends its ranks without saving."""
+    with seize(run.locks, this_process()):
+        status = status_of(run, Observer())
+        if attempt := status.history.open_attempt:
+            run.attempt(attempt.number).flag("abort")
+            closed = close(run, run.spec(), attempt, vanished=True)
+            if closed.outcome != Outcome.FINISHED:
+                closed = replace(
+                    closed, outcome=Outcome.INTERRUPTED, reason=CANCELLED, failure=None
+                )
+                closed = replace(closed, action=Action.HAND_OVER)
+            run.write_history(status.history.with_attempt(closed))

@@ -1,0 +1,144 @@
+"""`snaplaunch exec`: a command of the user's, in the surroundings that a run's ranks have."""
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.paths import with_paths_moved
+from snaplaunch.common.processes import ADDED_VARIABLES, callers_own, environment_in
+from snaplaunch.config.compose import Config
+from snaplaunch.config.files import read_frozen
+from snaplaunch.config.schema import Settings, as_list
+from snaplaunch.environments import clones
+from snaplaunch.job import environment as environments
+from snaplaunch.job.runner import mismatches, preflight
+from snaplaunch.launcher.command import commands_in
+from snaplaunch.launcher.interpreters import kept_interpreter
+from snaplaunch.launcher.reuse.rerun import broken_links
+from snaplaunch.release import workdir
+from snaplaunch.release.manifest import read_release
+from snaplaunch.runs import variables
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.spec import Clone, JobSpec
+
+_INSTALLS = re.compile(
+    r"\b(pip[\d.]*|uv|conda|\w*mamba) (\S+ )?(install|uninstall|update|remove|sync)\b"
+)
+
+
+def prepare(
+    run: Run, words: Sequence[str], warn: Callable[[str], None], *, as_is: bool
+) -> tuple[list[str], dict[str, str]]:
+    """The command line and its environment, whose PWD is the folder to start in."""
+    settings, spec = Config(read_frozen(run.config, whole=True)).settings, run.spec()
+    spec = clones.usable(spec)
+    if run.code.is_symlink() and not run.tree_built.exists():
+        with suppress(PermissionError):  # another user's trial has its sweep's tree
+            workdir.build_tree(run)
+    folder = run.tree_root().path
+    if spec.clone:
+        settings = _with_usable_packages(spec.clone, settings, words, warn, as_is)
+    moves = {spec.folder: str(run.path)} if spec.folder else {}
+    interpreter = kept_interpreter(spec, settings, folder, warn)
+    spec = replace(
+        spec,
+        python=interpreter.for_ranks,
+        clone=interpreter.clone,
+        variables={name: with_paths_moved(value, moves) for name, value in spec.variables.items()},
+    )
+    _check_release(run, warn, as_is or spec.allow_changed_release)
+    for warning in broken_links(run.tree_root(), read_release(run).symlinks):
+        warn(warning)
+    inherited = _set_up(settings, folder, callers_own(os.environ))
+    mismatches.installed(run, spec, inherited, warn, records=False)
+
+    environment = environments.shared_environment(run, spec, inherited)
+    environment = environments.with_python_first(spec, environment) | _variables(run, spec, folder)
+    added = {name for name in environment if name not in inherited}
+    environment[ADDED_VARIABLES] = " ".join(sorted({*added, "PYTHONPATH"}))
+    program, *arguments = words
+    command = [spec.python if program in ("python", "python3") else program, *arguments]
+    for word in arguments:
+        if word.endswith(".py") and os.path.isfile(word) and not (folder / word).exists():
+            warn(f"the release has no {word}. For today's, write {os.path.abspath(word)}.")
+    files = [
+        Path(word).parent for word in arguments if os.path.isabs(word) and os.path.isfile(word)
+    ]
+    command, environment = environments.contained(
+        run, spec, command, environment, inherited, *files
+    )
+    return command, environment | {"PWD": str(folder)}
+
+
+def _with_usable_packages(
+    clone: Clone, settings: Settings, words: Sequence[str], warn: Callable[[str], None], as_is: bool
+) -> Settings:
+    """Mend the frozen packages if they need it and that is possible. With `as_is`, do without."""
+    if _INSTALLS.search(" ".join(words)):
+        raise Refusal("That would change the frozen packages, which other runs may share.")
+    if (changes := clones.changes(clone)) == []:
+        return settings
+    problem = clones.problem(clone, changes)
+    if clones.can_be_made(clone):
+        warn(f"{problem} They are made again from {clone.prefix}.")
+        clones.provide(clone, warn, anew=True)
+        return settings
+    instead = "them as they are" if changes else f"what {clone.prefix} holds now"
+    if not as_is:
+        raise Refusal(problem, f"To use {instead}, add --as-is before the --.")
+    warn(problem)
+    return replace(settings, env=replace(settings.env, freeze_packages=bool(changes)))
+
+
+def _check_release(run: Run, warn: Callable[[str], None], may_differ: bool) -> None:
+    try:
+        preflight.check_release(run)
+    except Refusal as refusal:
+        problem = str(refusal).partition("\n")[0]
+        if not may_differ:
+            raise Refusal(problem, "Restore the files, or add --as-is before the --.") from refusal
+        warn(problem)
+
+
+def _variables(run: Run, spec: JobSpec, folder: Path) -> dict[str, str]:
+    scratch = run.release_root().path.parent / ".scratch"
+    found = environments.public_variables(run) | {"PWD": str(folder), variables.GUEST: str(scratch)}
+    data = [path for path in (spec.dataset_path, spec.dataset_source) if path]
+    if data:  # nothing is staged here
+        found[variables.DATASET_PATH] = next(filter(os.path.exists, data), data[-1])
+    if "TORCH_EXTENSIONS_DIR" not in (*os.environ, *spec.variables):
+        found["TORCH_EXTENSIONS_DIR"] = spec.torch_extensions_dir or str(run.extensions)
+    return found
+
+
+def _set_up(settings: Settings, folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Run env.before_train_commands, and give the environment that they leave."""
+    blocks = as_list(settings.env.before_train_commands)
+    if not blocks:
+        return dict(inherited)
+    with tempfile.NamedTemporaryFile() as file:
+        lines = ["exec >&2"]
+        for command in (each for block in blocks for each in commands_in(block)):
+            lines.append(f"eval {shlex.quote(command)} || exit")
+        lines.append(f"/usr/bin/env -0 >{shlex.quote(file.name)}")
+        done = subprocess.run(
+            ["bash", "-c", "\n".join(lines)],
+            cwd=folder,
+            env=inherited,
+            stdin=subprocess.DEVNULL,
+            check=False,
+        )
+        environment = environment_in(file.read())
+    if not environment:
+        raise Refusal(
+            f"The run's env.before_train_commands exited with {done.returncode} on this machine.",
+            "If they need a compute node, put srun --pty before this command.",
+        )
+    return environment

@@ -1,0 +1,110 @@
+"""Plan a rehearsal of a launch, in a scratch folder, and see it through."""
+
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from snaplaunch.backends.backend import Backend
+from snaplaunch.backends.launching import backend_for
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.processes import callers_own
+from snaplaunch.common.terminal import Terminal
+from snaplaunch.common.wording import say
+from snaplaunch.config.overrides import Override, as_word
+from snaplaunch.launcher.plan import Plan
+from snaplaunch.launcher.planning import make_plan
+from snaplaunch.launcher.programs import continuing
+from snaplaunch.launcher.request import Request, read_request
+from snaplaunch.launcher.writing import Undo
+from snaplaunch.manage.cancel import cancel_runs
+from snaplaunch.runs.folder import Run
+from snaplaunch.slurm import options
+from snaplaunch.slurm.observer import Observer
+
+_MINUTES = 30
+_ATTEMPTS = ("unbroken", "unbroken again", "up to a stop", "resumed")
+_ALWAYS = (
+    *("resume=null", "overwrite=false", "ignore_uncommitted_changes=true", "wait_for=[]"),
+    *("after_run=null", "sweep.prune=null", "sweep.zip=[]"),
+    *("job_sequence_length=1", "signal_lead_seconds=null"),
+    *("logger=null", "env.symlink_output=null", "env.variables.WANDB_MODE=disabled"),
+)
+
+
+def plan_rehearsal(
+    lines: Sequence[str], multirun: bool, flags: Sequence[Override], words: Sequence[str]
+) -> Plan:
+    name = f"rehearsal-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    folder = as_word("project_release_dir", f"${{experiments_dir}}/.scratch/{name}")
+    lines = [*lines, *_ALWAYS, folder]
+    request = read_request(lines, multirun, flags, words)
+    if request.is_sweep:
+        raise Refusal("A rehearsal is of one run. Give one value for each key of the sweep.")
+    if as_one_job := _one_short_job(request):
+        request = read_request([*lines, *as_one_job], multirun, flags, words)
+
+    plan = make_plan(request)
+    (planned,) = plan.runs
+    source, _ = request.source(planned.config.settings, lambda _: None)
+    if not planned.spec.built_in and not continuing.seems_to_save_with_us(planned.spec, source):
+        plan.warnings.append(
+            f"{planned.config.settings.program} seems to have no Session and no adapted Trainer. "
+            "Without one it cannot be stopped between two steps, and will run to its end."
+        )
+    planned = replace(planned, spec=replace(planned.spec, is_rehearsal=True))
+    launch = replace(plan.launch, quiet=True)
+    return replace(plan, runs=[planned], launch=launch)
+
+
+def _one_short_job(request: Request) -> list[str]:
+    assert request.composition
+    settings = request.composition.config().settings
+    typed = options.seconds(str(settings.sbatch_args.get("time") or 0))
+    is_short = typed is not None and typed <= 60 * _MINUTES
+    limit = [] if is_short else [f"sbatch_args.time={_MINUTES}"]
+    return ["executor=sbatch", *limit] if settings.slurm else []
+
+
+class Watched(Backend):
+    """Starts the run on its usual backend, and returns when it has ended."""
+
+    may_be_refused = True
+
+    def __init__(self, plan: Plan) -> None:
+        self._inner = backend_for(plan)
+        self.commands = self._inner.commands
+
+    def start(self, plan: Plan, undo: Undo, terminal: Terminal) -> int:
+        say(f"Rehearsing in {plan.root.path}")
+        runner = None
+        if not plan.on_slurm:
+            undo.give_up()
+            nowhere, environment = subprocess.DEVNULL, callers_own(os.environ)
+            runner = subprocess.Popen(
+                self.commands[0], stdin=nowhere, stdout=nowhere, env=environment
+            )
+        elif status := self._inner.start(plan, undo, terminal):
+            return status
+        try:
+            self._follow(plan, runner)
+        except (KeyboardInterrupt, SystemExit):
+            if runner:
+                runner.terminate()
+            cancel_runs([plan.root], force=False)
+            raise
+        return 0
+
+    def _follow(self, plan: Plan, runner: "subprocess.Popen[bytes] | None") -> None:
+        shown = 0
+        while runner.poll() is None if runner else _has_job(plan.root):
+            time.sleep(0.1 if runner else 2)
+            for name in _ATTEMPTS[shown : len(plan.root.history().attempts)]:
+                shown += 1
+                say(f"  {shown} of {len(_ATTEMPTS)}: {name}")
+
+
+def _has_job(run: Run) -> bool:
+    """The job outlasts its last attempt by a moment, and still writes to the folder."""
+    return Observer().has_jobs(run.history().submission) is not False

@@ -1,0 +1,1 @@
+"""What any training loop needs: the checkpointer, process groups and random generators."""

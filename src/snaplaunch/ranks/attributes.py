@@ -1,0 +1,124 @@
+"""State that no state_dict holds: counters, flags, running metrics, buffers and generators.
+
+Only what has changed since training began is saved. All else the script sets up again by itself.
+"""
+
+import copy
+import random
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from snaplaunch.ranks.digests import GENERATORS, generator_digest, tensor_digest
+from snaplaunch.ranks.torch_private import writes_to
+
+Saved = dict[tuple[str, str], Any]  # by the owner's name and the attribute's
+
+_SCALARS = (bool, int, float, str, type(None), np.number)
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+_MOST_ITEMS, _MOST_NUMBERS = 1000, 1_000_000  # beyond these, the content is not compared
+_NOT_PLAIN = object()
+
+
+class Attributes:
+    def __init__(
+        self, owners: Mapping[str, object], spared: Collection[str] = (), *, shallow: bool = False
+    ) -> None:
+        """`shallow` takes only single values and generators, and so leaves a data set's data."""
+        self._owners, self._spared, self._shallow = owners, spared, shallow
+        self._first = {key: _signature(value) for key, value in self._values()}
+
+    def _values(self) -> Iterator[tuple[tuple[str, str], Any]]:
+        for name, owner in self._owners.items():
+            values = dict(getattr(owner, "__dict__", {}))
+            if isinstance(owner, nn.Module):
+                values = {key: values[key] for key in values.keys() - _OF_EVERY_MODULE}
+                values |= dict(owner.named_buffers(recurse=False))
+            for key, value in values.items():
+                is_wanted = not self._shallow or isinstance(value, _SCALARS + GENERATORS)
+                if is_wanted and key not in self._spared:
+                    yield (name, key), value
+
+    def changed(self) -> Saved:
+        saved = {}
+        for key, value in self._values():
+            signature = _signature(value)
+            if signature is not _NOT_PLAIN and signature != self._first.get(key, _NOT_PLAIN):
+                saved[key] = _detached(value)
+        return saved
+
+    def restore(self, saved: Saved) -> None:
+        for (name, key), value in saved.items():
+            self._first.pop((name, key), None)  # it may have started with this value only now
+            if (owner := self._owners.get(name)) is None:
+                continue
+            now = getattr(owner, key, None)
+            if isinstance(value, _GeneratorState):
+                vars(owner)[key] = value.applied_to(now)
+            elif isinstance(owner, nn.Module) and key not in vars(owner):
+                _set_on_module(owner, key, value)
+            else:
+                vars(owner)[key] = value
+
+
+def _set_on_module(module: nn.Module, key: str, value: Any) -> None:
+    """A buffer keeps its memory if it can, since others may refer to that."""
+    now = getattr(module, key, None)
+    if isinstance(now, torch.Tensor) and (now.shape, now.dtype) == (value.shape, value.dtype):
+        now.data.copy_(value)
+    else:
+        setattr(module, key, value)
+
+
+class _GeneratorState:
+    def __init__(self, generator: Any) -> None:
+        self._is_torch = isinstance(generator, torch.Generator)
+        self._state = generator.get_state() if self._is_torch else copy.deepcopy(generator)
+        self._device = getattr(generator, "device", None)
+
+    def applied_to(self, generator: Any) -> Any:
+        """The same object if there is one, since a loader and its sampler may share it."""
+        state = self._state
+        if self._is_torch:
+            return (generator or torch.Generator(self._device)).set_state(state)
+        if type(generator) is not type(state):
+            return copy.deepcopy(state)
+        if isinstance(state, random.Random):
+            generator.setstate(state.getstate())
+        elif isinstance(state, np.random.Generator):
+            generator.bit_generator.state = state.bit_generator.state
+        else:
+            generator.set_state(state.get_state())
+        return generator
+
+
+def _signature(value: Any, depth: int = 0) -> object:
+    """Something that differs once a value has changed, or _NOT_PLAIN if it cannot be saved."""
+    if isinstance(value, _SCALARS):
+        return repr(value)
+    if type(value) is torch.Tensor and not (value.is_meta or value.is_quantized or value.is_nested):
+        is_small = value.numel() <= _MOST_NUMBERS
+        return tensor_digest(value) if is_small else (id(value), writes_to(value))
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes()) if value.size <= _MOST_NUMBERS else id(value)
+    if depth == 0 and (digest := generator_digest(value)) is not None:
+        return digest
+    if type(value) in (list, tuple, dict, set) and depth < 8:
+        items = list(value.items() if isinstance(value, dict) else value)
+        inner = [_signature(item, depth + 1) for item in items[:_MOST_ITEMS]]
+        return _NOT_PLAIN if any(each is _NOT_PLAIN for each in inner) else (len(items), inner)
+    return _NOT_PLAIN
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if isinstance(value, GENERATORS):
+        return _GeneratorState(value)
+    if type(value) is dict:
+        return {key: _detached(item) for key, item in value.items()}
+    return type(value)(map(_detached, value)) if type(value) in (list, tuple) else value

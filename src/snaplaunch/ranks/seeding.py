@@ -1,0 +1,88 @@
+"""Randomness as a function of where training is, so that no generator has to be saved."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+_MASK = 2**64 - 1
+STEP, SAMPLE, ORDER, VALIDATION, AFTER_LOOP, FILLING = range(6)  # keep the streams apart
+# The global functions are methods of one generator each.
+PYTHONS, NUMPYS = (vars(module)["shuffle"].__self__ for module in (random, np.random))
+
+
+def mix(*numbers: int) -> int:
+    """Hash whole numbers to 64 bits, the same in every version of every library."""
+    state = 0
+    for number in numbers:
+        state = (state + number + 0x9E3779B97F4A7C15) & _MASK
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+        state ^= state >> 31
+    return state
+
+
+def warm_up_mkl() -> None:
+    """Have MKL choose its kernels now, on one thread.
+
+    It does that in its first call. If several threads make that together, one may get a kernel of
+    low precision, and that attempt then rounds differently from all others.
+    """
+    torch.ones(1, dtype=torch.float32, device="cpu").sqrt()
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    random.seed(seed)
+    np.random.seed(seed & 0xFFFFFFFF)  # noqa: NPY002 (users' code draws from the global one)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed is many times slower
+    if device is not None and device.type == "cuda":
+        for offset, generator in enumerate(_gpu_generators(device.index)):
+            generator.manual_seed(mix(seed, offset) if offset else seed)
+
+
+def _gpu_generators(own: int) -> list[torch.Generator]:
+    """Those of all GPUs, from this rank's own on. Using one opens no context on its GPU."""
+    generators = torch.cuda.default_generators
+    return [*generators[own:], *generators[:own]]
+
+
+@dataclass(frozen=True)
+class Generators:
+    """The global ones."""
+
+    python: Any
+    numpy: Any
+    cpu: torch.Tensor
+    gpu: torch.Tensor | None = None
+    later_gpus: tuple[torch.Tensor, ...] = ()  # for a model that spans several
+
+    @classmethod
+    def now(cls, *, with_gpu: bool = False) -> "Generators":
+        on_cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+        if not (with_gpu and torch.cuda.is_initialized()):
+            return cls(*on_cpu)
+        generators = _gpu_generators(torch.cuda.current_device())
+        own, *later = (generator.get_state() for generator in generators)
+        return cls(*on_cpu, own, tuple(later))
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)  # noqa: NPY002
+        torch.set_rng_state(self.cpu)
+        if self.gpu is not None and torch.cuda.is_initialized():
+            generators = _gpu_generators(torch.cuda.current_device())
+            for generator, state in zip(generators, (self.gpu, *self.later_gpus), strict=False):
+                generator.set_state(state)
+
+
+@contextmanager
+def generators_restored(*, with_gpu: bool = False) -> Iterator[None]:
+    before = Generators.now(with_gpu=with_gpu)
+    try:
+        yield
+    finally:
+        before.restore()

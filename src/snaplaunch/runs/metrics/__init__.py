@@ -1,0 +1,1 @@
+"""A run's metrics: their file, their names and their copies."""

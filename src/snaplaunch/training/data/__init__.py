@@ -1,0 +1,1 @@
+"""A session's batches, which depend on neither the workers nor an interruption."""

@@ -1,0 +1,1 @@
+"""Spread a model over the ranks: DDP, FSDP and HSDP."""

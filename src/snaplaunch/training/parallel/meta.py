@@ -1,0 +1,171 @@
+"""Fill a model that was built on the meta device, so that no rank ever holds it whole."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from snaplaunch.checkpoints.shards import fill, local
+from snaplaunch.common.wording import some
+from snaplaunch.ranks import seeding
+from snaplaunch.ranks.torch_private import layer_initializer, own_initializers, writes_to
+from snaplaunch.runs.failures import SetupError
+
+
+@contextmanager
+def matrices_on_meta() -> Iterator[None]:
+    """Vectors and buffers are small, and often get their values in `__init__`. They stay real."""
+
+    def moved(_: nn.Module, name: str, parameter: Any) -> Any:
+        if type(parameter) is not nn.Parameter or parameter.is_meta or parameter.squeeze().ndim < 2:
+            return None
+        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(moved):
+        yield
+
+
+def is_empty(model: nn.Module) -> bool:
+    return any(each.is_meta for each in _tensors(model).values())
+
+
+@dataclass(frozen=True)
+class _Doubt:
+    """A tensor that the model's initializers have not set as its `__init__` would have."""
+
+    name: str
+    tensor: torch.Tensor
+    writes: int
+    is_unset: bool
+
+    def stands(self) -> bool:
+        writes = writes_to(self.tensor) - self.writes
+        return _is_blank(local(self.tensor), writes) if self.is_unset else not writes
+
+
+class Filling:
+    """Made before the model is sharded. An empty twin of it is initialized one block at a time.
+
+    Each block has a seed of its own, so the values are the same on any number of ranks.
+    """
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        if any(hasattr(each, "peft_config") for each in model.modules()):
+            raise SetupError(
+                "PEFT sets its adapters as it adds them, which is lost on the meta device. "
+                "Build this model with from_pretrained, and not on that device."
+            )
+        if attributes := _empty_attributes(model):
+            raise SetupError(
+                f"{some(attributes)} is on the meta device, and is no parameter or buffer that "
+                "could be filled. Compute it again on the CPU before the model goes to `parallel`."
+            )
+        self._model = model
+        self._twin, twins = copy.deepcopy((model, list(blocks)))
+        self._parts = [*twins, self._twin]
+        # For each tensor that is yet to be filled, how often `__init__` wrote to it.
+        self._writes = {k: writes_to(x) for k, x in _tensors(model).items() if x.is_meta}
+        self._doubts: list[_Doubt] = []
+
+    def fill(self, seed: int, device: torch.device) -> None:
+        for name, tensor in _tensors(self._model).items():
+            if name in self._writes:
+                _replace(tensor, torch.empty_like(tensor, device=device))
+        self._model.to(device)  # FSDP then takes notice of the new tensors
+        with torch.no_grad(), seeding.generators_restored(with_gpu=True):
+            for number in range(len(self._parts)):
+                seeding.seed_all(seeding.mix(seeding.FILLING, seed, number), device)
+                self._fill_part(number, device)
+
+    def _fill_part(self, number: int, device: torch.device) -> None:
+        part, targets = self._parts[number], _tensors(self._model)
+        own = {*map(id, _tensors(part).values())}
+        blanks = {
+            k: x for k, x in _tensors(self._twin).items() if k in self._writes and id(x) in own
+        }
+        for tensor in blanks.values():
+            _replace(tensor, _blank(tensor, device))
+        before = {name: writes_to(tensor) for name, tensor in blanks.items()}
+        self._initialize(part, done={*self._parts[:number]})
+        values = _tensors(self._twin, remove_duplicate=False)  # some may be new tensors
+        for name, blank in blanks.items():
+            value, target = values[name], fill(targets[name], values[name])
+            writes, by_init = writes_to(blank) - before[name], self._writes.pop(name)
+            is_unset = value is blank and _is_blank(blank, writes)
+            if is_unset or (value is blank and 0 < writes < by_init):
+                self._doubts.append(_Doubt(name, target, writes_to(target), is_unset))
+            _replace(value, torch.empty_like(value, device="meta"))
+
+    def _initialize(self, part: nn.Module, done: set[nn.Module]) -> None:
+        """Initialize a part, and then what lies around it, which may have more to say about it."""
+        way = next(chain for chain in _chains([self._twin], set()) if chain[-1] is part)
+        chains = [*_chains(way, done), *(way[:depth] for depth in range(len(way) - 1, 0, -1))]
+        for *_, module in chains:
+            for initialize in own_initializers(module):
+                initialize()
+        for chain in chains:
+            if initialize_layer := next(filter(None, map(layer_initializer, chain[::-1])), None):
+                initialize_layer(chain[-1])
+
+    def check(self, warn: Callable[[str], None]) -> None:
+        """Call this before the first step. Until then, weights may still be loaded."""
+        doubts = [each for each in self._doubts if each.stands()]
+        if unset := [each.name for each in doubts if each.is_unset]:
+            raise SetupError(
+                f"The model was built on the meta device, and nothing has set {some(unset)}. "
+                "Give its module a reset_parameters method that does, or start from saved weights."
+            )
+        if doubts:
+            warn(
+                f"the model was built on the meta device, so what its __init__ did to "
+                f"{some([each.name for each in doubts])} is lost. Do that in reset_parameters."
+            )
+
+
+def _empty_attributes(model: nn.Module) -> list[str]:
+    """The tensors that are neither parameters nor buffers, so that nothing here can fill them."""
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor) and value.is_meta
+    ]
+
+
+def _chains(chain: list[nn.Module], done: set[nn.Module]) -> Iterator[list[nn.Module]]:
+    """The way down to each module below the last of `chain`, with children before parents."""
+    for child in chain[-1].children():
+        if child not in done:
+            yield from _chains([*chain, child], done)
+    yield chain
+
+
+def _tensors(module: nn.Module, remove_duplicate: bool = True) -> dict[str, torch.Tensor]:
+    return {
+        **dict(module.named_parameters(remove_duplicate=remove_duplicate)),
+        **dict(module.named_buffers(remove_duplicate=remove_duplicate)),
+    }
+
+
+def _blank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=device)
+
+
+def _is_blank(tensor: torch.Tensor, writes: int) -> bool:
+    """Whole numbers have no NaN, so there it takes a count of the writes to tell."""
+    return (
+        bool(tensor.isnan().any()) if tensor.is_floating_point() else not (writes or tensor.any())
+    )
+
+
+def _replace(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Unlike `to_empty`, this keeps tied weights tied."""
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, tensor.requires_grad)
+    vars(values).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, values)

@@ -1,0 +1,66 @@
+"""Refuse what would, beside a sharded model, silently train nothing or lose state."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from snaplaunch.checkpoints.shards import is_sharded
+from snaplaunch.common.wording import count, some
+from snaplaunch.ranks.ddp import is_fully_sharded
+from snaplaunch.ranks.torch_private import tensors_in
+from snaplaunch.runs.failures import SetupError
+
+
+def parameters_of(thing: object) -> Iterator[torch.Tensor]:
+    """Those that an optimizer holds. Anything else has none."""
+    for group in thing.param_groups if isinstance(thing, Optimizer) else ():
+        yield from group["params"]
+
+
+def refuse_old_fsdp(name: str, thing: object) -> None:
+    layers = thing.modules() if isinstance(thing, nn.Module) else ()
+    if any(type(layer).__name__ == "FullyShardedDataParallel" for layer in layers):
+        raise SetupError(
+            f"{name} is wrapped in FullyShardedDataParallel, which a session cannot save. "
+            'Use fully_shard, or session.parallel(model, strategy="fsdp").'
+        )
+
+
+def refuse_foreign_parameters(things: Mapping[str, object]) -> None:
+    """Sharding replaces a model's parameters, so an optimizer from before it updates dead ones."""
+    models = [each for each in things.values() if isinstance(each, nn.Module)]
+    for model in models:
+        model.state_dict()  # after a forward pass, this has FSDP put the sharded parameters back
+    own = {id(each) for model in models for each in model.parameters()}
+    for name, thing in things.items():
+        if foreign := sum(id(each) not in own for each in parameters_of(thing)):
+            raise SetupError(
+                f"{name} holds {count(foreign, 'parameter')} that no registered model has. "
+                "Build it after the model is sharded and before its first forward pass, and "
+                "register every module that it trains."
+            )
+
+
+def warn_of_unsharded_parameters(shared: Mapping[str, object], warn: Callable[[str], None]) -> None:
+    for name, thing in shared.items():
+        if isinstance(thing, nn.Module) and any(map(is_fully_sharded, thing.modules())):
+            trained = ((key, x) for key, x in thing.named_parameters() if x.requires_grad)
+            if left := [key for key, each in trained if not is_sharded(each)]:
+                warn(
+                    f"{some(left)} of {name} is not sharded, so FSDP does not average its gradient "
+                    "and the ranks drift apart. Call fully_shard on the whole model too."
+                )
+
+
+def refuse_unsharded_state(shared: Mapping[str, object]) -> None:
+    """An optimizer that works on a rank's own numbers would be saved as rank 0 has it."""
+    for name, thing in shared.items():
+        for parameter in filter(is_sharded, parameters_of(thing)):
+            state = tensors_in(getattr(thing, "state", {}).get(parameter))
+            if any(each.numel() > 1 and not is_sharded(each) for each in state):
+                raise SetupError(
+                    f"{name} keeps ordinary tensors for a sharded parameter, which differ between "
+                    "ranks. Register it with per_rank=True, or use an optimizer of torch.optim."
+                )
