@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
+from snaplaunch.checkpoints.encoding import as_stored, decode
 from snaplaunch.ranks.attributes import Attributes
-from snaplaunch.ranks.digests import tensor_digest
+from snaplaunch.ranks.digests import generator_digest, tensor_digest
 
 
 class Holder(nn.Module):
@@ -26,8 +27,8 @@ class Holder(nn.Module):
 
 
 def through_a_file(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    torch.save(as_stored(value, (), {}), file := io.BytesIO())
+    return decode(torch.load(io.BytesIO(file.getvalue()), weights_only=True), {})
 
 
 def test_what_has_changed_comes_back_and_settings_stay_the_new_scripts():
@@ -43,6 +44,17 @@ def test_what_has_changed_comes_back_and_settings_stay_the_new_scripts():
     assert new.draw() == old.draw()
     assert [new.torch, new.python, new.numpy] == new.generators
     assert after.changed().keys() == before.changed().keys()
+
+
+@pytest.mark.parametrize(
+    "make", [torch.Generator, random.Random, np.random.default_rng, np.random.RandomState]
+)
+def test_a_generator_that_training_has_made_is_made_again(make):
+    old, new = Holder(rate=1), Holder(rate=1)
+    before, after = Attributes({"": old}), Attributes({"": new})
+    old.late = make()
+    after.restore(through_a_file(before.changed()))
+    assert generator_digest(new.late) == generator_digest(old.late)
 
 
 @pytest.mark.parametrize(

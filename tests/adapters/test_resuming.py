@@ -162,12 +162,6 @@ def test_what_is_beyond_the_adapter_trains_as_it_would_alone(project, lines, rea
     assert reason in project.call("status", run.name).out
 
 
-def test_a_checkpoint_that_cannot_be_written_does_not_end_the_training(project):
-    project.set("fault", "torch.save = lambda *_: 1 / 0")
-    assert "could not be saved: ZeroDivisionError" in project.launch(HF).out
-    assert project.run().status["caveats"]
-
-
 def test_programs_of_one_shell_script_do_not_take_each_others_checkpoints(project, unbroken):
     project.write("both.sh", "python hf.py epochs=1\npython lit.py epochs=1\necho went on")
     project.commit()

@@ -28,7 +28,7 @@ with Session(checkpoint_every=2) as session:
         dist.barrier()
         if step % 2 and step > 1:
             times["snaplaunch"].append(time.perf_counter() - began)
-        session.recorder.settle()
+        session.recorder.wait()
         if step % 2 == 0:
             dist.barrier()
             began = time.perf_counter()

@@ -13,13 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from snaplaunch import client
-from snaplaunch.adapters.fit import Fit, State
+from snaplaunch.adapters.fit import Fit
+from snaplaunch.adapters.fit_state import FitState, State
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
 from snaplaunch.adapters.scalars import sparing_a_stop
+from snaplaunch.checkpoints import pickled
 from snaplaunch.ranks.patching import Call, lacking, skip, wrap
 
 _NEEDED = (
@@ -85,12 +88,123 @@ def _evaluate(original: Call, trainer: Any, *args: Any, **options: Any) -> Any:
     return results
 
 
-class LightningFit(Fit):
+class LightningState(FitState):
     framework = "Lightning"
+    weights_key, optimizers_key, schedulers_key = "state_dict", "optimizer_states", "lr_schedulers"
     spared = ("_metric_attributes", "_current_fx_name")
 
+    def __init__(self, rank: AdaptedRank, trainer: Any, package: Any) -> None:
+        super().__init__(rank)
+        self._trainer, self._package = trainer, package
+        self._loop, self._connector = trainer.fit_loop, trainer._checkpoint_connector
+
+    def is_theirs(self, kind: type) -> bool:
+        return kind.__module__.startswith(f"{self._package.__name__}.")
+
+    def model(self) -> nn.Module:
+        module: nn.Module = self._trainer.lightning_module
+        return module
+
+    def device(self) -> torch.device:
+        device: torch.device = self._trainer.strategy.root_device
+        return device
+
+    def wrapped_model(self) -> nn.Module:
+        module: nn.Module = self._trainer.strategy.model
+        return module
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._trainer.optimizers)
+
+    def schedulers_state(self) -> list[State]:
+        return [config.scheduler.state_dict() for config in self._trainer.lr_scheduler_configs]
+
+    def helpers(self) -> dict[str, object]:
+        """Leave out Lightning's own callbacks, which have a state_dict and hold clocks."""
+        return {
+            f"callback.{number}": each
+            for number, each in enumerate(self._trainer.callbacks)
+            if not any(self.is_theirs(kind) for kind in type(each).__mro__[:-2])
+        }
+
+    def shared_state(self) -> State:
+        state: State = self._connector.dump_checkpoint(False)
+        for key in state.keys() & _HYPER_PARAMETERS:
+            if pickled.unpicklable(state[key]):
+                del state[key]
+        return state
+
+    def own_state(self) -> State:
+        """What has been logged in this epoch, which callbacks and schedulers will act on."""
+        logs, model, packed = self._trainer._logger_connector, self.model(), io.BytesIO()
+        names = {id(each): name for name, each in self._lasting().items()}
+        pickler = type(
+            "Pickler", (pickle.Pickler,), {"persistent_id": lambda _, x: names.get(id(x))}
+        )
+        pickler(packed).dump(dict(self._loop.epoch_loop._results))
+        # Without automatic optimization, one optimizer may be collecting while another has stepped.
+        waiting = () if model.automatic_optimization else model.named_parameters()
+        return {
+            "results": packed.getvalue(),
+            "logs": (logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter),
+            "should_stop": self._trainer.should_stop,
+            "fetched": self._loop._data_fetcher.fetched,
+            "reloaded": self._loop._last_train_dl_reload_epoch,
+            "gradients": {name: each.grad for name, each in waiting},
+        }
+
+    def _lasting(self) -> dict[str, object]:
+        """Objects that logged results refer to, and that a resumed script makes anew."""
+        return {"strategy": self._trainer.strategy} | {
+            f".{k}": v for k, v in self.model().named_modules()
+        }
+
+    def load(self, shared: State, own: State, *, had_ended: bool) -> None:
+        connector, logs, loop = self._connector, self._trainer._logger_connector, self._loop
+        connector._loaded_checkpoint = shared
+        if not had_ended:  # no hook has run since the first time
+            connector.restore_model()
+            connector.restore_datamodule()
+            connector.restore_callbacks()
+        connector.restore_precision_plugin_state()
+        connector.restore_optimizers_and_schedulers()
+        connector._loaded_checkpoint = {}
+        self.load_counters(shared)
+        lasting = self._lasting()
+        reader = type("Reader", (pickle.Unpickler,), {"persistent_load": lambda _, x: lasting[x]})
+        loop.epoch_loop._results.clear()
+        dict.update(loop.epoch_loop._results, reader(io.BytesIO(own["results"])).load())
+        logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter = own["logs"]
+        self._trainer.should_stop, loop._last_train_dl_reload_epoch = (
+            own["should_stop"],
+            own["reloaded"],
+        )
+        if not had_ended:  # more than we have replayed, if the run began at a `ckpt_path`
+            loop._data_fetcher.fetched = own["fetched"]
+        for name, gradient in own["gradients"].items():
+            self.model().get_parameter(name).grad = gradient
+
+    def load_weights(self, shared: State) -> None:
+        self._connector._loaded_checkpoint = shared
+        self._connector.restore_model()
+        self._connector._loaded_checkpoint = {}
+
+    def load_counters(self, saved: State) -> None:
+        """Without `load_state_dict`, which would switch on Lightning's own way of resuming."""
+        pending = [("", self._loop)]
+        for prefix, loop in pending:
+            loop._load_from_state_dict(saved["loops"]["fit_loop"], prefix)
+            inner = (
+                each for each in vars(loop).items() if hasattr(each[1], "_load_from_state_dict")
+            )
+            pending += [(f"{prefix}{name}.", each) for name, each in inner]
+
+
+class LightningFit(Fit):
+    state: LightningState
+
     def __init__(self, rank: AdaptedRank, description: str, trainer: Any, package: Any) -> None:
-        super().__init__(rank, description)
+        super().__init__(rank, description, LightningState(rank, trainer, package))
         self._trainer, self._package = trainer, package
         self._loop, self._connector = trainer.fit_loop, trainer._checkpoint_connector
         self._is_prepared = False
@@ -121,8 +235,8 @@ class LightningFit(Fit):
             self._wrap(self._package.utilities.CombinedLoader, "__iter__", self._start_epoch)
             if trainer.reload_dataloaders_every_n_epochs:
                 self.rank.caveat("it reloads its loaders, which a resume does in the middle too.")
-        if self.saved:
-            self._connector._loaded_checkpoint, self._connector._ckpt_path = self.saved, None
+        if self.state.saved:
+            self._connector._loaded_checkpoint, self._connector._ckpt_path = self.state.saved, None
             self._wrap(self._connector, "restore_training_state", self._set_counters)
             self._keep_checkpoint_folders()
         else:
@@ -130,48 +244,37 @@ class LightningFit(Fit):
 
     def _obstacle(self) -> str | None:
         trainer = self._trainer
-        strategy = next(each for each in type(trainer.strategy).__mro__ if self._is_theirs(each))
+        strategy = next(
+            each for each in type(trainer.strategy).__mro__ if self.state.is_theirs(each)
+        )
         if strategy.__name__ not in _SAVED_STRATEGIES:
             return f"it uses {type(trainer.strategy).__name__}"
         kinds = {kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__}
         if tuners := kinds.intersection(_TUNERS):
             return f"it uses {min(tuners)}"
-        if "dataloader_iter" in inspect.signature(self.model().training_step).parameters:  # type: ignore[arg-type]
+        if "dataloader_iter" in inspect.signature(self.state.model().training_step).parameters:  # type: ignore[arg-type]
             return "its training_step takes dataloader_iter"
         return None
 
-    def _is_theirs(self, kind: type) -> bool:
-        return kind.__module__.startswith(f"{self._package.__name__}.")
-
     def _keep_checkpoint_folders(self) -> None:
         """Each attempt gets a new logger folder, in which a callback would forget its best."""
-        assert self.saved
+        assert self.state.saved
         for callback in self._trainer.checkpoint_callbacks:
-            folder = self.saved["callbacks"].get(callback.state_key, {}).get("dirpath")
+            folder = self.state.saved["callbacks"].get(callback.state_key, {}).get("dirpath")
             if folder and Path(folder).is_relative_to(self.rank.run.path):
                 callback.dirpath = folder
 
     def _set_counters(self, original: Call) -> None:
         """The start-up hooks then see the checkpoint's epoch as one that is about to begin."""
-        assert self.saved
-        self._load_counters(self.saved)
+        assert self.state.saved
+        self.state.load_counters(self.state.saved)
         progress = self._loop.epoch_progress
         for count in (progress.total, progress.current) if not self.had_ended else ():
             count.ready = count.started = count.processed
 
-    def _load_counters(self, saved: State) -> None:
-        """Without `load_state_dict`, which would switch on Lightning's own way of resuming."""
-        pending = [("", self._loop)]
-        for prefix, loop in pending:
-            loop._load_from_state_dict(saved["loops"]["fit_loop"], prefix)
-            inner = (
-                each for each in vars(loop).items() if hasattr(each[1], "_load_from_state_dict")
-            )
-            pending += [(f"{prefix}{name}.", each) for name, each in inner]
-
     def _start_epoch(self, original: Call, loader: Any) -> Any:
         if loader is self._loop._combined_loader:
-            self.loaders.begin_epoch(loader.flattened)
+            self.state.loaders.begin_epoch(loader.flattened)
         return original(loader)
 
     def _run(self, original: Call) -> None:
@@ -188,7 +291,7 @@ class LightningFit(Fit):
             self.boundary(batches)
         else:
             self.working()
-        self.loaders.fetching(1, looks_ahead=self._loop._data_fetcher.length is None)
+        self.state.loaders.fetching(1, looks_ahead=self._loop._data_fetcher.length is None)
         original(batches)
         self.step_ended()
 
@@ -203,96 +306,11 @@ class LightningFit(Fit):
 
     def last_step(self) -> int:
         trainer = self._trainer
-        if trainer.max_epochs == -1 or not self.model().automatic_optimization or self.had_ended:
+        if (
+            trainer.max_epochs == -1
+            or not self.state.model().automatic_optimization
+            or self.had_ended
+        ):
             return self.step if self.had_ended else max(0, trainer.max_steps)
         steps = trainer.estimated_stepping_batches
         return max(0, int(steps)) if math.isfinite(steps) else 0
-
-    def model(self) -> nn.Module:
-        module: nn.Module = self._trainer.lightning_module
-        return module
-
-    def wrapped_model(self) -> nn.Module:
-        module: nn.Module = self._trainer.strategy.model
-        return module
-
-    def optimizers(self) -> list[Optimizer]:
-        return list(self._trainer.optimizers)
-
-    def helpers(self) -> dict[str, object]:
-        """Lightning's own callbacks have a state_dict, and clocks that must not go back."""
-        return {
-            f"callback.{number}": each
-            for number, each in enumerate(self._trainer.callbacks)
-            if not any(self._is_theirs(kind) for kind in type(each).__mro__[:-2])
-        }
-
-    def shared_state(self) -> State:
-        """A checkpoint as Lightning writes them."""
-        state: State = self._connector.dump_checkpoint(False)
-        for key in state.keys() & _HYPER_PARAMETERS:
-            try:
-                pickle.Pickler(_Nowhere()).dump(state[key])
-            except Exception:
-                del state[key]
-        return state
-
-    def own_state(self) -> State:
-        """What has been logged in this epoch, which callbacks and schedulers will act on."""
-        logs, model, packed = self._trainer._logger_connector, self.model(), io.BytesIO()
-        names = {id(each): name for name, each in self._lasting().items()}
-        pickler = type(
-            "Pickler", (pickle.Pickler,), {"persistent_id": lambda _, x: names.get(id(x))}
-        )
-        pickler(packed).dump(dict(self._loop.epoch_loop._results))
-        # Without automatic optimization, one optimizer may be collecting while another has stepped.
-        waiting = () if model.automatic_optimization else model.named_parameters()
-        return {
-            "results": packed.getvalue(),
-            "logs": (logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter),
-            "should_stop": self._trainer.should_stop,
-            "fetched": self._loop._data_fetcher.fetched,
-            "reloaded": self._loop._last_train_dl_reload_epoch,
-            "gradients": {name: each.grad for name, each in waiting},
-        }
-
-    def _lasting(self) -> dict[str, object]:
-        """Objects that logged results refer to, and that a resumed script makes anew."""
-        return {"strategy": self._trainer.strategy} | {
-            f".{k}": v for k, v in self.model().named_modules()
-        }
-
-    def load(self, shared: State, own: State) -> None:
-        connector, logs, loop = self._connector, self._trainer._logger_connector, self._loop
-        connector._loaded_checkpoint = shared
-        if not self.had_ended:  # no hook has run since the first time
-            connector.restore_model()
-            connector.restore_datamodule()
-            connector.restore_callbacks()
-        connector.restore_precision_plugin_state()
-        connector.restore_optimizers_and_schedulers()
-        connector._loaded_checkpoint = {}
-        self._load_counters(shared)
-        lasting = self._lasting()
-        reader = type("Reader", (pickle.Unpickler,), {"persistent_load": lambda _, x: lasting[x]})
-        loop.epoch_loop._results.clear()
-        dict.update(loop.epoch_loop._results, reader(io.BytesIO(own["results"])).load())
-        logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter = own["logs"]
-        self._trainer.should_stop, loop._last_train_dl_reload_epoch = (
-            own["should_stop"],
-            own["reloaded"],
-        )
-        if not self.had_ended:  # more than we have replayed, if the run began at a `ckpt_path`
-            loop._data_fetcher.fetched = own["fetched"]
-        for name, gradient in own["gradients"].items():
-            self.model().get_parameter(name).grad = gradient
-
-    def load_weights(self, shared: State) -> None:
-        self._connector._loaded_checkpoint = shared
-        self._connector.restore_model()
-        self._connector._loaded_checkpoint = {}
-
-
-class _Nowhere:
-    def write(self, data: bytes) -> None:
-        pass

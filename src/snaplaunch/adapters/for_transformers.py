@@ -16,7 +16,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from snaplaunch.adapters.fit import Fit, State
+from snaplaunch.adapters.fit import Fit
+from snaplaunch.adapters.fit_state import FitState, State
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
 from snaplaunch.ranks.patching import Call, lacking, skip, wrap
 
@@ -56,103 +57,22 @@ def _log(original: Call, trainer: Any, logs: State, *args: Any, **options: Any) 
     return original(trainer, logs, *args, **options)
 
 
-class TransformersFit(Fit):
+class TransformersState(FitState):
     framework = "transformers"
+    weights_key, optimizers_key, schedulers_key = "model", "optimizer", "scheduler"
     spared = (*_SUMS, "is_in_train")
 
-    def __init__(self, rank: AdaptedRank, description: str, trainer: Any) -> None:
-        super().__init__(rank, description)
+    def __init__(self, rank: AdaptedRank, trainer: Any) -> None:
+        super().__init__(rank)
         self._trainer = trainer
-        self._epoch: Iterator[Any] | None = None
-
-    def attach(self) -> str | None:
-        """Gives the folder that the trainer should resume from, if any."""
-        trainer, arguments = self._trainer, self._trainer.args
-        self._wrap(trainer, "get_batch_samples", self._fetch)
-        self._wrap(trainer, "prediction_step", self.evaluating)
-        self._wrap(trainer.callback_handler, "on_step_end", self._end_step)
-        self._wrap(trainer.callback_handler, "on_train_end", self._end)
-        if hasattr(trainer, "_save_checkpoint"):
-            self._wrap(trainer, "_save_checkpoint", self.saving)
-        if obstacle := self._obstacle():
-            self.only_watch(obstacle)
-            return None
-        self.prepare(trainer.train_dataset, [arguments.num_train_epochs, arguments.max_steps])
-        if not self.saved:
-            return None
-
-        self._wrap(trainer, "_load_from_checkpoint", self._load_early)
-        self._wrap(trainer.callback_handler, "on_train_begin", self._begin_again)
-        for owner, name in (
-            (trainer, "get_resumed_dataloader"),
-            (sys.modules["transformers.trainer"], "skip_first_batches"),
-        ):
-            if hasattr(owner, name):
-                self._wrap(owner, name, lambda original, loader, *args, **options: loader)
-        self._wrap(trainer, "_load_callback_state", skip)
-        changed = {key: vars(arguments)[key] for key in ("eval_on_start", "ignore_data_skip")}
-        vars(arguments).update(dict.fromkeys(changed, False))
-        self.patches.callback(vars(arguments).update, changed)
-
-        state = copy.copy(self.saved["trainer_state"])
-        if self.had_ended:  # beyond every epoch, so that only what follows the last is done again
-            state.global_step = sys.maxsize**2
-        folder = self.patches.enter_context(tempfile.TemporaryDirectory())
-        state.save_to_json(str(Path(folder, "trainer_state.json")))
-        return folder
-
-    def _obstacle(self) -> str | None:
-        trainer = self._trainer
-        distribution = trainer.accelerator.distributed_type.name
-        if distribution not in _SAVED_DISTRIBUTIONS:
-            return f"it uses {distribution}"
-        if any(hasattr(each, "device_mesh") for each in self.model().parameters()):
-            return "its model is sharded"
-        if trainer.hp_search_backend is not None:
-            return "it searches for hyperparameters"
-        return "it uses auto_find_batch_size" if trainer.args.auto_find_batch_size else None
-
-    def _load_early(self, original: Call, *args: Any, **options: Any) -> None:
-        assert self.saved
-        self.load_weights(self.saved)
-
-    def _begin_again(self, original: Call, arguments: Any, state: Any, control: Any) -> Any:
-        assert self.saved
-        state.global_step = self.saved["trainer_state"].global_step
-        control = original(arguments, state, control)
-        if self.had_ended:
-            self.pass_over()
-        return control
-
-    def _fetch(
-        self, original: Call, batches: Iterator[Any], count: int, *args: Any, **options: Any
-    ) -> Any:
-        loader = self._trainer.callback_handler.train_dataloader
-        if self.saves and batches is not self._epoch:
-            self._epoch = batches
-            self.loaders.begin_epoch([loader])
-        self.boundary(batches)
-        self.loaders.fetching(count, looks_ahead=True)
-        return original(batches, count, *args, **options)
-
-    def _end_step(self, original: Call, *args: Any, **options: Any) -> Any:
-        self.step_ended()
-        return original(*args, **options)
-
-    def _end(self, original: Call, *args: Any, **options: Any) -> Any:
-        self.finish()
-        return original(*args, **options)
-
-    @property
-    def step(self) -> int:
-        return int(self._trainer.state.global_step)
-
-    def last_step(self) -> int:
-        return int(self._trainer.state.max_steps)
 
     def model(self) -> nn.Module:
         module: nn.Module = self._trainer.model
         return module
+
+    def device(self) -> torch.device:
+        device: torch.device = self._trainer.args.device
+        return device
 
     def wrapped_model(self) -> nn.Module:
         module: nn.Module = self._trainer.model_wrapped
@@ -160,6 +80,9 @@ class TransformersFit(Fit):
 
     def optimizers(self) -> list[Optimizer]:
         return [self._trainer.optimizer]
+
+    def schedulers_state(self) -> Any:
+        return self._trainer.lr_scheduler.state_dict()
 
     def helpers(self) -> dict[str, object]:
         """Of the library's own callbacks, those with a `state` have any that matters."""
@@ -180,9 +103,9 @@ class TransformersFit(Fit):
         return {
             "model": weights,
             "optimizer": trainer.optimizer.state_dict(),
-            "scheduler": trainer.lr_scheduler.state_dict(),
+            "scheduler": self.schedulers_state(),
             "scaler": scaler.state_dict() if scaler else None,
-            "trainer_state": trainer.state,
+            "trainer_state": dict(vars(trainer.state)),
         }
 
     def own_state(self) -> State:
@@ -190,20 +113,113 @@ class TransformersFit(Fit):
         values = vars(self._trainer)
         return {key: values[key] for key in _SUMS if key in values} if _SUMS[0] in values else {}
 
-    def load(self, shared: State, own: State) -> None:
+    def load(self, shared: State, own: State, *, had_ended: bool) -> None:
         trainer = self._trainer
         self.load_weights(shared)
         trainer.optimizer.load_state_dict(shared["optimizer"])
         trainer.lr_scheduler.load_state_dict(shared["scheduler"])
         if shared["scaler"] and trainer.accelerator.scaler:
             trainer.accelerator.scaler.load_state_dict(shared["scaler"])
-        if self.had_ended and own:  # the trainer has added it to the total, and will do so again
+        if had_ended and own:  # the trainer has added it to the total, and will do so again
             own["_tr_loss"] = torch.zeros_like(own["_tr_loss"])
         vars(trainer).update(own)
         for key in ("epoch", "log_history", "best_metric", "best_global_step", "total_flos"):
-            if hasattr(trainer.state, key):  # the start-up may have changed them
-                setattr(trainer.state, key, getattr(shared["trainer_state"], key))
+            if key in shared["trainer_state"]:  # the start-up may have changed them
+                setattr(trainer.state, key, shared["trainer_state"][key])
 
     def load_weights(self, shared: State) -> None:
         model = self.model()
         model.load_state_dict(shared["model"], strict=not hasattr(model, "peft_config"))
+
+
+class TransformersFit(Fit):
+    def __init__(self, rank: AdaptedRank, description: str, trainer: Any) -> None:
+        super().__init__(rank, description, TransformersState(rank, trainer))
+        self._trainer = trainer
+        self._epoch: Iterator[Any] | None = None
+
+    def attach(self) -> str | None:
+        """Hook the trainer, and return the folder that it should resume from, if any."""
+        trainer, arguments = self._trainer, self._trainer.args
+        self._wrap(trainer, "get_batch_samples", self._fetch)
+        self._wrap(trainer, "prediction_step", self.evaluating)
+        self._wrap(trainer.callback_handler, "on_step_end", self._end_step)
+        self._wrap(trainer.callback_handler, "on_train_end", self._end)
+        if hasattr(trainer, "_save_checkpoint"):
+            self._wrap(trainer, "_save_checkpoint", self.saving)
+        if obstacle := self._obstacle():
+            self.only_watch(obstacle)
+            return None
+        self.prepare(trainer.train_dataset, [arguments.num_train_epochs, arguments.max_steps])
+        if not self.state.saved:
+            return None
+
+        self._wrap(trainer, "_load_from_checkpoint", self._load_early)
+        self._wrap(trainer.callback_handler, "on_train_begin", self._begin_again)
+        for owner, name in (
+            (trainer, "get_resumed_dataloader"),
+            (sys.modules["transformers.trainer"], "skip_first_batches"),
+        ):
+            if hasattr(owner, name):
+                self._wrap(owner, name, lambda original, loader, *args, **options: loader)
+        self._wrap(trainer, "_load_callback_state", skip)
+        changed = {key: vars(arguments)[key] for key in ("eval_on_start", "ignore_data_skip")}
+        vars(arguments).update(dict.fromkeys(changed, False))
+        self.patches.callback(vars(arguments).update, changed)
+
+        state = copy.copy(trainer.state)
+        vars(state).update(self.state.saved["trainer_state"])
+        if self.had_ended:  # beyond every epoch, so that only what follows the last is done again
+            state.global_step = sys.maxsize**2
+        folder = self.patches.enter_context(tempfile.TemporaryDirectory())
+        state.save_to_json(str(Path(folder, "trainer_state.json")))
+        return folder
+
+    def _obstacle(self) -> str | None:
+        trainer = self._trainer
+        distribution = trainer.accelerator.distributed_type.name
+        if distribution not in _SAVED_DISTRIBUTIONS:
+            return f"it uses {distribution}"
+        if any(hasattr(each, "device_mesh") for each in self.state.model().parameters()):
+            return "its model is sharded"
+        if trainer.hp_search_backend is not None:
+            return "it searches for hyperparameters"
+        return "it uses auto_find_batch_size" if trainer.args.auto_find_batch_size else None
+
+    def _load_early(self, original: Call, *args: Any, **options: Any) -> None:
+        assert self.state.saved
+        self.state.load_weights(self.state.saved)
+
+    def _begin_again(self, original: Call, arguments: Any, state: Any, control: Any) -> Any:
+        assert self.state.saved
+        state.global_step = self.state.saved["trainer_state"]["global_step"]
+        control = original(arguments, state, control)
+        if self.had_ended:
+            self.pass_over()
+        return control
+
+    def _fetch(
+        self, original: Call, batches: Iterator[Any], count: int, *args: Any, **options: Any
+    ) -> Any:
+        loader = self._trainer.callback_handler.train_dataloader
+        if self.saves and batches is not self._epoch:
+            self._epoch = batches
+            self.state.loaders.begin_epoch([loader])
+        self.boundary(batches)
+        self.state.loaders.fetching(count, looks_ahead=True)
+        return original(batches, count, *args, **options)
+
+    def _end_step(self, original: Call, *args: Any, **options: Any) -> Any:
+        self.step_ended()
+        return original(*args, **options)
+
+    def _end(self, original: Call, *args: Any, **options: Any) -> Any:
+        self.finish()
+        return original(*args, **options)
+
+    @property
+    def step(self) -> int:
+        return int(self._trainer.state.global_step)
+
+    def last_step(self) -> int:
+        return int(self._trainer.state.max_steps)

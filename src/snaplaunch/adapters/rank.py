@@ -60,6 +60,8 @@ class AdaptedRank(Client):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.spec, self.output = run, run.spec(), Output(run.output)
+        assert self.spec.script.adapter
+        self.settings = self.spec.script.adapter
         self.is_first = os.environ.get("RANK") == "0"
         before = self.status_block.read()  # of an earlier program of the same shell script
         self.start_step, self.step, self.training = before.start_step, before.step, before.training

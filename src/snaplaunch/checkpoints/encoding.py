@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import importlib
 import inspect
+import sys
 from argparse import Namespace
 from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -22,7 +23,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
-from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 from snaplaunch.checkpoints.shards import Unread, holds, is_partial, is_sharded
@@ -72,9 +72,11 @@ class Encoder:
             return _tagged("enum", self.encode(value.value, place), cls=_name(kind))
         if isinstance(value, PurePath):
             return _tagged("path", str(value), cls=_name(kind))
-        if isinstance(value, DictConfig | ListConfig):
-            content = self.encode(OmegaConf.to_container(value, resolve=True), place)
-            flags = {"struct": OmegaConf.is_struct(value), "readonly": OmegaConf.is_readonly(value)}
+        omegaconf = sys.modules.get("omegaconf")  # an adapted script's environment may lack it
+        if omegaconf and isinstance(value, omegaconf.Container):
+            configs = omegaconf.OmegaConf
+            content = self.encode(configs.to_container(value, resolve=True), place)
+            flags = {"struct": configs.is_struct(value), "readonly": configs.is_readonly(value)}
             return _tagged("config", content, flags=flags)
         if kind is range:
             return _tagged("range", (value.start, value.stop, value.step))
@@ -376,9 +378,10 @@ def _build_tensor(value: torch.Tensor, cls: Any, learns: bool, attributes: dict[
 
 
 def _build_config(value: Any, flags: dict[str, bool | None]) -> Any:
-    config = OmegaConf.create(value, flags={"allow_objects": True})
-    OmegaConf.set_struct(config, flags["struct"])
-    OmegaConf.set_readonly(config, flags["readonly"])
+    configs = importlib.import_module("omegaconf").OmegaConf
+    config = configs.create(value, flags={"allow_objects": True})
+    configs.set_struct(config, flags["struct"])
+    configs.set_readonly(config, flags["readonly"])
     return config
 
 

@@ -11,7 +11,7 @@ from snaplaunch.runs.output import is_checkpoint as is_checkpoint
 
 STATE_FILE = "state.pt"
 REST_FILE = "rest.pt"  # what a sharded checkpoint holds beside its tensors
-SINGLE_FILE, SHARDED = 1, 2  # the formats of a manifest
+SINGLE_FILE, SHARDED, ADAPTED = 1, 2, 3  # the formats of a manifest
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Checksum:
 
 @dataclass(frozen=True)
 class Manifest:
-    NEWEST_FORMAT: ClassVar[int] = SHARDED
+    NEWEST_FORMAT: ClassVar[int] = ADAPTED
 
     step: int
     ranks: int

@@ -32,7 +32,7 @@ def restored(
     if isinstance(thing, Optimizer) and isinstance(stored, dict):
         models = {**(models or {}), "state": _parameters(thing, stored, mesh is not None)}
     weights = _weights(thing, stored, now) if isinstance(thing, nn.Module) else set()
-    may_lend = type(thing).load_state_dict is nn.Module.load_state_dict
+    may_lend = bool(weights) and type(thing).load_state_dict is nn.Module.load_state_dict
 
     def place(value: Any, model: Any) -> Any:
         if id(value) in weights:  # they stay off the GPU, which may lack room for a second model

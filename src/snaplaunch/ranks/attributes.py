@@ -3,7 +3,6 @@
 Only what has changed since training began is saved. All else the script sets up again by itself.
 """
 
-import copy
 import random
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -22,6 +21,7 @@ _SCALARS = (bool, int, float, str, type(None), np.number)
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _MOST_ITEMS, _MOST_NUMBERS = 1000, 1_000_000  # beyond these, the content is not compared
 _NOT_PLAIN = object()
+_GENERATOR = "__generator__"  # marks a saved value as a generator's state
 
 
 class Attributes:
@@ -57,8 +57,8 @@ class Attributes:
             if (owner := self._owners.get(name)) is None:
                 continue
             now = getattr(owner, key, None)
-            if isinstance(value, _GeneratorState):
-                vars(owner)[key] = value.applied_to(now)
+            if type(value) is dict and _GENERATOR in value:
+                vars(owner)[key] = _with_state(now, value)
             elif isinstance(owner, nn.Module) and key not in vars(owner):
                 _set_on_module(owner, key, value)
             else:
@@ -74,26 +74,35 @@ def _set_on_module(module: nn.Module, key: str, value: Any) -> None:
         setattr(module, key, value)
 
 
-class _GeneratorState:
-    def __init__(self, generator: Any) -> None:
-        self._is_torch = isinstance(generator, torch.Generator)
-        self._state = generator.get_state() if self._is_torch else copy.deepcopy(generator)
-        self._device = getattr(generator, "device", None)
+def generator_state(generator: Any) -> dict[str, Any]:
+    """Return a random generator's state as plain data."""
+    if isinstance(generator, torch.Generator):
+        device = str(generator.device)
+        return {_GENERATOR: "torch", "state": generator.get_state(), "device": device}
+    if isinstance(generator, random.Random):
+        return {_GENERATOR: "python", "state": generator.getstate()}
+    if isinstance(generator, np.random.Generator):
+        return {_GENERATOR: "numpy", "state": generator.bit_generator.state}
+    return {_GENERATOR: "legacy numpy", "state": generator.get_state(legacy=False)}
 
-    def applied_to(self, generator: Any) -> Any:
-        """The same object if there is one, since a loader and its sampler may share it."""
-        state = self._state
-        if self._is_torch:
-            return (generator or torch.Generator(self._device)).set_state(state)
-        if type(generator) is not type(state):
-            return copy.deepcopy(state)
-        if isinstance(state, random.Random):
-            generator.setstate(state.getstate())
-        elif isinstance(state, np.random.Generator):
-            generator.bit_generator.state = state.bit_generator.state
-        else:
-            generator.set_state(state.get_state())
-        return generator
+
+def _with_state(generator: Any, saved: dict[str, Any]) -> Any:
+    """Restore a generator in place if there is one, since a loader and its sampler may share it."""
+    kind, state = saved[_GENERATOR], saved["state"]
+    if kind == "torch":
+        return (generator or torch.Generator(saved["device"])).set_state(state)
+    if kind == "python":
+        generator = generator if isinstance(generator, random.Random) else random.Random()
+        generator.setstate(state)
+    elif kind == "numpy":
+        if not isinstance(generator, np.random.Generator):
+            generator = np.random.Generator(getattr(np.random, state["bit_generator"])())
+        generator.bit_generator.state = state
+    else:
+        if not isinstance(generator, np.random.RandomState):
+            generator = np.random.RandomState(getattr(np.random, state["bit_generator"])())
+        generator.set_state(state)
+    return generator
 
 
 def _signature(value: Any, depth: int = 0) -> object:
@@ -118,7 +127,7 @@ def _detached(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, GENERATORS):
-        return _GeneratorState(value)
+        return generator_state(value)
     if type(value) is dict:
         return {key: _detached(item) for key, item in value.items()}
     return type(value)(map(_detached, value)) if type(value) in (list, tuple) else value

@@ -37,6 +37,18 @@ class Position:
     parts_now: Saved | None = None
     others_with_workers: Sequence[object] = ()  # such as the validation's, by `_likeness`
 
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            name: value.as_dict() if isinstance(value, Generators) else value
+            for name, value in vars(self).items()
+        }
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Position":
+        names = (name for name in ("at_start", "at_first_batch", "at_last_batches") if fields[name])
+        generators: dict[str, Any] = {name: Generators(**fields[name]) for name in names}
+        return cls(**fields | generators)
+
 
 class Loaders:
     """The training data of one call of a framework's loop."""

@@ -52,7 +52,7 @@ def _gpu_generators(own: int) -> list[torch.Generator]:
 
 @dataclass(frozen=True)
 class Generators:
-    """The global ones."""
+    """The states of the global random generators."""
 
     python: Any
     numpy: Any
@@ -68,6 +68,9 @@ class Generators:
         generators = _gpu_generators(torch.cuda.current_device())
         own, *later = (generator.get_state() for generator in generators)
         return cls(*on_cpu, own, tuple(later))
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
 
     def restore(self) -> None:
         random.setstate(self.python)

@@ -1,9 +1,7 @@
 """A session's dealings with the output folder. Rank 0 writes all but the others' shards."""
 
-import math
 import shutil
 import sys
-import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,11 +11,12 @@ from torch import nn
 
 from snaplaunch.checkpoints import store, weights
 from snaplaunch.checkpoints.manifest import Manifest
-from snaplaunch.checkpoints.team import Team
+from snaplaunch.client import Client
 from snaplaunch.common.records import publishing
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.job.init_copy import newest_checkpoint
 from snaplaunch.job.trackers import Trackers
+from snaplaunch.ranks.checkpointer import Checkpointer, Policy
 from snaplaunch.ranks.ddp import is_of_shards
 from snaplaunch.ranks.group import Group
 from snaplaunch.runs.history import Outcome
@@ -27,7 +26,7 @@ from snaplaunch.runs.output import Output
 from snaplaunch.training.context import RankContext
 from snaplaunch.training.origin import Origin
 from snaplaunch.training.registry import Registry
-from snaplaunch.training.saving import Saver
+from snaplaunch.training.saving import SessionState
 
 
 class Recorder:
@@ -36,15 +35,12 @@ class Recorder:
         context: RankContext,
         settings: Settings,
         group: Group,
+        client: Client,
         checkpoint_every: int | None,
     ) -> None:
         training, run = settings.training, context.run
         self._group = group
         self._warnings: set[str] = set()
-        every = training.checkpoint_every if checkpoint_every is None else checkpoint_every
-        self._intervals = [each for each in (every, training.milestone_every) if each]
-        self._seconds = 60 * (training.checkpoint_minutes or math.inf)
-        self._saved_at = time.monotonic()
 
         self.output = Output(group.gather(context.output)[0])
         self._lock: Lock | None = None
@@ -62,17 +58,21 @@ class Recorder:
             origin = Origin.initial(run.init, group, settings.init_weights_only)
         self._last_layout = origin.manifest
         self.resumed = origin.is_own
-        self.saved_step = origin.manifest.step if origin.manifest else 0
+        self._start_step = origin.manifest.step if origin.manifest else 0
         self.resumed_at_end = bool(origin.manifest and origin.manifest.final)
         self.registry = Registry(origin, group, self.warn)
-        self._saver = Saver(self.registry, group)
-
-        retention = store.Retention(training.keep_checkpoints, training.milestone_every)
-        self._writer = store.Writer(self.output, retention, self._check_lock)
+        client.start_step = client.step = self._start_step
+        every = training.checkpoint_every if checkpoint_every is None else checkpoint_every
+        policy = Policy(
+            training.checkpoint_minutes, every, training.milestone_every, training.keep_checkpoints
+        )
+        self.checkpointer = Checkpointer(
+            SessionState(self.registry, group), policy, client, group, self.output, self._check_lock
+        )
         self.metrics: MetricLog | None = None
         self._trackers: Trackers | None = None
         if group.rank == 0:
-            kept = self.saved_step if self.resumed else None
+            kept = self._start_step if self.resumed else None
             self.metrics = MetricLog(self.output, kept)
             if run and settings.logger:
                 self._trackers = Trackers(
@@ -115,16 +115,12 @@ class Recorder:
             self.warn(
                 f"the layout changed from {change}. The sample order holds, but rounding differs."
             )
-        if self.registry.mesh is not None and self._writer.team.size < self._group.size:
-            # A save goes on beside training, so it cannot share a channel with that.
-            self._writer.team = Team(self._group.new_channel())
-
-    def _manifest(self, step: int, final: bool = False) -> Manifest:
-        mesh = [] if self.registry.mesh is None else list(self.registry.mesh.shape)
-        return Manifest(step, self._group.size, torch.get_num_threads(), final=final, mesh=mesh)
+        if self.registry.mesh is not None:
+            self.checkpointer.write_on_all_ranks()
 
     def _change_from(self, saved: Manifest) -> str | None:
-        now = self._manifest(saved.step)
+        mesh = [] if self.registry.mesh is None else list(self.registry.mesh.shape)
+        now = Manifest(saved.step, self._group.size, torch.get_num_threads(), mesh=mesh)
         if saved.ranks != now.ranks:
             return f"{saved.ranks} ranks to {now.ranks}"
         if saved.mesh != now.mesh:
@@ -137,37 +133,11 @@ class Recorder:
         """There are steps to take, so the final weights of a run that was extended step aside."""
         final = self.output.weights("final")
         if self._group.rank == 0 and self.resumed and final.exists():
-            final.rename(self._place(f"final_at_{self.saved_step}"))
+            final.rename(self._place(f"final_at_{self.checkpointer.saved_step}"))
 
-    def prepare(self) -> None:
-        """Get ready for the first checkpoint. An optimizer has its state only after a step."""
-        if self.registry.saves_here:
-            self._writer.warm(self._saver.reserve())
-
-    def end_step(self) -> bool:
-        """Write the step's metrics, and say whether the clock calls for a checkpoint."""
+    def flush_metrics(self) -> None:
         if self.metrics:
             self.metrics.flush()
-        self._writer.raise_if_failed()
-        return self._group.rank == 0 and time.monotonic() > self._saved_at + self._seconds
-
-    def is_due(self, step: int) -> bool:
-        return any(step % interval == 0 for interval in self._intervals)
-
-    def save(self, step: int, *, final: bool, wait: bool) -> None:
-        self.settle()  # the last checkpoint must be out of the buffers before they are reused
-        if step != self.saved_step:
-            self.seal()  # a script need not have called `steps`
-            snapshot = self._saver.snapshot(step)
-            if self.registry.saves_here:
-                manifest = self._manifest(step, final)
-                self._writer.start(snapshot.contents, manifest, snapshot.parameters)
-        elif final and self._group.rank == 0 and self.output.checkpoint(step).is_dir():
-            self._writer.mark_final(step)
-        self.saved_step, self._saved_at = step, time.monotonic()
-        if wait:
-            self._writer.wait()
-            self._group.barrier()  # no rank leaves before the checkpoint is safe
 
     def save_weights(self, model: nn.Module, name: str) -> None:
         if self._group.rank == 0 or is_of_shards(model):
@@ -183,16 +153,16 @@ class Recorder:
         self._check_lock()
         self.output.note_weights(file)
 
-    def settle(self) -> None:
-        if self.metrics:
-            self.metrics.flush()
-        self._writer.wait()
+    def wait(self) -> None:
+        """Return once the metrics and the checkpoint in flight are written."""
+        self.flush_metrics()
+        self.checkpointer.wait()
 
     def close(self, outcome: Outcome) -> None:
         with suppress(Exception):  # after a failure, the first error is the one to report
-            self._writer.wait()
+            self.checkpointer.wait()
         with suppress(Exception):
-            self.settle()
+            self.flush_metrics()
             if self.metrics:
                 self.metrics.close()
         self.registry.close()

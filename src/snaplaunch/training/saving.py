@@ -1,7 +1,7 @@
 """Copy the registered state for a checkpoint: whole on rank 0, or in shards on every rank."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,12 @@ from torch import nn
 
 from snaplaunch.checkpoints import single_file
 from snaplaunch.checkpoints.encoding import as_stored
+from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.checkpoints.shards import Shard
 from snaplaunch.checkpoints.snapshot import Snapshotter
-from snaplaunch.checkpoints.store import Contents
+from snaplaunch.ranks.checkpointer import Snapshot
 from snaplaunch.ranks.group import Group
+from snaplaunch.ranks.tracer import Tracer
 from snaplaunch.training.parallel import buffers
 from snaplaunch.training.parallel.shard_checks import refuse_unsharded_state
 from snaplaunch.training.registry import Registry, Stateful
@@ -21,39 +23,42 @@ from snaplaunch.training.registry import Registry, Stateful
 _GRADIENTS = "snaplaunch/gradients"
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    contents: Contents
-    parameters: list[torch.Tensor]  # this rank's copies, which must be finite
+class SessionState:
+    """The checkpointer's state provider for a `Session`."""
 
-
-class Saver:
     def __init__(self, registry: Registry, group: Group) -> None:
         self._registry, self._group = registry, group
         self._snapshotter = Snapshotter()
 
     def reserve(self) -> list[torch.Tensor]:
-        """The buffers that this rank's snapshots will use."""
+        if not self._registry.saves_here:
+            return []
         states = self._shared_states()
         for name, state in states.items():  # the first step may have added what cannot be saved
             as_stored(state, (name,), self._registry.factories)
         return list(self._snapshotter.reserve(states, (), self._group.rank == 0))
 
-    def snapshot(self, step: int) -> Snapshot:
-        """All ranks call this."""
-        mine = self._copy(self._registry.per_rank)
-        state = {"step": step, "per_rank": self._group.gather(mine) if mine else []}
-        return self._whole(state) if self._registry.mesh is None else self._in_shards(state)
+    def snapshot(self, manifest: Manifest) -> Snapshot | None:
+        registry = self._registry
+        mine = self._copy(registry.per_rank)
+        state = {"step": manifest.step, "per_rank": self._group.gather(mine) if mine else []}
+        if registry.mesh is not None:
+            return self._in_shards(state, replace(manifest, mesh=list(registry.mesh.shape)))
+        snapshot = self._whole(state, manifest)
+        return snapshot if registry.saves_here else None
 
-    def _whole(self, state: dict[str, Any]) -> Snapshot:
+    def trace(self, tracer: Tracer, step: int) -> bool:
+        return self._registry.trace(tracer, step)
+
+    def _whole(self, state: dict[str, Any], manifest: Manifest) -> Snapshot:
         registry = self._registry
         shared = self._copy(registry.shared) if registry.saves_here else {}
         state |= {"shared": shared, "gradients": registry.gradients.save(registry.things)}
         copies = (shared[name].get(key) for name, key in self._parameter_keys()) if shared else ()
         parameters = [each for each in copies if isinstance(each, torch.Tensor)]
-        return Snapshot(partial(single_file.write, state), parameters)
+        return Snapshot(partial(single_file.write, state), manifest, parameters)
 
-    def _in_shards(self, state: dict[str, Any]) -> Snapshot:
+    def _in_shards(self, state: dict[str, Any], manifest: Manifest) -> Snapshot:
         from snaplaunch.checkpoints import sharded
 
         registry, states, shards = self._registry, self._shared_states(), dict[str, Shard]()
@@ -68,7 +73,7 @@ class Saver:
         state["gradients"] = [each | left for each in registry.gradients.save(registry.things)]
         keys = {*self._parameter_keys()}
         parameters = [each.values for each in shards.values() if each.path in keys]
-        return Snapshot(partial(sharded.write, state, shards), parameters)
+        return Snapshot(partial(sharded.write, state, shards), manifest, parameters)
 
     def _shared_states(self) -> dict[str, Any]:
         if self._registry.mesh is not None:

@@ -21,8 +21,6 @@ from snaplaunch.config.schema import typed
 from snaplaunch.ranks import ddp, seeding
 from snaplaunch.ranks.group import Group
 from snaplaunch.ranks.torch_private import uncompiled
-from snaplaunch.ranks.tracer import Tracer
-from snaplaunch.ranks.vote import Vote
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.runs.history import Outcome
@@ -81,10 +79,11 @@ class Session:
             self.group.size,
             self.group.device,
         )
-        self.recorder = Recorder(self._context, settings, self.group, checkpoint_every)
+        self.recorder = Recorder(
+            self._context, settings, self.group, self._client, checkpoint_every
+        )
         self._models = Models(settings.training, self._seed, self.group, self.recorder.warn)
         self.output_dir: Path = self.recorder.output.path
-        self._client.start_step = self.step = self.recorder.saved_step
         self._streams: list[Batches] = []
         self._names = TrainingNames(self.recorder.output)
         clients.keeper = self.log
@@ -161,7 +160,7 @@ class Session:
         self, max_steps: int | None = None, *, until: Callable[[], bool] | None = None
     ) -> Iterator[int]:
         """Count the steps that remain, from 1. Checkpoints and stops happen between them."""
-        recorder, client, agreement = self.recorder, self._client, Vote(self.group)
+        recorder, client = self.recorder, self._client
         client.max_steps = self._settings.training.max_steps if max_steps is None else max_steps
         self.seal()
         undone = recorder.registry.restore_again()
@@ -171,7 +170,7 @@ class Session:
                 "checkpoint has its effect. To change it for good, do so inside a step."
             )
         self._exhausted, self._has_looped = False, True
-        tracer = Tracer.of_this_rank()
+        recorder.checkpointer.begin_loop()
         stream = seeding.mix(seeding.STEP, self._seed, self.rank)
         client.status_block.turn_to(TRAINING)
         while True:
@@ -179,15 +178,10 @@ class Session:
             is_past = done and self._checkpoint_is_of_a_later_loop()
             if not is_past:
                 recorder.registry.release()
-            stop, overdue = agreement.vote(client.status_block.stop_signal(), recorder.end_step())
-            if tracer and not is_past and recorder.registry.trace(tracer, client.step):
-                client.status_block.request_stop(stop := signal.SIGTERM)
-            if done or stop or overdue or recorder.is_due(client.step):
-                with client.busy(SAVING):
-                    recorder.save(client.step, final=done and not is_past, wait=bool(done or stop))
-            elif client.step == client.start_step + 1:
-                with client.status_block.doing(SAVING):
-                    recorder.prepare()
+            if done or client.status_block.stop_signal():
+                client.status_block.promise_to_stop()
+            recorder.flush_metrics()
+            stop = recorder.checkpointer.between_steps(final=done and not is_past, leaving=is_past)
             if client.step == client.start_step + 1:
                 recorder.registry.watch_gradients()
             if done:
@@ -261,8 +255,10 @@ class Session:
         """If any rank was asked to stop, save this step as complete and exit. All ranks call it."""
         (stop,) = self.group.highest(self._client.poll_stop())
         if stop:
-            with self._client.busy(SAVING):
-                self.recorder.save(self.step, final=False, wait=True)
+            self.recorder.flush_metrics()
+            if self.step != self.recorder.checkpointer.saved_step:
+                self.recorder.seal()  # a script need not have called `steps`
+            self.recorder.checkpointer.save()
             raise Stopped(stop)
 
     def __enter__(self) -> "Session":
@@ -281,7 +277,7 @@ class Session:
             outcome, failure = Outcome.INTERRUPTED if gave_way else Outcome.FINISHED, None
             try:
                 with self._client.status_block.doing(SAVING):
-                    self.recorder.settle()
+                    self.recorder.wait()
             except Exception as late:
                 self.__exit__(type(late), late, late.__traceback__)
                 raise
@@ -292,7 +288,7 @@ class Session:
         self.failure_recorded = is_recorded and failure is not None
         if failure:  # once a checkpoint in flight is safe, the agent may end what still hangs
             with suppress(Exception):
-                self.recorder.settle()
+                self.recorder.wait()
             self._client.beat(busy=False)
         self.recorder.close(outcome)
         self._cleanup.close()

@@ -1,0 +1,133 @@
+"""When and how any training loop is saved. A state provider says what is saved."""
+
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from snaplaunch.checkpoints.manifest import Manifest
+from snaplaunch.checkpoints.store import Contents, Retention, Writer
+from snaplaunch.checkpoints.team import Team
+from snaplaunch.client import SAVING, Client
+from snaplaunch.ranks.group import Peers
+from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.ranks.vote import Vote
+from snaplaunch.runs.output import Output
+
+
+@dataclass(frozen=True)
+class Policy:
+    minutes: float | None
+    every: int | None
+    milestone_every: int | None
+    keep: int
+
+    def is_due(self, step: int) -> bool:
+        return any(step % steps == 0 for steps in (self.every, self.milestone_every) if steps)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of the state, which can be written while training goes on."""
+
+    contents: Contents
+    manifest: Manifest
+    parameters: Sequence[torch.Tensor]  # this rank's copies of those that must be finite
+
+
+class StateProvider(Protocol):
+    """The state of one training loop. Every rank calls each method at the same step."""
+
+    def reserve(self) -> Sequence[torch.Tensor]:
+        """Raise if the state cannot be saved. Else return the buffers that snapshots will use."""
+
+    def snapshot(self, manifest: Manifest) -> Snapshot | None:
+        """Copy the state, and complete its manifest. Return None on a rank that writes no file."""
+
+    def trace(self, tracer: Tracer, step: int) -> bool:
+        """Show the state to a rehearsal, and return whether that wants a stop here."""
+
+
+class Checkpointer:
+    """Saves the step that `client` counts. Every rank has one, and calls it at the same steps."""
+
+    def __init__(
+        self,
+        provider: StateProvider,
+        policy: Policy,
+        client: Client,
+        peers: Peers,
+        output: Output,
+        check_lock: Callable[[], None],
+    ) -> None:
+        self._provider, self._policy, self._client, self._peers = provider, policy, client, peers
+        self._output = output
+        self._writer = Writer(output, Retention(policy.keep, policy.milestone_every), check_lock)
+        self._vote = Vote(peers)
+        self._has_buffers = False
+        self.saved_step = client.step
+        self._restart_clock()
+
+    def write_on_all_ranks(self) -> None:
+        """Switch to sharded saves. They run beside training, so they get a channel of their own."""
+        if self._writer.team.size < self._peers.size:
+            self._writer.team = Team(self._peers.new_channel())
+
+    def begin_loop(self) -> None:
+        """Forget the step times of an earlier loop, which decide how often the ranks vote."""
+        self._vote = Vote(self._peers)
+
+    def between_steps(self, *, final: bool = False, leaving: bool = False) -> int:
+        """Save if that is due, and return the signal on which all ranks stop here, or 0.
+
+        `final` saves the end of training. `leaving` is for a loop that ends before that.
+        """
+        step, status_block = self._client.step, self._client.status_block
+        self._writer.raise_if_failed()
+        is_late = self._peers.rank == 0 and time.monotonic() > self._deadline
+        stop, is_late = self._vote.vote(status_block.stop_signal(), is_late)
+        tracer = Tracer.of_this_rank()
+        if tracer and not leaving and self._provider.trace(tracer, step):
+            status_block.request_stop(stop := signal.SIGTERM)
+        must_wait = final or leaving or bool(stop)
+        if must_wait or is_late or self._policy.is_due(step):
+            self.save(final=final, wait=must_wait)
+        elif step != self.saved_step and not self._has_buffers:  # optimizers now have their state
+            with self._pause():
+                self._writer.warm(self._provider.reserve())
+            self._has_buffers = True
+        return stop
+
+    def save(self, *, final: bool = False, wait: bool = True, again: bool = False) -> None:
+        """Save this step unless it is saved already. `again` replaces that checkpoint."""
+        step = self._client.step
+        with self._pause():
+            self._writer.wait()  # the last snapshot must be out of the buffers
+            if again or step != self.saved_step:
+                manifest = Manifest(step, self._peers.size, torch.get_num_threads(), final=final)
+                if snapshot := self._provider.snapshot(manifest):
+                    self._writer.start(snapshot.contents, snapshot.manifest, snapshot.parameters)
+                self._has_buffers = True
+            elif final and self._peers.rank == 0 and self._output.checkpoint(step).is_dir():
+                self._writer.mark_final(step)
+            self.saved_step = step
+            self._restart_clock()
+            if wait:
+                self._writer.wait()
+                self._peers.barrier()  # no rank leaves before the checkpoint is safe
+
+    def wait(self) -> None:
+        """Wait for this rank's write in the background, and raise its error if it failed."""
+        self._writer.wait()
+
+    def _pause(self) -> AbstractContextManager[None]:
+        self._client.beat(busy=True)
+        return self._client.status_block.doing(SAVING)
+
+    def _restart_clock(self) -> None:
+        self._deadline = time.monotonic() + 60 * (self._policy.minutes or math.inf)
