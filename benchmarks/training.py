@@ -24,6 +24,14 @@ def mlp_step(bench: Bench) -> Iterator[str]:
     yield row(work, times["snaplaunch"], "Lightning", times["lightning"], None, "ms")
 
 
+def own_data_step(bench: Bench) -> Iterator[str]:
+    lines = ("dataset._target_=work.OwnNoise", "training.max_steps=1000", "script_args=15")
+    times = milliseconds(bench, "steps", *lines)
+    work = "The same with a data set class of the user's"
+    yield row(work, times["snaplaunch"], "Lightning", times["lightning"], 0.9, "ms")
+    yield row(work, times["snaplaunch"], "a bare loop", times["bare"], None, "ms")
+
+
 def gpt_step(bench: Bench) -> Iterator[str]:
     lines = ["model=gpt", "dataset=pydoc", "model.name=reference", "dataset.name=text"]
     times = milliseconds(
@@ -76,4 +84,24 @@ def adapted_step(bench: Bench) -> Iterator[str]:
             yield row(work, times["adapted"], "the script alone", times["alone"], 1.03, "ms")
 
 
-CASES = (mlp_step, gpt_step, adapted_step, checkpoint_pause)
+def adapted_checkpoint(bench: Bench) -> Iterator[str]:
+    times = milliseconds(bench, "adapted_saves", "training.checkpoint_every=3", "script_args=pause")
+    work, peer = "An adapter's pause for a 500 MB checkpoint", "Lightning's own save"
+    yield row(work, times["adapter"], peer, times["lightning"], 0.15, "ms")
+
+    launch = [*LAUNCH, "script=peers.adapted_saves", "script_args=memory", "exp_suffix=memory"]
+    launch += ["procs_per_node=2", "training.checkpoint_every=2", "resume=latest"]
+    bench.start(launch).communicate()  # it stops itself halfway
+    bench.output(launch)
+    (run,) = bench.project.glob("experiments/*_memory-*")
+    first, resumed = (
+        [int((run / f"memory_{attempt}_{rank}").read_text()) / 1e6 for rank in (0, 1)]
+        for attempt in (0, 1)
+    )
+    added = max(after - before for before, after in zip(first, resumed, strict=True))
+    size = next(run.glob("output/checkpoints/*/state.pt")).stat().st_size / 1e6
+    work = "What an adapter's resume adds to a rank's peak"
+    yield row(work, added, "the checkpoint", size, 0.1, "MB")
+
+
+CASES = (mlp_step, own_data_step, gpt_step, adapted_step, checkpoint_pause, adapted_checkpoint)

@@ -1,10 +1,8 @@
 """The private names of other libraries that we use are still there, and still do the same."""
 
 import inspect
-import random
 import warnings
 
-import numpy as np
 import omegaconf
 import pytest
 import torch
@@ -16,7 +14,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from snaplaunch.config import overrides, resolve
 from snaplaunch.ranks import torch_private
-from snaplaunch.training.data import draws
 
 
 @pytest.fixture
@@ -127,16 +124,3 @@ def test_omegaconf_parses_interpolations_through_the_function_that_we_cache():
     config, before = OmegaConf.create({"a": 1, "b": "${a}"}), omegaconf.base.parse.cache_info()
     assert config.b + config.b == 2
     assert omegaconf.base.parse.cache_info().hits > before.hits
-
-
-def test_a_snapshot_finds_the_generators_in_memory():
-    def some_numbers():
-        return random.random(), random.gauss(0, 1), np.random.randn(), torch.rand(())  # noqa: NPY002
-
-    for _ in range(700):  # through a whole cycle of the twisters
-        before = draws.Snapshot()
-        numbers = some_numbers()
-        assert not before.is_current()
-        before.restore()
-        assert before.is_current()
-        assert some_numbers() == numbers

@@ -24,6 +24,19 @@ def noise() -> TensorDataset:
     return TensorDataset(torch.randn(32_000, 32), torch.randint(10, (32_000,)))
 
 
+class OwnNoise(torch.utils.data.Dataset):
+    """The same samples from a class of the user's, which we must seed."""
+
+    def __init__(self) -> None:
+        self.inputs, self.targets = noise().tensors
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inputs[index], self.targets[index]
+
+
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(mlp())

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 from snaplaunch.ranks import seeding
 from snaplaunch.training.data.batches import Batches, Source
@@ -73,10 +74,11 @@ class Draws:
             for when in (0, 9)
         ),
         (lambda: torch.initial_seed() % 1000, 0),
+        (lambda: torch.initial_seed() % 1000, 9),
         (lambda: np.random.get_state()[1][0], 0),  # noqa: NPY002
     ],
 )
-def test_samples_are_seeded_as_soon_as_they_need_it(draw, when):
+def test_samples_are_seeded_however_rarely_they_need_it(draw, when):
     lazy, seeded = Draws(draw, when), Draws(draw, when)
     seeded.deterministic = False
     lazy, seeded = Source(lazy, 1), Source(seeded, 1)
@@ -89,11 +91,13 @@ def test_samples_are_seeded_as_soon_as_they_need_it(draw, when):
         assert torch.equal(batch, seeded[request])
 
 
-def test_samples_that_draw_nothing_cost_no_seeding(monkeypatch):
-    source, seeds = Source(torch.utils.data.TensorDataset(torch.arange(8)), 1), []
+@pytest.mark.parametrize(("collate", "count"), [(None, 0), (default_collate, 6)])
+def test_a_known_data_set_is_seeded_only_for_a_collate_of_the_users(monkeypatch, collate, count):
+    parts = [TensorDataset(torch.arange(4)), [(torch.tensor(4),), (torch.tensor(5),)]]
+    source, seeds = Source(Subset(ConcatDataset(parts), range(6)), 1, collate=collate), []
     monkeypatch.setattr(seeding, "seed_all", seeds.append)
     batches = [source[[index, index + 1], [0, 0]][0].tolist() for index in (0, 2, 4)]
-    assert (batches, len(seeds)) == ([[0, 1], [2, 3], [4, 5]], 2)
+    assert (batches, len(seeds)) == ([[0, 1], [2, 3], [4, 5]], count)
 
 
 @pytest.mark.parametrize("draw", [np.random.randn, partial(random.gauss, 0, 1)])

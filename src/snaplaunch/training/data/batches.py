@@ -13,7 +13,7 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from operator import attrgetter
@@ -27,7 +27,7 @@ from snaplaunch.ranks import seeding, workers
 from snaplaunch.ranks.group import Group
 from snaplaunch.ranks.torch_private import end_workers, pinned
 from snaplaunch.runs.failures import AugmentationError, DataError, RunError
-from snaplaunch.training.data import draws
+from snaplaunch.training.data.datasets import only_looks_up
 from snaplaunch.training.data.early_draws import EarlyDraws
 from snaplaunch.training.data.order import SampleOrder
 
@@ -50,54 +50,30 @@ class Source:
                 "For a stream, register a StatefulDataLoader in a loop of your own."
             )
         promise = getattr(self.dataset, "deterministic", None)
-        self._is_vouched_for = bool(promise) and self.augment is None
-        # Whether it has used the generators. None until the first batch has shown that.
-        self._draws = True if self.augment or promise is not None else None
+        is_known = promise is None and self.collate is None and only_looks_up(self.dataset)
+        self._needs_seeds = self.augment is not None or not (promise or is_known)
 
     def __getitem__(self, request: Request) -> Any:
-        """The global generators are left as they were."""
-        if self._is_vouched_for:
+        """Return the batch, and leave the global generators as they were."""
+        with seeding.generators_restored() if self._needs_seeds else nullcontext():
             return self._make(request)
-        if self._draws is False and draws.Snapshot.is_possible():
-            before = draws.Snapshot()
-            batch = self._make(request)
-            if before.is_current():
-                return batch
-            before.restore()  # it draws only now and then, so this batch is made again
-            self._draws = True
-        with seeding.generators_restored():
-            if self._draws:
-                return self._make(request, seeds=True)
-            uses: list[str] = []
-            batch = self._make(request, seeds=True, watch=partial(draws.uses_noted, uses))
-            self._draws = bool(uses)
-            return batch
 
-    def _make(
-        self,
-        request: Request,
-        seeds: bool = False,
-        watch: Callable[[], AbstractContextManager[None]] = nullcontext,
-    ) -> Any:
+    def _make(self, request: Request) -> Any:
         dataset, augment = self.dataset, self.augment
         samples, index = [], None
         blame: type[RunError] = DataError
         try:
             for index, epoch in zip(*request, strict=True):
-                if not seeds:
-                    samples.append(dataset[index])
-                    continue
-                seeding.seed_all(seeding.mix(seeding.SAMPLE, self.seed, epoch, index))
-                with watch():
-                    sample = dataset[index]
+                if self._needs_seeds:
+                    seeding.seed_all(seeding.mix(seeding.SAMPLE, self.seed, epoch, index))
+                sample = dataset[index]
                 if augment:
                     blame = AugmentationError
                     sample = augment(sample)
                     blame = DataError
                 samples.append(sample)
             index = None
-            with watch():
-                return (self.collate or default_collate)(samples)
+            return (self.collate or default_collate)(samples)
         except RunError:
             raise
         except Exception as error:

@@ -1,9 +1,11 @@
-"""Subset and ConcatDataset that show the attributes of the data sets inside them."""
+"""What can be told about a data set, also through the Subset and ConcatDataset around it."""
 
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Dataset, Subset
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from snaplaunch.checkpoints.encoding import same
 from snaplaunch.runs.failures import DataError
@@ -24,6 +26,15 @@ def see_through(dataset: Any) -> Any:
     else:
         return dataset
     return view
+
+
+def only_looks_up(dataset: Any) -> bool:
+    """Whether a data set is of a type that is known to draw no random numbers."""
+    if type(dataset) in (Subset, _Subset):
+        return only_looks_up(dataset.dataset)
+    if type(dataset) in (ConcatDataset, _ConcatDataset):
+        return all(map(only_looks_up, dataset.datasets))
+    return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
 
 
 def collate_of(dataset: Any, warn: Callable[[str], None]) -> Any:
