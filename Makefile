@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 PYTEST := $(BIN)/pytest --numprocesses $(or $(JOBS),6) --dist load --maxschedchunk 1
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run setup lint test test-quick test-hydra test-gpu test-site cluster cluster-deps chaos bench
+.PHONY: run setup lint test test-full test-quick test-hydra test-gpu test-site cluster cluster-deps chaos bench
 
 run: .venv/installed ## Train the default experiment on 2 ranks
 	$(BIN)/python src/infra/launch.py procs_per_node=2 overwrite=true ignore_uncommitted_changes=true $(ARGS)
@@ -19,12 +19,13 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run src/infra/*.sh tests/*.sh tests/site/*.sh
 
-test: setup ## Everything that needs no GPU
+test: TESTS := not lengthy and not (slurm and slow) and
+test test-full: setup ## Everything that needs no GPU; `test` leaves out the longest
 	@if ! command -v sbatch >/dev/null && [ -z "$(SUDO)" ] && [ -f /etc/debian_version ]; then \
 	  echo "No Slurm here: installing Debian's packages for the test cluster. No service is started."; \
 	  $(MAKE) --no-print-directory cluster-deps; \
 	fi
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m '$(TESTS) not gpu and not site' $(ARGS)
 
 test-quick: setup ## The tests that train nothing and need no cluster
 	$(PYTEST) -m 'not slow and not slurm and not gpu and not site' $(ARGS)

@@ -91,6 +91,9 @@ class Saboteur:
         return self._run.attempts[-1]
 
     def _signal(self, role, number):
+        self._choose(role).send_signal(number)
+
+    def _choose(self, role):
         def chosen():
             found = []
             for process in self._project.processes():
@@ -101,7 +104,7 @@ class Saboteur:
                         found.append(process)
             return found
 
-        self._chance.choice(wait_until(chosen, f"there is a {role}")).send_signal(number)
+        return self._chance.choice(wait_until(chosen, f"there is a {role}"))
 
     def kill_rank(self):
         self._signal("rank", signal.SIGKILL)
@@ -150,8 +153,9 @@ class Saboteur:
         self._project.set(f"broken_{self._chance.choice(self._attempt['hosts'])}")
 
     def stop_controller(self):
+        rank = self._choose("rank")  # first, since srun can start none without the controller
         with self._cluster.controller_down():
-            self.kill_rank()  # so that it is needed
+            rank.kill()  # so that it is needed
             time.sleep(self._chance.uniform(5, 25))
 
     def _fail_storage(self, error):

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from tests.chaos import FAULTS, PASSING, campaign
 from tests.cluster import obstacle
-from tests.harness import ROOT
+from tests.harness import PLAIN, ROOT
 
 
 @pytest.mark.slow
@@ -26,3 +27,22 @@ def test_commands_survive_a_sample_of_their_interruptions(need):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"Tried (\d+) interruptions, and 0 failed", done.stdout)[1]) > 60
+
+
+def test_an_outage_just_before_srun_starts_no_rank_until_the_controller_is_back(project, new_site):
+    cluster = new_site(MessageTimeout=3)
+    wait = "touch $TOY_CONTROL/gate; while [ ! -e $TOY_CONTROL/go ]; do sleep 0.1; done"
+    gate = project.control / "bin" / "srun"
+    gate.parent.mkdir()
+    gate.write_text(f'#!/bin/sh\n{wait}\nexec {shutil.which("srun")} "$@"\n')
+    gate.chmod(0o755)
+    project.env["PATH"] = f"{gate.parent}:{project.env['PATH']}"
+    project.launch(PLAIN, "slurm=true", "recovery.restart_scripts=true")
+    run = project.run()
+    run.wait_for((project.control / "gate").exists, "it calls srun")
+    with cluster.controller_down():
+        project.set("go")
+        run.wait_for(lambda: "waiting for Slurm's controller" in run.log, "it has noticed")
+        assert run.seen == []
+    run.wait_for(lambda: not cluster.queue(), "no job is left")
+    assert (run.status["state"], len(run.seen)) == ("finished", 1)
