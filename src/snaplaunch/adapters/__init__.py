@@ -1,6 +1,6 @@
-"""What a script's libraries get added as it imports them, so that it needs no edit.
+"""Patch a script's libraries as it imports them, so that the script needs no edit.
 
-The seal calls `install` as each of a rank's Python processes starts. This file, like the
+The import guard calls `install` as each of a rank's Python processes starts. This file, like the
 client, must stay valid for Python 3.8.
 """
 
@@ -52,7 +52,7 @@ def _adapt(module: ModuleType) -> None:
 
 
 class _AfterImport:
-    """A finder that leaves the finding to the others, and adapts a module once it has run."""
+    """An import hook that lets the other finders find a module, and adapts it once it has run."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _ADAPTERS:

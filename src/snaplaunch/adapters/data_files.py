@@ -1,4 +1,4 @@
-"""Let runs share the cache of Hugging Face `datasets`, which goes by the paths of the data files.
+"""Let runs share the cache of Hugging Face `datasets`, which is keyed by the data files' paths.
 
 This file must stay valid for Python 3.8.
 """
@@ -26,7 +26,7 @@ def adapt(module: Any) -> None:
 
 
 def _past_link(file: str, run: Path) -> str:
-    """Follow only the run's own link. One beyond it may lead to a name without the file's type."""
+    """Resolve only the run's own symlink. A further one may lead to a name with no extension."""
     path = Path(file)
     for place in reversed([path, *path.parents]):
         if run in place.parents and place.is_symlink():

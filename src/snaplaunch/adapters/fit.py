@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch.adapters import fit_checkpoints
-from snaplaunch.adapters.fit_checkpoints import Origin
+from snaplaunch.adapters.fit_checkpoints import ResumePoint
 from snaplaunch.adapters.fit_state import FitState, State
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.client import OUTSIDE, SAVING, STOP_SIGNALS, TRAINING, Stopped
@@ -39,7 +39,7 @@ class Fit(ABC):
         self.rank, self._description, self.state = rank, description, state
         self.patches = ExitStack()
         self.saves = False
-        self.origin: Origin | None = None
+        self.origin: ResumePoint | None = None
         self._checkpointer: Checkpointer | None = None
         self._has_begun = False
         self._offset = self._first_step = 0  # the steps of earlier calls; where this attempt began
@@ -77,7 +77,7 @@ class Fit(ABC):
             self.state.hooks.close()
             if self._has_begun and self.saves and not rank.stopped_by:
                 rank.release_signals(*STOP_SIGNALS)
-            rank.in_loop = bool(rank.stopped_by)  # so it is left to tidy up
+            rank.in_loop = bool(rank.stopped_by)  # so the agent lets it clean up
             rank.beat(busy=True)
 
     def _wrap(self, owner: Any, name: str, wrapper: Call) -> None:
@@ -89,7 +89,7 @@ class Fit(ABC):
         self.rank.say(f"following the steps and metrics of {self._description}.")
 
     def prepare(self, data: object, end: object) -> None:
-        """Find the checkpoint to go on from, once the ranks have joined and the model exists."""
+        """Find the checkpoint to resume from, once the ranks have joined and the model exists."""
         rank, state = self.rank, self.state
         try:
             self._peers = Peers(_PEERS_SECONDS)
@@ -114,13 +114,13 @@ class Fit(ABC):
         if origin := self._peers.on_first(self._choose):
             self._start_from(origin)
 
-    def _choose(self) -> Origin | None:
+    def _choose(self) -> ResumePoint | None:
         rank = self.rank
         return fit_checkpoints.choose(
             rank.run, self.state.mark, rank.step, lambda text: rank.say(f"warning: {text}")
         )
 
-    def _start_from(self, origin: Origin) -> None:
+    def _start_from(self, origin: ResumePoint) -> None:
         rank = self.rank
         if not origin.is_own and (rank.settings.init_weights_only or origin.manifest.final):
             rank.say("starting at step 0, with the weights of init_from.")

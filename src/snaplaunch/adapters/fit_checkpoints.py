@@ -1,4 +1,4 @@
-"""An adapter's checkpoints: which of them a call of the training loop goes on from."""
+"""Choose the adapter checkpoint from which a call of the training loop resumes."""
 
 import zlib
 from collections.abc import Callable
@@ -18,10 +18,10 @@ from snaplaunch.runs.output import Output
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumePoint:
     path: Path
     manifest: Manifest
-    is_own: bool = True  # or else it is that of `init_from`
+    is_own: bool = True  # False for the checkpoint of `init_from`
 
     @property
     def mark(self) -> FitMark:
@@ -30,30 +30,37 @@ class Origin:
 
 
 def mark_of(framework: str, number: int, model: nn.Module, data: object, end: object) -> FitMark:
-    shape = [(name, tuple(each.shape)) for name, each in _parameters(model)]
+    shape = [(name, tuple(parameter.shape)) for name, parameter in _parameters(model)]
     fold = list(map(int, data.indices[:100])) if isinstance(data, Subset) else []
     start = [weights_digest(model), fold]
     return FitMark(framework, number, _digest(shape), _digest(start), repr(end))
 
 
 def weights_digest(model: nn.Module) -> str:
-    """From the first numbers of each parameter, which is enough to tell two trainings apart."""
-    return _digest([tensor_digest(x.detach().reshape(-1)[:256]) for _, x in _parameters(model)])
+    """Hash the first values of each parameter, which is enough to tell two trainings apart."""
+    return _digest(
+        [tensor_digest(parameter.detach().reshape(-1)[:256]) for _, parameter in _parameters(model)]
+    )
 
 
 def _parameters(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    return [each for each in model.named_parameters() if not nn.parameter.is_lazy(each[1])]
+    return [named for named in model.named_parameters() if not nn.parameter.is_lazy(named[1])]
 
 
 def _digest(value: object) -> str:
     return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
-def choose(run: Run, mark: FitMark, step: int, warn: Callable[[str], None]) -> Origin | None:
-    """For a call that begins when the script has come to `step`."""
+def choose(run: Run, mark: FitMark, step: int, warn: Callable[[str], None]) -> ResumePoint | None:
+    """Return the checkpoint for a call that begins at the script's `step`, or None.
+
+    Later checkpoints that are damaged or do not fit the call are set aside.
+    """
     output = Output(run.output)
     while newest := newest_whole(output, warn):
-        later = (_origin(output.checkpoint(x)) for x in output.checkpoint_steps() if x > step)
+        later = (
+            _origin(output.checkpoint(saved)) for saved in output.checkpoint_steps() if saved > step
+        )
         own = _of_this_call(list(filter(None, later)), mark)
         if own is None:
             _set_aside(output, step + 1, warn)
@@ -64,27 +71,30 @@ def choose(run: Run, mark: FitMark, step: int, warn: Callable[[str], None]) -> O
         _set_aside(output, own.manifest.step, warn)  # and look for an earlier one
     given = _origin(run.init) if mark.number == 1 else None
     if given and given.mark.framework == mark.framework:
-        return Origin(given.path, given.manifest, is_own=False)
+        return ResumePoint(given.path, given.manifest, is_own=False)
     return None
 
 
 def _set_aside(output: Output, first_step: int, warn: Callable[[str], None]) -> None:
-    for path in (output.checkpoint(x) for x in output.checkpoint_steps() if x >= first_step):
+    for path in (
+        output.checkpoint(step) for step in output.checkpoint_steps() if step >= first_step
+    ):
         warn(f"{path.name} does not fit what the script trains now, and is set aside.")
         removal.set_aside(path, "superseded")
 
 
-def _origin(path: Path) -> Origin | None:
+def _origin(path: Path) -> ResumePoint | None:
     manifest = read_if_whole(path / MANIFEST_FILE, Manifest)
-    return Origin(path, manifest) if manifest and manifest.fit else None
+    return ResumePoint(path, manifest) if manifest and manifest.fit else None
 
 
-def _of_this_call(later: list[Origin], mark: FitMark) -> Origin | None:
-    """A script may leave out calls that it has finished, so their order does not identify them.
+def _of_this_call(later: list[ResumePoint], mark: FitMark) -> ResumePoint | None:
+    """Return the checkpoint among `later` that belongs to this call, or None.
 
-    What each began with does. Only a script's one and only call may begin differently each time.
+    A script may skip calls that it has finished, so a call is identified by the weights and data
+    that it began with, not by its number. Only a sole call may begin differently each time.
     """
-    alike = [each for each in later if each.mark.shape == mark.shape]
-    if any(each.mark.number > 1 for each in later) or mark.number > 1:
-        alike = [each for each in alike if each.mark.start == mark.start]
-    return next((each for each in alike if each.manifest.final or each == later[-1]), None)
+    alike = [point for point in later if point.mark.shape == mark.shape]
+    if any(point.mark.number > 1 for point in later) or mark.number > 1:
+        alike = [point for point in alike if point.mark.start == mark.start]
+    return next((point for point in alike if point.manifest.final or point == later[-1]), None)

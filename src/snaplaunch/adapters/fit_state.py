@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from snaplaunch.adapters import old_checkpoints
-from snaplaunch.adapters.fit_checkpoints import Origin, weights_digest
+from snaplaunch.adapters.fit_checkpoints import ResumePoint, weights_digest
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints import pickled
 from snaplaunch.checkpoints.encoding import as_stored
@@ -60,7 +60,7 @@ class FitState(ABC):
         self._own: State = {}  # this rank's part of that
         self._snapshotter = Snapshotter()
         self._arrivals: dict[str, None] = {}  # parameters, in the order of their first gradients
-        self.hooks = ExitStack()  # which note that order
+        self.hooks = ExitStack()  # the gradient hooks that record that order
 
     @abstractmethod
     def model(self) -> nn.Module: ...
@@ -98,7 +98,7 @@ class FitState(ABC):
     @abstractmethod
     def load_weights(self, shared: State) -> None: ...
 
-    def take_weights(self, origin: Origin) -> None:
+    def take_weights(self, origin: ResumePoint) -> None:
         """Load only the weights of another run's checkpoint, and run none of its code."""
         state = pickled.read(origin.path / STATE_FILE, trusted=False)
         for name, value in state[self.weights_key].items():
@@ -109,7 +109,7 @@ class FitState(ABC):
                 )
         self.load_weights(state)
 
-    def open(self, origin: Origin, team: Team) -> None:
+    def open(self, origin: ResumePoint, team: Team) -> None:
         """Read the checkpoint that `restore` will apply."""
         state = pickled.read(origin.path / STATE_FILE, trusted=True)
         ours = state.pop(_OURS)

@@ -63,7 +63,11 @@ def adapt(module: Any) -> None:
 
 def _fit(original: Call, trainer: Any, *args: Any, **options: Any) -> Any:
     rank = adapted_rank()
-    if rank is None or rank.in_loop or any(getattr(x, "_early_exit", 0) for x in trainer.callbacks):
+    if (
+        rank is None
+        or rank.in_loop
+        or any(getattr(callback, "_early_exit", 0) for callback in trainer.callbacks)
+    ):
         return original(trainer, *args, **options)  # the last is a trial run of a `Tuner`
     package = sys.modules[original.__module__.removesuffix(".trainer.trainer")]
     name = f"Lightning {package.__version__}"
@@ -122,9 +126,9 @@ class LightningState(FitState):
     def helpers(self) -> dict[str, object]:
         """Leave out Lightning's own callbacks, which have a state_dict and hold clocks."""
         return {
-            f"callback.{number}": each
-            for number, each in enumerate(self._trainer.callbacks)
-            if not any(self.is_theirs(kind) for kind in type(each).__mro__[:-2])
+            f"callback.{number}": callback
+            for number, callback in enumerate(self._trainer.callbacks)
+            if not any(self.is_theirs(kind) for kind in type(callback).__mro__[:-2])
         }
 
     def shared_state(self) -> State:
@@ -135,11 +139,11 @@ class LightningState(FitState):
         return state
 
     def own_state(self) -> State:
-        """What has been logged in this epoch, which callbacks and schedulers will act on."""
+        """Return this epoch's logged values, which callbacks and schedulers will act on."""
         logs, model, packed = self._trainer._logger_connector, self.model(), io.BytesIO()
-        names = {id(each): name for name, each in self._lasting().items()}
+        names = {id(lasting): name for name, lasting in self._lasting().items()}
         pickler = type(
-            "Pickler", (pickle.Pickler,), {"persistent_id": lambda _, x: names.get(id(x))}
+            "Pickler", (pickle.Pickler,), {"persistent_id": lambda _, value: names.get(id(value))}
         )
         pickler(packed).dump(dict(self._loop.epoch_loop._results))
         # Without automatic optimization, one optimizer may be collecting while another has stepped.
@@ -150,13 +154,13 @@ class LightningState(FitState):
             "should_stop": self._trainer.should_stop,
             "fetched": self._loop._data_fetcher.fetched,
             "reloaded": self._loop._last_train_dl_reload_epoch,
-            "gradients": {name: each.grad for name, each in waiting},
+            "gradients": {name: parameter.grad for name, parameter in waiting},
         }
 
     def _lasting(self) -> dict[str, object]:
-        """Objects that logged results refer to, and that a resumed script makes anew."""
+        """Return, by name, the objects that logged results refer to and a resume builds anew."""
         return {"strategy": self._trainer.strategy} | {
-            f".{k}": v for k, v in self.model().named_modules()
+            f".{name}": module for name, module in self.model().named_modules()
         }
 
     def load(self, shared: State, own: State, *, had_ended: bool) -> None:
@@ -171,7 +175,9 @@ class LightningState(FitState):
         connector._loaded_checkpoint = {}
         self.load_counters(shared)
         lasting = self._lasting()
-        reader = type("Reader", (pickle.Unpickler,), {"persistent_load": lambda _, x: lasting[x]})
+        reader = type(
+            "Reader", (pickle.Unpickler,), {"persistent_load": lambda _, name: lasting[name]}
+        )
         loop.epoch_loop._results.clear()
         dict.update(loop.epoch_loop._results, reader(io.BytesIO(own["results"])).load())
         logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter = own["logs"]
@@ -190,14 +196,14 @@ class LightningState(FitState):
         self._connector._loaded_checkpoint = {}
 
     def load_counters(self, saved: State) -> None:
-        """Without `load_state_dict`, which would switch on Lightning's own way of resuming."""
+        """Restore the loops' counters. `load_state_dict` would switch on Lightning's own resume."""
         pending = [("", self._loop)]
         for prefix, loop in pending:
             loop._load_from_state_dict(saved["loops"]["fit_loop"], prefix)
             inner = (
-                each for each in vars(loop).items() if hasattr(each[1], "_load_from_state_dict")
+                item for item in vars(loop).items() if hasattr(item[1], "_load_from_state_dict")
             )
-            pending += [(f"{prefix}{name}.", each) for name, each in inner]
+            pending += [(f"{prefix}{name}.", child) for name, child in inner]
 
 
 class LightningFit(Fit):
@@ -219,7 +225,7 @@ class LightningFit(Fit):
         self._wrap(self._trainer, "save_checkpoint", self.saving)
 
     def _read_checkpoint(self, original: Call, *args: Any, **options: Any) -> None:
-        """By now the ranks have joined and the model is built. Ours wins over `ckpt_path`."""
+        """Load our checkpoint in preference to `ckpt_path`. The ranks and model exist by now."""
         trainer = self._trainer
         if self._is_prepared:  # a callback loads a checkpoint of its own
             original(*args, **options)
@@ -245,11 +251,11 @@ class LightningFit(Fit):
     def _obstacle(self) -> str | None:
         trainer = self._trainer
         strategy = next(
-            each for each in type(trainer.strategy).__mro__ if self.state.is_theirs(each)
+            kind for kind in type(trainer.strategy).__mro__ if self.state.is_theirs(kind)
         )
         if strategy.__name__ not in _SAVED_STRATEGIES:
             return f"it uses {type(trainer.strategy).__name__}"
-        kinds = {kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__}
+        kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
         if tuners := kinds.intersection(_TUNERS):
             return f"it uses {min(tuners)}"
         if "dataloader_iter" in inspect.signature(self.state.model().training_step).parameters:  # type: ignore[arg-type]
@@ -257,7 +263,7 @@ class LightningFit(Fit):
         return None
 
     def _keep_checkpoint_folders(self) -> None:
-        """Each attempt gets a new logger folder, in which a callback would forget its best."""
+        """Keep the callbacks' folders. In each attempt's new logger folder they forget the best."""
         assert self.state.saved
         for callback in self._trainer.checkpoint_callbacks:
             folder = self.state.saved["callbacks"].get(callback.state_key, {}).get("dirpath")
@@ -265,7 +271,7 @@ class LightningFit(Fit):
                 callback.dirpath = folder
 
     def _set_counters(self, original: Call) -> None:
-        """The start-up hooks then see the checkpoint's epoch as one that is about to begin."""
+        """Restore the counters, so that start-up hooks see the saved epoch as about to begin."""
         assert self.state.saved
         self.state.load_counters(self.state.saved)
         progress = self._loop.epoch_progress

@@ -85,19 +85,26 @@ class TransformersState(FitState):
         return self._trainer.lr_scheduler.state_dict()
 
     def helpers(self) -> dict[str, object]:
-        """Of the library's own callbacks, those with a `state` have any that matters."""
+        """Return the trainer, the user's callbacks, and library callbacks that have a `state`."""
         trainer = self._trainer
         callbacks = [
-            each
-            for each in trainer.callback_handler.callbacks
-            if hasattr(each, "state") or not type(each).__module__.startswith("transformers.")
+            callback
+            for callback in trainer.callback_handler.callbacks
+            if hasattr(callback, "state")
+            or not type(callback).__module__.startswith("transformers.")
         ]
-        return {"trainer": trainer} | {f"callback.{n}": x for n, x in enumerate(callbacks)}
+        return {"trainer": trainer} | {
+            f"callback.{number}": callback for number, callback in enumerate(callbacks)
+        }
 
     def shared_state(self) -> State:
         trainer, model, scaler = self._trainer, self.model(), self._trainer.accelerator.scaler
         if hasattr(model, "peft_config"):  # the script loads the frozen rest by itself
-            weights = {name: x.detach() for name, x in model.named_parameters() if x.requires_grad}
+            weights = {
+                name: parameter.detach()
+                for name, parameter in model.named_parameters()
+                if parameter.requires_grad
+            }
         else:
             weights = model.state_dict()
         return {
@@ -109,7 +116,7 @@ class TransformersState(FitState):
         }
 
     def own_state(self) -> State:
-        """Before version 5, the sum of the losses is out of reach, and a resume starts it anew."""
+        """Return the running loss sums. Before version 5 they are out of reach, and start anew."""
         values = vars(self._trainer)
         return {key: values[key] for key in _SUMS if key in values} if _SUMS[0] in values else {}
 
@@ -180,7 +187,7 @@ class TransformersFit(Fit):
         distribution = trainer.accelerator.distributed_type.name
         if distribution not in _SAVED_DISTRIBUTIONS:
             return f"it uses {distribution}"
-        if any(hasattr(each, "device_mesh") for each in self.state.model().parameters()):
+        if any(hasattr(parameter, "device_mesh") for parameter in self.state.model().parameters()):
             return "its model is sharded"
         if trainer.hp_search_backend is not None:
             return "it searches for hyperparameters"

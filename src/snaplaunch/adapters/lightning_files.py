@@ -1,4 +1,4 @@
-"""Lightning takes the files of a run's earlier attempt for those of another run.
+"""Keep Lightning from treating the files of an earlier attempt as those of another run.
 
 This file must stay valid for Python 3.8.
 """
@@ -18,7 +18,7 @@ def _attempt() -> int:
 
 
 def adapt_csv_logger(module: Any) -> None:
-    """With a fixed version it deletes the metrics that it finds, so move those aside."""
+    """Move earlier metrics aside, since a CSVLogger with a fixed version deletes them."""
     theirs = module.ExperimentWriter.__init__
 
     @functools.wraps(theirs)
@@ -34,7 +34,7 @@ def adapt_csv_logger(module: Any) -> None:
 
 
 def adapt_command_line(module: Any) -> None:
-    """LightningCLI refuses to start where it has saved its config before."""
+    """Let LightningCLI overwrite its saved config, or it would refuse to start again."""
     theirs = module.SaveConfigCallback.setup
 
     @functools.wraps(theirs)

@@ -26,7 +26,7 @@ def own_part(packed: torch.Tensor) -> State:
 
 
 class _Fields:
-    """Takes the fields of a `Position` or of `Generators`."""
+    """Receives the fields of a pickled `Position` or `Generators`."""
 
 
 class _Generator:

@@ -1,4 +1,4 @@
-"""This rank as the adapters know it, across all the trainers and calls of a script."""
+"""The adapters' state for this rank, which lasts across all trainers and calls of a script."""
 
 import functools
 import multiprocessing
@@ -23,18 +23,18 @@ _RECEIPT_SECONDS = 30
 
 
 def adapted_rank() -> "AdaptedRank | None":
-    """None where nothing is to be adapted, as in a script that has a session."""
+    """Return this rank, or None if nothing is to be adapted, as in a script with a session."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or multiprocessing.parent_process() or variables.RUN_DIR not in os.environ:
         return None
     rank = _adapted_rank()
-    if rank and rank.stopped_by:  # the script has caught the first one, and goes on
+    if rank and rank.stopped_by:  # the script caught the first `Stopped`, and went on
         raise Stopped(rank.stopped_by)
     return rank
 
 
 def validating(original: Call, *args: Any, **options: Any) -> Any:
-    """A wrapper for a whole validation, which counts its time."""
+    """Wrap a whole validation, so that its time counts as validation."""
     if (rank := adapted_rank()) is None:
         return original(*args, **options)
     with rank.status_block.doing(VALIDATION):
@@ -44,8 +44,8 @@ def validating(original: Call, *args: Any, **options: Any) -> Any:
 @functools.cache
 def _adapted_rank() -> "AdaptedRank | None":
     status_block, run = StatusBlock.inherited(), Run(Path(os.environ[variables.RUN_DIR]))
-    post = status_block.read()
-    if run.spec().script.adapter is None or (post.ticks and not post.fits):
+    heartbeat = status_block.read()
+    if run.spec().script.adapter is None or (heartbeat.ticks and not heartbeat.fits):
         return None
     if status_block.descriptor < 0:
         client.send(
@@ -67,7 +67,7 @@ class AdaptedRank(Client):
         self.start_step, self.step, self.training = before.start_step, before.step, before.training
         self.fits, self.saving = before.fits, before.saving
         self._recorded = self.output.newest_step()
-        self.stopped_by = 0  # a signal
+        self.stopped_by = 0  # the number of the stop signal, once the ranks have stopped
         self._caveats: set[str] = set()
         self.in_fit = False  # anywhere in a call of the framework's training loop
         self._names = TrainingNames(self.output)
@@ -75,7 +75,7 @@ class AdaptedRank(Client):
         client.keeper = self.log
 
     def log(self, values: Mapping[str, Any], *, is_evaluation: bool = False) -> None:
-        """Code that comes before the checkpoint runs again, and its metrics are there already."""
+        """Record rank 0's metrics, except from code that is rerun before the checkpoint's step."""
         if not self.is_first or self.step < self._recorded:
             return
         numbers = dict(numbers_in(values))
@@ -93,7 +93,7 @@ class AdaptedRank(Client):
         client.send(step=self.step)  # with no values
 
     def wait_for_metrics(self) -> None:
-        """Wait until the agent has written them, since no step before a checkpoint comes again."""
+        """Wait until the agent has written the metrics, since a resume will not log them again."""
         before, deadline = self.status_block.receipts(), time.monotonic() + _RECEIPT_SECONDS
         client.send(receipt=True)
         while self.status_block.receipts() == before and time.monotonic() < deadline:

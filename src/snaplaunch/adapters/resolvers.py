@@ -1,4 +1,4 @@
-"""Give a Hydra application the launch's time, and what its resolvers drew or timed at the launch.
+"""Replay in a Hydra application the time and the resolver results recorded at its launch.
 
 This file must stay valid for Python 3.8.
 """
@@ -17,7 +17,7 @@ ANSWERS = ".snaplaunch/app_answers.json"  # in the run folder of a Hydra applica
 
 
 def adapt(module: Any) -> None:
-    """OmegaConf has no public hook around its resolvers."""
+    """Patch OmegaConf's private resolver call, since it has no public hook."""
     try:
         with open(os.path.join(os.environ[variables.RUN_DIR], ANSWERS)) as file:
             kept = json.load(file)
@@ -32,7 +32,7 @@ def adapt(module: Any) -> None:
     def evaluate(self: Any, **call: Any) -> Any:
         if call["inter_type"] == "now" and len(call["inter_args"]) == 1:
             return launched.strftime(call["inter_args"][0])
-        # The same words as in launcher/programs/app_composer.py, which cannot import them.
+        # The same key as in launcher/programs/app_composer.py, which cannot import this.
         place = call["node"]._get_full_key(None)
         name = json.dumps([place, call["inter_type"], call["inter_args_str"]])
         return kept["answers"][name] if name in kept["answers"] else theirs(self, **call)

@@ -1,4 +1,4 @@
-"""Take a copy of the numbers that a script gives to TensorBoard or W&B.
+"""Copy the scalars that a script logs to TensorBoard or W&B into the run's metrics.
 
 A session or a framework's adapter counts the steps itself, and has the same numbers first hand.
 This file must stay valid for Python 3.8.
@@ -22,7 +22,7 @@ _WANDB_CALLS = ("_log", "alert", "define_metric", "log_artifact", "save")
 
 
 def sparing_a_stop(logger: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """Call a logger, and let no error of it get in the way of a stop that has yet to save.
+    """Call a logger, and ignore its errors during a stop, so that the checkpoint is still saved.
 
     Slurm's SIGTERM goes to every process of a job, so it also ends a logger's helper.
     """
@@ -48,7 +48,7 @@ def _warn_once(text: str) -> None:
 
 
 def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """The single numbers in nested mappings, without the images, tables and text."""
+    """Yield the scalars in nested mappings by dotted name, and skip images, tables and text."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from numbers_in(value, f"{prefix}{name}.")
@@ -93,14 +93,14 @@ def adapt_summary_writer(module: Any) -> None:
 
 
 def adapt_wandb(wandb: Any) -> None:
-    """`init` makes `log` anew for each run, and in a form of its own when W&B is disabled."""
+    """Wrap `init`, which makes a new `log` for each run, and a special one if W&B is disabled."""
     start = wandb.init
 
     @functools.wraps(start)
     def init(*args: Any, **options: Any) -> Any:
         run = start(*args, **options)
         theirs = run.log
-        if not hasattr(theirs, "is_copied"):  # `init` may give the same run again
+        if not hasattr(theirs, "is_copied"):  # `init` may return the same run again
 
             def log(data: Any, step: Any = None, *args: Any, **options: Any) -> None:
                 sparing_a_stop(theirs, data, step, *args, **options)

@@ -33,7 +33,7 @@ def adapt_accelerate(module: Any) -> None:
 
 
 def adapt_training_arguments(module: Any) -> None:
-    """They start accelerate before they tell it about FSDP."""
+    """Note a request for FSDP, since `TrainingArguments` starts accelerate before telling it."""
     original = module.TrainingArguments.__post_init__
 
     @functools.wraps(original)
@@ -46,7 +46,7 @@ def adapt_training_arguments(module: Any) -> None:
 
 
 def adapt_models(module: Any) -> None:
-    """With WORLD_SIZE set, transformers 4 turns `device_map="auto"` into tensor parallelism."""
+    """Hide WORLD_SIZE, or transformers 4 turns `device_map="auto"` into tensor parallelism."""
     original = module.PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(original)
@@ -69,7 +69,7 @@ def _variables_hidden(*, unless: bool) -> Iterator[None]:
 
 
 def _is_only_rank() -> bool:
-    """False behind a torchrun that the script started, whose variables are not ours to hide."""
+    """Whether we started this as the only rank. False under a torchrun that the script started."""
     run = os.path.basename(os.environ.get("SNAPLAUNCH_RUN_DIR", ""))
     return os.environ.get("WORLD_SIZE") == "1" and os.environ.get("TORCHELASTIC_RUN_ID") == run
 

@@ -1,4 +1,4 @@
-"""Keep the checkpoint that `torch.save` writes over, which it opens without Python's `open`.
+"""Back up a checkpoint before `torch.save` overwrites it, which bypasses Python's `open`.
 
 This file must stay valid for Python 3.8.
 """
