@@ -1,1 +1,1 @@
-"""Saved state: its manifest, which needs no torch, its stored form, and the weights alone."""
+"""The checkpoint store: manifests, the encoding of state, and files of weights."""

@@ -39,7 +39,7 @@ _BASES = (*_MAPPINGS, list, set, deque, *_IMMUTABLE)
 
 
 class _Part(Enum):
-    """Steps of a place that no key of the user's can equal."""
+    """Path elements of a `Place` that no key of the user's can equal."""
 
     KEYS = "keys"
     ATTRIBUTES = "attributes"
@@ -89,7 +89,7 @@ class Encoder:
         return self._instance(value, place)
 
     def _built_in(self, value: Any, base: type, place: Place) -> Any:
-        """The content of a built-in type, or of a subclass of it."""
+        """Encode the content of a built-in type, or of a subclass of it."""
         if base in _MAPPINGS:
             return self._mapping(value, base, place)
         if base is int:
@@ -120,7 +120,7 @@ class Encoder:
         return stored
 
     def _factory(self, factory: Any, place: Place) -> Any:
-        """A defaultdict's factory: by name, by place, or by the one value that it always gives."""
+        """Encode a defaultdict's factory by name, by place, or by the constant that it returns."""
         if factory is None:
             return None
         with suppress(AttributeError, LookupError):
@@ -177,9 +177,9 @@ class Encoder:
         return _tagged("fortran", stored) if np.isfortran(value) else stored
 
     def _instance(self, value: Any, place: Place) -> Any:
-        """A subclass of a built-in type, or a record or container that is all in its attributes."""
+        """Encode a subclass of a built-in type, or an object that is all in its attributes."""
         kind = type(value)
-        base = next((each for each in _BASES if isinstance(value, each)), None)
+        base = next((built_in for built_in in _BASES if isinstance(value, built_in)), None)
         if base is None and not _is_record(kind):
             raise _refusal(place, f"is a {kind.__name__}")
         attributes = _attributes(value)
@@ -194,9 +194,9 @@ class Encoder:
 
 
 def own_factories(state: Any, place: Place) -> dict[str, Any]:
-    """The factories of the defaultdicts that a thing starts out with, by place.
+    """Return the factories of the defaultdicts in an object's initial state, by place.
 
-    A closure cannot be stored, but the thing has the same one when it is built again.
+    A closure cannot be stored, but the object has the same one when it is built again.
     """
     found = {repr(place): state.default_factory} if isinstance(state, defaultdict) else {}
     for key, item in state.items() if isinstance(state, dict) else ():
@@ -205,12 +205,12 @@ def own_factories(state: Any, place: Place) -> dict[str, Any]:
 
 
 def as_stored(value: Any, place: Place, factories: Factories) -> Any:
-    """The stored form with the tensors left where they are, to check or compare it."""
+    """Encode a value without copying its tensors, to check or compare it."""
     return Encoder(lambda tensor, _: tensor, factories).encode(value, place)
 
 
 def decode(stored: Any, factories: Factories) -> Any:
-    """The value as it was, around the very tensors that `stored` has."""
+    """Rebuild a value from its stored form. Tensors are reused, not copied."""
     inner = partial(decode, factories=factories)
     if type(stored) in (list, tuple, set):
         return type(stored)(map(inner, stored))
@@ -230,7 +230,7 @@ def decode(stored: Any, factories: Factories) -> Any:
 
 
 def untagged(stored: Any) -> Any:
-    """The nearest plain values, for readers of a checkpoint that know nothing of tags."""
+    """Replace tagged values with the nearest plain ones, for readers that know no tags."""
     if type(stored) in (list, tuple):
         return type(stored)(map(untagged, stored))
     if not isinstance(stored, dict):
@@ -296,7 +296,7 @@ def _is_self_contained(function: Any) -> bool:
         return False
     outside = inspect.getclosurevars(function)
     used = [*outside.nonlocals.values(), *outside.globals.values()]
-    return all(isinstance(each, ModuleType | type) or _is_key(each) for each in used)
+    return all(isinstance(value, ModuleType | type) or _is_key(value) for value in used)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -324,7 +324,7 @@ def _name(thing: Any) -> str:
 
 
 def _find(name: str) -> Any:
-    """The class or function of this name. A class may also be local to a function."""
+    """Return the class or function of this name. A class may also be local to a function."""
     module, _, path = name.partition(":")
     with suppress(AttributeError, ImportError):
         return reduce(getattr, path.split("."), importlib.import_module(module))
@@ -350,7 +350,7 @@ def _build_mapping(value: list[Any], keys: list[Any], cls: Any, factory: Any) ->
 
 def _build_subclass(value: Any, cls: Any, attributes: dict[str, Any] | None) -> Any:
     base: Any = type(value)
-    if hasattr(cls, "n_fields"):  # a named tuple that is written in C, such as torch.max gives
+    if hasattr(cls, "n_fields"):  # a named tuple written in C, such as torch.max returns
         return _of_family(cls, tuple)(value)
     if base in _IMMUTABLE:
         built = base.__new__(cls, value)
@@ -386,7 +386,7 @@ def _build_config(value: Any, flags: dict[str, bool | None]) -> Any:
 
 
 def _of_family(cls: Any, family: type) -> Any:
-    """A checkpoint names what is called to rebuild a value, and must not name just anything."""
+    """Return `cls` if it is a subclass of `family`, so a checkpoint cannot call just anything."""
     if not (inspect.isclass(cls) and issubclass(cls, family)):
         raise TypeError(f"The checkpoint holds {cls} as a {family.__name__}, which it is not.")
     return cls

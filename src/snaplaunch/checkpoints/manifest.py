@@ -1,4 +1,4 @@
-"""What a checkpoint says of itself, and the check of it against that. This needs no torch."""
+"""A checkpoint's manifest, and the check of its files against it. This needs no torch."""
 
 import zlib
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class FitMark:
     framework: str
     number: int  # among the script's calls, from 1
     shape: str  # a digest of the parameters' names and sizes
-    start: str  # and one of the weights and the data that the call began with
+    start: str  # a digest of the weights and the data that the call began with
     end: str  # the limits of epochs and steps that it was given
     offset: int = 0  # the steps of the calls before it
 
@@ -39,10 +39,10 @@ class Manifest:
     step: int
     ranks: int
     threads: int
-    size: int = 0  # of state.pt, as is the next
+    size: int = 0  # of state.pt, as is `crc32`
     crc32: int = 0
     final: bool = False
-    fit: FitMark | None = None  # None in a session's
+    fit: FitMark | None = None  # None in a session's checkpoint
     format: int = SINGLE_FILE
     mesh: list[int] = field(default_factory=list)  # the shape of the ranks that hold the shards
     files: dict[str, Checksum] = field(default_factory=dict)  # of a sharded checkpoint
@@ -55,12 +55,12 @@ class Manifest:
 
     @property
     def checksums(self) -> dict[str, Checksum]:
-        """Every file but the manifest."""
+        """The checksum of every file but the manifest, by name."""
         return self.files or {STATE_FILE: Checksum(self.size, self.crc32)}
 
 
 def damage(checkpoint: Path, share: slice = slice(None)) -> str | None:
-    """What is wrong with a checkpoint or a share of its files, or None if it is as written."""
+    """Describe the damage to a checkpoint or a share of its files. Return None if it is intact."""
     try:
         manifest = read_record(checkpoint / MANIFEST_FILE, Manifest)
     except Unreadable as error:

@@ -1,4 +1,4 @@
-"""A framework's own checkpoint, which is a pickle and may hold any object."""
+"""Copy and read a framework's own checkpoint, which is a pickle and may hold any object."""
 
 import io
 import pickle
@@ -85,7 +85,7 @@ def read(path: Path, *, trusted: bool) -> dict[str, Any]:
 
 
 class Omitted:
-    """Stands for an object of an untrusted checkpoint, and drops all that pickle puts into it."""
+    """A placeholder for an object of an untrusted checkpoint. It drops all that pickle sets."""
 
     def _ignore(self, *args: Any, **options: Any) -> None:
         pass

@@ -1,6 +1,6 @@
-"""Host memory that a GPU can copy to directly, of no more than the size that is needed.
+"""Allocate pinned host memory of the exact size, which a GPU can copy to directly.
 
-torch's `pin_memory=True` rounds each allocation up to a power of two, and never gives it back.
+torch's `pin_memory=True` rounds each allocation up to a power of two, and never frees it.
 """
 
 import mmap
@@ -14,7 +14,7 @@ _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
 def host_buffer(tensor: torch.Tensor) -> torch.Tensor:
-    """An empty CPU tensor like this one. It is pinned if that is worthwhile and possible."""
+    """Return an empty CPU tensor like this one, pinned if that is worthwhile and possible."""
     if not tensor.is_cuda or tensor.is_quantized or tensor.nbytes < _SMALLEST:
         return torch.empty_like(tensor, device="cpu")
     memory = mmap.mmap(-1, tensor.nbytes)  # whole pages, which no other buffer shares

@@ -12,7 +12,7 @@ _OURS = re.compile(rf"{MARK}|{MANIFEST_FILE}|state\.pt|rest\.pt|\.metadata|__\d+
 
 
 def own_files(checkpoint: Path) -> list[Path]:
-    """The files that we have written there, the mark and the manifest last."""
+    """List the files that we wrote in a checkpoint's folder, the manifest and the mark last."""
     manifest = read_if_whole(checkpoint / MANIFEST_FILE, Manifest)
     listed = manifest.checksums if manifest else filter(_OURS.fullmatch, names_in(checkpoint))
     names = [*({*listed} - {MANIFEST_FILE, MARK}), MANIFEST_FILE, MARK]
@@ -20,7 +20,7 @@ def own_files(checkpoint: Path) -> list[Path]:
 
 
 def set_aside(checkpoint: Path, why: str) -> None:
-    """`why` is `damaged` or `superseded`, and starts the new name."""
+    """Rename a checkpoint out of use. `why`, `damaged` or `superseded`, starts the new name."""
     _move(checkpoint, checkpoint.with_name(f"{why}-{time.time_ns()}-{checkpoint.name}"))
 
 
@@ -30,7 +30,10 @@ def delete(checkpoint: Path) -> None:
 
 
 def has_its_sizes(checkpoint: Path) -> bool:
-    """False if a script may have saved over one of our files, which must then not be deleted."""
+    """Whether our files have their recorded sizes. If not, a script may have overwritten one.
+
+    Such a checkpoint must not be deleted.
+    """
     manifest = read_if_whole(checkpoint / MANIFEST_FILE, Manifest)
     return manifest is not None and all(
         not (path := checkpoint / name).exists() or path.stat().st_size == checksum.size

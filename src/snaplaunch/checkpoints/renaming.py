@@ -16,7 +16,7 @@ _OLD_ENDINGS = {"gamma": "weight", "beta": "bias"}  # as in BERT's published fil
 
 
 def fit(saved: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """The weights under the model's own names. What is really missing or left over stays so.
+    """Rename the weights to the model's own names. Missing and unexpected ones stay so.
 
     DDP and `torch.compile` add to the names, and safetensors stores tied weights under only one.
     """
@@ -34,7 +34,7 @@ def fit(saved: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
         fitted = dict(saved)
 
     memory = {
-        name: _memory(each) for name, each in wanted.items() if isinstance(each, torch.Tensor)
+        name: _memory(tensor) for name, tensor in wanted.items() if isinstance(tensor, torch.Tensor)
     }
     _check_ties(fitted, memory)
     found = {memory[name]: value for name, value in fitted.items() if name in memory}
@@ -45,9 +45,9 @@ def fit(saved: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
 
 
 def _check_ties(fitted: Mapping[str, Any], memory: Mapping[str, object]) -> None:
-    """Of two values for one tensor, the later would silently win."""
+    """Refuse different values for tied weights, since the later one would silently win."""
     firsts: dict[object, str] = {}
-    for name in (each for each in memory if isinstance(fitted.get(each), torch.Tensor)):
+    for name in (key for key in memory if isinstance(fitted.get(key), torch.Tensor)):
         first = firsts.setdefault(memory[name], name)
         if first != name and not torch.equal(fitted[first], fitted[name]):
             raise SetupError(
@@ -59,17 +59,19 @@ def _check_ties(fitted: Mapping[str, Any], memory: Mapping[str, object]) -> None
 def for_another_task(fitted: dict[str, Any], model: nn.Module, warn: Callable[[str], None]) -> bool:
     """Whether a model of transformers may take weights that were published with another head.
 
-    If so, those that it has no place for are taken out.
+    If so, remove from `fitted` the weights that the model has no place for.
     """
     if not (base := _base_of(model)):
         return False
     wanted = model.state_dict()
     has_head = isinstance(getattr(model, base, None), nn.Module)
-    for name in (x for x in wanted if has_head and x in fitted and not x.startswith(f"{base}.")):
+    for name in (
+        key for key in wanted if has_head and key in fitted and not key.startswith(f"{base}.")
+    ):
         if getattr(fitted[name], "shape", None) != getattr(wanted[name], "shape", None):
             del fitted[name]  # as for another number of classes
     missing = [name for name in wanted if name not in fitted]
-    in_base = [x for x in missing if not has_head or x.startswith(f"{base}.")]
+    in_base = [name for name in missing if not has_head or name.startswith(f"{base}.")]
     if needed := [name for name in in_base if "pooler." not in name]:
         raise SetupError(
             f"The given weights lack {some(needed)}. If they are of this model and transformers "
@@ -85,14 +87,16 @@ def for_another_task(fitted: dict[str, Any], model: nn.Module, warn: Callable[[s
 
 
 def _base_of(model: nn.Module) -> str:
-    """Under which name a model of transformers keeps all but its head."""
+    """Return the attribute in which a model of transformers keeps all but its head, or ""."""
     return getattr(type(model), "base_model_prefix", "")  # a wrapper would pass on its inner one
 
 
 def _newer(name: str, own_names: Iterable[str], base: str) -> str:
     renamed = re.sub(r"(?<=\.)(gamma|beta)$", lambda old: _OLD_ENDINGS[old[0]], name)
     forms = (
-        form for x in (name, renamed) for form in (x, f"{base}.{x}", x.removeprefix(f"{base}."))
+        form
+        for stem in (name, renamed)
+        for form in (stem, f"{base}.{stem}", stem.removeprefix(f"{base}."))
     )
     return next((form for form in forms if form in own_names), name)
 
@@ -102,7 +106,7 @@ def _uncompiled(name: str) -> str:
 
 
 def _memory(tensor: torch.Tensor) -> object:
-    """Equal for two tensors that are tied."""
+    """Return a key that is equal for two tensors that are tied."""
     is_plain = not (is_sharded(tensor) or nn.parameter.is_lazy(tensor))
     if not is_plain or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)

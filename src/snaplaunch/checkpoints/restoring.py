@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 def restored(
     stored: Any, thing: Any, now: Any, factories: Factories, mesh: Any, device: torch.device = _CPU
 ) -> Any:
-    """What to give `thing.load_state_dict`. `now` is its present state, or None if unknown.
+    """Return the state for `thing.load_state_dict`. `now` is its present state, or None.
 
     `mesh` is that of the sharded model. Without one, every tensor comes back whole.
     `device` is this rank's, for tensors that were on a GPU and have no counterpart on one now.
@@ -40,11 +40,11 @@ def restored(
         if isinstance(value, Saved):
             return copy_of(value, model, mesh, device)
         if type(value) in (list, tuple):
-            return type(value)(place(each, _part(model, at)) for at, each in enumerate(value))
+            return type(value)(place(item, _part(model, at)) for at, item in enumerate(value))
         if not isinstance(value, dict):
             return value
         keys = iter(value)
-        return with_items(value, lambda each: place(each, _part(model, next(keys, None))))
+        return with_items(value, lambda item: place(item, _part(model, next(keys, None))))
 
     return decode(place(stored, models), factories)
 
@@ -54,7 +54,7 @@ def _model_tensor(mesh: Any, tensor: torch.Tensor, place: Place) -> torch.Tensor
 
 
 def _part(model: Any, key: Any) -> Any:
-    """A parameter is the model for all of its state."""
+    """Return the counterpart of `key` in `model`. A parameter stands for all of its state."""
     if isinstance(model, dict):
         return model.get(key)
     if isinstance(model, list | tuple):
@@ -63,7 +63,7 @@ def _part(model: Any, key: Any) -> Any:
 
 
 def _parameters(optimizer: Optimizer, stored: dict[str, Any], may_shard: bool) -> dict[Any, Any]:
-    """By their numbers in the saved state, the parameters that this state must lie beside."""
+    """Map the numbers in an optimizer's saved state to the parameters it must be placed like."""
     moves_state = type(optimizer).load_state_dict is Optimizer.load_state_dict
     groups = zip(stored.get("param_groups", ()), optimizer.param_groups, strict=False)
     return {
@@ -75,7 +75,7 @@ def _parameters(optimizer: Optimizer, stored: dict[str, Any], may_shard: bool) -
 
 
 def _weights(module: nn.Module, stored: Any, now: Any) -> set[int]:
-    """The ids of the saved tensors that the module will copy into whole ones of its own."""
+    """Return the ids of the saved tensors that the module will copy into its unsharded ones."""
     if not (isinstance(stored, dict) and isinstance(now, dict)):
         return set()
     if type(module).state_dict is nn.Module.state_dict:
@@ -97,7 +97,7 @@ def _weights(module: nn.Module, stored: Any, now: Any) -> set[int]:
 
 
 def copy_of(saved: Saved, model: Any, mesh: Any, device: torch.device = _CPU) -> torch.Tensor:
-    """A new tensor, placed like `model`: its present counterpart, its parameter, or None."""
+    """Copy a saved tensor, placed like `model`: its present counterpart, its parameter, or None."""
     is_alike = isinstance(model, torch.Tensor) and model.shape == saved.shape
     if is_sharded(model) and is_alike:
         return fill(torch.empty_like(model, dtype=saved.dtype), saved)
@@ -120,7 +120,7 @@ def _whole(saved: Saved, device: torch.device) -> torch.Tensor:
 
 
 def _empty(saved: Saved, dims: Dims, mesh: Any) -> torch.Tensor:
-    """The last dimension of a mesh is the one that shards, under HSDP too."""
+    """Allocate a DTensor for `saved`. A mesh's last dimension shards, under HSDP too."""
     from torch.distributed import tensor
 
     dims = [*[None] * mesh.ndim, *dims][-mesh.ndim :]

@@ -1,6 +1,6 @@
 """A checkpoint in shards: its tensors as torch.distributed.checkpoint (DCP) writes them.
 
-rest.pt has the state around them, with a key in the place of each.
+rest.pt holds the other state, with a key in the place of each tensor.
 """
 
 import os
@@ -41,7 +41,7 @@ from snaplaunch.checkpoints.team import Team
 def write(
     rest: dict[str, Any], shards: dict[str, Shard], team: Team, folder: Path, manifest: Manifest
 ) -> Manifest:
-    """All ranks call this. The team's channel must carry nothing else meanwhile."""
+    """Write the shards. All ranks call this, and nothing else may use the team's process group."""
     files = _SummedFiles()
     # To copy ahead, DCP would open a stream on the first GPU. The shards are on the CPU already.
     writer = FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
@@ -58,9 +58,9 @@ def write(
                 torch.save(rest, file)
         return files.checksums
 
-    checksums = [each for of_rank in team.on_each(finish) for each in of_rank.items()]
+    checksums = [entry for of_rank in team.on_each(finish) for entry in of_rank.items()]
     # With the shards first, each rank checks the one that it will load.
-    checksums.sort(key=lambda each: not each[0].endswith(".distcp"))
+    checksums.sort(key=lambda entry: not entry[0].endswith(".distcp"))
     return replace(manifest, format=SHARDED, files=dict(checksums))
 
 
@@ -78,11 +78,11 @@ class _SummedFiles(FileSystem):
         self.checksums[Path(new_path).name] = self.checksums.pop(Path(path).name)
 
     def mkdir(self, path: str | os.PathLike[str]) -> None:
-        """The folder is there, unless its run was deleted, which must stay so."""
+        """Do nothing. The folder exists unless its run was deleted, and must not come back then."""
 
 
 class _Saving(DefaultSavePlanner):
-    """Saves copies of shards. Of those that several ranks hold, DCP has one write each."""
+    """Saves copies of shards. DCP has only one rank write a shard that several hold."""
 
     def __init__(self, shards: dict[str, Shard]) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class _Saving(DefaultSavePlanner):
 
 
 def read(checkpoint: Path) -> dict[str, Any]:
-    """The state as `single_file.read` gives it, with each tensor still unread."""
+    """Return the state as `single_file.read` does, but with each tensor still `Unread`."""
     reader = FileSystemReader(checkpoint)
     metadata = reader.read_metadata()
     reader.set_up_storage_reader(metadata, is_coordinator=False)

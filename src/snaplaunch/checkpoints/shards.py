@@ -1,6 +1,6 @@
 """Tensors of which each rank holds a region, in memory and on disk.
 
-In memory they are torch's DTensors. Importing that class is slow, so it is known by its mesh.
+In memory they are torch's DTensors. Importing that class is slow, so we test for `device_mesh`.
 """
 
 from collections.abc import Callable, Iterable
@@ -47,23 +47,23 @@ def is_sharded(value: Any) -> bool:
 
 
 def is_partial(value: Any) -> bool:
-    return is_sharded(value) and any(each.is_partial() for each in value.placements)
+    return is_sharded(value) and any(placement.is_partial() for placement in value.placements)
 
 
 def mesh_of(values: Iterable[Any]) -> Any:
-    """The mesh of the first sharded tensor among these, or None."""
-    return next((each.device_mesh for each in values if is_sharded(each)), None)
+    """Return the mesh of the first sharded tensor among the values, or None."""
+    return next((value.device_mesh for value in values if is_sharded(value)), None)
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """The numbers that this rank holds, not copied."""
+    """Return this rank's part of a tensor, without a copy."""
     with torch.no_grad():
         numbers: torch.Tensor = tensor.to_local() if is_sharded(tensor) else tensor
     return numbers
 
 
 def whole(value: Any) -> Any:
-    """A sharded tensor in full, for which all ranks must ask. Anything else stays as it is."""
+    """Gather a sharded tensor, which all ranks must do together. Return anything else as it is."""
     return value.detach().full_tensor() if is_sharded(value) else value
 
 
@@ -76,12 +76,14 @@ def region_of(tensor: Any) -> Region:
 
 def dims_of(tensor: Any) -> Dims | None:
     return (
-        [getattr(each, "dim", None) for each in tensor.placements] if is_sharded(tensor) else None
+        [getattr(placement, "dim", None) for placement in tensor.placements]
+        if is_sharded(tensor)
+        else None
     )
 
 
 def fill(target: torch.Tensor, source: Saved) -> torch.Tensor:
-    """Give a tensor its region of a whole one. No more than that is read."""
+    """Copy this rank's region of `source` into `target`, and read no more than that."""
     numbers, region = local(target).detach(), region_of(target)
     if isinstance(source, Unread):
         source.read_into(numbers, region)

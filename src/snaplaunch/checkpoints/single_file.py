@@ -16,7 +16,7 @@ def write(state: dict[str, Any], team: Team, folder: Path, manifest: Manifest) -
 
 
 def read(checkpoint: Path) -> dict[str, Any]:
-    """A session's state, in which each registered thing has its stored form.
+    """Read a session's state, with each registered object in its stored form.
 
     Its tensors are mapped, so the ranks of a node share them and read only what they use.
     """
@@ -33,9 +33,9 @@ def _for_any_reader(state: dict[str, Any]) -> dict[str, Any]:
     The two share their tensors, which torch writes once.
     """
     stored = [state["shared"], *state["per_rank"]]
-    plain = [{name: untagged(each) for name, each in things.items()} for things in stored]
+    plain = [{name: untagged(value) for name, value in things.items()} for things in stored]
     tagged = [
-        {name: each for name, each in things.items() if not same(each, simple[name])}
+        {name: value for name, value in things.items() if not same(value, simple[name])}
         for things, simple in zip(stored, plain, strict=True)
     ]
     return {**state, "shared": plain[0], "per_rank": plain[1:], "tagged": tagged}

@@ -14,7 +14,7 @@ SHARD_KEY = "__shard__"
 
 
 class Snapshotter:
-    """Reuses its buffers, so a copy is valid until the next one is taken."""
+    """Copies state to the CPU. It reuses its buffers, so a copy is valid until the next one."""
 
     def __init__(self) -> None:
         self._buffers: dict[Place, torch.Tensor] = {}
@@ -29,7 +29,7 @@ class Snapshotter:
                 yield from self.reserve(item, (*place, key), is_first)
 
     def copy(self, value: Any, place: Place, factories: Factories) -> Any:
-        """The value in its stored form, with its tensors on the CPU."""
+        """Return the value in its stored form, with its tensors copied to the CPU."""
         return self._encode(self._tensor, value, place, factories)
 
     def split(
@@ -40,7 +40,7 @@ class Snapshotter:
         shards: dict[str, Shard],
         is_first: bool,
     ) -> Any:
-        """The stored form with keys for its tensors. This rank's parts of them go into `shards`."""
+        """Return the stored form with keys for its tensors, and put this rank's into `shards`."""
         return self._encode(partial(self._shard, shards, set(), is_first), value, place, factories)
 
     def _encode(

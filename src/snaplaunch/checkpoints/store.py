@@ -28,7 +28,7 @@ from snaplaunch.common.retrying import with_retries
 from snaplaunch.runs.failures import DivergedError, SetupError
 from snaplaunch.runs.output import MARK, Output, is_checkpoint
 
-_PATIENCE = 300  # seconds for which a checkpoint waits in memory for a file system that fails
+_RETRY_SECONDS = 300  # how long a checkpoint waits in memory for a failing file system
 
 
 Contents = Callable[[Team, Path, Manifest], Manifest]
@@ -38,7 +38,7 @@ _ALONE = Team()
 
 
 def newest_whole(output: Output, warn: Callable[[str], None], team: Team = _ALONE) -> Path | None:
-    """The checkpoint to resume from. Damaged ones after it are set aside, not deleted."""
+    """Return the newest intact checkpoint. Damaged ones after it are set aside, not deleted."""
     damaged: dict[Path, str] = {}
     share = slice(team.rank, None, team.size)  # on the same layout, the shard that it will load
     for step in reversed(team.on_first(lambda: _tidy(output))):
@@ -59,7 +59,7 @@ def newest_whole(output: Output, warn: Callable[[str], None], team: Team = _ALON
 
 
 def _tidy(output: Output) -> list[int]:
-    """Remove what unfinished saves have left, and give the steps of the checkpoints."""
+    """Clean up after unfinished saves, and return the steps of the checkpoints."""
     for leftover in (*twins_in(output.checkpoints), *twins_in(output.path), *twins_in(output.own)):
         discard(leftover)
     for newer in output.own.glob("new-step_*"):
@@ -68,7 +68,7 @@ def _tidy(output: Output) -> list[int]:
 
 
 def _replace_with(newer: Path, output: Output) -> None:
-    """Put a later state of a step in the place of the earlier. Readers prefer it meanwhile."""
+    """Replace a step's checkpoint with a newer one of that step, which readers already prefer."""
     name = newer.name.removeprefix("new-")
     for older in filter(is_checkpoint, (output.checkpoints / name, output.own / name)):
         removal.delete(older)
@@ -80,7 +80,7 @@ def _replace_with(newer: Path, output: Output) -> None:
 
 
 def in_one_file(state: dict[str, Any], _: Team, folder: Path, manifest: Manifest) -> Manifest:
-    """With its state bound, this is the `Contents` of a checkpoint that is only state.pt."""
+    """Write the state as state.pt. With `state` bound, this is a `Contents`."""
     checksums: dict[str, Checksum] = {}
     with summed(folder / STATE_FILE, checksums) as file:
         torch.save(state, file)
@@ -118,7 +118,7 @@ class Writer:
             self.wait()
 
     def warm(self, buffers: Sequence[torch.Tensor]) -> None:
-        """Touch fresh memory now, since that can take longer than the copy and the write."""
+        """Touch new buffers in the background, since page faults can outlast the copy and write."""
 
         def touch() -> None:
             for buffer in buffers:
@@ -140,9 +140,9 @@ class Writer:
     ) -> None:
         if not all(self.team.gather(all(map(is_finite, weights)))):
             raise DivergedError(f"the weights are not finite at step {manifest.step}")
-        with_retries(lambda: self._publish(contents, manifest), _PATIENCE)
+        with_retries(lambda: self._publish(contents, manifest), _RETRY_SECONDS)
         if self.team.rank == 0:
-            with_retries(self._prune, _PATIENCE)
+            with_retries(self._prune, _RETRY_SECONDS)
 
     def _publish(self, contents: Contents, manifest: Manifest) -> None:
         folder, target = self.team.on_first(lambda: self._hidden_folder(manifest.step))
@@ -154,7 +154,7 @@ class Writer:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _hidden_folder(self, step: int) -> tuple[Path, Path]:
-        """Make the folder to write to, and give it with the name that it is to get."""
+        """Make the temporary folder to write to, and return it with its final path."""
         self._check_lock()  # or this could bring back the folder of a run that was deleted
         target, newer = self._output.checkpoint(step), self._output.own / f"new-step_{step}"
         if target == newer:  # an earlier try got this far
@@ -195,5 +195,5 @@ def _is_final(checkpoint: Path) -> bool:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """The sum nearly always tells, and needs no memory."""
+    """Whether all values are finite. The sum nearly always tells, and needs no memory."""
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -11,7 +11,7 @@ from snaplaunch.common.records import sync
 
 
 class _Summing:
-    """A file that sums what is written to it."""
+    """A file wrapper that keeps the size and CRC-32 of what is written to it."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -31,7 +31,7 @@ class _Summing:
 
 @contextmanager
 def summed(path: Path, checksums: dict[str, Checksum]) -> Iterator[Any]:
-    """A new file for torch to write. It is then synced, and its checksum added under its name."""
+    """Open a file for torch to write. Then sync it, and add its checksum under its name."""
     with path.open("wb") as file:
         summing = _Summing(file)
         try:

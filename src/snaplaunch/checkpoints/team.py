@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Team:
-    """All ranks of a gloo group or, without one, this process alone. All of them call a method."""
+    """The ranks of a gloo group, or this process alone without one. Every method is collective."""
 
     def __init__(self, channel: Any = None) -> None:
         self.channel = channel
@@ -20,14 +20,17 @@ class Team:
         self.size: int = 1 if channel is None else channel.size()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.channel)
         return values
 
     def on_each(self, action: Callable[[], T]) -> list[T]:
-        """Every rank's result. An error that is no bug is raised on all, so they stay in step."""
+        """Run `action` on every rank, and return all results.
+
+        An expected error on one rank is raised on all, so that they stay in step.
+        """
         mine: T | Exception
         try:
             mine = action()
@@ -42,5 +45,5 @@ class Team:
         return cast(list[T], results)
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Rank 0 acts or chooses for all, so that they cannot see different folders."""
+        """Run `action` on rank 0 and share its result, so that all ranks see the same folders."""
         return cast(T, self.on_each(action if self.rank == 0 else lambda: None)[0])

@@ -1,4 +1,4 @@
-"""Files of weights, as far as they can be understood without torch."""
+"""Find and check files of weights, without torch."""
 
 import json
 from pathlib import Path
@@ -16,7 +16,7 @@ INDEX = ".index.json"
 
 
 def published_in(folder: Path) -> list[Path]:
-    """The files that hold the weights in a folder of Hugging Face's, and their index if any."""
+    """List the weight files in a Hugging Face model folder, and their index if there is one."""
     for name in _PUBLISHED:
         if (folder / name).is_file():
             return [folder / name]
@@ -37,7 +37,7 @@ def _parts(index: Path) -> list[Path]:
 
 
 def weights_damage(path: Path) -> str | None:
-    """What is wrong with the length of a safetensors file, whose header says what it must be."""
+    """Describe how a safetensors file's length differs from its header's, or return None."""
     size = path.stat().st_size
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
@@ -47,6 +47,6 @@ def weights_damage(path: Path) -> str | None:
             return "its header is missing or torn"
     header.pop("__metadata__", None)
     expected = (
-        8 + header_size + max((each["data_offsets"][1] for each in header.values()), default=0)
+        8 + header_size + max((entry["data_offsets"][1] for entry in header.values()), default=0)
     )
     return None if size == expected else f"it has {size} bytes, not {expected}"

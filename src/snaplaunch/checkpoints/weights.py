@@ -1,4 +1,4 @@
-"""Files that hold a model's weights alone."""
+"""Write, read and load files that hold only a model's weights."""
 
 import json
 import zipfile
@@ -22,12 +22,14 @@ from snaplaunch.runs.failures import DivergedError, SetupError
 
 
 def write(model: nn.Module, path: Path, check: Callable[[Path], None], is_first: bool) -> None:
-    """Equal weights give equal bytes. Tied weights are stored under each of their names.
+    """Write a safetensors file, with tied weights under each name. Equal weights give equal bytes.
 
     Rank 0 writes one tensor at a time. If the model is sharded, all ranks call this to send it.
-    `check` gets the whole file just before that gets its name.
+    `check` is called with the complete file, just before that is renamed to `path`.
     """
-    tensors = {name: x for name, x in model.state_dict().items() if isinstance(x, torch.Tensor)}
+    tensors = {
+        name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)
+    }
     parameters = {name for name, _ in model.named_parameters()}
     header = _header(tensors)
 
@@ -54,8 +56,10 @@ def write(model: nn.Module, path: Path, check: Callable[[Path], None], is_first:
 
 
 def _header(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """safetensors decides the order and names the types. It is shown one number of each tensor."""
-    samples = {name: torch.zeros(1, dtype=x.dtype, device="cpu") for name, x in tensors.items()}
+    """Build the header. safetensors picks the order and type names, from one-element samples."""
+    samples = {
+        name: torch.zeros(1, dtype=tensor.dtype, device="cpu") for name, tensor in tensors.items()
+    }
     saved = safetensors.torch.save(samples)
     header: dict[str, Any] = json.loads(saved[8 : 8 + int.from_bytes(saved[:8], "little")])
     end = 0
@@ -66,12 +70,13 @@ def _header(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """From safetensors, a folder, or a torch file with a state dict on top or under a usual key.
+    """Read weights from a safetensors file, a model folder or a torch file.
 
-    The files are mapped, so only what is used is read.
+    A torch file has its state dict at the top or under a usual key. The files are mapped, so only
+    what is used is read.
     """
     if path.is_dir():
-        parts = [each for each in published_in(path) if not each.name.endswith(INDEX)]
+        parts = [file for file in published_in(path) if not file.name.endswith(INDEX)]
         if not parts:
             raise SetupError(f"{path} has no model.safetensors, nor any other file of weights.")
         return {name: value for part in parts for name, value in read(part).items()}
