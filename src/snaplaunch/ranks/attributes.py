@@ -28,7 +28,7 @@ class Attributes:
     def __init__(
         self, owners: Mapping[str, object], spared: Collection[str] = (), *, shallow: bool = False
     ) -> None:
-        """`shallow` takes only single values and generators, and so leaves a data set's data."""
+        """Note the initial values. `shallow` takes only scalars and generators, to skip data."""
         self._owners, self._spared, self._shallow = owners, spared, shallow
         self._first = {key: _signature(value) for key, value in self._values()}
 
@@ -66,7 +66,7 @@ class Attributes:
 
 
 def _set_on_module(module: nn.Module, key: str, value: Any) -> None:
-    """A buffer keeps its memory if it can, since others may refer to that."""
+    """Set a module's attribute. A buffer is filled in place if possible, as it may be shared."""
     now = getattr(module, key, None)
     if isinstance(now, torch.Tensor) and (now.shape, now.dtype) == (value.shape, value.dtype):
         now.data.copy_(value)
@@ -106,7 +106,7 @@ def _with_state(generator: Any, saved: dict[str, Any]) -> Any:
 
 
 def _signature(value: Any, depth: int = 0) -> object:
-    """Something that differs once a value has changed, or _NOT_PLAIN if it cannot be saved."""
+    """Return a value that changes when `value` does, or _NOT_PLAIN if that cannot be saved."""
     if isinstance(value, _SCALARS):
         return repr(value)
     if type(value) is torch.Tensor and not (value.is_meta or value.is_quantized or value.is_nested):
@@ -119,7 +119,7 @@ def _signature(value: Any, depth: int = 0) -> object:
     if type(value) in (list, tuple, dict, set) and depth < 8:
         items = list(value.items() if isinstance(value, dict) else value)
         inner = [_signature(item, depth + 1) for item in items[:_MOST_ITEMS]]
-        return _NOT_PLAIN if any(each is _NOT_PLAIN for each in inner) else (len(items), inner)
+        return _NOT_PLAIN if any(part is _NOT_PLAIN for part in inner) else (len(items), inner)
     return _NOT_PLAIN
 
 

@@ -74,7 +74,7 @@ class Checkpointer:
         self._restart_clock()
 
     def write_on_all_ranks(self) -> None:
-        """Switch to sharded saves. They run beside training, so they get a channel of their own."""
+        """Switch to sharded saves. They run beside training, so they get their own gloo group."""
         if self._writer.team.size < self._peers.size:
             self._writer.team = Team(self._peers.new_channel())
 

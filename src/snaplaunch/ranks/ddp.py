@@ -31,8 +31,8 @@ def warm_up_buckets(wrapped: DistributedDataParallel, arrivals: Sequence[nn.Para
     """Have DDP regroup its buckets as if the gradients arrived in this order.
 
     It does that after the first backward pass, which changes the rounding. A resumed run would
-    therefore take its first step differently from an unbroken one. So spend that pass now, on a
-    stand-in that needs no data and touches no buffer and no generator.
+    therefore take its first step differently from an unbroken one. So trigger it now, with a
+    warm-up pass that needs no data and touches no buffer and no generator.
     """
     model, was_syncing = wrapped.module, wrapped.require_backward_grad_sync
     wrapped.module, wrapped.require_backward_grad_sync = _SumOfParameters(model, arrivals), True
@@ -49,21 +49,23 @@ class _SumOfParameters(nn.Module):
         self.model, self._arrivals = model, arrivals
 
     def forward(self, _: int) -> torch.Tensor:
-        last_first = (each for each in reversed(self._arrivals) if each.requires_grad)
-        return torch.stack([each.sum().real.float() for each in last_first]).sum()
+        last_first = (
+            parameter for parameter in reversed(self._arrivals) if parameter.requires_grad
+        )
+        return torch.stack([parameter.sum().real.float() for parameter in last_first]).sum()
 
 
 def unwrap(model: Any) -> Any:
-    """The module inside DDP and `torch.compile`, whose keys a checkpoint uses."""
+    """Return the module inside DDP and `torch.compile`, whose keys a checkpoint uses."""
     model = uncompiled(model)
     return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
     """Whether `fully_shard` was called on this very module. Importing its class is slow."""
-    return any(each.__name__ == "FSDPModule" for each in type(module).__mro__)
+    return any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
 
 
 def is_of_shards(model: nn.Module) -> bool:
-    """Between a forward pass and its backward, the parameters alone would not tell."""
+    """Whether any part is sharded. Between forward and backward, the parameters would not tell."""
     return any(map(is_fully_sharded, model.modules())) or any(map(is_sharded, model.parameters()))

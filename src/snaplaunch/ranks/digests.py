@@ -1,4 +1,4 @@
-"""Short numbers that differ when a tensor or a random generator does."""
+"""Short checksums of tensors and of the states of random generators."""
 
 import random
 import zlib
@@ -15,7 +15,7 @@ _MOST_BYTES = 1 << 22  # of a tensor that is copied to the CPU
 
 
 def generator_digest(value: Any) -> int | None:
-    """A number for the state of a random generator, and None for anything else."""
+    """Return a checksum of a random generator's state, or None for anything else."""
     if isinstance(value, torch.Generator):
         return zlib.crc32(value.get_state().numpy().data)
     if isinstance(value, np.random.RandomState):
@@ -29,14 +29,14 @@ def generator_digest(value: Any) -> int | None:
 
 
 def tensor_digest(tensor: torch.Tensor) -> int:
-    """Of a sharded tensor, this covers the rank's own part."""
+    """Return a checksum of a tensor's values. Of a sharded tensor, it covers this rank's part."""
     numbers = local(tensor).detach().to_dense().resolve_conj().reshape(-1)
     if not numbers.numel():
         return 0
     if numbers.stride(0) != 1:
         numbers = numbers.clone(memory_format=torch.contiguous_format)
     raw = numbers.view(torch.uint8)
-    if len(raw) > _MOST_BYTES:  # add it up where it is, as whole numbers
+    if len(raw) > _MOST_BYTES:  # reduce it on its device, as integers
         rows = len(raw) // 4096
         sums = raw[: 4096 * rows].clone().view(torch.int32).view(rows, -1).sum(0, dtype=torch.int32)
         raw = torch.cat([sums.view(torch.uint8), raw[4096 * rows :]])

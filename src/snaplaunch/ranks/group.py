@@ -1,4 +1,4 @@
-"""The process group, and the CPU channel over which ranks agree."""
+"""The process group, and a gloo group beside it over which ranks agree on the CPU."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class Place:
 
 
 def place_from(environment: Mapping[str, str]) -> Place:
-    """From torchrun's variables, which our agent sets too, or else from srun's."""
+    """Read the rank and world size from torchrun's variables, which our agent sets, or srun's."""
     for names in (
         ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
         ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS"),  # the last is set by srun alone
@@ -38,7 +38,7 @@ def place_from(environment: Mapping[str, str]) -> Place:
 
 
 class Peers(Team):
-    """The ranks of a process group that exists, with a channel of their own on the CPU."""
+    """The ranks of an existing process group, with a gloo group of their own as `channel`."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timedelta(seconds=timeout)
@@ -49,7 +49,7 @@ class Peers(Team):
         return dist.new_group(backend="gloo", timeout=self.timeout)
 
     def highest(self, *values: int) -> list[int]:
-        """The largest of each value on any rank. It does not wait for the GPU."""
+        """Return the maximum of each value over all ranks, without waiting for the GPU."""
         if self.size == 1:
             return list(values)
         numbers = torch.tensor(values, dtype=torch.int32, device="cpu")
@@ -92,10 +92,8 @@ class Group(Peers):
         if self._started:
             _find_rank_zero()
             backend = "nccl" if self.device.type == "cuda" else "gloo"
-            patience = timedelta(seconds=timeout)
-            dist.init_process_group(
-                backend, rank=place.rank, world_size=place.size, timeout=patience
-            )
+            limit = timedelta(seconds=timeout)
+            dist.init_process_group(backend, rank=place.rank, world_size=place.size, timeout=limit)
         super().__init__(timeout)
         self._has_nccl = (
             self.size > 1 and self.device.type == "cuda" and "nccl" in dist.get_backend()
@@ -138,7 +136,7 @@ def _device(wanted: str | None, local_rank: int) -> torch.device:
 
 
 def first_gpu(local_rank: int, visible: int, environment: Mapping[str, str]) -> int:
-    """The index of a rank's GPU, or of the first of its share if the run has several for each."""
+    """Return the index of a rank's GPU, or of its first one if each rank has several."""
     booked = int(environment.get(variables.GPUS_PER_RANK, "1"))
     share = max(1, min(booked, visible // int(environment.get("LOCAL_WORLD_SIZE", "1"))))
     return local_rank * share % visible  # srun may show each task only its own
@@ -161,7 +159,7 @@ def check_own_gpu(peers: Peers, device: torch.device) -> None:
 
 
 def _find_rank_zero() -> None:
-    """srun names no meeting point, so derive one that every task of the step agrees on."""
+    """Derive MASTER_ADDR and MASTER_PORT, which srun does not set, alike on every task."""
     environment = os.environ
     if "SLURM_STEP_NODELIST" in environment and "MASTER_ADDR" not in environment:
         hosts = Slurm().hosts(environment["SLURM_STEP_NODELIST"])

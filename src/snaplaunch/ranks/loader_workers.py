@@ -18,7 +18,7 @@ _workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def start(iterate: Call, loader: DataLoader[Any]) -> Iterator[Any]:
-    """`iterate` is the loader's own `__iter__`."""
+    """Return an iterator whose workers ignore stop signals. `iterate` is the loader's own."""
     if not loader.num_workers or iterator_of(loader) is not None:
         iterator: Iterator[Any] = iterate(loader)
         return iterator
@@ -41,7 +41,7 @@ def start(iterate: Call, loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def _end_workers() -> None:
-    """Python would send them SIGTERM as it exits, and then wait for ever."""
+    """Kill the workers at exit. Python would send them SIGTERM, and then wait for ever."""
     for iterator in list(_iterators):
         end_workers(iterator)
     for worker in list(_workers):

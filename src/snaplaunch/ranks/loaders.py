@@ -71,7 +71,7 @@ class Loaders:
         """Call this just before the framework makes its iterator."""
         if list(map(id, loaders)) != list(map(id, self._loaders)):
             self._adopt(loaders)
-        plain = [getattr(each, "base_dataloader", each) for each in loaders]
+        plain = [getattr(loader, "base_dataloader", loader) for loader in loaders]
         if wanted := self.wanted:
             for loader in plain if wanted.had_workers else ():
                 _warm(loader)
@@ -79,7 +79,7 @@ class Loaders:
             wanted.at_start.restore()
             if self._is_fast and len(plain) == 1:
                 self._unloaded = max(0, wanted.batches - wanted.last_batches - 1)
-        had_workers = any(iterator_of(each) is not None for each in plain)
+        had_workers = any(iterator_of(loader) is not None for loader in plain)
         self._epoch = Position(Generators.now(), self._state.changed(), had_workers)
         self.batches = 0
 
@@ -117,7 +117,7 @@ class Loaders:
 
     def position(self) -> Position:
         assert self._epoch
-        warm = (each for each in self._others if iterator_of(each) is not None)
+        warm = (loader for loader in self._others if iterator_of(loader) is not None)
         others = [*self._to_warm, *map(_likeness, warm)]
         position = replace(self._epoch, parts_now=self._state.changed(), others_with_workers=others)
         if self.batches == 0:
@@ -152,7 +152,7 @@ class Loaders:
             yield
 
     def _iterate(self, original: Call, loader: DataLoader[Any]) -> Iterator[Any]:
-        is_ours = any(loader is getattr(each, "base_dataloader", each) for each in self._loaders)
+        is_ours = any(loader is getattr(own, "base_dataloader", own) for own in self._loaders)
         if not is_ours and loader.persistent_workers:
             self._others.add(loader)
             if _likeness(loader) in self._to_warm:
@@ -183,14 +183,14 @@ class _Skipping:
 
 
 def _warm(loader: Any) -> None:
-    """Start persistent workers aside, since that draws a number which a later epoch does not."""
+    """Start persistent workers early, since that draws a number which a later epoch does not."""
     if getattr(loader, "persistent_workers", False) and iterator_of(loader) is None:
         with generators_restored():
             iter(loader)
 
 
 def _likeness(loader: DataLoader[Any]) -> object:
-    """What a loader is known by in another attempt."""
+    """Return a key that identifies a loader in another attempt."""
     dataset = loader.dataset
     return type(dataset).__name__, len(dataset) if isinstance(dataset, Sized) else None
 
@@ -201,11 +201,11 @@ def _discard(iterator: Iterator[Any], count: int) -> None:
 
 
 def _parts_of(loaders: Sequence[Any]) -> dict[str, object]:
-    """The loaders, and the samplers, data sets and collators inside them."""
+    """Return, by path, the loaders and the samplers, data sets and collators inside them."""
     parts: dict[str, object] = {}
     pending = [(str(number), loader) for number, loader in enumerate(loaders)]
     for name, part in pending:
-        if all(part is not each for each in parts.values()):
+        if all(part is not known for known in parts.values()):
             parts[name] = part
             inner = getattr(part, "__dict__", {})
             pending += [(f"{name}.{key}", inner[key]) for key in _PARTS if key in inner]

@@ -1,4 +1,4 @@
-"""Put a function of ours around a method of somebody else's."""
+"""Monkey-patch a library's method with a wrapper of ours."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ Call = Callable[..., Any]
 
 
 def wrap(owner: Any, name: str, wrapper: Call) -> None:
-    """`wrapper` gets the original first, and then the arguments."""
+    """Replace `owner.name` with `wrapper`, which gets the original and then the arguments."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -37,7 +37,7 @@ def skip(original: Call, *args: Any, **options: Any) -> None:
 
 
 def lacking(owner: object, *paths: str) -> list[str]:
-    """Those of these dotted attributes that the owner does not have."""
+    """Return the dotted attribute paths that `owner` does not have."""
     missing = []
     for path in paths:
         try:

@@ -1,4 +1,4 @@
-"""Randomness as a function of where training is, so that no generator has to be saved."""
+"""Derive seeds from the position in training, so that no generator has to be saved."""
 
 import random
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 
 def _gpu_generators(own: int) -> list[torch.Generator]:
-    """Those of all GPUs, from this rank's own on. Using one opens no context on its GPU."""
+    """List the generators of all GPUs, this rank's first. Using one opens no CUDA context."""
     generators = torch.cuda.default_generators
     return [*generators[own:], *generators[:own]]
 

@@ -16,11 +16,11 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import pin_memory
 
-LOADER_ITERATOR = dataloader._BaseDataLoaderIter  # what `iter` of any DataLoader gives
+LOADER_ITERATOR = dataloader._BaseDataLoaderIter  # the base of every DataLoader's iterator
 
 
 def work_clock() -> int:
-    """A count of the differentiable operations so far. Hooks would tell too, but slow each step."""
+    """Count the differentiable operations so far. Hooks would tell too, but slow each step."""
     count: int = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
     return count
 
@@ -28,19 +28,19 @@ def work_clock() -> int:
 def fix_buckets(wrapped: DistributedDataParallel) -> None:
     """Have DDP regroup its buckets now, in the parameters' order, and so never again.
 
-    A static graph is learnt from the first backward pass, which therefore cannot be a stand-in.
+    A static graph is learnt from the first backward pass, so that cannot be a warm-up pass.
     """
     wrapped.reducer._push_all_rebuilt_params()
     wrapped.reducer._rebuild_buckets()
 
 
 def uncompiled(model: Any) -> Any:
-    """The module inside `torch.compile`, which offers no public way to it."""
+    """Return the module inside `torch.compile`, which offers no public way to it."""
     return getattr(model, "_orig_mod", model)
 
 
 def is_batch_norm(layer: nn.Module) -> bool:
-    """Users' own layers derive from this base class, and from none of the public ones."""
+    """Whether a layer is a batch norm. Users' own derive from the private base class alone."""
     return isinstance(layer, nn.modules.batchnorm._BatchNorm)
 
 
@@ -52,7 +52,7 @@ def use_sync_forward(layer: nn.Module) -> None:
 
 
 def pinned(batch: Any) -> Any:
-    """A batch as a DataLoader would pin it, which has no public function for that."""
+    """Pin a batch as a DataLoader would, which has no public function for that."""
     return pin_memory.pin_memory(batch)
 
 
@@ -62,22 +62,22 @@ def allow_scheduler_first(optimizer: Optimizer) -> None:
 
 
 def chained_schedulers(state: dict[str, Any]) -> list[dict[str, Any]]:
-    """The members' states in that of a ChainedScheduler, which counts no steps itself."""
+    """Return the members' states from a ChainedScheduler's, which counts no steps itself."""
     return list(state.get("_schedulers", []))
 
 
 def iterator_of(loader: object) -> object:
-    """The iterator that a stateful or persistent loader is using. `iter` would start an epoch."""
+    """Return a stateful or persistent loader's current iterator. `iter` would start an epoch."""
     return loader._iterator if isinstance(loader, DataLoader) else None
 
 
 def batches_given(iterator: object) -> int:
-    """How far a loader's iterator has come. Asking for its state would start its workers."""
+    """Count the batches that an iterator has yielded. Asking for its state would start workers."""
     return getattr(iterator, "_num_yielded", 0)
 
 
 def data_of(iterator: object) -> object:
-    """The data set that a loader's iterator reads. It does not know its loader."""
+    """Return the data set that a loader's iterator reads. It has no reference to its loader."""
     return getattr(iterator, "_dataset", None)
 
 
@@ -91,12 +91,12 @@ def end_workers(iterator: object) -> None:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors in nested containers. Libraries register their own with this module alone."""
-    return [each for each in _pytree.tree_leaves(value) if isinstance(each, torch.Tensor)]
+    """List the tensors in nested containers. Libraries register theirs with `_pytree` alone."""
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """A copy of such containers, with each tensor changed."""
+    """Copy nested containers, with `change` applied to each tensor."""
     return _pytree.tree_map_only(torch.Tensor, change, value)
 
 
@@ -106,7 +106,7 @@ def forget_workers(loader: DataLoader[Any]) -> None:
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """How often a tensor was changed in place, which is cheaper than comparing its numbers."""
+    """Count a tensor's in-place changes, which is cheaper than comparing its values."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -116,12 +116,12 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def own_initializers(module: nn.Module) -> list[Callable[[], object]]:
-    """The methods that give a layer its first values. torch's attention has a private one."""
+    """List the methods that initialize a layer. torch's attention has a private one."""
     found = (getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters"))
-    return [each for each in found if callable(each)]
+    return [method for method in found if callable(method)]
 
 
 def layer_initializer(model: nn.Module) -> Callable[[nn.Module], object] | None:
-    """The method with which transformers, timm and their kin initialize each layer of a model."""
+    """Return the method with which transformers, timm and the like initialize a layer, or None."""
     method = getattr(model, "_init_weights", None)
     return method if callable(method) and inspect.signature(method).parameters else None

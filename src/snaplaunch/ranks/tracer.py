@@ -1,4 +1,4 @@
-"""A rank's part in a rehearsal: note down its state after each step, and say when to stop."""
+"""A rank's part in a rehearsal: record its state after each step, and say when to stop."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ class Tracer:
     @staticmethod
     @functools.cache
     def of_this_rank() -> "Tracer | None":
-        """None outside a rehearsal."""
+        """Return this process's tracer, or None outside a rehearsal."""
         return Tracer() if variables.REHEARSED_STEPS in os.environ else None
 
     def __init__(self) -> None:
@@ -45,18 +45,24 @@ class Tracer:
         self._generators: dict[int, Any] = {}
 
     def note(self, step: int, state: Mapping[str, Any], saved: Iterable[object] = ()) -> bool:
-        """Whether to stop here. `saved` are the objects and data sets that a resume puts back."""
+        """Record the state, and return whether to stop here.
+
+        `saved` are the objects and data sets that a resume restores.
+        """
         moment = Moment(step, global_generators=_global_generators())
         for name, value in _leaves(state):
             if isinstance(value, torch.Tensor):
                 moment.tensors[name] = str(tensor_digest(value))
             else:
                 moment.values[name] = _text(value)
-        if self._notes < 2:  # the first step may make some
+        if self._notes < 2:  # the first step may create generators
             self._generators |= _torch_generators()
         found = _of_kinds(gc.get_objects(), *_KINDS) | self._generators
         known = {*map(id, (*saved, torch.default_generator, PYTHONS, NUMPYS))} - {id(None)}
-        _add_bystanders(moment, {k: v for k, v in found.items() if not known & {k, id(data_of(v))}})
+        _add_bystanders(
+            moment,
+            {key: thing for key, thing in found.items() if not known & {key, id(data_of(thing))}},
+        )
         with self._file.open("a") as file:
             print(json.dumps(dataclasses.asdict(moment)), file=file)
         self._notes += 1
@@ -104,23 +110,23 @@ def _add_bystanders(moment: Moment, things: dict[int, Any]) -> None:
 
 
 def _of_kinds(things: list[Any], *wanted: type) -> dict[int, Any]:
-    """There are millions of things, so this has no loop of Python's own over them."""
+    """Return the instances of `wanted` by id. There are millions to test, so the loop runs in C."""
     kinds = list(wanted)
     for kind in kinds:
         kinds += kind.__subclasses__()
     found = itertools.compress(things, map(set(kinds).__contains__, map(type, things)))
-    return {id(each): each for each in found}
+    return {id(thing): thing for thing in found}
 
 
 def _torch_generators() -> dict[int, Any]:
-    """The collector lists these only among what its objects hold, which is ten times as slow."""
+    """Find torch's generators. `gc` lists them only as referents, which is ten times as slow."""
     held = gc.get_referents(*gc.get_objects(), *_scopes())
     return _of_kinds(held, torch.Generator)
 
 
 def _names(things: dict[int, Any]) -> dict[int, str]:
-    """What each is called: in a running function, or else as an attribute or a global."""
-    holders = [each for each in gc.get_referrers(*things.values()) if type(each) is dict]
+    """Find each object's name: in a running function, or else as an attribute or a global."""
+    holders = [holder for holder in gc.get_referrers(*things.values()) if type(holder) is dict]
     names: dict[int, str] = {}
     for scope in (*_scopes(), *holders):
         for name, value in scope.copy().items():

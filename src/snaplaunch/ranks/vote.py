@@ -22,7 +22,7 @@ class _Ballot(NamedTuple):
 
 
 class Vote:
-    """A vote travels during the next step, and very fast steps share one.
+    """The ranks' vote on a stop or a save. It is sent during the next step; fast steps share one.
 
     A rank that has lately seen a long step waits for the result instead. If all did, which their
     ballots tell, they act on it at once. So even the first long step is not followed by another.
@@ -37,7 +37,7 @@ class Vote:
         self._under_way: Callable[[], list[list[float]]] | None = None
 
     def vote(self, stop_signal: int, overdue: bool) -> tuple[int, bool]:
-        """The signal that any rank got, and whether the clock calls for a checkpoint on any."""
+        """Return the stop signal that any rank got, and whether a timed save is due on any."""
         if self._group.size == 1:
             return stop_signal, overdue
         now = time.monotonic()
@@ -58,7 +58,7 @@ class Vote:
 
     def _ballots(self) -> list[_Ballot]:
         assert self._under_way
-        return [_Ballot(*each) for each in self._under_way()]
+        return [_Ballot(*values) for values in self._under_way()]
 
     def _count(self) -> tuple[int, bool]:
         highest = _Ballot(*map(max, zip(*self._ballots(), strict=True)))

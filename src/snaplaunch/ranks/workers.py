@@ -43,16 +43,16 @@ def start(
     A child deadlocks if another thread held a lock at the fork. With Python 3.11, the threads of a
     process group take such a lock just after each collective.
     """
-    patience = _START_SECONDS
+    timeout = _START_SECONDS
     while True:
         loader = make_loader()
         context = loader.multiprocessing_context or multiprocessing
         awake = context.Semaphore(0) if context.get_start_method() == "fork" else None
         iterator = _iterate(loader, iterate, awake)
-        if not awake or all(awake.acquire(timeout=patience) for _ in range(loader.num_workers)):
+        if not awake or all(awake.acquire(timeout=timeout) for _ in range(loader.num_workers)):
             return iterator
         end_workers(iterator)
-        patience *= 2
+        timeout *= 2
 
 
 def _iterate(
@@ -60,7 +60,7 @@ def _iterate(
     iterate: Callable[[DataLoader[Any]], Iterator[Any]],
     awake: Semaphore | None,
 ) -> Iterator[Any]:
-    """The signals are blocked to cover the time until the workers ignore them."""
+    """Make the iterator with stop signals blocked, to cover the time until workers ignore them."""
     own = loader.worker_init_fn
     loader.worker_init_fn = IgnoreStopSignals(own, awake)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
