@@ -1,4 +1,4 @@
-"""The built-in loop's entry point. Under torchrun or srun, give it experiment_config.yaml."""
+"""The built-in loop's entry point. Under torchrun or srun, pass it experiment_config.yaml."""
 
 import gc
 import os

@@ -25,7 +25,7 @@ class RankContext:
     output: Path
     run: Run | None  # None outside a run folder
     attempt: int | None  # None if no runner started this process
-    visited: Run | None = None  # under `exec`, the run whose state it starts from
+    visited: Run | None = None  # under `exec`, the run whose state is loaded
 
     @classmethod
     def find(cls, output_dir: str | os.PathLike[str] | None) -> "RankContext":
@@ -45,7 +45,7 @@ class RankContext:
         return cls(config, output, run if is_run else None, int(attempt) if attempt else None)
 
     def lock(self) -> Lock | None:
-        """The runner's claim or, under torchrun or srun, one that lasts as long as this process."""
+        """Return the runner's lock or, under torchrun or srun, take one for this process's life."""
         if self.run is None:
             return None
         if self.attempt is None:
@@ -53,7 +53,7 @@ class RankContext:
         return Lock(Path(os.environ[variables.LOCK]))
 
     def report(self, rank: int, record: RankRecord, status_block: StatusBlock) -> bool:
-        """Tell the runner how this rank has ended, and say whether it will hear of it."""
+        """Report how this rank has ended, and return whether the report will reach the runner."""
         if self.run is None or self.attempt is None:
             return False
         is_told = status_block.leave(encode_record(record))

@@ -32,7 +32,7 @@ def describe(error: BaseException, rank: int) -> Failure:
     # Lack of memory, a lost peer or a GPU's fault shows in any phase. But a typed error that the
     # user raised stands, and a data set's own dropped connection is not a peer's.
     if not isinstance(error, RunError) or error.__cause__ or from_worker:
-        causes = [f"{type(each).__name__}: {each}" for each in _chain(error)]
+        causes = [f"{type(cause).__name__}: {cause}" for cause in _chain(error)]
         if not gpu_fault(message) and (fault := gpu_fault("\n".join(causes))):
             message = f"{message}\n{fault}"
         message = with_cause_first(message)
@@ -50,7 +50,7 @@ def describe(error: BaseException, rank: int) -> Failure:
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """The exceptions that led to this one, as its traceback shows them."""
+    """Yield the exceptions that led to this one, as its traceback shows them."""
     seen = {id(error)}
     while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
         if id(cause) in seen:
@@ -69,7 +69,7 @@ class Blamed(RunError):
 
 @dataclass(frozen=True)
 class Phase:
-    """An exception in this `with` block is a failure of this kind, unless an inner one says."""
+    """Marks an exception in its `with` block as a failure of this kind. An inner phase wins."""
 
     kind: FailureKind
 

@@ -28,9 +28,9 @@ class _Use(NamedTuple):
 
 
 class Gradients:
-    """Most loops leave gradients behind only to drop them, and those would swell a checkpoint.
+    """Saves the gradients that a later step still needs. The others would swell a checkpoint.
 
-    So a gradient is left out if an optimizer has used it, nothing was added to it since, and the
+    A gradient is left out if an optimizer has used it, nothing was added to it since, and the
     script dropped the one before it.
     """
 
@@ -40,11 +40,13 @@ class Gradients:
         self._hook: RemovableHandle | None = None
 
     def watch(self, things: Mapping[str, object]) -> None:
-        """Call this after the first step. A loop that leaves no gradients is spared the hook."""
-        left = [each for _, each in _parameters(things) if each.grad is not None]
+        """Start to track optimizer steps if the first step left gradients. Call this after it."""
+        left = [parameter for _, parameter in _parameters(things) if parameter.grad is not None]
         if left and self._hook is None:
             self._hook = register_optimizer_step_post_hook(self._note_use)
-            self._uses = {id(each): _Use(weakref.ref(each.grad), 0, False) for each in left}
+            self._uses = {
+                id(parameter): _Use(weakref.ref(parameter.grad), 0, False) for parameter in left
+            }
 
     def _note_use(self, optimizer: Optimizer, *_: Any) -> None:
         uses = self._uses
@@ -62,7 +64,7 @@ class Gradients:
         return use.gradient() is gradient and use.version == _version(gradient)
 
     def left(self, things: Mapping[str, object], *, sharded: bool) -> dict[str, torch.Tensor]:
-        """The gradients that are still needed: the sharded ones, or the others."""
+        """Return the gradients that are still needed: the sharded ones, or the others."""
         return {
             name: gradient
             for name, parameter in _parameters(things)
@@ -72,20 +74,22 @@ class Gradients:
         }
 
     def save(self, things: Mapping[str, object]) -> Saved:
-        """Copies of those that are not sharded. All ranks call this."""
+        """Copy the needed gradients that are not sharded to the CPU. All ranks call this."""
         left = self.left(things, sharded=False)
-        mine = {name: each.detach().to("cpu", copy=True) for name, each in left.items()}
+        mine = {name: gradient.detach().to("cpu", copy=True) for name, gradient in left.items()}
         if self._group.size == 1:
             return [mine]
-        sums = self._group.gather({name: _checksum(each) for name, each in mine.items()})
-        return [mine] if all(each == sums[0] for each in sums) else self._group.gather(mine)
+        sums = self._group.gather({name: _checksum(gradient) for name, gradient in mine.items()})
+        return [mine] if all(of_rank == sums[0] for of_rank in sums) else self._group.gather(mine)
 
     def restore(self, things: Mapping[str, object], saved: Saved) -> None:
-        """On another number of ranks each gets the mean, which is what DDP would make of them."""
+        """Restore the gradients. On another number of ranks each gets the mean, as under DDP."""
         sources = [saved[self._group.rank]] if len(saved) == self._group.size else saved
         for name, parameter in _parameters(things):
             parameter.grad = None
-            if parts := [copy_of(each[name], parameter, None) for each in sources if name in each]:
+            if parts := [
+                copy_of(source[name], parameter, None) for source in sources if name in source
+            ]:
                 mean = sum(parts[1:], parts[0]) / len(sources)
                 parameter.grad = mean.to(parameter.device)
 
@@ -95,21 +99,21 @@ class Gradients:
 
 
 def _parameters(things: Mapping[str, object]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each parameter of these modules and optimizers, once."""
+    """Yield each parameter of these modules and optimizers once, with a name."""
     names: dict[torch.Tensor, str] = {}
     for name, thing in sorted(things.items()):
         if isinstance(thing, nn.Module):
             for key, parameter in thing.named_parameters(name):
                 names.setdefault(parameter, key)
         elif isinstance(thing, Optimizer):
-            held = (each for group in thing.param_groups for each in group["params"])
+            held = (tensor for group in thing.param_groups for tensor in group["params"])
             for index, parameter in enumerate(held):
                 names.setdefault(parameter, f"{name}.{index}")
     return ((name, parameter) for parameter, name in names.items())
 
 
 def _version(gradient: torch.Tensor) -> int:
-    """FSDP adds to a gradient's local part, which the sharded tensor does not count."""
+    """Count a gradient's in-place writes, with FSDP's to the local part, which DTensor misses."""
     return writes_to(gradient) + (writes_to(local(gradient)) if is_sharded(gradient) else 0)
 
 

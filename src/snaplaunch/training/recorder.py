@@ -1,4 +1,4 @@
-"""A session's dealings with the output folder. Rank 0 writes all but the others' shards."""
+"""Read and write a session's output folder. Rank 0 writes all but the other ranks' shards."""
 
 import shutil
 import sys
@@ -109,7 +109,7 @@ class Recorder:
             print(f"snaplaunch: warning: {text}", file=sys.stderr, flush=True)
 
     def seal(self) -> None:
-        """All is registered, so it is known how the state is laid out."""
+        """Close the registry, warn of a changed layout, and switch to sharded saves if needed."""
         self.registry.seal()
         if self._last_layout and (change := self._change_from(self._last_layout)):
             self.warn(
@@ -130,7 +130,7 @@ class Recorder:
         return None
 
     def begin(self) -> None:
-        """There are steps to take, so the final weights of a run that was extended step aside."""
+        """Rename the final weights of a run that was extended. Call this before the first step."""
         final = self.output.weights("final")
         if self._group.rank == 0 and self.resumed and final.exists():
             final.rename(self._place(f"final_at_{self.checkpointer.saved_step}"))

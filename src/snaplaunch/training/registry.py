@@ -1,4 +1,4 @@
-"""Everything that has state, each of which is restored as it is registered."""
+"""The objects whose state a session saves. Each is restored as it is registered."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -58,7 +58,7 @@ class Registry:
         self.gradients = Gradients(group)
         self.factories: dict[str, Any] = {}
         self._sealed = False
-        self.mesh: Any = None  # that of the sharded things, if there are any
+        self.mesh: Any = None  # the device mesh of the sharded objects, if there are any
 
     def add(self, name: str, thing: Stateful, per_rank: bool) -> None:
         origin = self._origin
@@ -96,7 +96,7 @@ class Registry:
         return restored(stored, thing, now, self.factories, mesh, self._group.device)
 
     def _saved(self, name: str, origin: Origin) -> dict[str, Any]:
-        """The saved states among which this name's belongs."""
+        """Return the saved states in which to find `name`: the shared ones, or this rank's."""
         if name not in self.per_rank or not origin.per_rank:
             return origin.shared
         if len(origin.per_rank) != self._group.size:
@@ -145,7 +145,7 @@ class Registry:
         return self.shared | self.per_rank
 
     def seal(self) -> None:
-        """Close the register, and refuse now what could not be saved later."""
+        """Close the registry, and refuse now what could not be saved later."""
         origin = self._origin
         if origin is None or self._sealed:
             return
@@ -171,7 +171,7 @@ class Registry:
                 )
 
     def restore_again(self) -> list[str]:
-        """Undo what a resumed script's set-up has done since `register`, and say to which things.
+        """Undo what a resumed script's set-up has changed since `register`, and return the names.
 
         The checkpoint already has the effect of that code, from the first attempt.
         """
@@ -199,7 +199,7 @@ class Registry:
         return tracer.note(step, states, [*things, *map(iterator_of, things)])
 
     def release(self) -> None:
-        """Let go of the loaded state. From here on, every change counts."""
+        """Free the loaded checkpoint. From here on, `restore_again` undoes nothing."""
         self._origin = None
 
     def watch_gradients(self) -> None:
@@ -212,7 +212,7 @@ class Registry:
 
 
 def _early_state(thing: Stateful) -> Any:
-    """The thing's state, or None if it has none to give before a step."""
+    """Return the object's state, or None if it has none before the first step."""
     if isinstance(thing, DataLoader):  # asking would start its workers
         return None
     try:
@@ -222,7 +222,7 @@ def _early_state(thing: Stateful) -> Any:
 
 
 def _tensors(state: Any, name: str, factories: Factories) -> list[torch.Tensor]:
-    """State that cannot be saved is refused later, since it may yet change."""
+    """List the tensors in a state. Unsavable state is refused later, since it may yet change."""
     found: list[torch.Tensor] = []
     with suppress(TypeError):
         Encoder(lambda tensor, _: found.append(tensor), factories).encode(state, (name,))
@@ -249,7 +249,7 @@ def _load_in_place(thing: Stateful, state: Any) -> None:
 
 
 def _steps_taken(scheduler: dict[str, Any], otherwise: int) -> int:
-    """How often a saved scheduler was stepped. A chain leaves the count to its members."""
+    """Return how often a saved scheduler was stepped. A chain leaves the count to its members."""
     if "last_epoch" not in scheduler and (members := chained_schedulers(scheduler)):
         return _steps_taken(members[0], otherwise)
     return int(scheduler.get("last_epoch", otherwise))

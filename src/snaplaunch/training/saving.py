@@ -55,7 +55,7 @@ class SessionState:
         shared = self._copy(registry.shared) if registry.saves_here else {}
         state |= {"shared": shared, "gradients": registry.gradients.save(registry.things)}
         copies = (shared[name].get(key) for name, key in self._parameter_keys()) if shared else ()
-        parameters = [each for each in copies if isinstance(each, torch.Tensor)]
+        parameters = [copy for copy in copies if isinstance(copy, torch.Tensor)]
         return Snapshot(partial(single_file.write, state), manifest, parameters)
 
     def _in_shards(self, state: dict[str, Any], manifest: Manifest) -> Snapshot:
@@ -67,12 +67,14 @@ class SessionState:
             is_first = self._group.rank == 0
             return self._snapshotter.split(value, (name,), registry.factories, shards, is_first)
 
-        state["shared"] = {name: split(name, each) for name, each in states.items()}
+        state["shared"] = {name: split(name, value) for name, value in states.items()}
         state["buffers"] = buffers.differing(registry.shared, states, self._group)
         left = split(_GRADIENTS, registry.gradients.left(registry.things, sharded=True))
-        state["gradients"] = [each | left for each in registry.gradients.save(registry.things)]
+        state["gradients"] = [
+            of_rank | left for of_rank in registry.gradients.save(registry.things)
+        ]
         keys = {*self._parameter_keys()}
-        parameters = [each.values for each in shards.values() if each.path in keys]
+        parameters = [shard.values for shard in shards.values() if shard.path in keys]
         return Snapshot(partial(sharded.write, state, shards), manifest, parameters)
 
     def _shared_states(self) -> dict[str, Any]:

@@ -71,8 +71,8 @@ class Session:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
 
         # The runner's watchdog must notice a hang before a collective's time-out does.
-        patience = 2 * max(settings.recovery.busy_seconds, settings.recovery.step_seconds)
-        self.group = Group(settings.device if self._context.run else None, patience)
+        timeout = 2 * max(settings.recovery.busy_seconds, settings.recovery.step_seconds)
+        self.group = Group(settings.device if self._context.run else None, timeout)
         self.group.make_first_contact(self._client)
         self.rank, self.world_size, self.device = (
             self.group.rank,
@@ -143,7 +143,7 @@ class Session:
         augment: Callable[[Any], Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> Iterator[Any]:
-        """Endless shuffled batches on the device. `batch_size` counts the samples of all ranks."""
+        """Return endless shuffled batches on the device. `batch_size` counts all ranks' samples."""
         source = Source(dataset, self._seed + (len(self._streams) << 32), augment, collate)
         stream = Batches(source, batch_size, num_workers, self.group, self.recorder.warn)
         self.recorder.registry.add(f"batches/{len(self._streams)}", stream, per_rank=False)
@@ -159,7 +159,7 @@ class Session:
     def steps(
         self, max_steps: int | None = None, *, until: Callable[[], bool] | None = None
     ) -> Iterator[int]:
-        """Count the steps that remain, from 1. Checkpoints and stops happen between them."""
+        """Yield the remaining step numbers, counted from 1. Saves and stops happen between them."""
         recorder, client = self.recorder, self._client
         client.max_steps = self._settings.training.max_steps if max_steps is None else max_steps
         self.seal()
@@ -223,7 +223,9 @@ class Session:
         """Add rank 0's values to this step's line of metrics.jsonl, and to the trackers."""
         if not self._looping:  # a loop of the script's own is alive, and has work to lose
             self._client.keep_alive()
-        values = {name: whole(each) if is_partial(each) else each for name, each in values.items()}
+        values = {
+            name: whole(value) if is_partial(value) else value for name, value in values.items()
+        }
         if metrics := self.recorder.metrics:
             numbers = {name: _number(name, value) for name, value in values.items()}
             if self._looping:

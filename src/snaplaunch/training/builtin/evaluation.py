@@ -28,14 +28,14 @@ def evaluate(
     batch_size: int,
     num_workers: int,
 ) -> dict[str, float]:
-    """Each score of the whole set, with every sample counted once. A stop cuts it short."""
+    """Return each score of the whole set, with every sample counted once. A stop cuts it short."""
     size, ranks = len(source.dataset), session.world_size
     if ranks > 1:
         take_first_ranks_buffers(model)  # judge the model that will be saved
     for metric in objective.set_metrics.values():
         metric.begin(every_rank_has_samples=size >= ranks)
-    own = [each for each in objective.set_metrics.values() if not each.needs_all_outputs]
-    shared = [each for each in objective.set_metrics.values() if each.needs_all_outputs]
+    own = [metric for metric in objective.set_metrics.values() if not metric.needs_all_outputs]
+    shared = [metric for metric in objective.set_metrics.values() if metric.needs_all_outputs]
 
     seeding.seed_all(seeding.mix(seeding.VALIDATION, source.seed, session.rank), session.device)
     mine = range(session.rank, size, ranks)
@@ -69,16 +69,18 @@ def evaluate(
                 with DATA:
                     batch, weight = next(stream)
                 objective.loss(model, batch, weight)
-            for each in _of_all_ranks(session, arguments) if shared else ():
+            for pair in _of_all_ranks(session, arguments) if shared else ():
                 for metric in shared:
-                    metric.update(*each)
+                    metric.update(*pair)
     for layer, mode in modes.items():
         layer.training = mode
 
     session.check_stop()
     computed = {name: metric.compute() for name, metric in objective.set_metrics.items() if size}
     totals: dict[str, Score] = {}
-    for part in session.group.gather({name: Score(float(t), w) for name, (t, w) in sums.items()}):
+    for part in session.group.gather(
+        {name: Score(float(total), weight) for name, (total, weight) in sums.items()}
+    ):
         _add(totals, part)
     results = {name: _result(score) for name, score in totals.items()}
     results |= session.group.gather(computed)[0]
@@ -108,25 +110,25 @@ def _result(score: Score) -> float:
 
 
 def _of_all_ranks(session: Session, arguments: Any) -> list[Any]:
-    """The output and target of each rank that had a batch in this round."""
+    """Gather the output and target of each rank that had a batch in this round."""
     if session.world_size == 1:
         return [arguments]
     on_cpu = batches.to_device(arguments, torch.device("cpu"))
     sent = map_tensors(torch.clone, on_cpu)  # a view would take all its storage along
-    received = [each for each in session.group.gather(sent) if each is not None]
-    return [batches.to_device(each, session.device) for each in received]
+    received = [pair for pair in session.group.gather(sent) if pair is not None]
+    return [batches.to_device(pair, session.device) for pair in received]
 
 
 @dataclass
 class Monitor:
-    """The best value so far, and how long it has stood."""
+    """The best value of the monitored metric, and the number of validations since."""
 
     validated_step: int = 0
     best: float | None = None
     rounds_since_best: int = 0
 
     def update(self, step: int, value: float, mode: str) -> bool:
-        """Take in a validation, and say whether it is the best."""
+        """Record a validation's value, and return whether it is the best so far."""
         better = self.best is None or (value < self.best if mode == "min" else value > self.best)
         improved = better and math.isfinite(value)
         self.validated_step = step

@@ -33,14 +33,14 @@ def train(session: Session) -> None:
 
 
 def _direction(settings: Training) -> str:
-    """The launcher stores it. A config that was made in another way may have only the name."""
+    """Return `min` or `max` for the monitored metric: as the launcher stored it, or by its name."""
     if mode := settings.monitor_mode or mode_of(settings.monitor):
         return mode
     raise MetricError(f"Set training.monitor_mode to min or max for {settings.monitor}.")
 
 
 def _with_plateau_mode(settings: Training) -> Training:
-    """Point ReduceLROnPlateau, which is given the monitored value, at that value's good end."""
+    """Default the `mode` of ReduceLROnPlateau to the direction of the monitored metric."""
     node = settings.schedule
     if not node or not node["_target_"].endswith(".ReduceLROnPlateau"):
         return settings
@@ -104,7 +104,7 @@ class Trainer:
         self.monitor = Monitor()
         optional = {"schedule": self.schedule.scheduler, "scaler": self.scaler}
         session.register(optimizer=self.optimizer, monitor=self.monitor)
-        session.register(per_rank=False, **{name: each for name, each in optional.items() if each})
+        session.register(per_rank=False, **{name: part for name, part in optional.items() if part})
         if not session.resumed:  # the best of an `init_from` source is not this run's
             self.monitor.load_state_dict(Monitor(validated_step=session.step).state_dict())
 
@@ -158,7 +158,7 @@ class Trainer:
         return accumulation.loss
 
     def check_padding(self, batch: Any, is_last: bool) -> None:
-        """Look at the first step's batches for padding that the split would weigh wrongly."""
+        """Warn of padding in the first step's batches that the split would weigh wrongly."""
         found = self.objective.hides_padding(batch)
         self.padding_unchecked = not (found or is_last)
         if found:

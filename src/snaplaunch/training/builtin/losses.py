@@ -23,12 +23,12 @@ class LossWatch:
             self.read(step)
 
     def read(self, step: int) -> float:
-        """The loss of this step, after checking all that have not been read."""
+        """Check all unread losses for divergence, and return the latest."""
         unread, self._unread = self._unread, []
         values = (
             torch.stack(unread).flatten().tolist()
             if len(unread) > 1
-            else [each.item() for each in unread]
+            else [loss.item() for loss in unread]
         )
         for at, value in enumerate(values, start=step - len(values) + 1):
             self._latest = value

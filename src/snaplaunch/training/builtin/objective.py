@@ -1,4 +1,4 @@
-"""From a batch to its loss and metrics, keeping note of whose code is running."""
+"""Compute a batch's loss and metrics, and attribute an error to the phase that raised it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -22,7 +22,7 @@ TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Weighing:
-    """Collates a batch and adds its weight, while it is on the CPU and that costs no wait."""
+    """Collates a batch and computes its weight on the CPU, where that needs no GPU sync."""
 
     collate: Callable[[list[Any]], Any] | None
     weigh: TargetWeight | None
@@ -35,7 +35,7 @@ class Weighing:
 
 
 class Score(NamedTuple):
-    """Adds up over batches and ranks. The result is `total / weight`, or `total` for a sum."""
+    """A sum over batches and ranks. The result is `total / weight`, or `total` with no weight."""
 
     total: Any
     weight: float | None
@@ -82,7 +82,7 @@ class Objective:
     def scores(
         self, model: nn.Module, batch: Any, weight: float, samples: int
     ) -> tuple[tuple[Any, Any], dict[str, Score]]:
-        """The output and target, and what the batch adds to the loss and to each batch metric."""
+        """Return the output and target, and the batch's share of the loss and of each metric."""
         (output, target), values = self._forward(model, batch, weight)
         scores = {name: _score(value, samples) for name, value in values.items()}
         if self.criterion:
@@ -99,7 +99,9 @@ class Objective:
             if self.criterion is None:
                 output = model(batch)
                 values = output if isinstance(output, Mapping) else {"loss": output}
-                scalars = {name: v for name, v in values.items() if getattr(v, "ndim", 0) == 0}
+                scalars = {
+                    name: value for name, value in values.items() if getattr(value, "ndim", 0) == 0
+                }
                 return (output, batch), {**scalars, "loss": values["loss"]}
             if not _is_pair(batch):
                 raise DataError(

@@ -41,7 +41,7 @@ def build_model(node: Tree, dataset: Any) -> nn.Module:
 
 
 def build_function(node: Tree) -> Callable[..., Any]:
-    """A loss or a metric: an instance of a class, or a function with some arguments bound."""
+    """Build a loss or a metric: an instance of a class, or a function with arguments bound."""
     partial = build(node, partial=True)
     return partial() if inspect.isclass(partial.func) and not node.get("_partial_") else partial  # type: ignore[no-any-return]
 
@@ -54,19 +54,19 @@ def build_optimizer(training: Training, model: nn.Module) -> Optimizer:
 
 
 def build_scheduler(node: Tree, optimizer: Optimizer) -> Any:
-    """A scheduler. Those inside torch's two composite ones get the optimizer too."""
+    """Build a scheduler. Members of SequentialLR and ChainedScheduler get the optimizer too."""
     if get_object(node["_target_"]) not in (SequentialLR, ChainedScheduler):
         return build(node, plain=True, partial=True)(optimizer)
     inner = node.get("schedulers")
     if not isinstance(inner, list) or not all(map(is_target, inner)):
         raise TypeError(f"{node['_target_']} needs `schedulers`, a list of `_target_` nodes.")
-    schedulers = [build_scheduler(each, optimizer) for each in inner]
+    schedulers = [build_scheduler(member, optimizer) for member in inner]
     factory = build({**node, "schedulers": None}, plain=True, partial=True)
     return factory(optimizer=optimizer, schedulers=schedulers)
 
 
 def rate_factor(step: int, training: Training) -> float:
-    """The share of `training.lr` for a step, counted from 1: a linear rise, then a cosine fall."""
+    """Return the factor on `training.lr` at a step, from 1: linear warm-up, then cosine decay."""
     warmup, horizon, floor = training.warmup_steps, training.decay_steps, training.min_lr_ratio
     if step <= warmup:
         return step / warmup

@@ -68,14 +68,14 @@ class Reduced:
         self.weigh = TargetWeight(self.ignore_index, of_class)
 
     def __call__(self, output: Any, target: Any, weight: float) -> Any:
-        """The value on a part. If that has no weight, its mean would be NaN, so give its sum."""
+        """Compute the value on part of a batch. With no weight the mean is NaN, so use the sum."""
         if self._is_of_classes and torch.are_deterministic_algorithms_enabled():
             output, target = _by_position(output, target)
         return (self._function if weight else self._summed)(output, target)
 
 
 def _by_position(logits: Any, target: Any) -> tuple[Any, Any]:
-    """Logits as (position, class), the only shape for which CUDA has a deterministic loss.
+    """Reshape logits to (position, class), the only shape with a deterministic loss on CUDA.
 
     Probabilities need no such help, and shapes that do not fit are left for torch to refuse.
     """
@@ -110,14 +110,14 @@ class Accumulation:
         self.loss: torch.Tensor | None = None  # its mean over the ranks is the batch's loss
 
     def announce(self, weight: float) -> None:
-        """Take in a pass's weight before its forward, during which the ranks exchange theirs."""
+        """Record a pass's weight before its forward, during which the ranks exchange theirs."""
         self._weights.append(weight)
         is_needed = self._is_sharded or len(self._weights) == self._passes
         if self._is_weighted and self._group.size > 1 and is_needed:
             self._exchange = self._group.start_exchange(sum(self._weights), max(self._weights))
 
     def share(self, loss: torch.Tensor) -> torch.Tensor:
-        """The part of the step's loss that this pass has to differentiate."""
+        """Scale this pass's loss to its share of the step's, and return it for backward."""
         unit = self._next_unit()
         if self.loss is not None and unit != self._unit:
             self.loss = self.loss * (self._unit / unit)

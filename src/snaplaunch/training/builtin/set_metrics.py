@@ -19,7 +19,7 @@ class SetMetric:
         self.needs_all_outputs = True
 
     def begin(self, every_rank_has_samples: bool) -> None:
-        """Forget the last validation."""
+        """Reset the metric for a new validation."""
         if hasattr(self._metric, "reset"):
             self._metric.reset()
         else:
@@ -41,5 +41,5 @@ class SetMetric:
         self._metric.update(output, target)
 
     def compute(self) -> float:
-        """All ranks call this."""
+        """Return the metric's value. All ranks call this."""
         return float(self._metric.compute())

@@ -130,7 +130,7 @@ class _Loaded:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """A batch on the device, in containers of the same types. An object's own `to` comes first."""
+    """Move a batch to the device, keeping its container types. An object's own `to` wins."""
     move = partial(to_device, device=device)
     moved: Any
     if isinstance(value, torch.Tensor):

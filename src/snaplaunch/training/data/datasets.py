@@ -1,4 +1,4 @@
-"""What can be told about a data set, also through the Subset and ConcatDataset around it."""
+"""Inspect a data set, also through the Subset and ConcatDataset around it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +12,9 @@ from snaplaunch.runs.failures import DataError
 
 
 def see_through(dataset: Any) -> Any:
-    """The same samples, with `collate`, `deterministic` and the rest in view.
+    """Return a view of a Subset or ConcatDataset that forwards attributes such as `collate`.
 
-    A subclass of either wrapper may change the samples, so it speaks for itself.
+    A subclass of either may change the samples, so it is returned as it is, like any other set.
     """
     view: Any
     if type(dataset) is Subset:
@@ -38,7 +38,7 @@ def only_looks_up(dataset: Any) -> bool:
 
 
 def collate_of(dataset: Any, warn: Callable[[str], None]) -> Any:
-    """The data set's `collate`, or None for torch's default."""
+    """Return the data set's `collate`, or None for torch's default."""
     try:
         return dataset.collate
     except _Disagreement as error:
@@ -49,10 +49,14 @@ def collate_of(dataset: Any, warn: Callable[[str], None]) -> Any:
 
 
 def split(built: Any) -> tuple[Any, Any | None]:
-    """The training and validation sets in what a factory gave. A list of samples is one set."""
+    """Split a factory's result into training and validation sets. A list of samples is one set."""
     if isinstance(built, tuple) and len(built) == 2:
         return built[0], built[1]
-    if isinstance(built, tuple | list) and built and all(isinstance(x, Dataset) for x in built):
+    if (
+        isinstance(built, tuple | list)
+        and built
+        and all(isinstance(part, Dataset) for part in built)
+    ):
         if len(built) > 2:
             raise DataError(
                 f"dataset._target_ gave {len(built)} data sets. "

@@ -20,7 +20,7 @@ _MOST_AHEAD = 256  # a script that never calls `steps()` makes all its draws ear
 
 
 class _Draw:
-    """Notes when the script lets go of a batch."""
+    """Records when the script drops its last reference to a batch."""
 
     def __init__(self, number: int, batch: Any) -> None:
         self.number = number
@@ -57,7 +57,7 @@ class _Loop:
             self.trains_first = self.first_draw - self.start > work_clock() - self.last_draw
 
     def waiting(self) -> list[int]:
-        """The early draws that the loop trained on, and then replaced with later ones."""
+        """Return the numbers of the early draws that the loop trained on, and then replaced."""
         if self.first_draw is None:
             return []
         since = self.start if self.trains_first else self.first_draw
@@ -85,12 +85,12 @@ class EarlyDraws:
         self._loop: _Loop | None = None
 
     def position_to_repeat(self) -> int | None:
-        """Where the next early draw must come from, if an earlier attempt made it too."""
+        """Return the position of the next early draw if an earlier attempt made it, else None."""
         number = len(self._positions)
         return self._saved_positions[number] if number < len(self._saved_positions) else None
 
     def doubt(self) -> str | None:
-        """What a resumed script has to be told, as its first early draw is repeated."""
+        """Return a warning for a resume's first early draw, if the resume may be inexact."""
         if self._positions or not self._saved_positions:
             return None
         if self._waiting:
@@ -138,7 +138,7 @@ class EarlyDraws:
         return self._loop.waiting() or self._waiting, self._loop.is_clear()
 
     def state(self, position: int, batch_size: int) -> dict[str, Any]:
-        """What the next attempt needs, given that the stream has reached `position`."""
+        """Return the state to save, given that the stream has reached `position`."""
         if self._loop is None:
             return {}
         waiting, clear = self._verdict()

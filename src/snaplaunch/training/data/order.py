@@ -21,7 +21,7 @@ class SampleOrder:
         self._cached: list[int] = []
 
     def indices(self, start: int, count: int) -> list[int]:
-        """The samples at these positions. The epoch of a position is `position // size`."""
+        """Return the sample indices at these positions, whose epoch is `position // size`."""
         offset = start - self._start
         if offset < 0 or offset + count > len(self._cached):
             self._start, offset = start, 0

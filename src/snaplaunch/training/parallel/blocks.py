@@ -15,29 +15,31 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find(model: nn.Module, names: Names = ()) -> list[nn.Module]:
-    """The named blocks or else the repeated ones, with each after those inside it.
+    """Return the named blocks or else the repeated ones, inner blocks first.
 
-    One that shares a parameter with the rest of the model is left to whatever holds both.
+    A block that shares a parameter with the rest of the model is left to the module with both.
     """
     wanted = [names] if isinstance(names, str | type) else list(names)
     if wanted:
         found = {block for name in wanted for block in _named(model, name)}
     else:
         found = set(_repeated(model, layers_too=False)) or set(_repeated(model, layers_too=True))
-    ordered = [each for each in reversed(list(model.modules())) if each in found]
-    return [each for each in ordered if _owns_its_parameters(each, model)]
+    ordered = [module for module in reversed(list(model.modules())) if module in found]
+    return [module for module in ordered if _owns_its_parameters(module, model)]
 
 
 def _named(model: nn.Module, name: str | type[nn.Module]) -> list[nn.Module]:
-    """By class, or by path. A `*` in a path stands for one name."""
-    inner = {path: each for path, each in model.named_modules() if path and _can_run(each)}
+    """Find submodules by class or by path. A `*` in a path stands for one name."""
+    inner = {path: module for path, module in model.named_modules() if path and _can_run(module)}
     found = [
-        each
-        for path, each in inner.items()
-        if (isinstance(each, name) if isinstance(name, type) else _is_called(name, path, each))
+        module
+        for path, module in inner.items()
+        if (isinstance(module, name) if isinstance(name, type) else _is_called(name, path, module))
     ]
     if not found:
-        classes = Counter(type(x).__name__ for x in inner.values() if _has_parameters(x))
+        classes = Counter(
+            type(module).__name__ for module in inner.values() if _has_parameters(module)
+        )
         raise SetupError(
             f"The model has no block {getattr(name, '__name__', name)}. Name a class, or a path "
             f"such as layers.*. Its classes with parameters are {some(list(classes), 12)}."
@@ -51,15 +53,15 @@ def _is_called(name: str, path: str, module: nn.Module) -> bool:
 
 
 def _repeated(module: nn.Module, layers_too: bool) -> Iterator[nn.Module]:
-    """The outermost members of a list of modules that has several of their class."""
-    members = [each for each in module.children() if _has_parameters(each)]
+    """Yield the outermost modules whose container holds several of their class."""
+    members = [member for member in module.children() if _has_parameters(member)]
     classes = Counter(map(type, members))
-    for each in members:
-        is_repeated = isinstance(module, _CONTAINERS) and classes[type(each)] > 1
-        if is_repeated and _can_run(each) and (layers_too or any(each.children())):
-            yield each
+    for member in members:
+        is_repeated = isinstance(module, _CONTAINERS) and classes[type(member)] > 1
+        if is_repeated and _can_run(member) and (layers_too or any(member.children())):
+            yield member
         else:
-            yield from _repeated(each, layers_too)
+            yield from _repeated(member, layers_too)
 
 
 def _can_run(module: nn.Module) -> bool:
@@ -75,5 +77,5 @@ def _owns_its_parameters(block: nn.Module, model: nn.Module) -> bool:
     for module in rest:
         if inside.intersection(map(id, module.parameters(recurse=False))):
             return False
-        rest += (each for each in module.children() if each is not block)
+        rest += (child for child in module.children() if child is not block)
     return True

@@ -16,7 +16,7 @@ Saved = list[dict[tuple[str, str], torch.Tensor]]  # for each rank, by the modul
 
 
 def differing(things: Mapping[str, object], states: Mapping[str, Any], team: Team) -> Saved:
-    """Copies of each rank's, where they are not the same on all. All ranks call this."""
+    """Gather every rank's copy of the buffers that differ between ranks. All ranks call this."""
     mine = {
         (name, key): buffer
         for name, thing in things.items()
@@ -25,13 +25,17 @@ def differing(things: Mapping[str, object], states: Mapping[str, Any], team: Tea
         if type(buffer := states[name].get(key)) is torch.Tensor
     }
     digests = team.gather({place: tensor_digest(buffer) for place, buffer in mine.items()})
-    places = [x for x in digests[0] if any(each.get(x) != digests[0][x] for each in digests)]
+    places = [
+        place
+        for place in digests[0]
+        if any(of_rank.get(place) != digests[0][place] for of_rank in digests)
+    ]
     copies = {place: mine[place].to("cpu", copy=True) for place in places if place in mine}
     return team.gather(copies) if places else []
 
 
 def take_own(shared: dict[str, Any], saved: Saved, team: Team) -> None:
-    """Put this rank's into the saved state. On another number of ranks, those of rank 0 stay."""
+    """Put this rank's buffers into the saved state. On another number of ranks, rank 0's stay."""
     if len(saved) == team.size:
         for (name, key), buffer in saved[team.rank].items():
             shared[name][key] = buffer

@@ -19,7 +19,10 @@ from snaplaunch.runs.failures import SetupError
 
 @contextmanager
 def matrices_on_meta() -> Iterator[None]:
-    """Vectors and buffers are small, and often get their values in `__init__`. They stay real."""
+    """Create parameters of two or more dimensions on the meta device.
+
+    Vectors and buffers are small, and often get their values in `__init__`, so they stay real.
+    """
 
     def moved(_: nn.Module, name: str, parameter: Any) -> Any:
         if type(parameter) is not nn.Parameter or parameter.is_meta or parameter.squeeze().ndim < 2:
@@ -31,7 +34,7 @@ def matrices_on_meta() -> Iterator[None]:
 
 
 def is_empty(model: nn.Module) -> bool:
-    return any(each.is_meta for each in _tensors(model).values())
+    return any(tensor.is_meta for tensor in _tensors(model).values())
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,14 @@ class _Doubt:
 
 
 class Filling:
-    """Made before the model is sharded. An empty twin of it is initialized one block at a time.
+    """Fills a meta model by initializing an empty copy of it, one block at a time.
 
-    Each block has a seed of its own, so the values are the same on any number of ranks.
+    Create this before the model is sharded. Each block has a seed of its own, so the values are
+    the same on any number of ranks.
     """
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        if any(hasattr(each, "peft_config") for each in model.modules()):
+        if any(hasattr(module, "peft_config") for module in model.modules()):
             raise SetupError(
                 "PEFT sets its adapters as it adds them, which is lost on the meta device. "
                 "Build this model with from_pretrained, and not on that device."
@@ -69,7 +73,9 @@ class Filling:
         self._twin, twins = copy.deepcopy((model, list(blocks)))
         self._parts = [*twins, self._twin]
         # For each tensor that is yet to be filled, how often `__init__` wrote to it.
-        self._writes = {k: writes_to(x) for k, x in _tensors(model).items() if x.is_meta}
+        self._writes = {
+            name: writes_to(tensor) for name, tensor in _tensors(model).items() if tensor.is_meta
+        }
         self._doubts: list[_Doubt] = []
 
     def fill(self, seed: int, device: torch.device) -> None:
@@ -86,7 +92,9 @@ class Filling:
         part, targets = self._parts[number], _tensors(self._model)
         own = {*map(id, _tensors(part).values())}
         blanks = {
-            k: x for k, x in _tensors(self._twin).items() if k in self._writes and id(x) in own
+            name: tensor
+            for name, tensor in _tensors(self._twin).items()
+            if name in self._writes and id(tensor) in own
         }
         for tensor in blanks.values():
             _replace(tensor, _blank(tensor, device))
@@ -102,7 +110,7 @@ class Filling:
             _replace(value, torch.empty_like(value, device="meta"))
 
     def _initialize(self, part: nn.Module, done: set[nn.Module]) -> None:
-        """Initialize a part, and then what lies around it, which may have more to say about it."""
+        """Initialize a part, and then its ancestors, whose initializers may overwrite it."""
         way = next(chain for chain in _chains([self._twin], set()) if chain[-1] is part)
         chains = [*_chains(way, done), *(way[:depth] for depth in range(len(way) - 1, 0, -1))]
         for *_, module in chains:
@@ -113,9 +121,9 @@ class Filling:
                 initialize_layer(chain[-1])
 
     def check(self, warn: Callable[[str], None]) -> None:
-        """Call this before the first step. Until then, weights may still be loaded."""
-        doubts = [each for each in self._doubts if each.stands()]
-        if unset := [each.name for each in doubts if each.is_unset]:
+        """Refuse unset tensors. Call this just before the first step, once weights are loaded."""
+        doubts = [doubt for doubt in self._doubts if doubt.stands()]
+        if unset := [doubt.name for doubt in doubts if doubt.is_unset]:
             raise SetupError(
                 f"The model was built on the meta device, and nothing has set {some(unset)}. "
                 "Give its module a reset_parameters method that does, or start from saved weights."
@@ -123,12 +131,12 @@ class Filling:
         if doubts:
             warn(
                 f"the model was built on the meta device, so what its __init__ did to "
-                f"{some([each.name for each in doubts])} is lost. Do that in reset_parameters."
+                f"{some([doubt.name for doubt in doubts])} is lost. Do that in reset_parameters."
             )
 
 
 def _empty_attributes(model: nn.Module) -> list[str]:
-    """The tensors that are neither parameters nor buffers, so that nothing here can fill them."""
+    """Name the meta tensors that are neither parameters nor buffers, and so cannot be filled."""
     return [
         f"{path}.{name}".lstrip(".")
         for path, module in model.named_modules()
@@ -138,7 +146,7 @@ def _empty_attributes(model: nn.Module) -> list[str]:
 
 
 def _chains(chain: list[nn.Module], done: set[nn.Module]) -> Iterator[list[nn.Module]]:
-    """The way down to each module below the last of `chain`, with children before parents."""
+    """Yield the path to the last module of `chain` and to each below it, children first."""
     for child in chain[-1].children():
         if child not in done:
             yield from _chains([*chain, child], done)
@@ -157,14 +165,14 @@ def _blank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _is_blank(tensor: torch.Tensor, writes: int) -> bool:
-    """Whole numbers have no NaN, so there it takes a count of the writes to tell."""
+    """Whether a tensor is still unset. Integers have no NaN, so their writes are counted."""
     return (
         bool(tensor.isnan().any()) if tensor.is_floating_point() else not (writes or tensor.any())
     )
 
 
 def _replace(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Unlike `to_empty`, this keeps tied weights tied."""
+    """Swap new values into a tensor. Unlike `to_empty`, this keeps tied weights tied."""
     if isinstance(tensor, nn.Parameter):
         values = nn.Parameter(values, tensor.requires_grad)
     vars(values).update(vars(tensor))

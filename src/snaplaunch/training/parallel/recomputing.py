@@ -13,7 +13,7 @@ from snaplaunch.runs.failures import SetupError
 
 
 def enable(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-    """This changes no key, and no number that training computes."""
+    """Turn on activation checkpointing, which changes no state_dict key and no result."""
     if getattr(model, "supports_gradient_checkpointing", False) and hasattr(
         model, "gradient_checkpointing_enable"
     ):
@@ -39,7 +39,7 @@ def _run(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **keyword
 
 
 def _contexts(block: nn.Module) -> tuple[Any, Any]:
-    """The second run works on copies of the buffers, or batch norm would count a batch twice."""
+    """Have the recomputation use copies of the buffers, or batch norm would count a batch twice."""
     before = [
         (layer, name, buffer.clone())
         for layer in block.modules()
@@ -51,10 +51,10 @@ def _contexts(block: nn.Module) -> tuple[Any, Any]:
 @contextmanager
 def _with_buffers(buffers: list[tuple[nn.Module, str, torch.Tensor]]) -> Iterator[None]:
     own = [(layer, name, getattr(layer, name)) for layer, name, _ in buffers]
-    for each in buffers:
-        setattr(*each)
+    for entry in buffers:
+        setattr(*entry)
     try:
         yield
     finally:
-        for each in own:
-            setattr(*each)
+        for entry in own:
+            setattr(*entry)

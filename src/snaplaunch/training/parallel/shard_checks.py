@@ -1,4 +1,4 @@
-"""Refuse what would, beside a sharded model, silently train nothing or lose state."""
+"""Refuse set-ups in which a sharded model would silently not train, or lose state."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -14,7 +14,7 @@ from snaplaunch.runs.failures import SetupError
 
 
 def parameters_of(thing: object) -> Iterator[torch.Tensor]:
-    """Those that an optimizer holds. Anything else has none."""
+    """Yield an optimizer's parameters, and nothing for any other object."""
     for group in thing.param_groups if isinstance(thing, Optimizer) else ():
         yield from group["params"]
 
@@ -29,13 +29,13 @@ def refuse_old_fsdp(name: str, thing: object) -> None:
 
 
 def refuse_foreign_parameters(things: Mapping[str, object]) -> None:
-    """Sharding replaces a model's parameters, so an optimizer from before it updates dead ones."""
-    models = [each for each in things.values() if isinstance(each, nn.Module)]
+    """Refuse an optimizer that was built before sharding replaced the model's parameters."""
+    models = [thing for thing in things.values() if isinstance(thing, nn.Module)]
     for model in models:
         model.state_dict()  # after a forward pass, this has FSDP put the sharded parameters back
-    own = {id(each) for model in models for each in model.parameters()}
+    own = {id(parameter) for model in models for parameter in model.parameters()}
     for name, thing in things.items():
-        if foreign := sum(id(each) not in own for each in parameters_of(thing)):
+        if foreign := sum(id(parameter) not in own for parameter in parameters_of(thing)):
             raise SetupError(
                 f"{name} holds {count(foreign, 'parameter')} that no registered model has. "
                 "Build it after the model is sharded and before its first forward pass, and "
@@ -46,8 +46,12 @@ def refuse_foreign_parameters(things: Mapping[str, object]) -> None:
 def warn_of_unsharded_parameters(shared: Mapping[str, object], warn: Callable[[str], None]) -> None:
     for name, thing in shared.items():
         if isinstance(thing, nn.Module) and any(map(is_fully_sharded, thing.modules())):
-            trained = ((key, x) for key, x in thing.named_parameters() if x.requires_grad)
-            if left := [key for key, each in trained if not is_sharded(each)]:
+            trained = (
+                (key, parameter)
+                for key, parameter in thing.named_parameters()
+                if parameter.requires_grad
+            )
+            if left := [key for key, parameter in trained if not is_sharded(parameter)]:
                 warn(
                     f"{some(left)} of {name} is not sharded, so FSDP does not average its gradient "
                     "and the ranks drift apart. Call fully_shard on the whole model too."
@@ -55,11 +59,11 @@ def warn_of_unsharded_parameters(shared: Mapping[str, object], warn: Callable[[s
 
 
 def refuse_unsharded_state(shared: Mapping[str, object]) -> None:
-    """An optimizer that works on a rank's own numbers would be saved as rank 0 has it."""
+    """Refuse unsharded optimizer state for a sharded parameter: only rank 0's would be saved."""
     for name, thing in shared.items():
         for parameter in filter(is_sharded, parameters_of(thing)):
             state = tensors_in(getattr(thing, "state", {}).get(parameter))
-            if any(each.numel() > 1 and not is_sharded(each) for each in state):
+            if any(tensor.numel() > 1 and not is_sharded(tensor) for tensor in state):
                 raise SetupError(
                     f"{name} keeps ordinary tensors for a sharded parameter, which differ between "
                     "ranks. Register it with per_rank=True, or use an optimizer of torch.optim."

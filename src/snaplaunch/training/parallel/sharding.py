@@ -32,9 +32,13 @@ def shard(
     find_unused_parameters: bool,
     **options: Any,
 ) -> None:
-    """In place. A block is on the device only from just before it is sharded."""
+    """Shard a model in place. Each block moves to the device only just before it is sharded."""
     ignored = options.get("ignored_params") or ()
-    if scalars := [k for k, x in model.named_parameters() if not x.ndim and x not in set(ignored)]:
+    if scalars := [
+        name
+        for name, parameter in model.named_parameters()
+        if not parameter.ndim and parameter not in set(ignored)
+    ]:
         raise SetupError(
             f"FSDP cannot shard {some(scalars)}, which has no dimension. Give it the shape (1,)."
         )
@@ -74,20 +78,22 @@ def _has_statistics(layer: nn.Module) -> bool:
 
 
 def _without_views(_: nn.Module, inputs: Any, output: Any) -> Any:
-    """If later code changed a view in place, FSDP would miss the start of its backward pass."""
-    if any(each.requires_grad and is_view(each) for each in tensors_in(output)):
-        return map_tensors(lambda each: each.clone() if is_view(each) else each, output)
+    """Clone views in the output. If one were changed in place, FSDP would miss its backward."""
+    if any(tensor.requires_grad and is_view(tensor) for tensor in tensors_in(output)):
+        return map_tensors(lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
     return None
 
 
 def _keep_no_stale_copy(model: Any) -> None:
-    """FSDP keeps the outermost parameters gathered from a forward pass until its backward pass.
+    """Reshard the outermost parameters after a forward pass that has no backward pass.
 
-    If none comes, the next forward pass uses that copy, and misses any change of the weights.
+    FSDP keeps them gathered until then, so the next forward pass would miss a change of weights.
     """
 
     def after_forward(model: Any, inputs: Any, output: Any) -> None:
-        is_trained = model.training and any(each.requires_grad for each in model.parameters())
+        is_trained = model.training and any(
+            parameter.requires_grad for parameter in model.parameters()
+        )
         if not (is_trained and torch.is_grad_enabled()):
             model.reshard()
 
@@ -103,7 +109,7 @@ def _keep_no_stale_copy(model: Any) -> None:
 
 @functools.lru_cache(maxsize=2)
 def _mesh(group: Group, strategy: str) -> DeviceMesh:
-    """torch would give the groups of a mesh a time-out of its own, so they are made here."""
+    """Build the mesh from groups made here, since torch's would get a timeout of their own."""
     kind = group.device.type
     if strategy == "fsdp":
         assert dist.group.WORLD is not None
@@ -117,12 +123,12 @@ def _mesh(group: Group, strategy: str) -> DeviceMesh:
         )
     ranks = torch.arange(group.size, dtype=torch.int, device="cpu").view(nodes, -1)
     groups = [
-        dist.new_subgroups_by_enumeration(each.tolist(), timeout=group.timeout)[0]
-        for each in (ranks.T, ranks)
+        dist.new_subgroups_by_enumeration(rows.tolist(), timeout=group.timeout)[0]
+        for rows in (ranks.T, ranks)
     ]
     return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def in_precision(dtype: torch.dtype) -> MixedPrecisionPolicy:
-    """For use with autocast, which alone would keep a cast copy of every weight until backward."""
+    """Return FSDP's policy for autocast, which alone keeps every cast weight until backward."""
     return MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

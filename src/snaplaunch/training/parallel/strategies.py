@@ -20,7 +20,7 @@ _OF_DDP = {*inspect.signature(DistributedDataParallel).parameters}
 
 
 class Models:
-    """A session's models."""
+    """Prepares a session's models, and checks those that were built on the meta device."""
 
     def __init__(
         self, settings: Training, seed: int, group: Group, warn: Callable[[str], None]
@@ -40,7 +40,7 @@ class Models:
         strategy = strategy or settings.strategy
         if strategy not in get_args(Strategy):
             raise ValueError(f"strategy must be ddp, fsdp or hsdp, not {strategy!r}.")
-        if ddp.is_of_shards(inner):  # the script has seen to it
+        if ddp.is_of_shards(inner):  # the script has sharded it
             self._load(inner, source)
             return model
         shards, is_empty = strategy != "ddp" and group.size > 1, meta.is_empty(inner)
@@ -79,7 +79,7 @@ class Models:
 
 
 def _take_fsdps(options: dict[str, Any]) -> dict[str, Any]:
-    """Take out those that are not DDP's, so that one script serves every strategy."""
+    """Remove and return the options that are not DDP's, so one script serves every strategy."""
     others = {name: options.pop(name) for name in options.keys() - _OF_DDP}
     if others:
         from snaplaunch.training.parallel import sharding
