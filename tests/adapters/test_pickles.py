@@ -5,10 +5,12 @@ import collections
 import os
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
-from snaplaunch.checkpoints import pickled
+from snaplaunch import SetupError
+from snaplaunch.checkpoints import pickled, untrusted
 from snaplaunch.ranks.schedulers import put_back_functions, without_functions
 
 
@@ -31,6 +33,10 @@ def test_what_cannot_be_pickled_is_named():
     assert pickled.unpicklable({"a": 1, "b": [0, {"c": lambda: 0}]}).startswith("b.1.c (")
 
 
+class Special(torch.Tensor):
+    pass
+
+
 class Command:
     def __init__(self, folder):
         self.folder = folder
@@ -42,19 +48,23 @@ class Command:
 def test_an_untrusted_checkpoint_gives_its_tensors_and_runs_nothing(tmp_path):
     weights = nn.BatchNorm1d(2).bfloat16().state_dict()
     weights |= {"sparse": torch.eye(2).to_sparse(), "tiny": torch.ones(2).to(torch.float8_e4m3fn)}
-    others = [
-        Command(str(tmp_path / "ran")),
-        argparse.Namespace(a=1),
-        collections.deque([1]),
-        collections.defaultdict(list, a=[1]),
-        np.ones(2),
-    ]
-    torch.save({"model": weights, "others": others, "plain": {1, 2}}, path := tmp_path / "state.pt")
-    state = pickled.read(path, trusted=False)
+    others = {
+        "command": Command(str(tmp_path / "ran")),
+        "nested": {"a": [argparse.Namespace(a=1)]},
+        "queue": collections.deque([1]),
+        "mapping": collections.defaultdict(list, a=[1]),
+        "array": np.ones(2),
+        "subclass": torch.ones(2).as_subclass(Special),
+    }
+    torch.save({"model": weights, "plain": {1, 2}, **others}, path := tmp_path / "state.pt")
+    state = untrusted.read(path)
     torch.testing.assert_close(state["model"], weights)
-    assert [isinstance(value, pickled.Omitted) for value in state["others"]] == [True] * 5
+    for key in others:
+        for ask in (state.get, state.__getitem__):
+            with pytest.raises(SetupError, match=f"`{key}` holds a .*with torch.load"):
+                ask(key)
     assert (state["plain"], (tmp_path / "ran").exists()) == ({1, 2}, False)
-    pickled.read(path, trusted=True)
+    assert torch.load(path, weights_only=False)["nested"] == others["nested"]
     assert (tmp_path / "ran").exists()
 
 

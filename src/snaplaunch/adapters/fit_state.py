@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from snaplaunch.adapters import old_checkpoints
 from snaplaunch.adapters.fit_checkpoints import ResumePoint, weights_digest
 from snaplaunch.adapters.rank import AdaptedRank
-from snaplaunch.checkpoints import pickled
+from snaplaunch.checkpoints import pickled, untrusted
 from snaplaunch.checkpoints.encoding import as_stored
 from snaplaunch.checkpoints.manifest import ADAPTED, STATE_FILE, FitMark, Manifest
 from snaplaunch.checkpoints.restoring import restored
@@ -35,7 +35,6 @@ from snaplaunch.ranks.loaders import Loaders, Position
 from snaplaunch.ranks.seeding import Generators, generators_restored
 from snaplaunch.ranks.torch_private import uncompiled
 from snaplaunch.ranks.tracer import Tracer
-from snaplaunch.runs.failures import SetupError
 
 State = dict[str, Any]
 
@@ -100,18 +99,11 @@ class FitState(ABC):
 
     def take_weights(self, origin: ResumePoint) -> None:
         """Load only the weights of another run's checkpoint, and run none of its code."""
-        state = pickled.read(origin.path / STATE_FILE, trusted=False)
-        for name, value in state[self.weights_key].items():
-            if isinstance(value, pickled.Omitted):
-                raise SetupError(
-                    f"init_from: {name} is no plain tensor, and loading it would run code from "
-                    "the checkpoint. If you trust that, load it in the script."
-                )
-        self.load_weights(state)
+        self.load_weights(untrusted.read(origin.path / STATE_FILE))
 
     def open(self, origin: ResumePoint, team: Team) -> None:
         """Read the checkpoint that `restore` will apply."""
-        state = pickled.read(origin.path / STATE_FILE, trusted=True)
+        state = pickled.read(origin.path / STATE_FILE)
         ours = state.pop(_OURS)
         parts = ours.pop("ranks")
         if len(parts) != team.size:

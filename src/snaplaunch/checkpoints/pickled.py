@@ -2,20 +2,11 @@
 
 import io
 import pickle
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-
-_BUILDS_PLAIN_DATA = re.compile(
-    r"collections\.OrderedDict|_codecs\.encode|(__builtin__|builtins)\.(set|complex)"
-    r"|torch\.(Size|Tensor|device|storage\.UntypedStorage)|torch\.serialization\._get_layout"
-    r"|torch\._tensor\._rebuild_from_type_v2"
-    r"|torch\._utils\._rebuild_(tensor_v[23]|parameter|sparse_tensor|qtensor)"
-)
 
 
 class Pickled:
@@ -73,31 +64,7 @@ def unpicklable(value: Any, place: str = "") -> str | None:
     return None
 
 
-def read(path: Path, *, trusted: bool) -> dict[str, Any]:
-    """Map a checkpoint into memory. Unless it is trusted, none of its code runs.
-
-    torch's `weights_only` would refuse the whole file for one object beside the weights. Here
-    such an object becomes an `Omitted`.
-    """
-    reader = pickle if trusted else SimpleNamespace(__name__=__name__, Unpickler=_DataReader)
-    state: dict[str, Any] = torch.load(str(path), "cpu", reader, weights_only=False, mmap=True)
+def read(path: Path) -> dict[str, Any]:
+    """Map a checkpoint into memory. Unpickling it can run any code."""
+    state: dict[str, Any] = torch.load(str(path), "cpu", weights_only=False, mmap=True)
     return state
-
-
-class Omitted:
-    """A placeholder for an object of an untrusted checkpoint. It drops all that pickle sets."""
-
-    def _ignore(self, *args: Any, **options: Any) -> None:
-        pass
-
-    __init__ = __call__ = __setstate__ = __setitem__ = extend = _ignore
-
-
-class _DataReader(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        is_type = module == "torch" and isinstance(
-            vars(torch).get(name), torch.dtype | torch.qscheme
-        )
-        if is_type or _BUILDS_PLAIN_DATA.fullmatch(f"{module}.{name}"):
-            return super().find_class(module, name)
-        return type(f"Omitted {module}.{name}", (Omitted,), {})
