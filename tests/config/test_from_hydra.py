@@ -1,4 +1,4 @@
-"""What people who come from Hydra bring along works, or is refused with the form that does."""
+"""Hydra users' habits either work, or are refused with the form that does."""
 
 import shlex
 
@@ -48,7 +48,7 @@ def primary(project):
 
 
 def advised(plan, *lines, after):
-    """The words that a refusal ends with."""
+    """Return the arguments that a refusal suggests at its end."""
     with pytest.raises(Refusal) as refusal:
         plan(*lines)
     return shlex.split(str(refusal.value).rpartition(after)[2])
@@ -151,8 +151,8 @@ def test_interpolation_sees_a_path_as_it_was_written(project, primary, plan):
 
 
 def test_the_output_folder_is_the_runs_own_in_each_trial(plan):
-    for each in plan("-m", "training.seed=1,2", "+logs=${hydra:runtime.output_dir}/logs").runs:
-        assert each.config.tree["logs"] == f"{each.run.output}/logs"
+    for planned in plan("-m", "training.seed=1,2", "+logs=${hydra:runtime.output_dir}/logs").runs:
+        assert planned.config.tree["logs"] == f"{planned.run.output}/logs"
 
 
 def test_a_sweep_may_be_written_in_yaml(project, primary, plan):
@@ -162,7 +162,10 @@ def test_a_sweep_may_be_written_in_yaml(project, primary, plan):
     project.write("configs/experiment/idle.yaml", f"hydra: {{{params}}}")
 
     def points(*lines):
-        return [(x.config.tree["width"], x.config.tree["depth"]) for x in plan(*lines).runs]
+        return [
+            (planned.config.tree["width"], planned.config.tree["depth"])
+            for planned in plan(*lines).runs
+        ]
 
     assert points("experiment=grid") == points("-m", "experiment=idle") == [(1, 7), (2, 7), (3, 7)]
     assert points("experiment=grid", "width=8,9", "depth=2") == [(8, 2), (9, 2)]
@@ -290,4 +293,4 @@ def test_keys_that_cannot_reach_an_application_are_refused_with_the_form_that_do
     assert "like this: " in plan("script=app.py", "model=big").warnings[0]
     assert "got {'model': {'size': 100}, 'rate': 9}" in project.launch("script=app.py", line).out
     sweep = plan("-m", "script=app.py", "+rate=1,2", "script_args=rate=${rate}")
-    assert [each.spec.arguments[1] for each in sweep.runs] == ["rate=1", "rate=2"]
+    assert [planned.spec.arguments[1] for planned in sweep.runs] == ["rate=1", "rate=2"]

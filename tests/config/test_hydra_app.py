@@ -93,10 +93,10 @@ def test_one_process_composes_a_sweep_that_the_commands_show_by_its_keys(project
     project.launch(APP, "-m", "--", "optimizer.lr=0.5,0.25", "model=glob(*)", "title='a, b'")
     sweep = project.run("sweep")
     assert imports_in_checkout(project) == 1
-    assert {each.seen[0]["title"] for each in sweep.trials} == {"a, b"}
-    assert [app_config(each)["doubled"] for each in sweep.trials] == [200, 200, 2, 2]
+    assert {trial.seen[0]["title"] for trial in sweep.trials} == {"a, b"}
+    assert [app_config(trial)["doubled"] for trial in sweep.trials] == [200, 200, 2, 2]
     ranked = json.loads(project.call("compare", "--json").out)
-    assert [each["best"] for each in ranked] == [0.25, 0.5, 25, 50]
+    assert [row["best"] for row in ranked] == [0.25, 0.5, 25, 50]
     settings = ranked[0]["settings"]
     assert (settings["app.optimizer.lr"], settings["app.model"]) == (0.25, "small")
     assert all(key.startswith("app.") for key in settings)
@@ -204,9 +204,9 @@ def test_a_sweep_grows_on_its_frozen_code(project):
     project.write("src/train.py", "1 / 0")
     project.launch(f"resume={sweep.name}", "sweep.trials=3")
     project.launch(f"resume={sweep.name}", "-m", "--", "optimizer.lr=2,3")
-    assert [app_config(each)["doubled"] for each in sweep.trials] == [200] * 5
-    assert sorted(each.seen[0]["number"] for each in sweep.trials) == list(range(5))
-    assert len({each.seen[0]["optimizer"]["lr"] for each in sweep.trials}) == 5
+    assert [app_config(trial)["doubled"] for trial in sweep.trials] == [200] * 5
+    assert sorted(trial.seen[0]["number"] for trial in sweep.trials) == list(range(5))
+    assert len({trial.seen[0]["optimizer"]["lr"] for trial in sweep.trials}) == 5
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_sweeps_may_stand_in_its_yaml_or_in_a_series(project, plan):
         (("-m", "--", "search=grid"), "optimizer", [{"lr": 1}, {"lr": 2}]),
         (("series=series.yaml",), "title", ["plain", "007x"]),
     ]:
-        assert [each.new.app_config[key] for each in plan(APP, *lines).runs] == values
+        assert [planned.new.app_config[key] for planned in plan(APP, *lines).runs] == values
 
 
 def multirun(project, *words, code=0):
@@ -267,16 +267,16 @@ def multirun(project, *words, code=0):
 
 def test_its_own_command_line_takes_submitits_keys_and_returns_once_the_jobs_wait(project, cluster):
     keys = ["timeout_min=7", "cpus_per_task=1", "sbatch_args.begin=now+1000"]
-    multirun(project, *(f"hydra.launcher.{each}" for each in keys), "model=small,big")
+    multirun(project, *(f"hydra.launcher.{key}" for key in keys), "model=small,big")
     sweep = project.run("sweep")
-    assert {each.status["state"] for each in sweep.trials} == {"queued"}
+    assert {trial.status["state"] for trial in sweep.trials} == {"queued"}
     job = sweep.trials[0].job_ids[0].partition("_")[0]
     cluster.call("scontrol", "update", f"JobId={job}", "StartTime=now")
     drain(cluster)
     assert sweep.trials[0].config["sbatch_args"]["time"] == 7
-    seen = [each.seen[0] for each in sweep.trials]
-    assert [(each["doubled"], each["number"]) for each in seen] == [(200, 1), (2, 0)]
-    assert [each["home"] for each in seen] == [str(each.path) for each in sweep.trials]
+    seen = [trial.seen[0] for trial in sweep.trials]
+    assert [(job["doubled"], job["number"]) for job in seen] == [(200, 1), (2, 0)]
+    assert [job["home"] for job in seen] == [str(trial.path) for trial in sweep.trials]
 
 
 def test_from_its_own_command_line_a_typo_in_our_keys_is_refused(project):
@@ -295,11 +295,11 @@ class Halving(Sweeper):
 
     def sweep(self, arguments):
         fixed = arguments
-        first = self.launcher.launch([[*fixed, f"optimizer.lr={x}"] for x in (1, 2)], 0)
+        first = self.launcher.launch([[*fixed, f"optimizer.lr={lr}"] for lr in (1, 2)], 0)
         open(f"{self.folder}/notes.txt", "w").close()
-        best = min(each.return_value for each in first)
+        best = min(job.return_value for job in first)
         (last,) = self.launcher.launch([[*fixed, f"optimizer.lr={best / 200}"]], 2)
-        print("results", [each.return_value for each in (*first, last)])
+        print("results", [job.return_value for job in (*first, last)])
 
 ConfigStore.instance().store("halving", {"_target_": f"{__name__}.Halving"}, "hydra/sweeper")
 """

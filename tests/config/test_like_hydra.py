@@ -1,4 +1,4 @@
-"""Generated config trees and override lines give what `hydra.compose` gives, or both refuse."""
+"""Generated config trees and overrides compose as in `hydra.compose`, or both refuse."""
 
 import shutil
 import warnings

@@ -8,18 +8,21 @@ LOG_RATES = "training.lr=tag(log,interval(1e-5,1e-2))"
 
 
 def names(plan):
-    return [each.run.path.name for each in plan.runs]
+    return [planned.run.path.name for planned in plan.runs]
 
 
 def values(plan, key):
-    return [each.config.tree["training"][key] for each in plan.runs]
+    return [planned.config.tree["training"][key] for planned in plan.runs]
 
 
 def test_a_grid_crosses_values_groups_and_ranges(plan):
     grid = plan("training.lr=1e-3,3e-4", "-m", "model=net,gpt", "training.seed=range(3)")
-    settings = [each.config.settings for each in grid.runs]
-    assert len({(each.training.lr, each.model.name, each.training.seed) for each in settings}) == 12
-    assert {each.run.path.parent for each in grid.runs} == {grid.root.trials}
+    settings = [planned.config.settings for planned in grid.runs]
+    assert (
+        len({(trial.training.lr, trial.model.name, trial.training.seed) for trial in settings})
+        == 12
+    )
+    assert {planned.run.path.parent for planned in grid.runs} == {grid.root.trials}
 
 
 def test_a_trials_name_ignores_order_and_spelling(plan):
@@ -58,7 +61,9 @@ def test_a_series_crosses_with_the_command_line_which_wins(project, plan):
 
 def test_the_shipped_series_composes(plan):
     series = plan(f"series={ROOT}/examples/series.yaml")
-    assert len({repr(each.config.tree["model"]) for each in series.runs}) == len(series.runs) > 1
+    assert (
+        len({repr(planned.config.tree["model"]) for planned in series.runs}) == len(series.runs) > 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,5 +110,8 @@ def test_each_trial_has_the_config_that_it_would_have_alone(project, plan):
     trials = plan(*fixed, "-m", *axes).runs
     assert len(trials) == 20
     for trial in trials:
-        words = [as_word(x.prefix + x.key, x.value) for x in trial.new.recipe.overrides]
+        words = [
+            as_word(override.prefix + override.key, override.value)
+            for override in trial.new.recipe.overrides
+        ]
         assert plan(*words).runs[0].config.tree == trial.config.tree

@@ -51,7 +51,7 @@ _DEFAULTS = {"model": "gpt", "dataset": "pydoc"}
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a config came about. A run keeps it, so that a resume can tell what is new."""
+    """The inputs of a config. A run stores them, so that a resume can tell what has changed."""
 
     overrides: list[Override]
     from_file: list[Override]
@@ -60,13 +60,13 @@ class Recipe:
     cwd: str
     time: float
     configs: str | None = None  # the project's configs/ folder, relative to the project
-    given: list[str] | None = None  # our keys that a file or an override set. 0.2 kept no list
+    given: list[str] | None = None  # our keys that a file or an override set; None before 0.3
 
 
 @dataclass(frozen=True)
 class Config:
     tree: Tree  # what experiment_config.yaml holds
-    given: Collection[str] = ()  # our keys that were set, and not left to their defaults
+    given: Collection[str] = ()  # our keys that were set explicitly
 
     @classmethod
     def checked(cls, resolved: Tree, given: Collection[str] = ()) -> "Config":
@@ -93,12 +93,15 @@ class Composition:
         return Config.checked(tree, self.recipe.given or ())
 
     def varied(self, overrides: Sequence[Override]) -> "Composition | None":
-        """That of other overrides, if they differ only in plain values. It uses this one up.
+        """Return the composition for overrides that differ only in plain values, else None.
 
-        Copying the config would be most of the work for each trial of a sweep.
+        The result reuses this one's node, so this one must not be used again. Copying the config
+        would be most of the work for each trial of a sweep.
         """
         before = self.recipe.overrides
-        if [(x.key, x.prefix) for x in before] != [(x.key, x.prefix) for x in overrides]:
+        if [(item.key, item.prefix) for item in before] != [
+            (item.key, item.prefix) for item in overrides
+        ]:
             return None
         pairs = [
             (old, new) for old, new in zip(before, overrides, strict=True) if repr(old) != repr(new)
@@ -106,10 +109,10 @@ class Composition:
         if not all(self._is_plain(old) and self._is_plain(new) for old, new in pairs):
             return None
         raw = map_text(self.recipe.raw, str)
-        OmegaConf.clear_cache(self.node)  # of resolvers, which go by their arguments as written
+        OmegaConf.clear_cache(self.node)  # resolvers cache by their arguments as written
         for _, new in pairs:
             apply(self.node, [replace(new, prefix="")])
-            value = OmegaConf.select(self.node, new.key)  # as a structured config has typed it
+            value = OmegaConf.select(self.node, new.key)  # as converted by a structured config
             if type(value) not in (int, float, bool, str):
                 return None
             assign(raw, new.key, value)
@@ -118,14 +121,18 @@ class Composition:
         )
 
     def _is_plain(self, override: Override) -> bool:
-        """Whether it sets one value, which nothing else sets and composing does not look at."""
+        """Whether an override sets one scalar that no other sets and that composing ignores."""
         key, value, recipe = override.key, override.value, self.recipe
-        related = [x for x in recipe.overrides if under(x.key, [key]) or under(key, [x.key])]
+        related = [
+            other
+            for other in recipe.overrides
+            if under(other.key, [key]) or under(key, [other.key])
+        ]
         return (
-            all(type(each) in (int, float, bool, str) for each in (value, lookup(recipe.raw, key)))
+            all(type(item) in (int, float, bool, str) for item in (value, lookup(recipe.raw, key)))
             and not re.search(r"\$|\\|\?\?\?", str(value))
             and related[-1].key == key
-            and [x.key for x in related].count(key) == 1
+            and [other.key for other in related].count(key) == 1
             and not key.startswith(_STEER_COMPOSING)
             and key not in recipe.hydra["runtime"]["choices"]
         )
@@ -148,7 +155,9 @@ class Composer:
     _groups: dict[str, Groups] = field(default_factory=dict, init=False, compare=False)
 
     def groups(self, overrides: Sequence[Override]) -> Groups:
-        flags = {each.key: each.value for each in overrides if each.key in SEARCH_KEYS}
+        flags = {
+            override.key: override.value for override in overrides if override.key in SEARCH_KEYS
+        }
         if repr(flags) not in self._groups:
             self._groups[repr(flags)] = Groups(self.ours, self.theirs, self.context, flags)
         return self._groups[repr(flags)]
@@ -168,11 +177,15 @@ class Composer:
     def compose(
         self, overrides: Sequence[Override], from_file: list[Override] | None = None
     ) -> Composition:
-        """`from_file` stands in for what `config_file` holds today."""
+        """Compose a config. `from_file`, if given, replaces the contents of `config_file`."""
         if from_file is None:
             from_file = self.read_config_file(value_of("config_file", overrides))
         groups, everything = self.groups(overrides), [*from_file, *overrides]
-        choices = [x for x in everything if not x.key.startswith(APP) and groups.is_choice(x)]
+        choices = [
+            override
+            for override in everything
+            if not override.key.startswith(APP) and groups.is_choice(override)
+        ]
         node, hydra, given = groups.compose(choices)
         is_open = value_of("config_file", overrides) is None and not from_file
         in_files = unresolved(node)
@@ -181,16 +194,23 @@ class Composer:
         variables = from_mapping({"env": {"variables": hydra["job"]["env_set"]}})
         hydra = self._settings(hydra, groups, everything)
         is_app = value_of("hydra_app", everything) or in_files.get("hydra_app")
-        for_app = [each for each in everything if is_app and each.key.startswith(APP)]
+        for_app = [override for override in everything if is_app and override.key.startswith(APP)]
         elsewhere = [*choices, *for_app]
 
         def overridden(base: DictConfig) -> DictConfig:
             config = copy.deepcopy(base)
             register_resolvers(hydra, self.context)
-            apply(config, (each for each in variables if each.key != "env.variables"))
+            apply(config, (variable for variable in variables if variable.key != "env.variables"))
             for name, layer in ((value_of("config_file", overrides), from_file), (None, overrides)):
                 try:
-                    apply(config, (x for x in layer if x not in elsewhere and not x.is_for_hydra))
+                    apply(
+                        config,
+                        (
+                            override
+                            for override in layer
+                            if override not in elsewhere and not override.is_for_hydra
+                        ),
+                    )
                 except Refusal as refusal:
                     raise Refusal(f"In {name}:" if name else "", str(refusal)) from refusal
             return config
@@ -201,11 +221,18 @@ class Composer:
                 Override(group, None)
                 for group in names
                 if not groups.file(f"{group}/{_DEFAULTS[group]}")
-                and not any(under(each.key, [group]) for each in everything if each not in choices)
+                and not any(
+                    under(override.key, [group])
+                    for override in everything
+                    if override not in choices
+                )
             ]
             node = overridden(groups.compose([*choices, *unused]).node)
             apply(node, [Override(f"{group}.name", name, "++") for group, name in names.items()])
-        words = [as_word(x.prefix + x.key.removeprefix(APP), x.value) for x in for_app]
+        words = [
+            as_word(override.prefix + override.key.removeprefix(APP), override.value)
+            for override in for_app
+        ]
         _add_arguments(node, [*(value_of(ARGUMENTS, overrides) or []), *words])
 
         context, theirs = self.context, self.theirs
@@ -217,38 +244,38 @@ class Composer:
         return Composition(recipe, node, context)
 
     def _settings(self, composed: Tree, groups: Groups, overrides: Sequence[Override]) -> Tree:
-        """Those of Hydra's own that say what runs and where, or that `${hydra:...}` may read."""
+        """Return Hydra's settings that say what runs where, or that `${hydra:...}` may read."""
         settings = {
             "runtime": {"cwd": str(self.context.cwd), "choices": composed["runtime"]["choices"]},
             "job": {"name": composed["job"]["name"], "config_name": groups.primary},
             **{key: copy.deepcopy(composed[key]) for key in ("mode", "launcher", "sweeper")},
         }
-        for each in overrides:
-            if each.key.startswith("hydra.") and each.key not in (*SEARCH_KEYS, ARGUMENTS):
-                assign(settings, each.key.removeprefix("hydra."), each.value)
+        for override in overrides:
+            if override.key.startswith("hydra.") and override.key not in (*SEARCH_KEYS, ARGUMENTS):
+                assign(settings, override.key.removeprefix("hydra."), override.value)
         return settings
 
 
 def given_keys(before: Iterable[str], overrides: Iterable[Override]) -> list[str]:
     """Return our keys that are set, once `overrides` apply to a config that sets `before`."""
     keys = set(before)
-    for each in overrides:
-        if each.prefix == "~":
-            keys = {key for key in keys if not under(key, [each.key])}
+    for override in overrides:
+        if override.prefix == "~":
+            keys = {key for key in keys if not under(key, [override.key])}
         else:
-            keys |= flatten({each.key: each.value}).keys()
+            keys |= flatten({override.key: override.value}).keys()
     return sorted(keys & KEYS.keys())
 
 
 def typed_launch(overrides: Sequence[Override]) -> Launch:
-    """The launch keys on the command line alone, for when no config is to be composed."""
+    """Read the launch keys from the command line alone, without composing a config."""
     config = editable(OmegaConf.create())
-    apply(config, (each for each in overrides if under(each.key, LAUNCH_KEYS)))
+    apply(config, (override for override in overrides if under(override.key, LAUNCH_KEYS)))
     return typed(validated(unresolved(config)))
 
 
 def _add_arguments(config: DictConfig, words: list[str]) -> None:
-    """Put these after `script_args`, in a form that comes out as the same words."""
+    """Append `words` to `script_args`, escaped so that they resolve to the same words."""
     if not words:
         return
     raw = unresolved(config)
@@ -262,7 +289,7 @@ def _add_arguments(config: DictConfig, words: list[str]) -> None:
 
 
 def _names_for_script(raw: Tree, choices: Tree) -> dict[str, str]:
-    """A script's run is not named after our default model and data, which it never sees."""
+    """Return model and dataset names for a script's run, in place of the unused defaults."""
     script = raw.get("hydra_app") or raw.get("script")
     if not isinstance(script, str):
         return {}

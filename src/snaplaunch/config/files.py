@@ -29,7 +29,7 @@ _SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 class _Loader(_SafeLoader):  # type: ignore[misc]
-    """YAML whose scalars mean what they mean on the command line."""
+    """A YAML loader that reads scalars as the command line does."""
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         if ":" in node.value:
@@ -48,7 +48,7 @@ class _Loader(_SafeLoader):  # type: ignore[misc]
             if key.value in lines and key.tag != f"{_TAG}merge":
                 raise _at(key.start_mark, f"{key.value} is already set on line {lines[key.value]}")
             lines[key.value] = key.start_mark.line + 1
-        # Merging `<<` changes the node, which an alias may lead to again.
+        # Merging `<<` mutates the node, which an alias may refer to again, so copy it.
         return self.construct_mapping(yaml.MappingNode(node.tag, list(node.value)), deep=True)
 
 
@@ -67,7 +67,7 @@ for _name in ("timestamp", "value"):  # a date and a lone `=` stay text
 
 
 def read_text(path: Path, max_bytes: int | None = None) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a mark, and with any line ends."""
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and any line ends."""
     try:
         with opened(path).open("rb") as file:
             data = file.read(-1 if max_bytes is None else max_bytes + 1)
@@ -92,7 +92,7 @@ def read_mapping(path: Path) -> Tree:
 
 
 def parse_text(text: str, path: Path) -> Tree | list[Any]:
-    """The mapping or the list that a file holds."""
+    """Parse the text of a YAML or JSON file into a mapping or a list."""
     try:
         data = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
     except json.JSONDecodeError as error:
@@ -102,7 +102,7 @@ def parse_text(text: str, path: Path) -> Tree | list[Any]:
         line, problem = mark.line if mark else 0, error.problem or error.context
         if mark and text[mark.index :].startswith("\t"):
             problem = "YAML does not allow a tab here. Use spaces"
-        if "nesting depth" in str(problem):  # libyaml's own limit, which it meets as it looks ahead
+        if "nesting depth" in str(problem):  # libyaml's own limit, hit as it reads ahead
             problem = _TOO_DEEP
         raise Refusal(f"{path}, line {line + 1}: {problem}.") from error
     except yaml.reader.ReaderError as error:
@@ -118,7 +118,7 @@ def parse_text(text: str, path: Path) -> Tree | list[Any]:
 
 
 def _parse_yaml(text: str) -> Any:
-    """Count what the text would expand to before expanding it."""
+    """Parse YAML, after checking that its depth and expanded size are within the limits."""
     total = 0
     sizes: dict[str | None, int] = {}
     inside: list[tuple[str | None, int]] = []
@@ -154,7 +154,7 @@ def _parse_json(text: str) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         inner = [*value, *value.values()] if isinstance(value, dict) else value
-        return 1 + sum(count(each, depth + 1) for each in inner)
+        return 1 + sum(count(item, depth + 1) for item in inner)
 
     data = json.loads(text, object_pairs_hook=without_duplicates) if text.strip() else None
     if count(data, 1) > MAX_VALUES:
@@ -171,9 +171,9 @@ def to_yaml(tree: Tree) -> str:
 
 
 def read_frozen(path: Path, *, whole: bool = False) -> Tree:
-    """A run's experiment_config.yaml. Its values are final, so `${...}` there is only text.
+    """Read a run's experiment_config.yaml. Its values are final, so `${...}` is only text.
 
-    A file that was cut short may still be YAML. With `whole`, it is refused all the same.
+    A truncated file may still be valid YAML. With `whole`, that raises Damaged too.
     """
     try:
         text = path.read_bytes()

@@ -57,7 +57,7 @@ class Composed(NamedTuple):
 
 
 class _Folder(ConfigSource):
-    """A folder of configs, which Hydra reads through our one reader of files."""
+    """A folder of configs that Hydra reads through our YAML reader and its limits."""
 
     left_out: ClassVar[set[str]] = set()  # groups to drop from the defaults of BASE
     extended: ClassVar[str | None] = None  # a primary config that is read as if it listed BASE
@@ -75,7 +75,7 @@ class _Folder(ConfigSource):
         check_nesting(text, str(path))
         data: Any = parse_text(text, path)
         if config_path.lstrip("/") == BASE:
-            data["defaults"] = [each for each in data["defaults"] if not self.left_out & {*each}]
+            data["defaults"] = [entry for entry in data["defaults"] if not self.left_out & {*entry}]
         elif config_path.removesuffix(".yaml") == self.extended and isinstance(data, dict):
             data["defaults"] = [f"/{BASE}@_global_", *as_list(data.get("defaults"))]
         try:
@@ -102,8 +102,10 @@ class _Folder(ConfigSource):
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         entries = opened(Path(self.path, config_path)).iterdir()
         if results_filter == ObjectType.GROUP:
-            return [each.name for each in entries if each.is_dir() and each.name[0] not in "._"]
-        return [each.name.removesuffix(".yaml") for each in entries if each.name.endswith(".yaml")]
+            return [entry.name for entry in entries if entry.is_dir() and entry.name[0] not in "._"]
+        return [
+            entry.name.removesuffix(".yaml") for entry in entries if entry.name.endswith(".yaml")
+        ]
 
 
 class _SearchPath(SearchPathPlugin):
@@ -136,18 +138,18 @@ class Groups:
         return path
 
     def file(self, name: str) -> Path | None:
-        """The project's own config of this name."""
+        """Return the project's config file with this name, if there is one."""
         files = (folder / f"{name}.yaml" for folder in self._folders if folder != self._ours)
         return next(filter(Path.is_file, files), None)
 
     def _extends_ours(self, name: str, seen: tuple[str, ...] = ()) -> bool:
-        """Whether a config lists BASE in its defaults, by itself or through another."""
+        """Whether a config lists BASE in its defaults, directly or through another config."""
         file = None if name in seen else self.file(name)
         if file is None:
             return name == BASE or (name == "config" and name not in seen)
         listed = read_mapping(file).get("defaults") if "defaults" in read_text(file) else None
-        names = (each.lstrip("/") for each in as_list(listed) if isinstance(each, str))
-        return any(self._extends_ours(each, (*seen, name)) for each in names)
+        names = (entry.lstrip("/") for entry in as_list(listed) if isinstance(entry, str))
+        return any(self._extends_ours(other, (*seen, name)) for other in names)
 
     @functools.cached_property
     def foreign_config(self) -> Path | None:
@@ -173,10 +175,13 @@ class Groups:
             searched = OmegaConf.select(config, "hydra.searchpath")
         if isinstance(searched, str):
             raise Refusal(f"hydra.searchpath must be a list, such as [{searched}].")
-        entries = [str(each).removeprefix("file://") for each in searched or []]
-        theirs = [*self._folders, *(x if "://" in x else self._located(x) for x in entries)]
+        entries = [str(entry).removeprefix("file://") for entry in searched or []]
+        theirs = [
+            *self._folders,
+            *(entry if "://" in entry else self._located(entry) for entry in entries),
+        ]
         order = [self._ours, *theirs] if self.foreign_config else [*theirs, self._ours]
-        return [f"{BASE}://{each}" if isinstance(each, Path) else each for each in order]
+        return [f"{BASE}://{place}" if isinstance(place, Path) else place for place in order]
 
     @contextmanager
     def _hydra(self) -> Iterator[ConfigLoader]:
@@ -192,7 +197,7 @@ class Groups:
                 if self._named and not self._extends_ours(self.primary):
                     _Folder.extended = self.primary
                     stack.callback(setattr, _Folder, "extended", None)
-                if any(each.startswith("pkg://") for each in self._places):
+                if any(place.startswith("pkg://") for place in self._places):
                     stack.enter_context(importing(self._context.import_roots))
                 stack.enter_context(
                     hydra.initialize_config_module("hydra.conf", "launch", **version)
@@ -207,8 +212,8 @@ class Groups:
     @functools.cache  # noqa: B019 (there are only a few, and they last as long as the command)
     def _listed(self, group: str, kind: ObjectType) -> list[str] | None:
         with self._hydra() as loader:
-            sources = [each for each in loader.get_sources() if each.available()]
-            found = [each.list(group, kind) for each in sources if each.is_group(group)]
+            sources = [source for source in loader.get_sources() if source.available()]
+            found = [source.list(group, kind) for source in sources if source.is_group(group)]
         return sorted({*itertools.chain(*found)}) if found else None
 
     def names(self) -> list[str]:
@@ -227,11 +232,11 @@ class Groups:
         return self._listed(group, ObjectType.CONFIG) is not None
 
     def compose(self, choices: Sequence[Override]) -> Composed:
-        """This is the slow part of a sweep, so it is done once for each choice of groups."""
+        """Compose with these group choices. This is the slow part of a sweep, so it is cached."""
         key = tuple(map(str, choices))
         if key not in self._composed:
             with self._hydra() as loader:
-                config = self._compose(loader, {each.key: _line(each) for each in choices})
+                config = self._compose(loader, {choice.key: _line(choice) for choice in choices})
                 settings = unresolved(config.hydra)
                 OmegaConf.set_struct(config, False)
                 del config["hydra"]
@@ -244,7 +249,7 @@ class Groups:
         experiment = lines.get("experiment")
         tried: set[str] = set()
         while True:
-            # The search path is in place already, with our reader.
+            # Our search path, with our reader, is installed already.
             overrides = ["hydra.searchpath=[]", *lines.values()]
             try:
                 if experiment:
@@ -256,7 +261,7 @@ class Groups:
                 return hydra.compose(name, overrides, return_hydra_config=True)
             except HydraException as error:
                 attempt = f"{error} {lines} {_Folder.left_out}"
-                if attempt in tried or not _mend(error, lines):
+                if attempt in tried or not _fix_cause(error, lines):
                     raise
                 tried.add(attempt)
 
@@ -264,7 +269,7 @@ class Groups:
         path = error.missing_cfg_file or ""
         group, _, name = path.rpartition("/")
         options = [
-            each for each in self.options(group) if group or not each.startswith(("_", BASE))
+            option for option in self.options(group) if group or not option.startswith(("_", BASE))
         ]
         stored = f"If it is a structured config, put it in the ConfigStore in configs/{HOOKS}."
         return Refusal(
@@ -275,21 +280,21 @@ class Groups:
         )
 
 
-def _mend(error: HydraException, lines: dict[str, str]) -> bool:
-    """Remove a cause that is not the user's to mend, and say whether there was one."""
+def _fix_cause(error: HydraException, lines: dict[str, str]) -> bool:
+    """Fix the cause of a Hydra error that is not the user's fault. Return whether to retry."""
     missing = getattr(error, "missing_cfg_file", None) or ""
     absent = re.search(r"default list use \+(\S+?)=", str(error))
     twice = _LISTED_TWICE.search(str(error))
     key = absent[1] if absent else twice and (twice[1] or twice[2])
     line = lines.get(key or "", "")
-    if missing.startswith("hydra/"):  # a plugin's, which need not be installed since it never runs
+    if missing.startswith("hydra/"):  # a plugin's config; it never runs, so it may be absent
         group, _, name = missing.rpartition("/")
         ConfigStore.instance().store(name, {}, group)
     elif key and absent and line:
         lines[key] = f"+{line}"
     elif key and twice and line.startswith("+"):
         lines[key] = line[1:]
-    elif twice and key in OUR_GROUPS:  # the project lists it too, at the place where it wants it
+    elif twice and key in OUR_GROUPS:  # the project lists the group too, and its position wins
         _Folder.left_out.add(key)
     else:
         return False
@@ -299,7 +304,10 @@ def _mend(error: HydraException, lines: dict[str, str]) -> bool:
 def _chosen_by_experiment(
     loader: ConfigLoader, tree: DefaultsTreeNode | InputDefault, inside: bool = False
 ) -> Iterator[Override]:
-    """Its choices, the strongest first. Hydra would let them lose to those of config.yaml."""
+    """Yield an experiment's group choices, strongest first.
+
+    Hydra would let those of config.yaml win.
+    """
     node, children = (
         (tree.node, tree.children) if isinstance(tree, DefaultsTreeNode) else (tree, [])
     )
@@ -307,7 +315,7 @@ def _chosen_by_experiment(
         return
     path = "" if node.is_virtual() else node.get_config_path()
     if inside := inside or path.startswith("experiment/"):
-        source = next(each for each in loader.get_sources() if each.is_config(path))
+        source = next(source for source in loader.get_sources() if source.is_config(path))
         content = plain(source.load_config(path).config, resolve=False)
         for entry in content.get("defaults", []) if isinstance(content, dict) else ():
             for key, option in entry.items() if isinstance(entry, dict) else ():

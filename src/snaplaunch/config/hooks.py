@@ -15,7 +15,11 @@ from snaplaunch.common.errors import Refusal
 
 @dataclass
 class _Imported:
-    """One command may need the checkout and then a release, whose modules have the same names."""
+    """The project modules that are loaded.
+
+    One command may import from the checkout and then from a release, whose modules have the same
+    names.
+    """
 
     roots: Sequence[Path] = ()
     modules: set[str] = field(default_factory=set)
@@ -27,14 +31,14 @@ _imported = _Imported()
 
 @contextmanager
 def importing(roots: Sequence[Path]) -> Iterator[None]:
-    """In this block, a project's modules come from these folders."""
+    """Import a project's modules from `roots` within this block."""
     if roots != _imported.roots:
         while _imported.modules:
             sys.modules.pop(_imported.modules.pop(), None)
         _imported.roots = roots
     path, write_bytecode, known = sys.path[:], sys.dont_write_bytecode, set(sys.modules)
     sys.path[:0] = map(str, roots)
-    sys.dont_write_bytecode = True  # a refusal and print_only leave nothing behind
+    sys.dont_write_bytecode = True  # a refusal or print_only must write nothing
     try:
         yield
     finally:
@@ -51,7 +55,7 @@ def run_hooks(path: Path, roots: Sequence[Path]) -> None:
     """Import a snaplaunch_hooks.py, unless it is the last one that was imported."""
     if _imported.hooks == path:
         return
-    if _imported.hooks:  # or OmegaConf would refuse the same names
+    if _imported.hooks:  # OmegaConf refuses to register a name twice
         OmegaConf.clear_resolvers()
     _imported.hooks = path
     spec = importlib.util.spec_from_file_location(path.stem, path)
@@ -64,5 +68,5 @@ def run_hooks(path: Path, roots: Sequence[Path]) -> None:
     except Exception as error:
         _imported.hooks = path.parent  # so that it is tried again
         frames = traceback.extract_tb(error.__traceback__)
-        lines = "".join(f", line {each.lineno}" for each in frames if each.filename == str(path))
+        lines = "".join(f", line {frame.lineno}" for frame in frames if frame.filename == str(path))
         raise Refusal(f"{path}{lines}: {type(error).__name__}: {error}") from error

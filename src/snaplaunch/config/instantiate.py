@@ -10,7 +10,7 @@ from snaplaunch.config.tree import Tree, map_text
 
 
 def build(node: Tree, *, plain: bool = False, partial: bool = False) -> Any:
-    """Call the node's target. With `plain` it gets lists and dicts, not OmegaConf's containers."""
+    """Call the node's target. With `plain`, pass lists and dicts, not OmegaConf's containers."""
     options = {"_convert_": "all" if plain else "none"}
     try:
         with warnings.catch_warnings():
@@ -24,7 +24,7 @@ def build(node: Tree, *, plain: bool = False, partial: bool = False) -> Any:
 
 
 def _protect(text: str) -> Any:
-    """Hydra would resolve `${...}` in a final value again, and no escape survives that."""
+    """Wrap text with `${` in a target, since Hydra would resolve it again despite any escape."""
     if "${" not in text:
         return text
     return {"_target_": f"{__name__}.{join_dollars.__name__}", "_args_": text.split("$")}

@@ -1,4 +1,4 @@
-"""Hide secrets wherever a run is shown: values from the environment, or under a telling name."""
+"""Mask secrets in output: values from the environment, or under a name that suggests one."""
 
 import functools
 import os
@@ -41,13 +41,16 @@ _ASSIGNMENT = re.compile(
 class Mask:
     keys: list[str] = field(default_factory=list)  # hidden whole
     secrets: list[str] = field(default_factory=list)  # hidden in any text
-    spared: str = ""  # the run's own path, which the reader needs
+    spared: str = ""  # the run's own path, which is never masked
 
     @classmethod
     def of(cls, config: Tree, keys: list[str], recorded: Iterable[str] = ()) -> "Mask":
-        """`keys` had an environment's values, and `recorded` are those that the run noted."""
+        """Build a run's mask.
+
+        `keys` have values from the environment, and `recorded` are the secrets in the run's spec.
+        """
         keys = [*keys, *(key for key in flatten(config) if under(key, [_VARIABLES]))]
-        whole = (each for each in _texts(config, keys) if len(each) >= _SHORTEST)
+        whole = (text for text in _texts(config, keys) if len(text) >= _SHORTEST)
         stored = stored_variables(config, keys).values()
         return cls(keys, sorted({*whole, *_long_secrets(config), *recorded, *stored}))
 
@@ -55,7 +58,9 @@ class Mask:
         return Mask(sorted({*self.keys, *other.keys}), sorted({*self.secrets, *other.secrets}))
 
     def text(self, text: str) -> str:
-        forms = {form for each in self.secrets for form in (each, repr(each)[1:-1]) if form in text}
+        forms = {
+            form for secret in self.secrets for form in (secret, repr(secret)[1:-1]) if form in text
+        }
         if not forms:
             return text
         longest_first = sorted(filter(None, {*forms, self.spared}), key=len, reverse=True)
@@ -77,7 +82,7 @@ class Mask:
         return self.line(value) if isinstance(value, str) else value
 
     def line(self, text: str) -> str:
-        """Like `text`, for a command or a line of a file, which may name secrets of its own."""
+        """Like `text`, and also mask assignments such as `--token X` in a command or a line."""
         end = len(text)
         for _, start, stop in reversed(list(_assigned_secrets(text))):
             text, end = text[:start] + MASK + text[min(stop, end) :], start
@@ -127,7 +132,10 @@ def _names_a_secret(key: str) -> bool:
 
 
 def _is_secret(key: str, value: object) -> bool:
-    """A switch, a small number, the next flag or a formula is none, whatever its name."""
+    """Whether a value is a secret, by its key.
+
+    A boolean, a small number, a flag or an interpolation never is.
+    """
     if not _names_a_secret(key):
         return False
     plain = r"|\[\]|true|false|none|null|\d{1,3}|\d\.\d+|--[\w.-]+(=.*)?|-\w|\$[{(].*|\$[A-Z_]+"
@@ -164,12 +172,12 @@ def stored_variables(config: Tree, keys: list[str]) -> dict[str, str]:
 
     variables = {**os.environ, **{name: str(value) for name, value in given.items() if value}}
     stored = {name: value for name, value in variables.items() if is_stored(name, value)}
-    named = (each for each in named_secrets(config) if len(each[1]) >= _SHORTEST)
+    named = (pair for pair in named_secrets(config) if len(pair[1]) >= _SHORTEST)
     return {name: value for name, value in named if value not in stored.values()} | stored
 
 
 def callers_secrets() -> Mask:
-    """Hides this process's variables that are named like secrets."""
+    """Return a mask for this process's variables that are named like secrets."""
     values = (value for name, value in os.environ.items() if is_named_like_a_secret(name))
     return Mask(secrets=[value for value in values if len(value) >= _SHORTEST])
 
@@ -178,15 +186,15 @@ def recorded_secrets(status: Status) -> list[str]:
     spec = read_if_whole(status.run.spec_file, JobSpec)
     if spec is None:
         return []
-    variables = (each for each in spec.variables.values() if len(each) >= _SHORTEST)
+    variables = (value for value in spec.variables.values() if len(value) >= _SHORTEST)
     return [*spec.secrets, *variables, *_long_secrets(spec.arguments)]
 
 
 def masked(status: Status) -> Status:
-    """A status to show, and never to write back: its failures and overrides hide the secrets."""
+    """Return a status with secrets masked in its failures and overrides. Never write it back."""
     history = status.history
-    has_failed = status.false_start or any(each.failure for each in history.attempts)
-    if not has_failed and not any(each.overrides for each in history.submissions):
+    has_failed = status.false_start or any(attempt.failure for attempt in history.attempts)
+    if not has_failed and not any(submission.overrides for submission in history.submissions):
         return status
     secrets = [*recorded_secrets(status), *callers_secrets().secrets]
     mask = Mask(secrets=secrets, spared=str(status.run.path))
@@ -208,9 +216,13 @@ def masked(status: Status) -> Status:
             else mask.line(line)
         )
 
-    attempts = [replace(a, failure=a.failure and failure(a.failure)) for a in history.attempts]
+    attempts = [
+        replace(attempt, failure=attempt.failure and failure(attempt.failure))
+        for attempt in history.attempts
+    ]
     submissions = [
-        replace(each, overrides=list(map(override, each.overrides))) for each in history.submissions
+        replace(submission, overrides=list(map(override, submission.overrides)))
+        for submission in history.submissions
     ]
     history = replace(history, attempts=attempts, submissions=submissions)
     return replace(

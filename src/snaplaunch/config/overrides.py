@@ -1,4 +1,4 @@
-"""Overrides: from Hydra's grammar to plain values, and their effect on a config."""
+"""Parse overrides in Hydra's grammar into plain values, and apply them to a config."""
 
 import dataclasses
 import enum
@@ -40,7 +40,7 @@ class Override:
 
     @classmethod
     def of(cls, key: str, value: Any) -> "Override":
-        """From a key that may carry a prefix or be spelt in another accepted way."""
+        """Build an override from a key that may have a prefix or be an alias."""
         check_key(key)
         check_text(key, f"The key {key!r}")
         bare = key.lstrip("+~")
@@ -70,14 +70,14 @@ def canonical_key(key: str) -> str:
 
 
 def from_mapping(mapping: Tree) -> list[Override]:
-    """The overrides in a flat or nested file."""
+    """Turn a flat or nested mapping into overrides."""
     leaves = flatten(mapping, whole=lambda node: "_target_" in node)
     return [Override.of(key, value) for key, value in leaves.items()]
 
 
 def value_of(key: str, overrides: Iterable[Override]) -> Any:
-    """What the last override of `key` gives it, or None."""
-    return {each.key: each.value for each in overrides}.get(key)
+    """Return the value of the last override of `key`, or None."""
+    return {override.key: override.value for override in overrides}.get(key)
 
 
 def wants_text(key: str) -> bool:
@@ -98,7 +98,7 @@ def check_nesting(text: str, where: str) -> None:
 
 
 def parse(lines: Iterable[str]) -> tuple[list[Override], list[str]]:
-    """The plain overrides, and the lines that sweep. Hydra's folders and logging are dropped."""
+    """Return the plain overrides and the sweep lines. Drop those for Hydra's folders and logs."""
     overrides, swept = [], []
     for line in itertools.filterfalse(_IGNORED.match, lines):
         parsed = parse_line(line)
@@ -142,7 +142,7 @@ def parse_line(line: str) -> types.Override:
                 "A script's own arguments go after --, or in script_args='...'.",
             ) from error
         is_text = key in _NAMES_AND_FILES or (key.startswith("script_") and value[:1] != "[")
-        if is_text:  # and often full of `=`
+        if is_text:  # such values often contain `=`
             return _parser().parse_overrides([quoted(line)])[0]
         if value.endswith(","):
             raise Refusal(
@@ -153,13 +153,13 @@ def parse_line(line: str) -> types.Override:
 
 
 def as_word(key: str, value: Any) -> str:
-    """The override that Hydra reads as this value."""
+    """Format an override that Hydra parses back to this value."""
 
     def text(item: Any) -> str:
         if isinstance(item, list):
             return f"[{','.join(map(text, item))}]"
         if isinstance(item, dict):
-            return "{" + ",".join(f"{name}:{text(each)}" for name, each in item.items()) + "}"
+            return "{" + ",".join(f"{name}:{text(inner)}" for name, inner in item.items()) + "}"
         if not isinstance(item, str):
             return show(item)
         is_plain = (
@@ -182,10 +182,10 @@ def quoting_advice(line: str) -> str:
 def apply(config: DictConfig, overrides: Iterable[Override], *, all_ours: bool = False) -> None:
     """Apply values as Hydra does, except that `+` and `~` on our own keys always work.
 
-    Whether one of those has a value is not the user's concern. `all_ours` says that of every key.
+    The user need not know whether such a key has a value. `all_ours` extends that to every key.
     """
-    for each in overrides:
-        key, value, prefix = each.key, each.value, each.prefix
+    for override in overrides:
+        key, value, prefix = override.key, override.value, override.prefix
         is_open = under(key, schema.OPEN)
         is_ours = all_ours or is_open or key in schema.KEYS
         if prefix == "~" and is_ours and value is None:
@@ -226,7 +226,7 @@ def _apply_with_hydra(config: DictConfig, override: Override) -> None:
 
 
 def use_canonical_keys(config: DictConfig) -> None:
-    """Put each key under its one name. Of two spellings, the later wins."""
+    """Rename keys to their canonical spelling. Of two spellings, the later wins."""
     raw = unresolved(config)
     for section in ("sbatch_args", "srun_args"):
         if isinstance(options := raw.get(section), dict):
@@ -240,7 +240,7 @@ def use_canonical_keys(config: DictConfig) -> None:
 
 
 def editable(config: DictConfig) -> DictConfig:
-    """Make a config ready for overrides: with our defaults where it has no value, and closed."""
+    """Prepare a config for overrides: fill in our defaults, and turn on struct mode."""
 
     def fill(defaults: Tree, given: Tree, prefix: str) -> None:
         for name, value in defaults.items():
@@ -267,7 +267,7 @@ def plain(config: Container, *, resolve: bool) -> Any:
 
 
 def simple(value: Any) -> Any:
-    """As data that YAML and JSON can hold, also where a structured config has other types."""
+    """Convert a value to types that YAML and JSON can hold. A structured config has others."""
     if isinstance(value, dict):
         return {key: simple(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

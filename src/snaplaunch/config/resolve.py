@@ -45,14 +45,14 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.[\w.]+:\s*['\"]?)?(\.*)([\w.\[\]-]+)")
 
 @dataclass(frozen=True)
 class Context:
-    """What a config can learn about the launch."""
+    """The facts about a launch that resolvers and hooks use."""
 
     cwd: Path
     project: Path
     commit_of: Callable[[Path], str | None]
     time: float
-    top: Path  # where the project's files lie: the checkout, or a release
-    import_roots: list[Path]  # where hooks and a launch value's `_target_` find its modules
+    top: Path  # where the project's files are: the checkout, or a release
+    import_roots: list[Path]  # for hooks, and for a launch value's `_target_`
     hooks: Path | None = None
 
     def run_hooks(self) -> None:
@@ -68,9 +68,9 @@ def resolve(
     *,
     raw: Tree | None = None,
 ) -> Tree:
-    """Every value. Those of our keys that are paths become absolute, unless `paths` has them.
+    """Resolve every value. Our path keys become absolute, or take their value from `paths`.
 
-    `raw` is the unresolved config, if that is at hand.
+    Pass the unresolved config as `raw` if it is at hand, to save converting it again.
     """
     raw = raw or unresolved(config)
     with _resolving(config, hydra, context, raw) as launch_values:
@@ -91,7 +91,7 @@ def resolve(
 
 
 def _filled_in(raw: Any, node: Callable[[], Any]) -> Any:
-    """`raw` with the values that `node` gives for its formulas. Asking for all would be slow."""
+    """Return `raw` with its interpolations read from `node`. Reading every value is slow."""
     if isinstance(raw, dict):
         return {key: _filled_in(item, partial(_child, node, key)) for key, item in raw.items()}
     if isinstance(raw, list):
@@ -107,9 +107,10 @@ def _child(node: Callable[[], Any], key: object) -> Any:
 
 
 def _use_absolute_paths(tree: Tree, config: DictConfig, paths: dict[str, str]) -> None:
-    """Interpolation sees a path as it was written, which the ranks' folder would not lead to.
+    """Make our path keys absolute, also where they start a word of `_USED_IN_THE_RUN`.
 
-    So in the keys that we hand on to them, a word that starts with one gets it absolute.
+    Interpolation sees a path as it was written, and the ranks would not find a relative one from
+    their own folder.
     """
     undoubled = {f"/{path}": f"/{lookup(tree, key)}" for key, path in paths.items()}
 
@@ -127,7 +128,7 @@ def _use_absolute_paths(tree: Tree, config: DictConfig, paths: dict[str, str]) -
 
 
 def relative_paths(raw: Tree, tree: Tree) -> Iterator[str]:
-    """Warnings of the user's values that start with one of our paths, and so are relative too."""
+    """Yield a warning for each user key that is relative because it starts with a path key."""
     for key, value in flatten(raw).items():
         read = re.match(r"\$\{([\w.]+)\}", str(value))
         if read and read[1] in schema.PATHS and not under(key, (*schema.PATHS, *_USED_IN_THE_RUN)):
@@ -140,7 +141,7 @@ def relative_paths(raw: Tree, tree: Tree) -> Iterator[str]:
 
 
 def resolve_keys(config: DictConfig, keys: Iterable[str], hydra: Tree, context: Context) -> Tree:
-    """Some values, from a config whose other values may still be missing."""
+    """Resolve only `keys`, so that the config's other values may still be missing."""
     with _resolving(config, hydra, context, unresolved(config)) as launch_values:
         for key in launch_values:
             with suppress(OmegaConfBaseException):
@@ -153,7 +154,7 @@ def resolve_keys(config: DictConfig, keys: Iterable[str], hydra: Tree, context: 
 
 @contextmanager
 def _resolving(config: DictConfig, hydra: Tree, context: Context, raw: Tree) -> Iterator[list[str]]:
-    """Yield the keys that may be launch values, and word OmegaConf's errors."""
+    """Yield the keys that may be launch values, and turn OmegaConf's errors into refusals."""
     try:
         check_expansion(raw)
         register_resolvers(hydra, context)
@@ -174,7 +175,7 @@ def _resolving(config: DictConfig, hydra: Tree, context: Context, raw: Tree) -> 
 
 
 def register_resolvers(hydra: Tree, context: Context) -> None:
-    """Resolvers are global, so this is done anew for each config."""
+    """Register our resolvers. They are global, so this is repeated for each config."""
 
     def from_hydra(key: str, *, _root_: DictConfig) -> Any:
         if key in ("runtime.output_dir", "run.dir"):
@@ -204,7 +205,7 @@ def register_resolvers(hydra: Tree, context: Context) -> None:
 
 @functools.cache
 def _remember_parsed_interpolations() -> None:
-    """OmegaConf parses a `${...}` anew at each use, which is most of what resolving costs."""
+    """Cache OmegaConf's parsing of `${...}`, which is most of the cost of resolving."""
     base: Any = omegaconf.base
     base.parse = functools.lru_cache(1024)(base.parse)
 
@@ -242,7 +243,7 @@ def absolute(path: str, cwd: Path) -> Path:
 
 
 def literal(value: Any) -> Any:
-    """Escape a final value, so that resolving it gives it back."""
+    """Escape a final value, so that it resolves to itself."""
     return map_text(value, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
@@ -263,7 +264,7 @@ def variables_read(value: Any) -> dict[str, bool]:
 
 
 def followers(formulas: Tree, candidates: set[str], changed: set[str]) -> set[str]:
-    """The candidates that are computed from a changed key, however indirectly."""
+    """Return the candidates that depend on a changed key, directly or not."""
     reached = set(changed)
     while more := {key for key in candidates - reached if references(formulas[key], reached)}:
         reached |= more
@@ -271,7 +272,7 @@ def followers(formulas: Tree, candidates: set[str], changed: set[str]) -> set[st
 
 
 def masked_keys(raw: Tree) -> list[str]:
-    """The keys whose values came from `oc.env` or `env.variables`, however indirectly."""
+    """Return the keys whose values come from `oc.env` or `env.variables`, directly or not."""
     leaves = flatten(raw)
     pending = {key: value for key, value in leaves.items() if "${" in str(value)}
     masked = {key for key in leaves if key.startswith("env.variables.")}
@@ -279,13 +280,13 @@ def masked_keys(raw: Tree) -> list[str]:
     while more := {key for key in pending.keys() - masked if references(pending[key], masked)}:
         masked |= more
     computed = [
-        key for key in _launch_value_keys(raw) if any(under(each, [key]) for each in masked)
+        key for key in _launch_value_keys(raw) if any(under(inner, [key]) for inner in masked)
     ]
     return sorted({*masked, *computed})
 
 
 def _launch_value_keys(node: Any, cls: type = schema.Settings, prefix: str = "") -> Iterator[str]:
-    """Our keys that hold a plain value but were given a `_target_`, or may refer to one."""
+    """Yield our keys that take a plain value but have a `_target_`, or may refer to one."""
     for name, value in node.items() if isinstance(node, dict) else ():
         hint, key = field_types(cls).get(name), f"{prefix}{name}"
         if hint is None or not (isinstance(value, dict) or _may_be_target(value)):
@@ -314,20 +315,20 @@ def check_expansion(raw: Tree) -> None:
 
     @functools.cache
     def cost(key: str) -> tuple[int, int]:
-        """The interpolations that a key needs, and the characters that it comes to."""
+        """Return how many interpolations a key needs, and its resolved length."""
         value = lookup(raw, key)
-        if value is ABSENT:  # the way to it may lead through an interpolation
+        if value is ABSENT:  # a parent key may be an interpolation
             parent = key.rpartition(".")[0]
             return cost(parent) if isinstance(lookup(raw, parent), str) else (0, 0)
-        if key in open_keys:  # a cycle, which OmegaConf names
+        if key in open_keys:  # a cycle, which OmegaConf reports
             return 0, 0
         open_keys.add(key)
         read = _keys_read(key, value)
         costs = list(map(cost, read))
         open_keys.remove(key)
         is_text = isinstance(value, str)
-        steps = sum(each[0] for each in costs) + (len(read) if is_text else 0)
-        size = sum(each[1] for each in costs) + (len(value) if is_text else 0)
+        steps = sum(pair[0] for pair in costs) + (len(read) if is_text else 0)
+        size = sum(pair[1] for pair in costs) + (len(value) if is_text else 0)
         if is_text and read and (steps > MAX_INTERPOLATIONS or size > MAX_TEXT):
             raise Refusal(
                 f"{key} expands beyond the limits of {MAX_INTERPOLATIONS:,} interpolations "
@@ -340,7 +341,7 @@ def check_expansion(raw: Tree) -> None:
 
 
 def _keys_read(key: str, value: Any) -> list[str]:
-    """A container's children, or the keys that a text interpolates."""
+    """Return a container's children, or the keys that a string interpolates."""
     if isinstance(value, dict | list):
         names = value if isinstance(value, dict) else range(len(value))
         return [f"{key}.{name}" for name in names]

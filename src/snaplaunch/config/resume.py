@@ -32,13 +32,13 @@ _NAMING = (*_LOCATORS, "experiment_name", "exp_suffix", "git_hash")
 def resumed_config(
     frozen: Tree, recipe: Recipe, changes: Sequence[Override], pinned: set[str], composer: Composer
 ) -> Config:
-    """The frozen config under these changes. `pinned` are keys that earlier resumes set."""
+    """Apply changes to a frozen config, or refuse. `pinned` are keys that earlier resumes set."""
     before = merged(defaults(), frozen)
     config = editable(OmegaConf.create(literal(before)))
     apply(config, changes, all_ours=True)
-    raw, typed = unresolved(config), {each.key for each in changes}
+    raw, typed = unresolved(config), {change.key for change in changes}
     recomputed = _recompute_dependents(raw, before, recipe, typed | pinned)
-    # Those read the paths as they did at the launch, which is as they were written.
+    # Recomputed keys must see the paths as they were written, as they did at launch.
     kept = {key: lookup(before, key) for key in schema.PATHS if not under(key, typed | recomputed)}
     for key, path in kept.items() if recomputed else ():
         written = lookup(recipe.raw, key)
@@ -47,7 +47,7 @@ def resumed_config(
     if changes:
         composer.context.run_hooks()
     given = recipe.given
-    if given is None:  # the versions that kept no list took a default's value as not set
+    if given is None:  # before 0.3, a key at its default value counted as not set
         given = list(differences(defaults(), before))
     tree = resolve(OmegaConf.create(raw), recipe.hydra, composer.context, kept)
     after = Config.checked(tree, given_keys([*given, *pinned], changes))
@@ -70,21 +70,25 @@ def resumed_config(
 def typed_changes(
     typed: Sequence[Override], recipe: Recipe, composer: Composer
 ) -> Iterator[Override]:
-    """The typed overrides that could differ from the launch, with groups and files spelt out."""
+    """Yield the typed overrides that may differ from the launch, with groups and files expanded."""
     groups, choices = composer.groups(recipe.overrides), recipe.hydra["runtime"]["choices"]
     original = [*recipe.from_file, *recipe.overrides]
     _check_arguments(value_of(ARGUMENTS, typed) or [], recipe)
-    typed_site_keys = [each for each in typed if under(each.key, schema.SITE)]
+    typed_site_keys = [override for override in typed if under(override.key, schema.SITE)]
     name = value_of("config_file", typed)
     if name is not None and name != value_of("config_file", recipe.overrides):
         typed = [*composer.read_config_file(name), *typed]
 
-    typed = [each for each in typed if not under(each.key, _NOT_CHANGES)]
-    chosen = [x for x in typed if x.key in (*choices, *SEARCH_KEYS) or groups.is_choice(x)]
-    chosen = [each for each in chosen if not isinstance(each.value, dict)]
-    if any(choices.get(each.key, ABSENT) != each.value for each in chosen):
-        keys = {each.key for each in chosen}
-        others = [each for each in recipe.overrides if each.key not in keys]
+    typed = [override for override in typed if not under(override.key, _NOT_CHANGES)]
+    chosen = [
+        override
+        for override in typed
+        if override.key in (*choices, *SEARCH_KEYS) or groups.is_choice(override)
+    ]
+    chosen = [override for override in chosen if not isinstance(override.value, dict)]
+    if any(choices.get(choice.key, ABSENT) != choice.value for choice in chosen):
+        keys = {choice.key for choice in chosen}
+        others = [override for override in recipe.overrides if override.key not in keys]
         old = composer.compose(recipe.overrides, recipe.from_file).recipe.raw
         new = composer.compose([*others, *chosen], recipe.from_file).recipe.raw
         for key, (_, value) in differences(old, new).items():
@@ -93,7 +97,7 @@ def typed_changes(
     for override in typed:
         if override in chosen or override.is_for_hydra:
             continue
-        # A repeat of the launch's own words cannot differ, whatever `${now:}` says by now.
+        # An override repeated from the launch is no change, even if `${now:}` has moved on.
         is_repeat = any(map(override.same_as, original))
         is_resource = under(override.key, schema.RESUMABLE) and "${" not in str(override)
         if not is_repeat or is_resource or override in typed_site_keys:
@@ -101,7 +105,7 @@ def typed_changes(
 
 
 def _check_arguments(words: list[str], recipe: Recipe) -> None:
-    """A Hydra application's overrides stand each for itself, so some of them may be left out."""
+    """Refuse arguments that differ from the launch's. A Hydra application may repeat a subset."""
     before = value_of(ARGUMENTS, recipe.overrides) or []
     if words and not (
         set(words) <= set(before) if recipe.raw.get("hydra_app") else words == before
@@ -113,14 +117,14 @@ def _check_arguments(words: list[str], recipe: Recipe) -> None:
 
 
 def profile_changes(recipe: Recipe, profile: Override, composer: Composer) -> Iterator[Override]:
-    """The site's `env.*` keys as `env=NAME` gives them today, but for formulas that still stand."""
-    others = [each for each in recipe.overrides if each.key != profile.key]
+    """Yield the site's `env.*` keys as `env=NAME` sets them now, except unchanged formulas."""
+    others = [override for override in recipe.overrides if override.key != profile.key]
     today = composer.compose([*others, profile], recipe.from_file).recipe.raw
     old, new = (
         flatten({"env": raw["env"]}, whole=lambda node: "_target_" in node)
         for raw in (recipe.raw, today)
     )
-    for key in (each for each in {**old, **new} if under(each, schema.SITE)):
+    for key in (name for name in {**old, **new} if under(name, schema.SITE)):
         if key not in new:
             yield Override(key, None, "~")
         elif new[key] != old.get(key) or not re.search(r"\$\{|_target_", str(new[key])):
@@ -128,11 +132,14 @@ def profile_changes(recipe: Recipe, profile: Override, composer: Composer) -> It
 
 
 def _recompute_dependents(raw: Tree, before: Tree, recipe: Recipe, typed: set[str]) -> set[str]:
-    """Let resources follow the resources they were computed from, as memory follows GPUs."""
+    """Restore in `raw` the formulas that read a changed resource, and return their keys.
+
+    For example, memory may be computed from the number of GPUs.
+    """
     changed = set(differences(literal(before), raw))
     formulas = flatten(recipe.raw, whole=lambda node: "_target_" in node)
     free = {key for key in formulas if not under(key, (*typed, *_NAMING))}
-    # Any key may name a file beside the data, and must follow when that is somewhere else.
+    # Any key may name a file beside the data, so any key follows when the data moves.
     data = changed & {"dataset.path", "dataset.path_for_slurm_job"}
     following = followers(formulas, free, data)
     resources = {key for key in free if under(key, (*schema.RESUMABLE, "script_args"))}

@@ -138,7 +138,7 @@ Logger = Literal["tensorboard", "wandb"]
 
 @dataclass(frozen=True)
 class Launch:
-    """The keys that steer one launch and are no part of the run."""
+    """The keys that control one launch and are not stored in the run's config."""
 
     print_only: bool = False
     quiet: bool = False
@@ -212,10 +212,10 @@ class Settings(Launch):
 
 
 def _rules(cls: type, prefix: str = "") -> Iterator[tuple[str, tuple[object, ...]]]:
-    for each in fields(cls):
-        yield prefix + each.name, getattr(each.type, "__metadata__", ())
-        if dataclasses.is_dataclass(each.default):
-            yield from _rules(type(each.default), f"{prefix}{each.name}.")
+    for member in fields(cls):
+        yield prefix + member.name, getattr(member.type, "__metadata__", ())
+        if dataclasses.is_dataclass(member.default):
+            yield from _rules(type(member.default), f"{prefix}{member.name}.")
 
 
 def _keys_with(*wanted: Rule) -> tuple[str, ...]:
@@ -226,7 +226,7 @@ KEYS = dict(_rules(Settings))
 PATHS, OPEN, SITE = _keys_with(Rule.PATH), _keys_with(Rule.OPEN), _keys_with(Rule.SITE)
 RESUMABLE = _keys_with(Rule.SITE, Rule.RESUMABLE)
 CLOSED = ("env", "training", "recovery", "sweep", "tracker")  # any other key there is a mistake
-LAUNCH_KEYS = tuple(each.name for each in fields(Launch))
+LAUNCH_KEYS = tuple(member.name for member in fields(Launch))
 
 MAX_KEY_LENGTH = 200
 ALIASES = {
@@ -236,7 +236,7 @@ ALIASES = {
 
 
 def as_list(value: list[Any] | str | int | None) -> list[Any]:
-    """For the keys that take one item or several."""
+    """Return the value of a key that takes one item or several as a list."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
@@ -268,7 +268,7 @@ def typed(tree: Tree) -> Settings:
 
 
 def validated(tree: Tree) -> Tree:
-    """`tree` with our values in their proper types."""
+    """Check `tree` against the schema, and return it with our values in their proper types."""
     ours = _as_tree(typed(tree))
     for section in CLOSED:
         for name in tree.get(section, {}).keys() - ours[section].keys():
@@ -288,7 +288,7 @@ def _flat_defaults() -> Tree:
 
 def _check_value(key: str, value: object) -> None:
     if isinstance(value, int | float) and not isinstance(value, bool) and not under(key, OPEN):
-        bounds = next((each for each in KEYS[key] if isinstance(each, Bounds)), Bounds())
+        bounds = next((rule for rule in KEYS[key] if isinstance(rule, Bounds)), Bounds())
         if not bounds.least <= value < math.inf:
             raise Refusal(f"{key} must be a finite number of at least {bounds.least}, not {value}.")
         if value > bounds.most:
@@ -315,7 +315,7 @@ def check_names(raw: Tree) -> None:
 
 
 def likely_typos(tree: Tree) -> list[str]:
-    """A project's own top-level keys are welcome, but one that nearly matches ours is suspect."""
+    """Return a warning for each of the project's top-level keys that nearly matches ours."""
     ours = vars(_DEFAULTS)
     return [
         f"{key} is taken as a key of your own. Did you mean {match[0]}?"
@@ -325,12 +325,12 @@ def likely_typos(tree: Tree) -> list[str]:
 
 
 def unknown_key(key: str, known: Tree) -> Refusal:
-    keys = [each for each in (*flatten(known), *known, "experiment") if each != key]
+    keys = [other for other in (*flatten(known), *known, "experiment") if other != key]
     parent, _, name = key.rpartition(".")
     if isinstance(mapping := lookup(known, parent), dict) and name in map(show, mapping):
         typed = shlex.quote(f"{parent}={{{name}:VALUE}}")
         return Refusal(f"The key {name} of {parent} is not text, so set it like this: {typed}")
-    elsewhere = [each for each in keys if each.rpartition(".")[2] == name]
+    elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
     suggestion = f"Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, keys)
     if under(key, CLOSED) and name in known:
         way_out = "To set it from a group's file, start that file with `# @package _global_`."

@@ -48,7 +48,7 @@ def read_series(path: Path) -> Series:
 
 
 def _overrides(entry: Any, where: str) -> list[Override]:
-    """From a mapping, a list of `key=value` items, or one line of them."""
+    """Parse a mapping, a list of `key=value` items, or one line of them."""
     if isinstance(entry, dict | None):
         return from_mapping(entry or {})
     try:

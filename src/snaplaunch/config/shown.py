@@ -6,16 +6,16 @@ from snaplaunch.config.tree import Tree, flatten
 from snaplaunch.runs.state import Status
 
 NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_dir")
-"""These differ between any two runs, and say nothing that their names do not."""
+"""Keys that differ between any two runs, and add nothing to the runs' names."""
 
 
 def shown_config(status: Status) -> Tree:
-    """The run's config, with a Hydra application's own in the place of its arguments."""
+    """Return a run's config, with a Hydra application's config in place of its arguments."""
     run = status.run
     config = read_frozen(run.config)
     if config.get("hydra_app") and run.app_config.exists():
         config = with_app_config(config, read_frozen(run.app_config))
-        for key, value in status.identity.swept.items():  # a group's choice is no key of it
+        for key, value in status.identity.swept.items():  # group choices are not in the config
             if key.startswith(APP) and key not in flatten(config):
                 config[key] = value
     return config

@@ -1,4 +1,4 @@
-"""The points of a sweep, and the name that each gives its trial."""
+"""Enumerate the points of a sweep, and name their trials."""
 
 import hashlib
 import itertools
@@ -43,14 +43,14 @@ class Point:
     @property
     def values(self) -> Tree:
         series = {"series": self.experiment} if self.experiment else {}
-        return series | {each.key: each.value for each in self.swept}
+        return series | {override.key: override.value for override in self.swept}
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.experiment, *map(str, self.swept)]))
 
 
 def points(axes: Sequence[Axis], experiments: Sequence[str], sweep: Sweep) -> list[Point]:
-    """The grid or the random draws, crossed with the experiments of a series."""
+    """Return the grid or the random draws, crossed with the experiments of a series."""
     keys = [axis.key.lstrip("+") for axis in axes]
     for key in {key for key in keys if keys.count(key) > 1}:
         raise Refusal(f"{key} is swept twice.")
@@ -61,15 +61,20 @@ def points(axes: Sequence[Axis], experiments: Sequence[str], sweep: Sweep) -> li
             raise Refusal(f"{axis.line} is an interval. Say how many to draw: sweep.trials=20.")
 
     wheels = _zipped(axes, sweep.zip)
-    grid_size = math.prod(math.inf if each[0].interval else len(each[0].values) for each in wheels)
+    grid_size = math.prod(
+        math.inf if wheel[0].interval else len(wheel[0].values) for wheel in wheels
+    )
     total = min(sweep.trials or grid_size, grid_size) * max(len(experiments), 1)
     if total > MAX_TRIALS:
         raise Refusal(
             f"This sweep has {total:,} trials, over the limit of {MAX_TRIALS:,}.",
             "Narrow it, or draw from it with sweep.trials=N.",
         )
-    # Keys that are paired turn together, so one axis over their positions stands for them.
-    leads = [x[0] if len(x) == 1 else replace(x[0], values=range(len(x[0].values))) for x in wheels]
+    # Zipped keys advance together, so one axis over their indexes represents them.
+    leads = [
+        wheel[0] if len(wheel) == 1 else replace(wheel[0], values=range(len(wheel[0].values)))
+        for wheel in wheels
+    ]
     if sweep.trials:
         rows = list(itertools.islice(_draws(leads, sweep.seed), int(min(sweep.trials, grid_size))))
     else:
@@ -82,19 +87,23 @@ def points(axes: Sequence[Axis], experiments: Sequence[str], sweep: Sweep) -> li
         ]
         for row in rows
     ]
-    return [Point(each, name) for name in list[str | None](experiments) or [None] for each in swept]
+    return [
+        Point(overrides, name)
+        for name in list[str | None](experiments) or [None]
+        for overrides in swept
+    ]
 
 
 def _zipped(axes: Sequence[Axis], paired: Sequence[str | list[str]]) -> list[list[Axis]]:
-    """The axes in groups whose values go together. `paired` is a list of keys, or several lists."""
+    """Group the axes that are zipped together. `paired` is a list of keys, or several lists."""
     groups = [
-        [x for x in paired if isinstance(x, str)],
-        *(x for x in paired if isinstance(x, list)),
+        [entry for entry in paired if isinstance(entry, str)],
+        *(entry for entry in paired if isinstance(entry, list)),
     ]
     by_key = {axis.key.lstrip("+"): axis for axis in axes}
     wheels = []
     for group in filter(None, groups):
-        keys = [key if key in by_key else APP + key for key in (x.lstrip("+") for x in group)]
+        keys = [key if key in by_key else APP + key for key in (name.lstrip("+") for name in group)]
         for key, typed in zip(keys, group, strict=True):
             if key not in by_key or by_key[key].interval or keys.count(key) > 1:
                 raise Refusal(
@@ -103,14 +112,14 @@ def _zipped(axes: Sequence[Axis], paired: Sequence[str | list[str]]) -> list[lis
                 )
         wheel = [by_key.pop(key) for key in keys]
         if len({len(axis.values) for axis in wheel}) > 1:
-            sizes = ", ".join(f"{x.key} has {len(x.values)}" for x in wheel)
+            sizes = ", ".join(f"{axis.key} has {len(axis.values)}" for axis in wheel)
             raise Refusal(f"sweep.zip pairs values, so each key needs as many: {sizes}.")
         wheels.append(wheel)
     return [*wheels, *([axis] for axis in by_key.values())]
 
 
 def _draws(axes: Sequence[Axis], seed: int) -> Iterator[tuple[Any, ...]]:
-    """Distinct rows. Each key has its own generator, so the order of the keys does not matter."""
+    """Yield distinct random rows. Each key has its own generator, so their order is irrelevant."""
     generators = [random.Random(f"{seed}/{axis.key.lstrip('+')}") for axis in axes]
     seen: set[str] = set()
     misses = 0
@@ -134,9 +143,9 @@ def _draw(axis: Axis, generator: random.Random) -> Any:
 
 
 def trial_name(values: Tree) -> str:
-    """A name that depends on the swept values alone, and not on their order or spelling.
+    """Name a trial from its swept values alone, whatever their order or spelling.
 
-    It spells out none that may be a secret.
+    Values that may be secrets count only in the hash.
     """
     canonical = {key: _canonical(values[key]) for key in sorted(values)}
     digest = hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()[:8]
@@ -158,7 +167,10 @@ def _canonical(value: Any) -> Any:
 
 
 def read_axis(line: str, options_of: Callable[[str], list[str]]) -> Axis:
-    """`options_of` gives a group's options, for `glob`. An application's line starts with `-- `."""
+    """Parse a sweep line, which starts with `-- ` for a Hydra application.
+
+    `options_of` returns a group's options, for `glob`.
+    """
     parsed = parse_line(line.removeprefix("-- "))
     key = parsed.get_key_element()
     if line.startswith("-- "):

@@ -44,7 +44,7 @@ def assign(tree: Tree, key: str, value: Any) -> None:
 
 
 def merged(base: Any, top: Any) -> Any:
-    """`top` laid over `base`: mappings combine, and anything else is replaced."""
+    """Return a copy of `base` updated with `top`: mappings merge, and anything else is replaced."""
     if not (isinstance(base, dict) and isinstance(top, dict)):
         return copy.deepcopy(top) if isinstance(top, dict | list) else top
     return {
@@ -54,7 +54,7 @@ def merged(base: Any, top: Any) -> Any:
 
 
 def flatten(tree: Tree, whole: Callable[[Tree], bool] = lambda node: False) -> Tree:
-    """The leaves by dotted key. A mapping for which `whole` holds counts as a leaf."""
+    """Return the leaves by dotted key. A mapping for which `whole` is true counts as a leaf."""
     leaves: Tree = {}
     for key, value in tree.items():
         if isinstance(value, dict) and not whole(value):
@@ -78,7 +78,7 @@ def under(key: str, sections: Iterable[str]) -> bool:
 
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
-    """A copy of `value` with every string changed."""
+    """Return a copy of `value` with `change` applied to every string."""
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
