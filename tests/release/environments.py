@@ -45,4 +45,4 @@ class Environment:
 
 
 def versions_seen(run):
-    return [each["env"]["VERSIONS"] for each in run.seen]
+    return [seen["env"]["VERSIONS"] for seen in run.seen]

@@ -69,8 +69,8 @@ def test_runs_share_one_clone_for_each_state_and_it_is_made_of_links(project, ve
     assert stored(venv) == []
     mode = venv.module.stat().st_mode
     racing = [project.start(*keys, FREEZE, f"exp_suffix=r{n}") for n in range(3)]
-    for each in racing:
-        project.finish(each)
+    for launch in racing:
+        project.finish(launch)
     (clone,) = stored(venv)
     assert (clone / venv.module.relative_to(venv.path)).samefile(venv.module)
     assert venv.module.stat().st_mode == mode

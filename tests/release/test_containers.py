@@ -1,4 +1,4 @@
-"""What needs no Apptainer. tests/site/test_containers.py has the rest."""
+"""Container tests that need no Apptainer. tests/site/test_containers.py has the rest."""
 
 import subprocess
 from pathlib import Path
@@ -31,7 +31,7 @@ def test_gpus_are_asked_for_and_each_folder_is_bound_once(tmp_path):
     (tmp_path / "inner").mkdir()
     folders = [tmp_path / "inner", tmp_path, "/no/such/folder"]
     words = containers.entering(Container("x.sif", ["--cleanenv"]), folders, Path("/"), gpus=True)
-    assert [each for each in words if "bind" in each] == [
+    assert [word for word in words if "bind" in word] == [
         f"--mount=type=bind,src={tmp_path},dst={tmp_path}"
     ]
     assert words[words.index("x.sif") - 2 :][:2] in (

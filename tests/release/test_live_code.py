@@ -140,7 +140,7 @@ def test_a_chain_does_not_retry_a_mismatch(project, venv, cluster):
     project.launch("script=job.py", AGAIN, "slurm=true", "job_sequence_length=3")
     run = project.run()
     run.wait_for(lambda: not cluster.queue(), "the chain has ended")
-    assert [each["failure"]["kind"] for each in run.attempts] == ["error", "mismatch"]
+    assert [attempt["failure"]["kind"] for attempt in run.attempts] == ["error", "mismatch"]
 
 
 @pytest.mark.parametrize("freezes", ["auto", "false"])
@@ -230,7 +230,11 @@ def test_a_library_may_move_but_not_be_swapped(project, tmp_path):
         (tmp_path / folder / "used.py").write_text(text)
     for folder in "abc":
         project.launch("script=job.py", AGAIN, env={"PYTHONPATH": str(tmp_path / folder)}, code=1)
-    assert [x["failure"]["kind"] for x in project.run().attempts] == ["error", "error", "mismatch"]
+    assert [attempt["failure"]["kind"] for attempt in project.run().attempts] == [
+        "error",
+        "error",
+        "mismatch",
+    ]
 
 
 def test_a_version_that_came_with_a_missing_package_can_be_put_back(project, venv):

@@ -63,6 +63,8 @@ def test_the_commands_work_from_the_zip(small, tmp_path):
 )
 def test_what_any_interpreter_imports_needs_only_the_standard_library_of_3_8(name):
     module = ast.parse((PACKAGE / name).read_text(), feature_version=(3, 8))
-    imported = [x.module for x in module.body if isinstance(x, ast.ImportFrom)]
-    imported += [y.name for x in module.body if isinstance(x, ast.Import) for y in x.names]
-    assert {each.partition(".")[0] for each in imported} <= sys.stdlib_module_names
+    imported = [node.module for node in module.body if isinstance(node, ast.ImportFrom)]
+    imported += [
+        alias.name for node in module.body if isinstance(node, ast.Import) for alias in node.names
+    ]
+    assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names

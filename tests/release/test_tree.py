@@ -1,4 +1,4 @@
-"""What a run's programs find around them: a tree of their own, and the launch's git state."""
+"""A run's programs get a working tree of their own, and the launch's git state."""
 
 import os
 import shutil
@@ -87,7 +87,7 @@ def test_a_sweep_keeps_one_copy_of_init_from_which_later_trials_get_too(project,
     sweep = project.run("sweep")
     (tmp_path / "start.bin").unlink()
     project.launch(f"resume={sweep.name}", "-m", "script_args=choice(c)")
-    given = [each.seen[0]["env"]["SNAPLAUNCH_INIT_FROM"] for each in sweep.trials]
+    given = [trial.seen[0]["env"]["SNAPLAUNCH_INIT_FROM"] for trial in sweep.trials]
     (copy,) = set(map(os.path.realpath, given))
     assert (len(given), os.stat(copy).st_mode & 0o777) == (3, 0o400)
 

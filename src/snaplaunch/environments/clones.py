@@ -37,26 +37,27 @@ from snaplaunch.runs.variables import SEAL_PATH
 
 STORE = ".snaplaunch-packages"
 _RECORD = ".snaplaunch/files.json"  # the clone's own files
-_SIGNS = ".snaplaunch/signs.json"  # the few paths of the environment that show any change of it
+_SIGNS = ".snaplaunch/signs.json"  # stamps of the few paths that reveal any change
 _USERS = ".snaplaunch/users"
 _NOT_CLONED = {"envs", "pkgs", ".lock", ".snaplaunch"}  # conda keeps other environments there
 _WRITTEN_IN_PLACE = re.compile(r"bin/[^/]+|pyvenv\.cfg|conda-meta/history|.*\.pth")
-# For a Python whose PYTHONPATH a script has replaced, or that `-I` or `-E` makes ignore it.
-_FINDS_THE_SEAL = (
+# A .pth line that finds the import guard if a script replaced PYTHONPATH, or `-I` or `-E` hides it.
+_FIND_IMPORT_GUARD = (
     f"import os, sys; sys.path[:0] = sorted({{*os.environ.get({SEAL_PATH!r}, '').split(':')}}"
     " - {'', *sys.path}, reverse=True)\n"
 )
-_INSTALLED = re.compile(r"(lib\w*/|bin/|pyvenv\.cfg)(?!.*\.(log|lock)$)")  # and may be loaded
+# Files that may be loaded.
+_INSTALLED = re.compile(r"(lib\w*/|bin/|pyvenv\.cfg)(?!.*\.(log|lock)$)")
 _LONGEST_TEXT = 1 << 20
 _LONGEST_SHEBANG = 127
-_INSTALL_SECONDS = 600  # what an installer left unfinished before that, it has given up
+_INSTALL_SECONDS = 600  # an install left unfinished for longer counts as abandoned
 _LAUNCH_SECONDS = 600
 _NO_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
 
 @dataclass(frozen=True)
 class _Stamps:
-    """Files by their size and time, as `Listing` has them."""
+    """The size and modification time of each file, as in `Listing`."""
 
     stamps: dict[str, str]
 
@@ -93,7 +94,7 @@ def prefix_of(python: str) -> Path:
 
 @functools.cache
 def obstacle(python: str, project: Path, experiments_dir: Path) -> str | None:
-    """Why this interpreter's environment cannot be cloned with hard links, if it cannot."""
+    """Return why the interpreter's environment cannot be cloned with hard links, or None."""
     prefix = Path(python).parent.parent
     if not os.path.isabs(python):
         return "env.before_train_commands choose the interpreter, and env.python_bin names none"
@@ -108,12 +109,13 @@ def obstacle(python: str, project: Path, experiments_dir: Path) -> str | None:
 
 def _stores(prefix: Path, project: Path, experiments_dir: Path) -> list[Path]:
     stores = [prefix.resolve().parent / STORE, experiments_dir / STORE]
-    return stores[::-1] if prefix.resolve().is_relative_to(project) else stores  # runs outlive it
+    # Runs outlive a project's environment.
+    return stores[::-1] if prefix.resolve().is_relative_to(project) else stores
 
 
 @functools.cache
 def plan(python: str, project: Path, experiments_dir: Path) -> Clone:
-    """The clone for this interpreter's environment as it is now. It may not exist yet."""
+    """Return the clone for the environment's current state. It may not exist yet."""
     prefix = prefix_of(python)
     real, stores = prefix.resolve(), _stores(prefix, project, experiments_dir)
     now = time.time()
@@ -128,7 +130,11 @@ def plan(python: str, project: Path, experiments_dir: Path) -> Clone:
 
 
 def _shows_no_change(signs: Path, prefix: Path) -> bool:
-    """A file that is replaced changes its folder, and an edit in place reaches the clone too."""
+    """Whether the environment still matches the stamps in a clone's signs file.
+
+    A few are enough: replacing a file changes its folder, and an edit in place reaches the clone
+    too.
+    """
     if not signs.parents[1].name.startswith(f"{prefix.resolve().name.lstrip('.')}-"):
         return False
     with suppress(OSError, ValueError):
@@ -144,7 +150,7 @@ def _have_stamps(top: Path, stamps: dict[str, str]) -> bool:
 
 
 def _can_link(prefix: Path, store: Path) -> bool:
-    existing = next(each for each in (store, *store.parents) if each.exists())
+    existing = next(folder for folder in (store, *store.parents) if folder.exists())
     return existing.stat().st_dev == prefix.stat().st_dev and os.access(existing, os.W_OK)
 
 
@@ -166,7 +172,7 @@ def exists(clone: Clone) -> bool:
 
 
 def usable(spec: JobSpec) -> JobSpec:
-    """The spec as it can run here: under `auto`, with the live environment if the clone is gone."""
+    """Return the spec to run here: under `auto`, with the live environment if the clone is gone."""
     clone = spec.clone
     if clone is None or not clone.is_optional or exists(clone):
         return spec
@@ -181,7 +187,7 @@ def can_be_made(clone: Clone) -> bool:
 
 
 def changes(clone: Clone) -> list[str] | None:
-    """The files that are no longer as at the run's launch, or None if the clone is gone."""
+    """Return the files that have changed since the run's launch, or None if the clone is gone."""
     record = read_if_whole(Path(clone.path, _RECORD), _Stamps)
     if record is None:
         return None
@@ -196,7 +202,7 @@ def changes(clone: Clone) -> list[str] | None:
 
 
 def seems_whole(clone: Clone) -> bool:
-    """A check for each launch. It looks at every file only if one of the folders has changed."""
+    """Check the clone quickly. Its files are compared only if one of the folders has changed."""
     top = Path(clone.path)
     with suppress(OSError, ValueError):
         checked, signs = (top / _SIGNS).stat().st_mtime_ns, json.loads((top / _SIGNS).read_bytes())
@@ -210,14 +216,14 @@ def seems_whole(clone: Clone) -> bool:
 
 
 def problem(clone: Clone, found: list[str] | None) -> str:
-    """What `changes` has found, as a sentence."""
+    """Describe the result of `changes` in a sentence."""
     if found is None:
         return f"The run's frozen packages are gone from {clone.path}."
     return f"The frozen packages in {clone.path} are not as they were launched: {some(found)}."
 
 
 def provide(clone: Clone, warn: Callable[[str], None], *, anew: bool = False) -> None:
-    """See that the clone exists. With `anew` it takes the place of a damaged one."""
+    """Make the clone unless it exists. With `anew`, replace a damaged one."""
     prefix, target = Path(clone.prefix), Path(clone.path)
     try:
         if anew or not exists(clone):
@@ -228,7 +234,7 @@ def provide(clone: Clone, warn: Callable[[str], None], *, anew: bool = False) ->
                     _write_signs(_listing_at_launch(prefix), target)
         for folder in target.glob("lib/python*/site-packages"):
             with suppress(OSError), (folder / "_snaplaunch_seal.pth").open("x") as file:
-                file.write(_FINDS_THE_SEAL)
+                file.write(_FIND_IMPORT_GUARD)
     except FileNotFoundError as error:
         raise _changing(prefix) from error
     except OSError as error:
@@ -250,7 +256,7 @@ def _make(clone: Clone, warn: Callable[[str], None]) -> None:
         if not _is_as_listed(prefix, listing):
             raise _changing(prefix)
         (draft / _USERS).mkdir(parents=True)
-        (draft / _USERS).chmod(0o1777)  # whoever may use the clone may say so
+        (draft / _USERS).chmod(0o1777)  # any user of the clone may register here
         write_record(draft / _RECORD, _Stamps(stamps))
         if not cloner.is_copying:
             _write_signs(listing, draft)
@@ -259,7 +265,7 @@ def _make(clone: Clone, warn: Callable[[str], None]) -> None:
         try:
             draft.rename(target)
         except OSError:
-            if not exists(clone):  # or another launch has made it meanwhile
+            if not exists(clone):  # otherwise another launch has made it meanwhile
                 raise
     finally:
         discard(draft)
@@ -269,7 +275,7 @@ def _make(clone: Clone, warn: Callable[[str], None]) -> None:
 def _is_as_listed(prefix: Path, listing: Listing) -> bool:
     if _have_stamps(prefix, listing.folders):
         return True
-    return Listing(prefix, _NOT_CLONED).stamps == listing.stamps  # it may be only a new cache
+    return Listing(prefix, _NOT_CLONED).stamps == listing.stamps  # perhaps only a cache is new
 
 
 def _write_signs(listing: Listing, clone: Path) -> None:
@@ -286,7 +292,7 @@ def _changing(prefix: Path, sign: str = "") -> Refusal:
 
 
 def _check_no_install(prefix: Path, listing: Listing) -> None:
-    """pip moves the old version to a name that starts with ~, and writes RECORD last."""
+    """Refuse during an install. pip renames the old version to ~NAME, and writes RECORD last."""
     for folder in listing.folders:
         is_unfinished = folder.endswith(".dist-info/") and f"{folder}RECORD" not in listing.stamps
         is_sign = is_unfinished or "-packages/~" in folder
@@ -303,7 +309,7 @@ class _Cloner:
     is_copying: bool = False
 
     def build(self) -> dict[str, str]:
-        """Fill the draft, and give the stamps of what is in it."""
+        """Fill the draft, and return the stamps of its files."""
         listing, prefix, stamps = self.listing, self.clone.prefix, dict(self.listing.stamps)
         for folder in (*listing.folders, *listing.caches):
             mode = os.stat(f"{prefix}/{folder}").st_mode
@@ -317,7 +323,9 @@ class _Cloner:
             if rewritten := self._rewrite(name):
                 stamps[name] = rewritten
                 files.remove(name)
-        caches = [each + name for each in listing.caches for name in names_in(Path(prefix, each))]
+        caches = [
+            cache + name for cache in listing.caches for name in names_in(Path(prefix, cache))
+        ]
         ordered = [*(name for name in listing.stamps if name in files), *caches]
         for name in with_progress(ordered, "Freezing packages"):
             try:
@@ -328,14 +336,17 @@ class _Cloner:
         return stamps
 
     def _target_of(self, name: str) -> str:
-        """A link within the environment stays within the clone, and any other keeps its target."""
+        """Return a symlink's target in the clone: relative if inside it, else absolute."""
         link = Path(self.clone.prefix, name)
         target = os.path.normpath(link.parent / link.readlink())
         is_inside = Path(target).is_relative_to(self.clone.prefix)
         return os.path.relpath(target, link.parent) if is_inside else target
 
     def _rewrite(self, name: str) -> str | None:
-        """Copy a text that may name the environment, or that a tool may write into."""
+        """Copy a text file, with the environment's path replaced, and return its stamp.
+
+        It is not linked, since a tool may write into it. Return None for a large or binary file.
+        """
         source, target = Path(self.clone.prefix, name), self.draft / name
         if source.stat().st_size > _LONGEST_TEXT or b"\0" in (content := source.read_bytes()):
             return None
@@ -357,7 +368,7 @@ class _Cloner:
 
 
 def moved_script(text: str, clone: Clone) -> str:
-    """A script of the environment, as one of the clone."""
+    """Rewrite a script of the environment to use the clone."""
     python = re.escape(clone.prefix) + r"(/bin/python[\d.]*)"
     quote = "['\"]?"
     start = re.match(rf"#!(?:/bin/sh\n'''exec' {quote}{python}.*\n' '''|{python})\n", text)
@@ -366,12 +377,12 @@ def moved_script(text: str, clone: Clone) -> str:
     moved = clone.path + (start[1] or start[2])
     if len(moved) < _LONGEST_SHEBANG and not re.search(r"\s", moved):
         return f"#!{moved}\n{text[start.end() :]}"
-    # The kernel cannot start that, but sh can. To Python the next two lines are a string.
+    # The kernel cannot run that shebang, but sh can. Python reads the sh lines as a string.
     return f"#!/bin/sh\n'''exec' {shlex.quote(moved)} \"$0\" \"$@\"\n' '''\n{text[start.end() :]}"
 
 
 def note_user(clone: Clone, run: Path) -> None:
-    """Leave word in the clone that a run relies on it, for `gc` in any other folder."""
+    """Record in the clone that a run relies on it, so that `gc` in any other folder knows."""
     with suppress(OSError):
         link = Path(clone.path, _USERS, hashlib.sha256(os.fsencode(run)).hexdigest()[:16])
         partial = hidden_twin(link)
@@ -384,7 +395,7 @@ def users(clone: Path) -> list[Path]:
 
 
 def is_in_demand(clone: Path) -> bool:
-    """Whether a launch may be about to write a run that relies on it, or it is no clone of ours."""
+    """Whether a launch may be about to use the clone, or the folder is not one of our clones."""
     try:
         return (clone / _USERS).stat().st_mtime > time.time() - _LAUNCH_SECONDS
     except OSError:

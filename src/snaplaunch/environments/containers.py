@@ -15,7 +15,7 @@ from snaplaunch.environments.packages import Packages
 from snaplaunch.runs.spec import Container
 
 PROGRAMS = ("apptainer", "singularity")  # they take the same options, and the first is preferred
-# The PATH that decides is the command's own, on which a module may have put the program.
+# Search the PATH only when the command runs, since a module may have added the program to it.
 _START = 'exec "$(command -v {} || echo {})" "$@"'.format(*PROGRAMS)
 STATUS_FILE = "_SNAPLAUNCH_BOARD_FILE"
 STATUS_DESCRIPTOR = 9
@@ -29,7 +29,7 @@ _ENTRY = (
 
 
 def state_of(image: str) -> Packages:
-    """The image as the one package of a run, with a version that changes when it is built anew."""
+    """Describe an image as a run's only package, with a version that changes on a rebuild."""
     try:
         if os.path.isdir(image):
             version = Listing(Path(image)).digest()
@@ -70,13 +70,13 @@ def check_installed(environment: Mapping[str, str], *, at_launch: bool = False) 
 def entering(
     container: Container, folders: Iterable[Path | str], cwd: Path, *, gpus: bool = False
 ) -> list[str]:
-    """The words that go before a command. `folders` are seen inside at the same paths."""
-    places = {form(each) for each in folders for form in (os.path.abspath, os.path.realpath)}
+    """Return the prefix that runs a command in the image, with `folders` bound at their paths."""
+    places = {form(folder) for folder in folders for form in (os.path.abspath, os.path.realpath)}
     shown: list[str] = []
     for place in sorted(filter(os.path.exists, places)):
         if not any(map(Path(place).is_relative_to, shown)):
             shown.append(place)
-    options = ["--no-eval", "--pwd", str(cwd), *(f"--mount={_mount(each)}" for each in shown)]
+    options = ["--no-eval", "--pwd", str(cwd), *(f"--mount={_mount(path)}" for path in shown)]
     if gpus:
         is_amd = os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
         options.append("--rocm" if is_amd else "--nv")
@@ -95,15 +95,15 @@ def entering(
 
 
 def _mount(path: str) -> str:
-    """Unlike `--bind`, this takes paths with commas and colons, as a line of CSV."""
+    """Format a bind for `--mount`, as CSV. Unlike `--bind`, it allows commas and colons."""
     line = io.StringIO()
     csv.writer(line, lineterminator="").writerow(["type=bind", f"src={path}", f"dst={path}"])
     return line.getvalue()
 
 
 def outer_environment(outer: Mapping[str, str], inner: Mapping[str, str]) -> dict[str, str]:
-    """Apptainer's own environment, such that `inner` wins over the image's, and `--cleanenv`."""
-    given = {"PYTHONNOUSERSITE": "1", **inner}  # home is bound in, with what pip has put there
+    """Return Apptainer's environment, set so that `inner` overrides the image and `--cleanenv`."""
+    given = {"PYTHONNOUSERSITE": "1", **inner}  # home is mounted, with pip's user packages
     given[_OUR_PATH] = given.pop("PYTHONPATH", "")
     kept = {name: value for name, value in outer.items() if name not in given}
     for name in ("PYTHONPATH", "PYTHONHOME"):

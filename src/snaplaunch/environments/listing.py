@@ -12,27 +12,27 @@ def stamp(info: os.stat_result) -> str:
 
 
 def time_in(stamp: str) -> float:
-    """When the file was written. A symlink's stamp has its target there, and gives 0."""
+    """Return the modification time in a stamp, or 0 for a symlink's, which holds its target."""
     nanoseconds = stamp.partition(" ")[2]
     return int(nanoseconds) / 1e9 if nanoseconds.isdecimal() else 0
 
 
 class Listing:
-    """Paths are relative, and those of folders end in a slash."""
+    """The stamps of a tree's files and folders, by relative path. Folders end in a slash."""
 
     def __init__(self, top: Path, left_out: Collection[str] = ()) -> None:
         self.stamps: dict[str, str] = {}  # of files and symlinks
         self.folders: dict[str, str] = {}  # with their stamps
         self.symlinks: list[str] = []
-        self.caches: list[str] = []  # Python's, whose files come and go and are not listed
-        self.inodes = 0  # their sum, which tells a file from its copy
+        self.caches: list[str] = []  # __pycache__ folders, whose files are not listed
+        self.inodes = 0  # the sum of the files' inodes, which tells a tree from its copy
         pending = [""]
         for folder in pending:
             with suppress(FileNotFoundError, PermissionError):
                 pending += self._add(top, folder, left_out)
 
     def _add(self, top: Path, folder: str, left_out: Collection[str]) -> list[str]:
-        """List one folder, and give those in it."""
+        """List one folder, and return its subfolders."""
         inner: list[str] = []
         descriptor = os.open(f"{top}/{folder}", os.O_RDONLY)  # so `stat` need not walk the path
         try:
@@ -59,4 +59,4 @@ class Listing:
 
     @property
     def size(self) -> int:
-        return sum(int(each.partition(" ")[0]) for each in self.stamps.values())
+        return sum(int(stamp.partition(" ")[0]) for stamp in self.stamps.values())

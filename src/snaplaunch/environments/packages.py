@@ -23,10 +23,10 @@ class Packages:
     versions: dict[str, str]
     editable: dict[str, str]  # source folders, by name
     is_image: bool = False  # then `python` is the image's path
-    folders: list[str] = field(default_factory=list, compare=False)  # the interpreter's path
+    folders: list[str] = field(default_factory=list, compare=False)  # the interpreter's sys.path
 
     def unfrozen(self, frozen_folders: Collection[str]) -> list[str]:
-        """The editable packages that lie outside these folders. snaplaunch is always frozen."""
+        """Return the editable packages outside these folders. snaplaunch is always frozen."""
         return sorted(
             name
             for name, folder in self.editable.items()
@@ -37,7 +37,7 @@ class Packages:
 @dataclass(frozen=True)
 class Interpreter:
     command: str
-    packages: Packages | None  # None if only env.before_train_commands can tell
+    packages: Packages | None  # None if it depends on env.before_train_commands
     clone: Clone | None = None
     container: Container | None = None
 
@@ -54,7 +54,7 @@ class Interpreter:
         return with_paths_moved(self.command, moves)
 
     def or_launchers(self) -> "Interpreter":
-        """This one or, if nothing can be known of it yet, the launcher's own as a guess."""
+        """Return this interpreter or, if its packages are unknown, the launcher's as a guess."""
         return self if self.packages else Interpreter.probed(sys.executable)
 
     def lacks(self, module: str, distribution: str | None = None) -> bool:
@@ -87,7 +87,10 @@ def installed(python: str, environment: Mapping[str, str] | None = None) -> Pack
 
 
 def differences(before: Packages, after: Packages, *, with_ours: bool = False) -> list[str]:
-    """A run has its own copy of snaplaunch, so an upgrade of that does not reach it."""
+    """List the changed versions.
+
+    snaplaunch counts only `with_ours`, since a run has its own copy.
+    """
     old, new = before.versions, after.versions
     if before.is_image != after.is_image:
         return [f"{before.python} -> {after.python}"]
@@ -99,7 +102,7 @@ def differences(before: Packages, after: Packages, *, with_ours: bool = False) -
 
 
 def modules_of(name: str, packages: Packages) -> set[str]:
-    """The modules through which a program would use an installed package, or one that is gone."""
+    """Return the modules through which a program would use a package, even an uninstalled one."""
     if name.startswith("nvidia-"):  # CUDA's libraries, which torch loads without an import
         return {"torch"}
     files = [
@@ -112,7 +115,7 @@ def modules_of(name: str, packages: Packages) -> set[str]:
     ]
     found = (file.partition(".")[0].removesuffix("/__init__").replace("/", ".") for file in files)
     modules = {*found, name.replace("-", "_")}
-    return {each for each in modules if each and each.rpartition(".")[0] not in modules}
+    return {module for module in modules if module and module.rpartition(".")[0] not in modules}
 
 
 def editable_warning(names: Sequence[str]) -> str:

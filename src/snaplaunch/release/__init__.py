@@ -1,1 +1,1 @@
-"""The frozen code of a run: choosing it, copying it, checking it and sealing imports to it."""
+"""The frozen code of a run: choose it, copy it, check it, and keep imports inside it."""

@@ -29,8 +29,8 @@ class Contents:
 
     @property
     def trees(self) -> dict[str, Selection]:
-        """By what goes before their paths in the release."""
-        return {"": self.project} | {f"{ADDED}/{name}/": each for name, each in self.added.items()}
+        """The project and the added packages, by their path prefix in the release."""
+        return {"": self.project} | {f"{ADDED}/{name}/": tree for name, tree in self.added.items()}
 
     @property
     def to_confirm(self) -> list[str]:
@@ -40,7 +40,7 @@ class Contents:
     @property
     def description(self) -> str:
         trees = self.trees.values()
-        files, total = sum(len(each.files) for each in trees), sum(each.size for each in trees)
+        files, total = sum(len(tree.files) for tree in trees), sum(tree.size for tree in trees)
         state = _state(self.commit, self.project.uncommitted)
         return f"{count(files, 'file')}, {size(total)}, from {self.project.root}{state}"
 
@@ -50,12 +50,12 @@ class Contents:
 
 @dataclass(frozen=True)
 class ReleaseCopy:
-    """The release of an earlier run or sweep, for one that is to stand alone."""
+    """A copy of an earlier run's or sweep's release, for a new run that must not depend on it."""
 
     root: Run
     release: Release  # with the symlinks that the copy is to have
     packages: Packages | None
-    may_differ: bool  # from its hashes
+    may_differ: bool  # whether the files may differ from their hashes
     to_confirm: list[str] = field(default_factory=list)
 
     @property
@@ -67,7 +67,7 @@ class ReleaseCopy:
 
     def write(self, folder: Run) -> None:
         root, release = self.root, self.release
-        keeps_own_code = root.archive.exists()  # that of version 0.1.0 cannot run a new launch
+        keeps_own_code = root.archive.exists()  # version 0.1.0 cannot run a new launch
         wanted = release.hashes if keeps_own_code else release.users_hashes
         names = [name for name in wanted if (root.path / name).is_file()]
         make_folders(folder.path, [*names, *release.symlinks], lambda name: _if_there(root, name))
@@ -136,20 +136,20 @@ def freeze(contents: Contents, folder: Run) -> None:
         folder.packages_file.write_text(encode_record(contents.packages))
     repository = Repository(project.root)
     if contents.commit:
-        repository.write_stand_in(folder.git, contents.commit, has_all_files=project.is_whole)
+        repository.write_stub(folder.git, contents.commit, has_all_files=project.is_whole)
     if project.uncommitted:
         folder.diff_file.touch(0o600)  # some of the edited files may be private
         folder.diff_file.write_bytes(repository.diff())
 
 
 def _source_of(name: str, folders: dict[str, str]) -> str | None:
-    """The live folder that a folder of the release comes from. Ours come from none."""
+    """Return the live folder that a release's folder was copied from, or None for one of ours."""
     prefix = "/".join(name.split("/")[:3]) if name.split("/")[0] == META else ""
     return f"{folders[prefix]}/{name.removeprefix(prefix)}" if prefix in folders else None
 
 
 def import_roots(root: Path) -> list[Path]:
-    """Where a project keeps its top-level modules."""
+    """Return the folders that hold a project's top-level modules."""
     source = root / "src"
     return [source, root] if source.is_dir() and not (source / "__init__.py").exists() else [root]
 

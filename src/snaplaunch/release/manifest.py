@@ -13,7 +13,7 @@ from snaplaunch.runs.folder import META, Run
 
 @dataclass(frozen=True)
 class Imports:
-    """How the seal leads imports into the release. Frozen paths are relative to it."""
+    """How the import guard redirects imports into the release. Frozen paths are relative to it."""
 
     frozen: dict[str, str]  # live folder -> its frozen copy
     first: list[str]  # searched before site-packages
@@ -30,7 +30,7 @@ class Release:
     symlinks: dict[str, str]
     hashes: dict[str, str] = field(default_factory=dict)  # SHA-256, by path in the release
     prepares: bool = False  # whether its runner has all that training_cmd.sh uses since 0.1.0
-    version: str | None = None  # of the snaplaunch that it holds, on record since 0.3.0
+    version: str | None = None  # of its frozen snaplaunch; recorded since 0.3.0
 
     @property
     def users_hashes(self) -> dict[str, str]:
@@ -63,7 +63,7 @@ def file_hash(path: Path | str) -> str | None:
 
 
 def changed_files(root: Path, hashes: dict[str, str]) -> list[str]:
-    """The files below `root` that are no longer as recorded, each with what became of it."""
+    """Return the files below `root` that differ from their hashes, marked changed or missing."""
     return [
         f"{name} ({'changed' if found else 'missing'})"
         for name, expected in hashes.items()
@@ -72,9 +72,9 @@ def changed_files(root: Path, hashes: dict[str, str]) -> list[str]:
 
 
 def copy(source: Path | str, target: Path | str) -> str:
-    """Copy a file, and give the hash of the very bytes that were written.
+    """Copy a file read-only, and return the hash of the bytes that were written.
 
-    Nobody may read the copy who may not read its source.
+    The copy is readable only by those who may read the source.
     """
     digest = hashlib.sha256()
     with open(source, "rb", buffering=0) as reader:
@@ -91,7 +91,7 @@ def copy(source: Path | str, target: Path | str) -> str:
 def make_folders(top: Path, files: Iterable[str], source_of: Callable[[str], str | None]) -> None:
     """Make the folders below `top` that these files need. They stay writable for their owner."""
     parents = {os.path.dirname(name) for name in files}
-    needed = {str(each) for name in parents for each in (Path(name), *Path(name).parents)}
+    needed = {str(folder) for name in parents for folder in (Path(name), *Path(name).parents)}
     for name in sorted(needed - {"."}):
         source = source_of(name)
         info = os.stat(source) if source else None
@@ -101,7 +101,7 @@ def make_folders(top: Path, files: Iterable[str], source_of: Callable[[str], str
 
 
 def _close_to_other_group(target: Path | int, source: os.stat_result) -> None:
-    """What the source grants to its group alone is not for the copy's, if that is another."""
+    """Drop the copy's group-only permissions if its group is not the source's."""
     if group_only := source.st_mode & 0o050 & ~(source.st_mode << 3):
         info = os.stat(target)
         if info.st_gid != source.st_gid:

@@ -22,13 +22,13 @@ _NEVER_STALE = (1).to_bytes(4, "little") + bytes(8)  # the header of an unchecke
 
 
 def shipped(name: str) -> Path:
-    """`configs` or `infra`: inside the package once it is installed, beside it in a checkout."""
+    """Return the folder `configs` or `infra`, from the installed package or a checkout."""
     places = (PACKAGE / name, PACKAGE.parent / name, PACKAGE.parent.parent / name)
     return next(place for place in places if opened(place).is_dir())
 
 
 def freeze_own_code(run: Run) -> dict[str, str]:
-    """Write it into a run or sweep, and give the hashes of the files, by their paths there."""
+    """Write snaplaunch's code into a run or sweep, and return the files' hashes by path."""
     files = {
         name: path for top, folder in _folders().items() for name, path in own_files(folder, top)
     }
@@ -54,7 +54,7 @@ def _folders() -> dict[str, Path]:
 
 
 def own_files(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
-    """The files below one of our folders, each with a name that starts with `prefix`."""
+    """Yield the files below one of our folders, each with a name that starts with `prefix`."""
     for entry in opened(folder).iterdir():
         if entry.is_dir() and entry.name != "__pycache__":
             yield from own_files(folder / entry.name, f"{prefix}/{entry.name}")
@@ -63,10 +63,12 @@ def own_files(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
 
 
 def _compiled(source: Path, shown_as: str) -> bytes:
-    """Python cannot cache what it compiles from a zip, so each process would do that anew."""
+    """Return a source file's .pyc, since Python cannot cache what it compiles from a zip."""
 
     def renamed(code: CodeType) -> CodeType:  # or tracebacks would quote the live file
-        inner = (renamed(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+        inner = (
+            renamed(const) if isinstance(const, CodeType) else const for const in code.co_consts
+        )
         return code.replace(co_filename=shown_as, co_consts=tuple(inner))
 
     code = SourceFileLoader("module", str(source)).get_code("module")
@@ -75,6 +77,6 @@ def _compiled(source: Path, shown_as: str) -> bytes:
 
 
 def opened(path: Path) -> Path | zipfile.Path:
-    """Something to list or read at a path that may lead into a release's zip of our own code."""
+    """Return a path that can be listed or read, even inside a release's zip of our code."""
     folder, archive, inside = str(path).partition(f"/{ARCHIVE}/")
     return zipfile.Path(f"{folder}/{ARCHIVE}") / inside if archive else path

@@ -27,9 +27,9 @@ _IMPORTABLE = (".py", ".so", ".pyd")
 
 
 def checkout_root(folder: Path) -> Path | None:
-    """The top of the git checkout or worktree that holds `folder`."""
+    """Return the top of the git checkout or worktree that holds `folder`."""
     for candidate in (folder, *folder.parents):
-        if (candidate / META).is_dir():  # a run, whose .git is only a stand-in
+        if (candidate / META).is_dir():  # a run, whose .git is only a stub
             continue
         if (candidate / ".git").is_file() or (candidate / ".git" / "HEAD").is_file():
             return candidate
@@ -71,7 +71,7 @@ class Repository:
         arguments = ("--no-ext-diff", "--no-color", "--relative", "--submodule=diff")
         return self._git("diff", *arguments, "HEAD") + b"\n"
 
-    def write_stand_in(self, target: Path, commit: str, *, has_all_files: bool) -> None:
+    def write_stub(self, target: Path, commit: str, *, has_all_files: bool) -> None:
         """Write a small repository that stays at this commit, and borrows the checkout's objects.
 
         Unless the release has all of the checkout's files, it is bare: it knows no work tree.
@@ -128,7 +128,8 @@ class Rules:
 
     only: list[str] | None = None
     linked: list[str] = field(default_factory=list)
-    excluded: list[str] = field(default_factory=list)  # absolute: our output. Tracked files stay in
+    # Our outputs, absolute; tracked files are kept.
+    excluded: list[str] = field(default_factory=list)
     max_megabytes: float = 1000
     max_files: int = 100_000
 
@@ -141,7 +142,7 @@ class Selection:
     uncommitted: list[str]
     displaced: list[str]  # top-level names that a run folder needs for itself
     key_files: list[str]  # left out, because they are untracked and named like keys
-    is_whole: bool  # whether it stands for a whole git checkout
+    is_whole: bool  # whether it covers a whole git checkout
 
     @property
     def size(self) -> int:
@@ -154,11 +155,14 @@ class Selection:
     @functools.cached_property
     def _folders(self) -> set[str]:
         parents = {os.path.dirname(name) for name in (*self.files, *self.symlinks)}
-        return {".", *(str(each) for name in map(Path, parents) for each in (name, *name.parents))}
+        return {
+            ".",
+            *(str(folder) for name in map(Path, parents) for folder in (name, *name.parents)),
+        }
 
 
 def select(root: Path, rules: Rules, *, top_level: bool = True) -> Selection:
-    """The release of the project at `root`; `top_level` is false for an added package."""
+    """Select the files to release from `root`. `top_level` is false for an added package."""
     tree = _Tree(root, rules)
     repository = Repository.around(root)
     names, changed = tree.by_git("") if repository else ([], [])
@@ -220,7 +224,7 @@ class _Tree:
         return self.admits(name)
 
     def by_git(self, prefix: str) -> tuple[list[str], list[str]]:
-        """The names that git's rules release, and those among them that no commit holds."""
+        """Return the names to release by git's rules, and those with uncommitted changes."""
         repository = Repository(self.root / prefix)
         tracked = [prefix + name for name in repository.tracked()]
         untracked = (prefix + name for name in repository.untracked())
@@ -237,7 +241,7 @@ class _Tree:
         return [*names, *self._ignored_importables(names)], changed
 
     def _ignored_importables(self, names: Sequence[str]) -> Iterator[str]:
-        """Built extensions and generated modules inside the released packages."""
+        """Yield the git-ignored extensions and generated modules inside the released packages."""
         known, key_files = set(names), set(self.key_files)
         packages = {os.path.dirname(name) for name in names if name.endswith("/__init__.py")}
         for package in packages:
@@ -261,7 +265,9 @@ class _Tree:
             if not self.is_source(folder):
                 continue
             if self.is_output(folder):  # it may be large, and only its tracked files are wanted
-                yield from (x for x in sorted(tracked) if _under(x, [folder]) and self.admits(x))
+                yield from (
+                    file for file in sorted(tracked) if _under(file, [folder]) and self.admits(file)
+                )
                 continue
             for entry in os.scandir(self.root / folder):
                 child = f"{folder}/{entry.name}".lstrip("/")
@@ -273,7 +279,7 @@ class _Tree:
                     yield child
 
     def measure(self, names: Iterable[str]) -> tuple[dict[str, int], list[str]]:
-        """The sizes of the files, and the symlinks that do not lead to a file."""
+        """Return the sizes of the files, and the symlinks that do not lead to a file."""
         files, folders = {}, []
         for name in dict.fromkeys(names):
             path = f"{self.root}/{name}"
@@ -297,7 +303,7 @@ def _under(name: str, folders: Iterable[str]) -> bool:
 
 
 def _link_target(root: Path, name: str, files: Iterable[str]) -> str:
-    """A link to a released folder stays in the release. Any other keeps its present target."""
+    """Return a symlink's target in the release: relative for a released folder, else absolute."""
     target = os.path.realpath(root / name)
     inside = os.path.relpath(target, root)
     if inside == "." or any(file.startswith(f"{inside}/") for file in files):

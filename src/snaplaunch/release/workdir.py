@@ -19,11 +19,11 @@ def prepare(run: Run) -> None:
     """Make the folder ready for the user's commands. Two processes may do this at once."""
     if run.code.is_symlink() and not run.tree_built.exists():
         build_tree(run)
-    stand_in = run.release_root().git
-    # git then tells of the launch, and not of the checkout around the run.
+    stub = run.release_root().git
+    # With this link, git reports the launch's commit, and not the checkout around the run.
     link = run.path / ".git"
     is_free = not os.path.lexists(link) or (link.is_file() and not link.stat().st_size)
-    if stand_in.is_dir() and is_free:  # a power cut may have emptied it
+    if stub.is_dir() and is_free:  # a power cut may have emptied it
         with publishing(link, durable=False) as partial:
             partial.write_bytes(_git_file(run))
 
@@ -42,7 +42,7 @@ def _git_file(run: Run) -> bytes:
 def build_tree(trial: Run) -> None:
     """Lay out the sweep's release in a trial's folder, so that what it writes there is its own."""
     sweep, release = trial.release_root().path, read_release(trial)
-    # The check of the release names any that are missing.
+    # Skip missing files, which the check of the release reports.
     names = [name for name in release.users_hashes if os.path.exists(sweep / name)]
     make_folders(trial.path, [*names, *release.symlinks], lambda name: f"{sweep}/{name}")
     for name in names:
@@ -50,12 +50,12 @@ def build_tree(trial: Run) -> None:
     for name, target in release.symlinks.items():
         with suppress(FileExistsError):
             (trial.path / name).symlink_to(target)
-    sync_all({trial.path / each for name in map(Path, names) for each in (name, *name.parents)})
+    sync_all({trial.path / part for name in map(Path, names) for part in (name, *name.parents)})
     trial.tree_built.touch()
 
 
 def _place(source: Path, target: Path) -> None:
-    """Share a file through a hard link if it cannot be written to, as root could. Else copy it."""
+    """Hard-link a file that cannot be written to. Copy one that can, as it always can by root."""
     if not os.access(source, os.W_OK):
         with suppress(OSError):
             os.link(source, target)

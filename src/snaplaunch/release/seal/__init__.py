@@ -1,1 +1,1 @@
-"""What each of a run's Python processes installs as it starts, to see the launch's code."""
+"""The import guard, which each Python process of a run installs to see only the launch's code."""

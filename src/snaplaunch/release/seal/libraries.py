@@ -24,18 +24,18 @@ def digest_of(path: str) -> str:
 
 
 def read_imports(record: str) -> dict[str, tuple[str, str]]:
-    """The module and the digest of each file that a run has imported, and that is not frozen."""
+    """Return the module name and digest of each unfrozen file that a run has imported, by path."""
     imports: dict[str, tuple[str, str]] = {}
     with contextlib.suppress(FileNotFoundError), open(record, "rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):  # a kill has torn it
+            with contextlib.suppress(ValueError):  # a line cut short by a kill
                 path, name, digest = json.loads(line)
                 imports.setdefault(path, (name, digest))
     return imports
 
 
 class Libraries:
-    """The keys of `rules` are those that `job.mismatches.rules_for_ranks` gives."""
+    """Checks imports against the launch. `rules` come from `job.mismatches.rules_for_ranks`."""
 
     def __init__(self, rules: dict[str, Any]) -> None:
         self._rules, self._imports = rules, read_imports(rules["record"])
@@ -44,9 +44,9 @@ class Libraries:
         self._released = _folders(rules["released"])
         self._roots = _folders([*filter(None, sys.path), *rules["editable"]])
         self._standard = _folders([os.path.dirname(os.__file__)])
-        # These are known by their versions. An image is known as a whole.
+        # Packages in these folders are checked by version, and an image is checked as a whole.
         listed = sys.path if rules["listed"] is None else rules["listed"]
-        self._listed = _folders([each for each in listed if each.endswith("-packages")])
+        self._listed = _folders([folder for folder in listed if folder.endswith("-packages")])
 
     def check(self, name: str, spec: ModuleSpec | None) -> None:
         is_ours = name.startswith(_OURS) or "snaplaunch.tracking" in sys.modules
@@ -68,7 +68,10 @@ class Libraries:
         return is_standard or path.startswith(self._listed)
 
     def _change_of(self, name: str, path: str) -> str | None:
-        """What a program adds to the path as it runs may be code that it has generated."""
+        """Return the path if the module has changed, else None, and record a first import.
+
+        A file outside the initial sys.path is treated leniently: the program may have generated it.
+        """
         is_library = path.startswith(self._roots)
         is_generated = not is_library and ("/.cache/" in path or not path.endswith(".py"))
         if is_generated or path.startswith(self._released) or self._is_known(path):
@@ -88,11 +91,13 @@ class Libraries:
 
 
 def _folders(paths: list[str]) -> tuple[str, ...]:
-    return tuple({os.path.join(x, "") for each in paths for x in (each, os.path.realpath(each))})
+    return tuple(
+        {os.path.join(form, "") for path in paths for form in (path, os.path.realpath(path))}
+    )
 
 
 def _is_an_import() -> bool:
-    """False if `importlib.util.find_spec` only asks whether there is such a module."""
+    """Whether this is a real import, and not a query by `importlib.util.find_spec`."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "_find_spec":
         frame = frame.f_back

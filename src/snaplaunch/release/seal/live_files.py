@@ -1,4 +1,4 @@
-"""Lead a rank from the checkout's files to their frozen copies, by whatever path it names them.
+"""Redirect a rank's reads of checkout files to their frozen copies, whatever path it uses.
 
 This runs in the user's interpreter, and must stay valid for Python 3.8.
 """
@@ -23,14 +23,14 @@ _WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 class LiveFiles:
     def __init__(self, frozen_twin: Callable[[str], str | None], written: str) -> None:
-        """`written` is a folder with a mark for each live file that the run itself has written."""
+        """Wrap `open`. The folder `written` has a mark for each live file that the run wrote."""
         self._frozen_twin, self._written = frozen_twin, written
         self._open = builtins.open
         self._names = functools.lru_cache(maxsize=None)(_names_in)
         functools.update_wrapper(self, self._open)
 
     def twin(self, path: str) -> str | None:
-        """The released copy of a live file, if there is one."""
+        """Return the frozen copy of a live file, if there is one."""
         folder, name = os.path.split(os.path.abspath(path))
         twin = self._frozen_twin(folder)
         if twin is None or name not in self._names(twin) or name.endswith(_WEIGHTS):
@@ -40,7 +40,7 @@ class LiveFiles:
         return twin if is_released else None
 
     def restart_if_live(self, clone: list[str] | None) -> None:
-        """Start anew if this is the live environment's interpreter, or a live script."""
+        """Exec the clone's interpreter or the frozen script, if this process has the live one."""
         python, script = sys.executable, self.twin(sys.argv[0]) if sys.argv else None
         if clone and os.path.realpath(sys.prefix) == os.path.realpath(clone[0]):
             python = os.path.join(clone[1], "bin", os.path.basename(python))
@@ -83,7 +83,7 @@ def _names_in(folder: str) -> set[str]:
 
 
 def _free_the_name(path: str) -> None:
-    """A script that writes its own output/metrics.jsonl must not find our lines in it."""
+    """Withdraw our copy of the metrics, so that a script can write its own metrics.jsonl."""
     from pathlib import Path
 
     from snaplaunch.runs.metrics.mirror import OWN_FOLDER, withdraw

@@ -22,7 +22,7 @@ def keep_previous(path: str) -> None:
     name = os.path.relpath(path, start)
     pattern = os.path.relpath(os.path.join(start, pattern), start)
     if fnmatch.fnmatchcase(name, pattern) and name.count("/") == pattern.count("/"):
-        with contextlib.suppress(OSError):  # on another file system, the agent's copy must do
+        with contextlib.suppress(OSError):  # across file systems, rely on the agent's copy
             info = os.lstat(path)
             if stat.S_ISREG(info.st_mode) and info.st_size:
                 os.makedirs(target, exist_ok=True)

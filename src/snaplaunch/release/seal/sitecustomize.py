@@ -1,8 +1,8 @@
-"""The import seal: a project's modules come from its release, or fail by name.
+"""The import guard: a project's modules come from its release, or fail with a clear error.
 
-Python imports this file as it starts, because the agent puts its folder on PYTHONPATH. So it holds
-in ranks, spawned workers and any other child, whether or not snaplaunch is installed there. It
-must stay valid for Python 3.8.
+Python imports this file as it starts, because the agent puts its folder on PYTHONPATH. So it
+applies in ranks, spawned workers and any other child, whether or not snaplaunch is installed there.
+It must stay valid for Python 3.8.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def _within(path: str, folder: str) -> bool:
 
 
 class Seal:
-    """Asks the other finders where a module is, and corrects answers in a live checkout."""
+    """A meta path finder that asks the others, and redirects modules found in a live checkout."""
 
     def __init__(self, frozen: dict[str, str], exempt: list[str]) -> None:
         self._frozen = frozen
@@ -32,10 +32,10 @@ class Seal:
         self.check: Callable[[str, ModuleSpec | None], None] = lambda name, spec: None
 
     def frozen_twin(self, folder: str) -> str | None:
-        """The release's copy of a live folder, or None if the folder is not a live one."""
+        """Return the release's copy of a live folder, or None for any other folder."""
         if folder not in self._folders:
             real = os.path.realpath(folder)
-            holders = [each for each in (*self._frozen, *self._exempt) if _within(real, each)]
+            holders = [root for root in (*self._frozen, *self._exempt) if _within(real, root)]
             closest = max(holders, key=len, default="")
             twin = None
             if closest in self._frozen and "/site-packages" not in real[len(closest) :]:
@@ -48,12 +48,12 @@ class Seal:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec:
-                spec = self._sealed(spec)
+                spec = self._redirected(spec)
                 break
         self.check(name, spec)
         return spec
 
-    def _sealed(self, spec: ModuleSpec) -> ModuleSpec | None:
+    def _redirected(self, spec: ModuleSpec) -> ModuleSpec | None:
         if not (spec.has_location and spec.origin):
             return spec
         folder, file = os.path.split(spec.origin)
@@ -71,29 +71,29 @@ class Seal:
 
 def _install(rules: dict[str, Any]) -> None:
     prefixes = [os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)]
-    seal = Seal(rules["frozen"], [*rules["exempt"], *prefixes])
-    sys.path[:] = [entry and (seal.frozen_twin(entry) or entry) for entry in sys.path]
+    guard = Seal(rules["frozen"], [*rules["exempt"], *prefixes])
+    sys.path[:] = [entry and (guard.frozen_twin(entry) or entry) for entry in sys.path]
     libraries = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
     position = next(libraries, len(sys.path))
     sys.path[position:position] = rules["first"]
     sys.path.extend(rules["last"])
-    sys.meta_path.insert(0, seal)
+    sys.meta_path.insert(0, guard)
     if "_SNAPLAUNCH_ATTEMPT" in os.environ and "_SNAPLAUNCH_WATCH" in os.environ:
-        _guard_rank(seal, json.loads(os.environ["_SNAPLAUNCH_WATCH"]))
-    # The agent asks for stacks with a signal that harms no process that does not expect it.
+        _guard_rank(guard, json.loads(os.environ["_SNAPLAUNCH_WATCH"]))
+    # The agent asks for stack traces with SIGURG, which other processes ignore by default.
     faulthandler.register(signal.SIGURG, file=2, all_threads=True)
 
 
-def _guard_rank(seal: Seal, rules: dict[str, Any]) -> None:
+def _guard_rank(guard: Seal, rules: dict[str, Any]) -> None:
     from snaplaunch.release.seal import overwrites
     from snaplaunch.release.seal.libraries import Libraries
     from snaplaunch.release.seal.live_files import LiveFiles
 
-    files = LiveFiles(seal.frozen_twin, rules["written"])
+    files = LiveFiles(guard.frozen_twin, rules["written"])
     files.restart_if_live(rules["clone"])
     files.install()
     overwrites.rule[:] = rules["checkpoint"]
-    seal.check = Libraries(rules).check
+    guard.check = Libraries(rules).check
 
 
 def _run_hidden_sitecustomize() -> None:
