@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 class SnapLauncher(Launcher):
     def __init__(self, **keys: Any) -> None:
-        """The keys are read later, from the whole config, which their values may refer to."""
+        """Ignore the keys. They are read later from the whole config, which they may refer to."""
 
     def setup(self, *, config: DictConfig, task_function: Any, **others: Any) -> None:
         from snaplaunch.launcher.programs.from_hydra import HandOver

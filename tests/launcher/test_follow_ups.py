@@ -40,7 +40,7 @@ def test_a_sweep_with_its_evaluations_queued_at_once(project, cluster):
     wait_until(lambda: cluster.hasten() or not cluster.queue(), "the queue is empty")
 
     evaluations = project.run("evaluate")
-    states = [each.status["state"] for each in evaluations.trials]
+    states = [trial.status["state"] for trial in evaluations.trials]
     assert states == ["finished", "cancelled", "finished", "finished"]
     why = f"it was to follow {sweep.trials[1].name}, which failed"
     assert why in project.call("status", evaluations.name).out
@@ -49,7 +49,7 @@ def test_a_sweep_with_its_evaluations_queued_at_once(project, cluster):
         rows = json.loads(
             project.call("compare", *named, "--metric=test/score", "--mode=max", "--json").out
         )
-        assert [(x["settings"]["x"], x["best"]) for x in rows] == [
+        assert [(row["settings"]["x"], row["best"]) for row in rows] == [
             (4, 4),
             (3, 3),
             (1, 1),
@@ -143,8 +143,8 @@ def test_init_from_is_bound_at_the_start(project, unbroken):
     third = project.start(PLAIN, f"after_run={run.name}", best, "exp_suffix=best")
     project.run("next"), project.run("best")
     project.go_on()
-    for each in (first, second, third):
-        project.finish(each)
+    for launch in (first, second, third):
+        project.finish(launch)
     assert project.run("next").weights == unbroken(flat).weights
     copy = project.run("best").path / ".snaplaunch/init/weights.safetensors"
     assert copy.read_bytes() == (run.output / "best.safetensors").read_bytes()

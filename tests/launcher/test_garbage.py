@@ -34,7 +34,7 @@ def test_old_checkpoints_go_only_after_a_yes_and_if_nothing_needs_them(project):
     flip_a_bit(last)
     assert "Freed" in project.call("gc", run.name, "--yes").out
     assert run.checkpoints == [4, 8, 10, 12, 14]  # milestones, its first end and its last
-    weights = sorted(each.name for each in run.output.glob("*.safetensors"))
+    weights = sorted(file.name for file in run.output.glob("*.safetensors"))
     assert weights == ["best.safetensors", "final.safetensors", "final_at_10.safetensors"]
     project.call("verify", run.name)
 
@@ -63,7 +63,9 @@ def test_trash_leftovers_and_unused_clones_go(project, tmp_path):
     for users in store.glob("*/.snaplaunch/users"):
         os.utime(users, (0, 0))
     shown = project.call("gc", "--yes").out
-    assert [shown.count(f"  {x}  ") for x in ("replaced run", "leftovers", "unused packages")] == [
+    assert [
+        shown.count(f"  {kind}  ") for kind in ("replaced run", "leftovers", "unused packages")
+    ] == [
         1,
         1,
         1,

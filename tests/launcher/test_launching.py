@@ -14,7 +14,7 @@ from tests.harness import PLAIN, ROOT, RunFolder
 
 
 def on_terminal(project, answer, *arguments, after="", pause=0):
-    """Launch in the foreground of a terminal, and type `answer` a `pause` after this prompt."""
+    """Launch on a terminal, and type `answer` `pause` seconds after the prompt `after`."""
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
         ["setsid", "--ctty", *project.program, "launch", *arguments],
@@ -144,9 +144,9 @@ def test_a_folder_that_is_no_run_is_never_overwritten(project):
 def test_of_two_launches_at_once_only_one_gets_the_folder(project):
     project.set("hold")
     launches = [project.start(PLAIN) for _ in range(2)]
-    wait_until(lambda: 2 in [each.poll() for each in launches], "one is refused")
+    wait_until(lambda: 2 in [launch.poll() for launch in launches], "one is refused")
     project.unset("hold")
-    assert sorted(each.wait() for each in launches) == [0, 2]
+    assert sorted(launch.wait() for launch in launches) == [0, 2]
     assert len(project.run().seen) == 1
 
 
@@ -179,7 +179,7 @@ def test_the_environment_reaches_the_ranks(project):
         env=caller,
     )
     run = project.run()
-    first, second = sorted((each["env"] for each in run.seen), key=lambda each: each["RANK"])
+    first, second = sorted((seen["env"] for seen in run.seen), key=lambda env: env["RANK"])
     share = str(max(1, len(os.sched_getaffinity(0)) // 2))
     expected = {
         "LOADED": "a b",
@@ -232,7 +232,7 @@ def test_training_cmd_continues_a_run_whose_folder_was_moved(project, tmp_path):
     moved = RunFolder(project, project.run().path.rename(tmp_path / "moved run"))
     shutil.rmtree(project.path)
     subprocess.run(["./training_cmd.sh"], cwd=moved.path, env=project.env, check=True)
-    assert [each["outcome"] for each in moved.attempts] == ["failed", "finished"]
+    assert [attempt["outcome"] for attempt in moved.attempts] == ["failed", "finished"]
     assert moved.seen[1]["env"]["SNAPLAUNCH_OUTPUT_DIR"] == str(moved.output)
 
 

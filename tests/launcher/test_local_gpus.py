@@ -22,7 +22,7 @@ def install_gpus(project, listing):
 
 @pytest.fixture
 def bare(monkeypatch, tmp_path):
-    """A machine with no GPU, whose devices and drivers' files are in the folder given."""
+    """A machine with no GPU, which looks for devices and driver files in the returned folder."""
     for name in (CUDA, HIP, ROCR):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(machine, "_DEVICES", tmp_path)
@@ -77,7 +77,7 @@ def test_each_trial_gets_a_gpu_of_its_own(project, listing, given, variable, gpu
     install_gpus(project, listing)
     project.launch("-m", PLAIN, "script_args=a,b", "num_gpus=1", env=given)
     seen = [trial.seen[0]["env"] for trial in project.run("sweep").trials]
-    assert [{name: each[name] for name in (CUDA, HIP, ROCR) if name in each} for each in seen] == [
+    assert [{name: env[name] for name in (CUDA, HIP, ROCR) if name in env} for env in seen] == [
         given | {variable: gpu} for gpu in gpus
     ]
 
@@ -94,4 +94,4 @@ def test_each_trial_gets_a_gpu_of_its_own(project, listing, given, variable, gpu
 def test_a_single_run_sees_only_its_own_gpus(project, listing, given, count, variable, gpus):
     install_gpus(project, listing)
     project.launch(PLAIN, f"num_gpus={count}", env=given)
-    assert [each["env"][variable] for each in project.run().seen] == [gpus] * count
+    assert [seen["env"][variable] for seen in project.run().seen] == [gpus] * count

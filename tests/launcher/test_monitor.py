@@ -1,4 +1,4 @@
-"""Which end of `training.monitor` is good is decided once, at launch, and never guessed."""
+"""The direction of `training.monitor` is decided once, at launch, and never guessed."""
 
 import json
 import subprocess
@@ -60,7 +60,7 @@ def test_a_mode_that_was_set_wins_wherever_that_was(project, plan):
 
 def test_each_trial_gets_its_own_and_other_keys_can_read_it(plan):
     lines = (PLAIN, "-m", "training.monitor=acc,loss,f1", "script_args=${training.monitor_mode}")
-    assert [each.spec.arguments[-1] for each in plan(*lines).runs] == ["max", "min", "max"]
+    assert [planned.spec.arguments[-1] for planned in plan(*lines).runs] == ["max", "min", "max"]
 
 
 @pytest.mark.parametrize("lines", [monitored("kappa"), (*PRUNING, "training.monitor=elbo")])

@@ -1,4 +1,4 @@
-"""Records are durable before anything relies on them, and damage has a way on."""
+"""Records are durable before anything relies on them, and a damaged run can be recovered."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def test_every_file_and_folder_is_synced_before_a_job_is_released(project, clust
         elif match := re.search(r'rename\w*\(.*?"(.*?)".*"(.*?)"', line):
             old, new = match.groups()
             synced -= {new, os.path.dirname(new)}
-            synced = {re.sub(f"^{re.escape(old)}(?=/|$)", new, each) for each in synced}
+            synced = {re.sub(f"^{re.escape(old)}(?=/|$)", new, path) for path in synced}
     top = project.path / "experiments"
     needed = {str(path) for path in (top, *top.rglob("*")) if not path.is_symlink()}
     assert needed - synced == set()
@@ -95,10 +95,10 @@ def test_a_damaged_trial_is_replaced_as_advised(project):
     assert "Move this trial out of its sweep" in project.launch(*lines, "resume=latest").err
     trial.path.rename(project.control / "damaged")
     project.launch(*lines, "resume=latest")
-    assert [len(each.seen) for each in project.run("sweep").trials] == [1, 1]
+    assert [len(trial.seen) for trial in project.run("sweep").trials] == [1, 1]
 
 
-def test_a_claim_that_a_power_cut_emptied_holds_nothing(project, stopped):
+def test_a_lock_that_a_power_cut_emptied_holds_nothing(project, stopped):
     (lock,) = stopped.path.glob(".snaplaunch/claims/*")
     (lock / "released").unlink()
     os.truncate(lock / "owner.json", 0)

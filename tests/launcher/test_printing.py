@@ -1,4 +1,4 @@
-"""Whoever reads our output, or fails to, has no say in what happens to a run."""
+"""A slow or closed reader of our output does not affect a run."""
 
 import os
 import subprocess
@@ -45,7 +45,7 @@ def test_runs_finish_when_their_output_goes_nowhere(project, redirection, lines)
     shell = ["bash", "-o", "pipefail", "-c", f'"$@" {redirection}', "bash"]
     command = [*shell, *project.program, "launch", PLAIN, *lines]
     subprocess.run(command, cwd=project.path, env=project.env, check=True)
-    assert [each["state"] for each in project.statuses()] == ["finished"] * (3 if lines else 1)
+    assert [status["state"] for status in project.statuses()] == ["finished"] * (3 if lines else 1)
     assert all(log.read_text().count("hello") == 1 for log in project.path.rglob("local_0.log"))
 
 

@@ -10,7 +10,7 @@ from snaplaunch.runs.spec import Pruning
 from tests.backends.test_chain import drain
 from tests.harness import PLAIN
 
-# It waits at its second step to be judged, so that the test does not depend on its speed.
+# It waits at its second step for the pruning decision, so the test does not depend on its speed.
 REPORTS = """\
 import json, pathlib, sys, time
 record = pathlib.Path(".snaplaunch/rungs.json")
@@ -65,14 +65,19 @@ def test_any_script_is_pruned_with_evidence_and_left_alone(project, request, whe
     if cluster:
         drain(cluster)
     sweep = project.run("sweep")
-    by_start = sorted(project.statuses(sweep.name), key=lambda each: each["attempts"][0]["started"])
-    values = [each["metrics"]["acc"] for each in by_start]
-    for at, each in enumerate(by_start):
+    by_start = sorted(
+        project.statuses(sweep.name), key=lambda status: status["attempts"][0]["started"]
+    )
+    values = [status["metrics"]["acc"] for status in by_start]
+    for at, status in enumerate(by_start):
         is_best = values[at] == max(values[: at + 1])
-        assert (each["state"], len(each["attempts"])) == ("finished" if is_best else "pruned", 1)
+        assert (status["state"], len(status["attempts"])) == (
+            "finished" if is_best else "pruned",
+            1,
+        )
         if not is_best:
-            assert each["pruned"]["others"] == sorted(values[:at], reverse=True)
-    pruned = next(each for each in by_start if each["pruned"])
+            assert status["pruned"]["others"] == sorted(values[:at], reverse=True)
+    pruned = next(status for status in by_start if status["pruned"])
     assert "pruned" in project.launch(f"resume={sweep.name}").out.partition("left as they are")[2]
     shown = project.call("status", pruned["name"]).out
     assert f"acc was {pruned['metrics']['acc']:g} at step 2, but among" in shown
@@ -80,7 +85,7 @@ def test_any_script_is_pruned_with_evidence_and_left_alone(project, request, whe
     project.launch(f"resume={sweep.name}", "sweep.prune=null")
     if cluster:
         drain(cluster)
-    assert {each["state"] for each in project.statuses(sweep.name)} == {"finished"}
+    assert {status["state"] for status in project.statuses(sweep.name)} == {"finished"}
 
 
 @pytest.mark.slow
@@ -97,7 +102,7 @@ def test_a_pruned_trial_goes_on_to_the_bytes_that_it_would_have_had(project, unb
     project.set("pace", 0.1)
     project.launch(f"resume={sweep.name}", "-m", "training.lr=0.02,0.03")
     project.unset("pace")
-    poor = next(each for each in sweep.trials if each.config["training"]["lr"] == 0.02)
+    poor = next(trial for trial in sweep.trials if trial.config["training"]["lr"] == 0.02)
     assert (poor.status["state"], poor.status["pruned"]["step"]) == ("pruned", 10)
     assert 10 <= poor.checkpoints[-1] == poor.status["step"] < 90
     project.launch(f"resume={poor.path}")
@@ -142,7 +147,7 @@ def test_zipped_values_are_paired_and_crossed_with_the_rest(project, plan):
     lines = [PLAIN, "-m", "+a=1,2", "+b=x,y", "+c=7,8", "script_args='${a}${b}${c}'"]
 
     def points(*more):
-        return sorted(each.spec.arguments[-1] for each in plan(*lines, *more).runs)
+        return sorted(planned.spec.arguments[-1] for planned in plan(*lines, *more).runs)
 
     assert points("sweep.zip=[a,b]") == ["1x7", "1x8", "2y7", "2y8"]
     assert points("sweep.zip=[[a,b,c]]") == ["1x7", "2y8"]

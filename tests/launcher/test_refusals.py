@@ -1,4 +1,4 @@
-"""What cannot work is refused at once, in words, and before anything is queued."""
+"""What cannot work is refused at once, with a clear message, before anything is queued."""
 
 import json
 import time

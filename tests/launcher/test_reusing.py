@@ -112,7 +112,9 @@ def test_overrides_apply_and_what_was_computed_from_them_follows(project):
     project.launch(f"code_from={run.name}", "-m", "training.seed=1,2")
     sweep = project.run("rerun")
     project.launch(f"resume={sweep.name}", "-m", "training.seed=3,4")
-    assert [x.seen[0]["argv"] for x in sweep.trials] == [["a", n, "5", "hush-hush"] for n in "1234"]
+    assert [trial.seen[0]["argv"] for trial in sweep.trials] == [
+        ["a", n, "5", "hush-hush"] for n in "1234"
+    ]
     assert sweep.trials[0].config["sbatch_args"] == {"mem": "1G"}
     assert (
         "hush-hush"
@@ -127,7 +129,7 @@ def test_each_trial_of_a_sweep_is_crossed_with_new_values(project):
     away(project)
     command = [f"code_from={old.name}", "-m", "training.seed=5,6"]
     project.launch(*command)
-    seen = [each.seen[0]["argv"] for each in project.run("rerun").trials]
+    seen = [trial.seen[0]["argv"] for trial in project.run("rerun").trials]
     assert sorted(seen) == [["1", "5"], ["1", "6"], ["2", "5"], ["2", "6"]]
     assert "4 finished" in project.launch(*command, "resume=latest").out
     project.launch(f"code_from={old.trials[1].path}", "exp_suffix=one", "lr=9")
@@ -176,7 +178,9 @@ def test_the_whole_history_leads_through_init_from(project):
     project.launch(f"init_from={first.name}", "training.max_steps=15", "exp_suffix=second")
     project.launch(f"init_from={project.run('second').name}", "training.lr=3")
     losses = [
-        row["train/loss"] for x in ("first", "second", "default") for row in project.run(x).metrics
+        row["train/loss"]
+        for name in ("first", "second", "default")
+        for row in project.run(name).metrics
     ]
     shutil.rmtree(first.path)
 
@@ -213,7 +217,7 @@ def test_a_hydra_application_hands_its_overrides_on(project):
     project.launch("hydra_app=train.py", "-m", "--", "+width=1,2", "+seed=0", "+spare=0")
     base = f"code_from={project.run('sweep').name}"
     project.launch(base, "hydra_app=test.py", "--", "seed=5", "~spare")
-    seen = [each.seen[0] for each in project.run("test").trials]
+    seen = [trial.seen[0] for trial in project.run("test").trials]
     assert seen == [{"width": 1, "seed": 5}, {"width": 2, "seed": 5}]
     assert "would not reach the application" in project.refused(base, "-m", "training.seed=1,2")
 

@@ -144,7 +144,7 @@ def test_a_launch_from_inside_a_run_is_a_run_of_its_own(project):
     project.commit()
     project.launch("script=outer.py")
     run = project.run("inner")
-    assert sorted(each["env"]["RANK"] for each in run.seen) == ["0", "1"]
+    assert sorted(seen["env"]["RANK"] for seen in run.seen) == ["0", "1"]
     assert all(
         str(project.run().path) not in value
         for value in run.seen[0]["env"].values()
@@ -181,7 +181,7 @@ def test_what_follows_two_dashes_goes_to_the_script_as_it_is(project, given):
     project.set("fail_--lr")
     project.launch(PLAIN, given, "--", *words, code=1)
     project.launch(PLAIN, "resume=latest", "--", *words, code=1)
-    assert [each["argv"] for each in project.run().seen] == [["--lr", "0.01", *words]] * 2
+    assert [seen["argv"] for seen in project.run().seen] == [["--lr", "0.01", *words]] * 2
     assert "keeps its arguments" in project.refused(PLAIN, "resume=latest", "--", "other")
     assert "Name one with script=" in project.refused("--", "word")
 

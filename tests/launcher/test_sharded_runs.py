@@ -28,7 +28,7 @@ def test_the_advice_after_oom_goes_on_in_shards_that_verify_and_init_from_take(p
     project.launch(
         f"init_from={run.name}", "init_weights_only=true", "training.lr=0", "exp_suffix=heir"
     )
-    ours, theirs = (safetensors.torch.load(x.weights) for x in (project.run("heir"), run))
+    ours, theirs = (safetensors.torch.load(source.weights) for source in (project.run("heir"), run))
     assert torch.equal(ours["4.weight"], theirs["4.weight"])
 
     flip_a_bit(run.output / "checkpoints/step_20/__1_0.distcp")
@@ -53,7 +53,7 @@ def test_a_save_outlasts_an_error_and_a_killed_rank_leaves_no_part_of_one(projec
     kill = "(CONTROL / 'pace').unlink(); os.kill(os.getpid(), signal.SIGKILL)"
     project.fault("model", f"time.sleep(0.5); {kill}", step=11, rank=1, once=True)
     project.launch("resume=latest")
-    assert [each["start_step"] for each in run.attempts] == [0, 5, 5]
+    assert [attempt["start_step"] for attempt in run.attempts] == [0, 5, 5]
     assert (run.weights, run.metrics) == (unbroken(*FSDP).weights, unbroken(*FSDP).metrics)
     assert not list(run.output.glob("checkpoints/.*"))
 

@@ -1,4 +1,4 @@
-"""What describes the machine may change on resume, so that the advice after a failure works."""
+"""Site keys may change on resume, so that the advice after a failure works."""
 
 import json
 import re
@@ -29,14 +29,14 @@ def fails(project):
     return fails
 
 
-def test_a_set_up_command_is_mended_on_the_command_line(project, fails):
+def test_a_set_up_command_is_fixed_on_the_command_line(project, fails):
     run = fails("setup", PLAIN, "env.before_train_commands='no_such_tool load'")
     project.launch("resume=latest", "env.before_train_commands='export A=1'", "env.variables.B=2")
     assert (run.seen[0]["env"]["A"], run.seen[0]["env"]["B"]) == ("1", "2")
     assert "resumed with env.before_train_commands=export" in project.call("status", run.name).out
 
 
-def test_a_set_up_command_is_mended_in_its_profile(project, fails):
+def test_a_set_up_command_is_fixed_in_its_profile(project, fails):
     project.write("configs/env/site.yaml", "before_train_commands: 'false'\nvariables: {OLD: 1}")
     project.commit()
     run = fails("setup", PLAIN, "env=site")
@@ -66,7 +66,7 @@ def test_a_folder_that_was_not_linked_is_linked_later(project, lines):
     project.commit()
     project.launch("script=job.py", "exp_suffix=x", *lines, code=1)
     project.launch(f"resume={project.run('x').name}", "env.symlinks_to_create=[data]")
-    assert {each["state"] for each in project.statuses()} == {"finished"}
+    assert {status["state"] for status in project.statuses()} == {"finished"}
 
 
 def test_a_link_does_not_replace_what_the_run_has(project, plan):
@@ -135,7 +135,7 @@ def test_a_line_that_fails_in_a_block_of_set_up_commands_fails_the_run(project, 
         assert run.seen[0]["env"]["A"] == "1"
 
 
-def test_repeating_the_original_command_undoes_no_mend_but_naming_the_run_can(project, plan):
+def test_repeating_the_original_command_undoes_no_fix_but_naming_the_run_can(project, plan):
     original = (PLAIN, "script_args=x", "env.variables.MODE=bad")
     project.set("fail_x")
     project.launch(*original, code=1)

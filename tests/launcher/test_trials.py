@@ -13,7 +13,8 @@ ONE_AT_A_TIME = "sweep.max_parallel=1"
 
 def states(project, sweep):
     return {
-        each["name"].split("args_")[1][0]: each["state"] for each in project.statuses(sweep.name)
+        status["name"].split("args_")[1][0]: status["state"]
+        for status in project.statuses(sweep.name)
     }
 
 
@@ -26,16 +27,19 @@ def test_trials_share_two_devices_and_one_failure_stops_no_other(project):
     for trial in sweep.trials[:2]:
         trial.wait_started()
     assert list(states(project, sweep).values()) == ["running"] * 2 + ["queued"] * 3
-    assert [each.seen[0]["env"]["CUDA_VISIBLE_DEVICES"] for each in sweep.trials[:2]] == ["5", "7"]
+    assert [trial.seen[0]["env"]["CUDA_VISIBLE_DEVICES"] for trial in sweep.trials[:2]] == [
+        "5",
+        "7",
+    ]
     project.unset("hold")
     assert "told to fail" in project.finish(launch, 1)
     assert states(project, sweep) == {**dict.fromkeys("abde", "finished"), "c": "failed"}
 
     for device in "57":
         spans = sorted(
-            (each.attempts[0]["started"], each.attempts[0]["ended"])
-            for each in sweep.trials
-            if each.seen[0]["env"]["CUDA_VISIBLE_DEVICES"] == device
+            (trial.attempts[0]["started"], trial.attempts[0]["ended"])
+            for trial in sweep.trials
+            if trial.seen[0]["env"]["CUDA_VISIBLE_DEVICES"] == device
         )
         assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
 
@@ -52,7 +56,7 @@ def test_resuming_starts_only_the_failed_and_the_new_on_the_frozen_code(project)
     project.commit()
     output = project.launch(PLAIN, "script_args=f,e,d,c,b,a", "resume=latest", "-m").out
     assert "3 finished, 1 running" in output
-    assert [len(each.seen) for each in sweep.trials] == [1, 1, 1, 2, 1, 1]
+    assert [len(trial.seen) for trial in sweep.trials] == [1, 1, 1, 2, 1, 1]
     assert sweep.trials[-1].config["model"]["width"] == 600
     assert "training.lr: 0.01 -> 0.5" in project.refused(f"resume={sweep.name}", "training.lr=0.5")
     project.unset("hold_e")
@@ -64,7 +68,7 @@ def test_raising_sweep_trials_adds_to_a_random_search(project):
     project.launch(PLAIN, "sweep.trials=2", "training.lr=interval(0.0,1.0)")
     sweep = project.run("sweep")
     project.launch(f"resume={sweep.name}", "sweep.trials=3")
-    assert [len(each.seen) for each in sweep.trials] == [1, 1, 1]
+    assert [len(trial.seen) for trial in sweep.trials] == [1, 1, 1]
 
 
 def test_ctrl_c_stops_every_trial_and_a_moved_sweep_resumes(project, tmp_path):
@@ -79,7 +83,7 @@ def test_ctrl_c_stops_every_trial_and_a_moved_sweep_resumes(project, tmp_path):
     project.unset("hold")
     moved = RunFolder(project, sweep.path.rename(tmp_path / "moved"))
     project.launch(f"resume={moved.path}")
-    assert [len(each.seen) for each in moved.trials] == [2, 2, 1]
+    assert [len(trial.seen) for trial in moved.trials] == [2, 2, 1]
 
 
 def test_cancel_stops_a_whole_sweep_and_status_shows_only_what_differs(project):
@@ -91,7 +95,10 @@ def test_cancel_stops_a_whole_sweep_and_status_shows_only_what_differs(project):
     project.finish(launch, 143)
     header, *rows = project.call("status", sweep.name).out.splitlines()[1:]
     assert header.split() == ["TRIAL", "script_args", "STARTED", "STATE"]
-    assert [(x[1], x[-1]) for x in map(str.split, rows)] == [("a", "cancelled"), ("b", "cancelled")]
+    assert [(cells[1], cells[-1]) for cells in map(str.split, rows)] == [
+        ("a", "cancelled"),
+        ("b", "cancelled"),
+    ]
     assert sweep.trials[1].seen == []
 
 
@@ -143,7 +150,7 @@ def test_a_resumed_series_may_gain_experiments_but_not_change_them(project):
     assert "but a has changed" in project.refused("series=study.yaml", "resume=latest")
     write("{a: script_args=a, b: script_args=b}")
     project.launch("series=study.yaml", "resume=latest")
-    assert [[seen["argv"] for seen in each.seen] for each in project.run("study").trials] == [
+    assert [[seen["argv"] for seen in trial.seen] for trial in project.run("study").trials] == [
         [["a"]],
         [["b"]],
     ]

@@ -1,4 +1,4 @@
-"""The text of training_cmd.sh, in which every way of starting a run ends."""
+"""Render training_cmd.sh, the script through which every backend starts a run."""
 
 import functools
 import os
@@ -27,7 +27,7 @@ def training_command(planned: PlannedRun) -> str:
         meta=META,
         app_variables=planned.config.settings.hydra_app and app_values.VARIABLES,
         other=variables.OTHER,
-        commands=[each for block in blocks for each in commands_in(block)],
+        commands=[command for block in blocks for command in commands_in(block)],
         prepares=planned.has_new_runner,
     )
 
@@ -47,7 +47,7 @@ def _template() -> "jinja2.Template":
 
 
 def read_command(run: Run) -> bytes:
-    """A run's training_cmd.sh, unless it lacks its last line: bash would then just exit."""
+    """Read a run's training_cmd.sh. Raise Damaged if it was cut short: bash would just exit."""
     script = run.command.read_bytes() if run.command.exists() else b""
     if not re.search(rb'(?m)^(snaplaunch_runner "\$@"|snaplaunch_start)$', script):
         raise Damaged(f"{run.command} is damaged: it is empty, or was cut short.")
@@ -56,7 +56,7 @@ def read_command(run: Run) -> bytes:
 
 @functools.cache
 def commands_in(block: str) -> list[str]:
-    """Split lines of shell into whole commands, so that each can fail as an item of a list does."""
+    """Split lines of shell into whole commands, so that each can be checked for failure."""
     if "\n" not in block:
         return [block]
     commands, lines = [], []
@@ -64,11 +64,11 @@ def commands_in(block: str) -> list[str]:
         lines.append(line)
         command = "\n".join(lines)
         if not line.endswith("\\") and _is_complete(command):
-            # `[ -f x ] && source x` is a condition, and no failure if it does not hold.
+            # `[ -f x ] && source x` is a condition: a false test must not count as a failure.
             is_condition = re.match(r"\s*(\[\[?|test) .*&&", command)
             commands.append(f"{command}\n:" if is_condition else command)
             lines = []
-    return [each for each in (*commands, "\n".join(lines)) if each.strip()]
+    return [command for command in (*commands, "\n".join(lines)) if command.strip()]
 
 
 def _is_complete(command: str) -> bool:
@@ -76,7 +76,7 @@ def _is_complete(command: str) -> bool:
         ["bash", "-n"],
         input=os.fsencode(command),
         capture_output=True,
-        env={"PATH": os.environ.get("PATH", os.defpath)},  # a bad locale would get a warning too
+        env={"PATH": os.environ.get("PATH", os.defpath)},  # a bad locale would print a warning
         check=False,
     )
     return not parsed.returncode and not parsed.stderr  # an open here-document only warns

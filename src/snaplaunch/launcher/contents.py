@@ -1,4 +1,4 @@
-"""From the `env.*` keys to the files and links of a release."""
+"""Choose the files and links of a release from the `env.*` keys."""
 
 import glob
 import os
@@ -33,7 +33,7 @@ def contents_of(settings: Settings, packages: Packages | None) -> Contents:
         raise Refusal(f"env.project_path is {root}, which is not a folder.")
     linked = [linkable(root, name) for name in env.symlinks_to_create]
     only = env.objects_to_copy and [
-        _inside(root, "objects_to_copy", x) for x in env.objects_to_copy
+        _inside(root, "objects_to_copy", name) for name in env.objects_to_copy
     ]
     outputs = [env.symlink_output, env.torch_extensions_dir]
     excluded = [path for path in outputs if path and Path(path).resolve() != root]
@@ -62,7 +62,7 @@ def warnings_about(contents: Contents) -> Iterator[str]:
 
 
 def _our_output_files() -> list[str]:
-    """Where this command's output goes, as after `> nohup.out` or `| tee`."""
+    """Return the files that this command's output goes to, as with `> nohup.out` or `| tee`."""
 
     def opened(pattern: str) -> Iterator[tuple[str, str]]:
         for link in glob.glob(f"/proc/{pattern}"):
@@ -77,7 +77,7 @@ def _our_output_files() -> list[str]:
 
 
 def linkable(root: Path, typed: str) -> str:
-    """An entry of `env.symlinks_to_create`, as a path in the project."""
+    """Check an entry of `env.symlinks_to_create`, and return it relative to the project."""
     name = _inside(root, "symlinks_to_create", typed)
     if name == "." or is_reserved(name.split("/")[0]):
         raise Refusal(f"env.symlinks_to_create has {name}, a name that a run needs for itself.")
@@ -85,13 +85,13 @@ def linkable(root: Path, typed: str) -> str:
 
 
 def link_changes(run: Run, root: Path, old: list[str], new: list[str]) -> dict[str, str | None]:
-    """The symlinks that a run must gain, and those that it must lose, to go from `old` to `new`."""
+    """Map each symlink that `new` adds to its target, and each that it drops to None."""
     before, after = (
         {os.path.relpath(root / os.path.expanduser(name), root) for name in names}
         for names in (old, new)
     )
     changes: dict[str, str | None] = dict.fromkeys(before - after)
-    for name in (linkable(root, each) for each in after - before):
+    for name in (linkable(root, path) for path in after - before):
         place = run.path / name
         if not place.is_symlink() and (place.is_file() or names_in(place)):
             raise Refusal(

@@ -1,4 +1,4 @@
-"""Keep our entries in a folder of runs out of git and of releases, and none of the user's."""
+"""Keep our entries in a folder of runs out of git and releases, without hiding the user's."""
 
 import os
 import re
@@ -23,8 +23,10 @@ def own_entries(folder: Path) -> list[str]:
 def text_with(run: Run) -> str | None:
     """Return the .gitignore for the folder of a new run, or None to leave that file as it is."""
     folder = run.path.parent
-    names = {run.path.name, *(each.path.name for each in catalog.entries(folder))}
-    others = {x for x in names_in(folder) if not x.startswith(PARTIAL)} - names - {*_OWN_NAMES}
+    names = {run.path.name, *(entry.path.name for entry in catalog.entries(folder))}
+    others = (
+        {name for name in names_in(folder) if not name.startswith(PARTIAL)} - names - {*_OWN_NAMES}
+    )
     lines = _own_lines(folder)
     if lines is None or (others and checkout_root(folder) in (None, folder)):
         return None

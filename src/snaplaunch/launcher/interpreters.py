@@ -1,4 +1,4 @@
-"""Which Python starts a run's ranks: a live one, its clone, or one in an image."""
+"""Choose the Python that starts a run's ranks: a live one, its clone, or one in an image."""
 
 import os
 import shlex
@@ -18,13 +18,16 @@ from snaplaunch.environments.packages import Interpreter, Packages, installed
 from snaplaunch.runs.spec import Clone, Container, JobSpec
 
 KEYS = ("env.python_bin", "env.container", "env.container_args")
-"""These choose the interpreter, and env.before_train_commands do if they name none by its path."""
+"""The keys that choose the interpreter.
+
+So does env.before_train_commands, unless env.python_bin is a path.
+"""
 
 _SEARCH_PATH = ("PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE")
 
 
 def interpreter_of(settings: Settings, cwd: Path) -> Interpreter:
-    """The one that a launch would choose now."""
+    """Return the interpreter that a new launch would choose now."""
     env = settings.env
     if env.container:
         return _in_container(env)
@@ -46,13 +49,15 @@ def live_interpreter(env: Env, cwd: Path) -> Interpreter:
 
 
 def _with_packages(command: str, env: Env) -> Interpreter:
-    """Ask the interpreter, under those of `env.variables` that decide what it finds."""
+    """Probe an interpreter's packages, under the `env.variables` that affect its search path."""
     given = env.variables_as_text
-    return Interpreter.probed(command, *((x, given[x]) for x in _SEARCH_PATH if x in given))
+    return Interpreter.probed(
+        command, *((name, given[name]) for name in _SEARCH_PATH if name in given)
+    )
 
 
 def cloned(live: Interpreter, settings: Settings) -> Interpreter:
-    """The same with frozen packages, as far as `env.freeze_packages` asks for that."""
+    """Add a planned clone to the interpreter, if `env.freeze_packages` asks for one."""
     if not settings.env.freeze_packages or why_not_frozen(live.command, settings):
         return live
     clone = clones.plan(live.command, *_places(settings))
@@ -61,7 +66,7 @@ def cloned(live: Interpreter, settings: Settings) -> Interpreter:
 
 
 def why_not_frozen(python: str, settings: Settings) -> str | None:
-    """Why `env.freeze_packages=auto` does without a clone, if it does."""
+    """Return the reason why `env.freeze_packages=auto` makes no clone, or None."""
     is_auto = settings.env.freeze_packages == "auto" and not settings.env.container
     return clones.obstacle(python, *_places(settings)) if is_auto else None
 
@@ -71,7 +76,7 @@ def _places(settings: Settings) -> tuple[Path, Path]:
 
 
 def _outside(interpreter: Interpreter, prefix: str) -> list[str]:
-    """The packages that an interpreter has from elsewhere than its environment."""
+    """Return the packages that an interpreter finds outside its environment."""
     if interpreter.packages is None:
         return []
     known = clones.distributions_in(Path(prefix)) | {"snaplaunch", *interpreter.packages.editable}
@@ -80,7 +85,7 @@ def _outside(interpreter: Interpreter, prefix: str) -> list[str]:
 
 def warnings_about(interpreter: Interpreter) -> Iterator[str]:
     clone = interpreter.clone
-    is_asked_for = clone and not clone.is_optional  # else a change to these is a mismatch anyway
+    is_asked_for = clone and not clone.is_optional  # otherwise a change is a mismatch
     if (
         clone
         and is_asked_for
@@ -107,20 +112,20 @@ def _in_container(env: Env) -> Interpreter:
 
 
 def packages_of(interpreter: Interpreter) -> Packages | None:
-    """What a launch puts on record."""
+    """Return the packages to record for a launch, or for a container the state of its image."""
     container = interpreter.container
     return containers.state_of(container.image) if container else interpreter.packages
 
 
 def today_of(recorded: Packages) -> Packages:
-    """What the interpreter or image of a record holds now."""
+    """Return the current packages of the interpreter or image that a record describes."""
     return (containers.state_of if recorded.is_image else installed)(recorded.python)
 
 
 def kept_interpreter(
     spec: JobSpec, settings: Settings, cwd: Path, note: Callable[[str], None], *, anew: bool = False
 ) -> Interpreter:
-    """The one that a run has had, frozen or not as the settings now say.
+    """Return a run's existing interpreter, cloned or not as the settings now say.
 
     With `anew`, its environment is frozen again as it is today.
     """
@@ -146,7 +151,7 @@ def kept_interpreter(
 
 
 def probed(interpreter: Interpreter, env: Env) -> Interpreter:
-    """The same with its packages, if they can be known before the job."""
+    """Add the interpreter's packages, if they can be known before the job starts."""
     is_known = not (env.before_train_commands or env.container) and os.path.exists(
         interpreter.command
     )
@@ -157,13 +162,15 @@ def probed(interpreter: Interpreter, env: Env) -> Interpreter:
     )
 
 
-def clones_to_mend(specs: Iterable[JobSpec]) -> list[Clone]:
-    """Of the clones that runs have from earlier, the damaged ones. Refuse if one cannot be made."""
-    mendable = []
-    for clone, may_differ in {(x.clone, x.allow_changed_release) for x in specs if x.clone}:
+def clones_to_repair(specs: Iterable[JobSpec]) -> list[Clone]:
+    """Return the runs' damaged clones that can be rebuilt. Refuse if a needed one cannot be."""
+    repairable = []
+    for clone, may_differ in {
+        (spec.clone, spec.allow_changed_release) for spec in specs if spec.clone
+    }:
         changes = clones.changes(clone)
         if changes != [] and clones.can_be_made(clone):
-            mendable.append(clone)
+            repairable.append(clone)
         elif changes is None or (changes and not may_differ):
             raise Refusal(
                 clones.problem(clone, changes),
@@ -173,4 +180,4 @@ def clones_to_mend(specs: Iterable[JobSpec]) -> list[Clone]:
                 if changes
                 else "",
             )
-    return mendable
+    return repairable

@@ -1,4 +1,4 @@
-"""From a run's settings to what its runner is told. Settings that cannot work are refused."""
+"""Build the runner's JobSpec from a run's settings, and refuse settings that cannot work."""
 
 import functools
 import os
@@ -133,8 +133,8 @@ def _check_local(settings: Settings, resuming: bool) -> None:
 
 def _check_container(container: Container, settings: Settings) -> None:
     _state_of_image(container.image)
-    may_come = settings.slurm or settings.env.before_train_commands
-    if not may_come:
+    may_be_installed_later = settings.slurm or settings.env.before_train_commands
+    if not may_be_installed_later:
         containers.check_installed(os.environ)
 
 
@@ -146,7 +146,7 @@ def _check_data(settings: Settings) -> None:
     if needed and not os.path.exists(needed):
         raise Refusal(f"{key} is {needed}, which does not exist.")
     if source and path and source != path:
-        inner, outer = sorted((Path(path), Path(source)), key=lambda each: -len(each.parts))
+        inner, outer = sorted((Path(path), Path(source)), key=lambda folder: -len(folder.parts))
         if inner.is_relative_to(outer):
             raise Refusal(f"Cannot stage {source} to {path}: one is inside the other.")
 

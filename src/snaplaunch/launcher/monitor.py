@@ -1,7 +1,7 @@
-"""Which end of `training.monitor` is good: decided once at launch, and stored in the config.
+"""Decide at launch whether low or high `training.monitor` is better, and store that.
 
-`training.monitor_mode` wins wherever it was set. Otherwise it is filled in from a name that leaves
-no doubt, or it stays null, and whatever would act on it is refused.
+An explicit `training.monitor_mode` always wins. Otherwise it is inferred from the metric's name if
+that leaves no doubt. If it stays null, any feature that needs it is refused.
 """
 
 from dataclasses import replace
@@ -24,7 +24,7 @@ MODE = "training.monitor_mode"
 
 
 def decided_config(composition: Composition) -> Config:
-    """Resolve a new run's config, with the direction filled in where the name gives it."""
+    """Resolve a new run's config, and infer `monitor_mode` from the metric's name if unset."""
     if references(composition.recipe.raw, [MODE]):  # other keys are computed from it
         name, mode = composition.values("training.monitor", MODE).values()
         top = {"training": {"monitor_mode": mode or mode_of(str(name))}}
@@ -37,7 +37,7 @@ def decided_config(composition: Composition) -> Config:
 
 
 def readable_by(source: Source, config: Config) -> Config:
-    """Give the frozen code of 0.1 or 0.2 its old default in place of null, which it rejects."""
+    """Replace a null mode with `min` for the frozen code of 0.1 or 0.2, which rejects null."""
     if config.settings.training.monitor_mode or not isinstance(source, FrozenRelease):
         return config
     root = source.run.release_root()

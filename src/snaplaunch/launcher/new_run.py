@@ -58,7 +58,10 @@ class RunPlanner:
         swept: Tree | None = None,
         experiment: str | None = None,
     ) -> PlannedRun:
-        """`swept` and `experiment` are a trial's values, and its name in a series."""
+        """Plan one run.
+
+        For a trial, `swept` holds its values and `experiment` its name in a series.
+        """
         settings, job, warn = config.settings, JobPlanner(config), self.warnings.append
         run = Run(Path(settings.project_release_dir))
         job.check(resuming=False)
@@ -108,7 +111,7 @@ def check_folder(folder: Path, experiment_name: str) -> None:
             f"Cannot name a folder after {experiment_name!r}.",
             "Choose a short experiment_name or exp_suffix with no slash and no leading dot.",
         )
-    existing = next(each for each in folder.parents if os.path.lexists(each))
+    existing = next(parent for parent in folder.parents if os.path.lexists(parent))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise Refusal(f"Cannot create {folder}: {existing} is not a folder that you may write to.")
     if os.pathsep in str(folder):

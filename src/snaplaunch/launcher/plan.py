@@ -25,7 +25,7 @@ from snaplaunch.slurm.commands import Job
 
 @dataclass(frozen=True)
 class NewRun:
-    """What a new run gets once."""
+    """What is written only when a run is created."""
 
     identity: Identity
     recipe: Recipe
@@ -41,18 +41,21 @@ class PlannedRun:
     spec: JobSpec
     history: History  # with this launch as its last submission
     new: NewRun | None = None  # None for a resume
-    exclude: str | None = None  # nodes to avoid just now; kept out of the spec, which links read
-    variables: dict[str, str] = field(default_factory=dict)  # whose values the config holds
+    exclude: str | None = None  # nodes to avoid now; not in the spec, which later links read
+    # Variables whose values the config stores.
+    variables: dict[str, str] = field(default_factory=dict)
     links: dict[str, str | None] = field(default_factory=dict)  # symlinks to add, or to remove
-    after_jobs: list[str] = field(default_factory=list)  # of the run that it follows
-    rewrites_command: bool = False  # for a resume, which otherwise keeps training_cmd.sh
+    after_jobs: list[str] = field(default_factory=list)  # the jobs of its `after_run` parent
+    rewrites_command: bool = False  # otherwise a resume keeps training_cmd.sh
     has_new_runner: bool = True  # false in a release of version 0.1.0
 
     def is_current(self) -> bool:
-        """Whether the folder, once written, still holds this run with this submission last."""
+        """Whether the run's folder still exists, with this submission as its latest."""
         history, ours = read_if_whole(self.run.history_file, History), self.history.submission
         last = history.submissions[-1:] if history else []
-        return [(each.owner, each.time) for each in last] == [(ours.owner, ours.time)]
+        return [(submission.owner, submission.time) for submission in last] == [
+            (ours.owner, ours.time)
+        ]
 
     def check_current(self) -> None:
         if not self.is_current():
@@ -61,7 +64,7 @@ class PlannedRun:
 
 @dataclass(frozen=True)
 class SweepRecipe:
-    """How a sweep's trials came about, so that a resume can add more."""
+    """The inputs from which a sweep's trials were made, kept so that a resume can add more."""
 
     base: Recipe
     axes: list[str]
@@ -71,15 +74,15 @@ class SweepRecipe:
 
 @dataclass(frozen=True)
 class Waits:
-    """What must end first."""
+    """The processes, runs and jobs that must end before a launch starts."""
 
     processes: list[Owner] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
-    job_ids: list[str] = field(default_factory=list)  # Slurm does this waiting
+    job_ids: list[str] = field(default_factory=list)  # Slurm waits for these, as dependencies
 
     @property
     def names(self) -> list[str]:
-        """Those that the launcher itself must wait for."""
+        """The names of the processes and runs that the launcher itself must wait for."""
         return [*map(str, self.processes), *(run.path.name for run in self.runs)]
 
 
@@ -99,30 +102,37 @@ class Plan:
     sweep: SweepRecipe | None = None
     sweep_identity: Identity | None = None  # for a new sweep
     live_job_ids: list[str] = field(default_factory=list)  # of a resumed sweep's other trials
-    held_jobs: list[Job] = field(default_factory=list)  # of an earlier command, to be released
-    damaged_clones: list[Clone] = field(default_factory=list)  # to be made again
+    # Submitted by an earlier command, to release.
+    held_jobs: list[Job] = field(default_factory=list)
+    damaged_clones: list[Clone] = field(default_factory=list)  # to be rebuilt
     waits: Waits = Waits()
-    mode: int = 0o777  # the most that the files which hold the config may allow
-    notes: list[str] = field(default_factory=list)  # said even under `quiet`
+    mode: int = 0o777  # the widest permissions for files that hold the config
+    notes: list[str] = field(default_factory=list)  # printed even with `quiet`
     warnings: list[str] = field(default_factory=list)
 
     @property
     def on_slurm(self) -> bool:
-        return any(each.spec.slurm for each in self.runs)
+        return any(planned.spec.slurm for planned in self.runs)
 
     @property
     def origins(self) -> list[Path]:
-        """What the new runs copy for `init_from`, each once."""
-        news = (each.new for each in self.runs if each.new)
+        """The distinct paths that the new runs copy for `init_from`."""
+        news = (planned.new for planned in self.runs if planned.new)
         return list(dict.fromkeys(new.init for new in news if new.init))
 
     @property
     def clones(self) -> list[Clone]:
-        return list({x.spec.clone.path: x.spec.clone for x in self.runs if x.spec.clone}.values())
+        return list(
+            {
+                planned.spec.clone.path: planned.spec.clone
+                for planned in self.runs
+                if planned.spec.clone
+            }.values()
+        )
 
     @property
     def mask(self) -> Mask:
-        secrets = {secret for each in self.runs for secret in each.spec.secrets}
+        secrets = {secret for planned in self.runs for secret in planned.spec.secrets}
         return Mask(["env.variables"], sorted(secrets), spared=str(self.root.path))
 
     @property
@@ -164,12 +174,16 @@ class Plan:
             yield f"Release: {self.release.description}"
         for clone in self.clones:
             yield f"Packages: {clones.describe(clone)}"
-        live = (each for each in self.runs if each.new and not each.spec.clone)
-        for reason in {why_not_frozen(x.spec.python, x.config.settings) for x in live} - {None}:
+        live = (planned for planned in self.runs if planned.new and not planned.spec.clone)
+        for reason in {
+            why_not_frozen(planned.spec.python, planned.config.settings) for planned in live
+        } - {None}:
             yield f"Packages: not frozen, since {reason}. A change to one in use stops the run."
         for origin in self.origins:
             yield f"From:    {self.mask.text(str(origin))}"
-        identity = self.sweep_identity or next((x.new.identity for x in self.runs if x.new), None)
+        identity = self.sweep_identity or next(
+            (planned.new.identity for planned in self.runs if planned.new), None
+        )
         if identity and identity.after:
             yield f"After:   {identity.after.path}"
         if awaited := self.waits.names:

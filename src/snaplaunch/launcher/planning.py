@@ -9,7 +9,7 @@ from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.config.overrides import value_of
 from snaplaunch.config.tree import under
 from snaplaunch.launcher import shared_places
-from snaplaunch.launcher.interpreters import clones_to_mend
+from snaplaunch.launcher.interpreters import clones_to_repair
 from snaplaunch.launcher.new_run import plan_new_run
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.launcher.programs.application import Application
@@ -48,11 +48,15 @@ def make_plan(request: Request) -> Plan:
 
     shared_places.check(plan)
     now = request.project.composer.context.time
-    older = [each.spec for each in plan.runs if each.spec.clone and each.spec.clone.time < now]
-    plan = replace(plan, damaged_clones=clones_to_mend(older)) if older else plan
-    if any(each.spec.container and not each.has_new_runner for each in plan.runs):
+    older = [
+        planned.spec
+        for planned in plan.runs
+        if planned.spec.clone and planned.spec.clone.time < now
+    ]
+    plan = replace(plan, damaged_clones=clones_to_repair(older)) if older else plan
+    if any(planned.spec.container and not planned.has_new_runner for planned in plan.runs):
         raise Refusal(f"The version of snaplaunch in {plan.root.path.name} lacks env.container.")
-    stored = {name for each in plan.runs for name in each.variables}
+    stored = {name for planned in plan.runs for name in planned.variables}
     if secrets := sorted(filter(is_named_like_a_secret, stored)):
         warning = (
             f"the value of {some(secrets)} is stored in the run folder. To keep a secret out of "
@@ -80,6 +84,8 @@ def _plan_new(request: Request) -> Plan:
     is_typed = value_of("overwrite", request.overrides) is not None
     if plan.launch.overwrite and not is_typed and plan.replaces_a_run:
         plan.warnings.append("a config file has overwrite: true, so the existing run is replaced.")
-    if not plan.on_slurm and any(under(each.key, _SLURM_KEYS) for each in request.overrides):
+    if not plan.on_slurm and any(
+        under(override.key, _SLURM_KEYS) for override in request.overrides
+    ):
         plan.warnings.append("without slurm=true this trains here, and Slurm's options do nothing.")
     return plan

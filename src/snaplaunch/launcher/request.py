@@ -1,4 +1,4 @@
-"""What a command asks for, and the project that it is typed in."""
+"""Parse a launch command into a request, and find the project in which it was typed."""
 
 import functools
 import os
@@ -48,8 +48,10 @@ class Project:
 
     @functools.cached_property
     def configs(self) -> Path | None:
-        """The nearest configs/ on the way up to the root."""
-        way_up = [each for each in (self.cwd, *self.cwd.parents) if each.is_relative_to(self.root)]
+        """The nearest configs/ folder, searching from the current folder up to the root."""
+        way_up = [
+            folder for folder in (self.cwd, *self.cwd.parents) if folder.is_relative_to(self.root)
+        ]
         places = (folder / "configs" for folder in way_up or [self.root])
         return next((place for place in places if place.is_dir()), None)
 
@@ -60,9 +62,9 @@ class Project:
         return Composer(shipped("configs"), self.configs, context)
 
     def experiments_dir(self, overrides: Sequence[Override], *, strict: bool = False) -> Path:
-        """Where the runs are. Broken configs must not hide them, so they give the default.
+        """Return the folder of runs. Broken configs must not hide them, so use the default then.
 
-        With `strict` they are refused instead, since the overrides may be what is wrong.
+        With `strict`, broken configs are refused instead, since the overrides may be what is wrong.
         """
         if typed := _plain_path("experiments_dir", overrides, self.cwd):
             return typed
@@ -91,11 +93,11 @@ class Request:
 
     @property
     def composer(self) -> Composer:
-        """Of the checkout's configs, or with `code_from` of the frozen ones."""
+        """The composer of the checkout's configs, or with `code_from` of the frozen ones."""
         return (self.inheritance.source if self.inheritance else self.project).composer
 
     def source(self, settings: Settings, warn: Warn) -> tuple[Source, Contents | ReleaseCopy]:
-        """Where a new run's files come from, and the release that is made of them."""
+        """Return the source of a new run's files, and the release to make from them."""
         if self.inheritance is None:
             checkout = Checkout.of(settings, self.composer)
             for warning in warnings_about(checkout.contents):
@@ -106,7 +108,10 @@ class Request:
 
     @property
     def source_mode(self) -> int:
-        """What all of the user's config files allow. A resolved config is a copy of them."""
+        """The permissions that all the user's config files share.
+
+        A resolved config copies them, so it must not be more readable.
+        """
         project = self.project
         named = (
             self.launch.series,
@@ -126,7 +131,10 @@ class Request:
 def read_request(
     lines: Sequence[str], multirun: bool, flags: Sequence[Override] = (), words: Sequence[str] = ()
 ) -> Request:
-    """`flags` stand for --config-name and --config-dir, and `words` are what follows `--`."""
+    """Parse a launch's arguments.
+
+    `flags` stand for --config-name and --config-dir, and `words` are what follows `--`.
+    """
     overrides, swept = parse(lines)
     overrides = [*flags, *overrides]
     project = Project.here(overrides)
@@ -136,7 +144,7 @@ def read_request(
     composition = inheritance = None
     warnings: list[str] = []
     resume, code_from = value_of("resume", overrides), value_of("code_from", overrides)
-    is_named = isinstance(resume, str) and resume != "latest"  # and that run has its config
+    is_named = isinstance(resume, str) and resume != "latest"  # a named run has its own config
     typed = [*overrides, *(Override.of(*line.split("=", 1)) for line in swept)]
     if code_from and not is_named:
         entry = catalog.find(str(code_from), project.experiments_dir(overrides))
@@ -150,7 +158,9 @@ def read_request(
         composition = _in_checkout(composer, overrides, typed, warnings.append)
         hydra = composition.recipe.hydra
         multirun = multirun or str(hydra["mode"]).endswith("MULTIRUN")
-        plugins = {hydra["runtime"]["choices"].get(f"hydra/{x}") for x in ("launcher", "sweeper")}
+        plugins = {
+            hydra["runtime"]["choices"].get(f"hydra/{group}") for group in ("launcher", "sweeper")
+        }
         if plugins != {"basic"} or hydra["sweeper"].get("params"):
             fixed, also_swept, more = follow_hydra_settings(composition, swept, multirun)
             warnings += more
@@ -211,7 +221,7 @@ def read_request(
 def _in_checkout(
     composer: Composer, overrides: list[Override], typed: list[Override], warn: Warn
 ) -> Composition:
-    """`typed` are the overrides and the swept keys."""
+    """Compose from the checkout's configs. `typed` holds the overrides and the swept keys."""
     groups, advice = composer.groups(overrides), ""
     if value_of("hydra_app", overrides):
         app_overrides.check_side(typed, composer)
@@ -240,7 +250,7 @@ def _lineage(launch: Launch, composition: Composition, inheritance: Inheritance 
 def _one_for_each_trial(
     series: Series, composition: Composition, inheritance: Inheritance | None, after: Run | None
 ) -> Series:
-    """A launch from a sweep, or after one, is a series with an experiment for each trial."""
+    """If `code_from` or `after_run` names a sweep, return a series of its trials."""
     trials = inheritance.trials if inheritance else {}
     if after and after.trial_runs():
         if inheritance and trials and inheritance.source.run != after:
@@ -262,8 +272,8 @@ def _is_hydra_app(
     if not words:
         return False
     run = catalog.find(value_of("resume", overrides), project.experiments_dir(overrides))
-    recipes = (read_if_whole(each.launch_file, Recipe) for each in catalog.runs_in(run))
-    return any(each and each.raw.get("hydra_app") for each in recipes)
+    recipes = (read_if_whole(member.launch_file, Recipe) for member in catalog.runs_in(run))
+    return any(recipe and recipe.raw.get("hydra_app") for recipe in recipes)
 
 
 def unused_note(foreign_config: Path) -> str:

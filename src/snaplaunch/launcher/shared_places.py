@@ -1,4 +1,4 @@
-"""Refuse runs that would write to one place, and so take or overwrite each other's checkpoints."""
+"""Refuse runs that would write to one place, and so load or overwrite each other's checkpoints."""
 
 import os
 import re
@@ -26,11 +26,13 @@ _WAY_OUT = (
 
 
 def check(plan: Plan) -> None:
-    checkpoints = Counter(x for each in plan.runs for x in _checkpoints(each))
-    outputs = Counter(x for each in plan.runs if each.new for x in {*_outputs(each)})
+    checkpoints = Counter(place for planned in plan.runs for place in _checkpoints(planned))
+    outputs = Counter(
+        output for planned in plan.runs if planned.new for output in {*_outputs(planned)}
+    )
     for shared in (place for place, users in checkpoints.items() if users > 1):
         raise Refusal(f"Several trials would share the checkpoints {shared}.", _WAY_OUT)
-    for flag, shared in (each for each, users in outputs.items() if users > 1):
+    for flag, shared in (output for output, users in outputs.items() if users > 1):
         raise Refusal(
             f"Several trials would write to {shared}, which {flag} names.",
             _WAY_OUT,
@@ -42,7 +44,7 @@ def check(plan: Plan) -> None:
 
 def _check_live_runs(plan: Plan, places: set[str]) -> None:
     home, observer = Path(plan.runs[0].config.settings.experiments_dir), Observer()
-    ours = {each.run.path.resolve() for each in plan.runs}
+    ours = {planned.run.path.resolve() for planned in plan.runs}
     for run in (run for entry in catalog.entries(home) for run in catalog.runs_in(entry)):
         with suppress(Unreadable):
             script = run.spec().script
@@ -60,7 +62,7 @@ def _checkpoints(planned: PlannedRun) -> list[str]:
 
 
 def _outputs(planned: PlannedRun) -> Iterator[tuple[str, str]]:
-    """The arguments that are named like a folder for output, and lead out of the run."""
+    """Yield each flag that seems to name an output folder outside the run, with that folder."""
     words = [part for word in planned.spec.arguments for part in word.split("=", 1)]
     for flag, value in pairwise(words):
         if _OUTPUT.fullmatch(flag) and "${" not in value and (place := _outside(planned, value)):
@@ -68,7 +70,7 @@ def _outputs(planned: PlannedRun) -> Iterator[tuple[str, str]]:
 
 
 def _outside(planned: PlannedRun, typed: str) -> str | None:
-    """Where a script's path leads, unless that is in the run's own folder."""
+    """Resolve a script's path if it leads out of the run's folder, else return None."""
     env, run = planned.config.settings.env, planned.run.path
     path = Path(os.path.normpath(run / planned.spec.script.folder / typed))
     if not path.is_relative_to(run):

@@ -1,4 +1,4 @@
-"""From a run's settings to what it asks of Slurm."""
+"""Turn a run's settings into options for sbatch and srun."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _CPUS_PER_GPU = 4
 
 @dataclass
 class SlurmRequests:
-    """Makes the requests of one launch, whose jobs all carry the name of its run or sweep."""
+    """Builds the Slurm specs of one launch, whose jobs are all named after its run or sweep."""
 
     root: Path
     print_only: bool
@@ -26,7 +26,7 @@ class SlurmRequests:
 
     @cached_property
     def _site(self) -> Site | None:
-        """None where `print_only` has no cluster to ask."""
+        """The cluster's configuration, or None with `print_only` if Slurm does not answer."""
         try:
             Slurm().check_answers()
         except SlurmError as error:
@@ -57,7 +57,7 @@ class SlurmRequests:
             raise Refusal(
                 "executor=submitit requeues its job, so it takes no sbatch_args.no_requeue."
             )
-        if requeues:  # which some sites allow only to jobs that ask
+        if requeues:  # some sites requeue only the jobs that ask for it
             sbatch["requeue"] = ""
         cores = sbatch.get("cpus-per-task", "")
         if cores.isdecimal() and int(cores) < settings.procs_per_node:

@@ -28,17 +28,20 @@ _NAMES_OF_CODE = re.compile(r"(?m)(?:^\s*(?:from|import)|\s-m) +([\w.]+)|\s([\w.
 
 @dataclass(frozen=True)
 class Source(ABC):
-    """Paths are typed in `cwd`, but the ranks start at the top of the release of `project`."""
+    """The files that a run is launched from.
+
+    Paths are typed relative to `cwd`, but the ranks start at the top of `project`'s release.
+    """
 
     cwd: Path
     project: Path
-    top: Path  # where the files lie now
+    top: Path  # where the files are now: the checkout or the release
     added: Sequence[Path]  # the folders of the release's other packages
     composer: Composer
 
     @abstractmethod
     def holds(self, name: str) -> bool:
-        """Whether the ranks will find this path of the project."""
+        """Whether the release has this path, which is relative to the project."""
 
     @property
     @abstractmethod
@@ -47,7 +50,7 @@ class Source(ABC):
 
     @abstractmethod
     def replaces_folder(self, name: str, typed: str, frozen: str) -> bool:
-        """Whether the argument `typed`, which names a live folder, is to become `frozen`."""
+        """Whether to rewrite the argument `typed`, which names a live folder, as `frozen`."""
 
     @abstractmethod
     def interpreter(self, settings: Settings, warn: "Warn") -> Interpreter: ...
@@ -60,26 +63,28 @@ class Source(ABC):
         return None
 
     def _has_all_of(self, name: str) -> bool:
-        """Whether the release holds all of a live folder, and that has more than dot files."""
+        """Whether a live folder is wholly in the release, and has more than dot files."""
         has_content = False
         for folder, folders, files in os.walk(self.project / name):
-            folders[:] = [each for each in folders if each not in ("__pycache__", ".git")]
-            held = [os.path.relpath(f"{folder}/{x}", self.project) for x in (*folders, *files)]
+            folders[:] = [child for child in folders if child not in ("__pycache__", ".git")]
+            held = [
+                os.path.relpath(f"{folder}/{child}", self.project) for child in (*folders, *files)
+            ]
             if not all(map(self.holds, held)):
                 return False
             folders[:] = [
-                x for x, path in zip(folders, held, strict=False) if path not in self.links
+                child for child, path in zip(folders, held, strict=False) if path not in self.links
             ]
-            has_content |= any(not each.startswith(".") for each in files)
+            has_content |= any(not file.startswith(".") for file in files)
         return has_content
 
     def on_disk(self, typed: str) -> Path:
-        """Where to look at what a typed path names."""
+        """Return where to read a typed path: below `top` if it is released, else as typed."""
         name = self.in_project(typed)
         return self.top / name if name and self.holds(name) else absolute(typed, self.cwd)
 
     def code_behind(self, arguments: Sequence[str], folder: str) -> str:
-        """The text of a program, and of the project's files that it imports or names."""
+        """Return the source of a program, and of the project's files that it imports or names."""
         start = self.top / folder
         first = start / arguments[0]
         roots = [first.parent, start, *import_roots(self.top)]
@@ -91,7 +96,7 @@ class Source(ABC):
             for path in (root / form for root in roots for form in forms):
                 if path not in texts and os.path.isfile(path):
                     texts[path] = text = path.read_text("utf-8", "replace")
-                    names += ["".join(each) for each in _NAMES_OF_CODE.findall(text)]
+                    names += ["".join(groups) for groups in _NAMES_OF_CODE.findall(text)]
         return "\n".join(texts.values())
 
     def in_project(self, typed: str) -> str | None:
@@ -104,7 +109,7 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Checkout(Source):
-    """Today's files, of which `contents` are to be frozen."""
+    """The live checkout. `contents` is the part of it that will be frozen."""
 
     contents: Contents
 
@@ -137,7 +142,7 @@ class Released:
     def holds(self, name: str) -> bool:
         if name in self.files or name == "." or any(map(Path(name).is_relative_to, self.links)):
             return True
-        return any(each.startswith(f"{name}/") for each in (*self.files, *self.links))
+        return any(path.startswith(f"{name}/") for path in (*self.files, *self.links))
 
 
 @dataclass(frozen=True)
@@ -145,7 +150,7 @@ class FrozenRelease(Source):
     """The files and configs of a run or sweep as they were launched. The checkout may be gone."""
 
     run: Run
-    released: Released | None = None  # set if only the release goes on to the new run
+    released: Released | None = None  # set if a new run gets only these, not the run's outputs
 
     @classmethod
     def of(cls, run: Run, recipe: Recipe) -> "FrozenRelease":
@@ -172,7 +177,7 @@ class FrozenRelease(Source):
         return typed not in earlier and (frozen in earlier or self._has_all_of(name))
 
     def interpreter(self, settings: Settings, warn: "Warn") -> Interpreter:
-        """The run's own, with its frozen packages, unless the settings choose another."""
+        """Return the run's interpreter and frozen packages, unless the settings choose another."""
         spec = _spec_with_interpreter(self.run, _choice_of_interpreter(settings))
         if spec is None:
             return interpreter_of(settings, self.cwd)

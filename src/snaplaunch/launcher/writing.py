@@ -1,4 +1,4 @@
-"""Put a plan's files in place, whole or not at all."""
+"""Write a plan's files atomically, and roll them back if the launch fails."""
 
 import os
 import time
@@ -36,13 +36,13 @@ from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.state import LIVE, State, status_of
 from snaplaunch.slurm.observer import Observer, lock_run
 
-_PATIENCE = 5  # seconds, for a runner that has recorded its end and is about to let go
+_LOCK_TIMEOUT = 5  # seconds to wait for a runner that has ended to release its lock
 
 
 @dataclass(frozen=True)
 class Content:
     text: str
-    mode: int = 0o666  # the most that its file may allow
+    mode: int = 0o666  # the widest permissions that the file may have
 
     def create(self, path: Path) -> None:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, self.mode)) as file:
@@ -51,10 +51,10 @@ class Content:
 
 @dataclass
 class Undo:
-    """What would take a launch back, for as long as that is possible."""
+    """The steps that roll a launch back, until `give_up` discards them."""
 
     steps: ExitStack
-    clean_up: ExitStack  # what is done at the end either way
+    clean_up: ExitStack  # runs at the end, with or without a rollback
     is_possible: bool = True
 
     def give_up(self) -> None:
@@ -62,7 +62,7 @@ class Undo:
         self.is_possible = False
 
     def replace_files(self, contents: Mapping[Path, Content]) -> None:
-        """Replace files durably, in this order. The old and the new are all written first."""
+        """Replace files durably, in order. Both versions of every file are staged first."""
         staged = []
         for path, new in contents.items():
             old = Content("", new.mode)
@@ -70,8 +70,10 @@ class Undo:
                 text = path.read_bytes().decode(errors="surrogateescape")
                 old = Content(text, path.stat().st_mode & 0o777)
             if new.text != old.text:
-                new_mode = new.mode & (old.mode | 0o700)  # a file that is closed stays so
-                twins = (self._stage(path, each) for each in (old, Content(new.text, new_mode)))
+                new_mode = new.mode & (old.mode | 0o700)  # a private file stays private
+                twins = (
+                    self._stage(path, content) for content in (old, Content(new.text, new_mode))
+                )
                 staged.append((path, *twins))
         for path, old_twin, new_twin in staged:
             self.steps.callback(old_twin.replace, path)
@@ -89,7 +91,7 @@ class Undo:
 
 @contextmanager
 def written(plan: Plan) -> Iterator[Undo]:
-    """Write the plan's runs durably, as `queued`, and take that back if the block fails."""
+    """Write the plan's runs durably, as `queued`, and roll that back if the block fails."""
     with ExitStack() as clean_up, ExitStack() as steps:
         undo = Undo(steps, clean_up)
         try:
@@ -102,8 +104,8 @@ def written(plan: Plan) -> Iterator[Undo]:
         try:
             yield undo
         except BaseException:
-            if not all(each.is_current() for each in plan.runs):  # another command has taken over
-                undo.give_up()
+            if not all(planned.is_current() for planned in plan.runs):
+                undo.give_up()  # another command has taken over
             raise
         undo.give_up()
 
@@ -117,14 +119,14 @@ def _write_new(plan: Plan, undo: Undo) -> None:
         if plan.sweep:
             _record(plan.sweep_identity).create(draft.identity_file)
             _record(plan.sweep, plan.mode).create(draft.launch_file)
-        for each in with_progress(plan.runs, "Writing"):
-            folder = Run(draft.path / each.run.path.relative_to(root.path))
+        for planned in with_progress(plan.runs, "Writing"):
+            folder = Run(draft.path / planned.run.path.relative_to(root.path))
             if plan.sweep:
                 folder.meta.mkdir(parents=True)
-                _join_sweep(each, folder, draft)
-            elif each.new and each.new.init:
-                init_copy.provide(each.new.init, folder.init, each.spec)
-            _write_run(each, folder, plan.mode, undo)
+                _join_sweep(planned, folder, draft)
+            elif planned.new and planned.new.init:
+                init_copy.provide(planned.new.init, folder.init, planned.spec)
+            _write_run(planned, folder, plan.mode, undo)
         sync_tree(draft.path)
         if plan.replaces_a_run:
             _move_to_trash(plan, undo)
@@ -133,11 +135,11 @@ def _write_new(plan: Plan, undo: Undo) -> None:
 def _write_resumed(plan: Plan, undo: Undo) -> None:
     if plan.sweep:
         undo.replace_files({plan.root.launch_file: _record(plan.sweep, plan.mode)})
-    for each in with_progress(plan.runs, "Writing"):
-        if each.new:
-            _add_trial(each, plan, undo)
+    for planned in with_progress(plan.runs, "Writing"):
+        if planned.new:
+            _add_trial(planned, plan, undo)
         else:
-            _resubmit(each, plan.mode, undo)
+            _resubmit(planned, plan.mode, undo)
 
 
 def _add_trial(planned: PlannedRun, plan: Plan, undo: Undo) -> None:
@@ -152,13 +154,14 @@ def _add_trial(planned: PlannedRun, plan: Plan, undo: Undo) -> None:
 
 def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
     run, history = planned.run, planned.history
-    with lock_run(run, this_process(), _PATIENCE):
+    with lock_run(run, this_process(), _LOCK_TIMEOUT):
         now = run.history()
         if now.submissions != history.submissions[:-1] or len(now.attempts) != len(
             history.attempts
         ):
             raise Refusal(f"{run.path.name} was started by another command just now.")
-        discard(run.cancel_marker(history.submission.number))  # of one that was taken back
+        # Left by a submission that was rolled back.
+        discard(run.cancel_marker(history.submission.number))
         _relink(planned, run, undo)
         contents = _contents(planned, run, mode)
         if not planned.rewrites_command:
@@ -167,7 +170,10 @@ def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
 
 
 def _contents(planned: PlannedRun, run: Run, mode: int) -> dict[Path, Content]:
-    """What a submission writes. With the history first, a kill leaves one that never started."""
+    """Return a submission's files, in the order to write them.
+
+    The history is first, so that a kill midway leaves a submission that never started.
+    """
     return {
         run.history_file: _record(planned.history),
         run.config: Content(to_yaml(planned.config.tree), mode & 0o666),
@@ -211,7 +217,7 @@ def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
 
 
 def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:
-    """Follow a change of `env.symlinks_to_create`."""
+    """Add and remove symlinks after a change of `env.symlinks_to_create`."""
     for name, target in planned.links.items():
         place = run.path / name
         if place.is_symlink():
@@ -222,7 +228,8 @@ def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:
             place.parent.mkdir(parents=True, exist_ok=True)
             place.symlink_to(target)
             undo.steps.callback(place.unlink)
-    if targets := list(filter(None, planned.links.values())):  # the seal lets imports through
+    # The import guard must allow imports from these.
+    if targets := list(filter(None, planned.links.values())):
         release = read_release(run)
         linked = list(dict.fromkeys([*release.imports.linked, *targets]))
         release = replace(release, imports=replace(release.imports, linked=linked))
@@ -256,7 +263,7 @@ def _prepare_parent(run: Run, undo: Undo) -> None:
         path = folder / ".gitignore"
         before = path.read_bytes() if path.exists() else b""
         _publish(path, os.fsencode(text))
-        undo.steps.callback(_take_back, path, before)
+        undo.steps.callback(_restore, path, before)
     sync(folder.parent)
 
 
@@ -265,8 +272,8 @@ def _publish(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def _take_back(path: Path, before: bytes) -> None:
-    with suppress(OSError):  # a line too many in a .gitignore does no harm
+def _restore(path: Path, before: bytes) -> None:
+    with suppress(OSError):  # an extra line in a .gitignore does no harm
         _publish(path, before)
 
 
@@ -275,7 +282,7 @@ def _move_to_trash(plan: Plan, undo: Undo) -> None:
     target = plan.trash / f"{old.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     with ExitStack() as held:
         locks = [
-            held.enter_context(lock_run(run, this_process(), _PATIENCE))
+            held.enter_context(lock_run(run, this_process(), _LOCK_TIMEOUT))
             for run in catalog.runs_in(plan.root)
         ]
         check_replaceable(plan)
@@ -303,9 +310,9 @@ def remove_leftovers(plan: Plan) -> None:
     """Remove the hidden files of earlier commands that were cut short."""
     root = plan.root
     folders = [root.path.parent, root.trials, root.arrays]
-    for run in dict.fromkeys([root, *(each.run for each in plan.runs)]):
+    for run in dict.fromkeys([root, *(planned.run for planned in plan.runs)]):
         folders += [run.path, run.meta, run.locks, *run.meta.glob("attempts/*")]
-    for leftover in (each for folder in folders for each in abandoned_in(folder)):
+    for leftover in (path for folder in folders for path in abandoned_in(folder)):
         for run in catalog.runs_in(Run(leftover)):
             remove_if_empty(run.output.resolve())  # it may be on other storage
         discard(leftover)

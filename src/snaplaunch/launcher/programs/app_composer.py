@@ -1,6 +1,6 @@
-"""Runs a Hydra application up to where it would show its config, and composes for the launcher.
+"""Run a Hydra application until Hydra is set up, then compose configs for the launcher.
 
-The launcher gives this file to the application's interpreter as text. So it must stay valid for
+The launcher passes this file to the application's interpreter as text. So it must stay valid for
 Python 3.8, and cannot import snaplaunch.
 """
 
@@ -19,10 +19,9 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-_LATER = re.compile(
-    "HydraConfig|Unsupported interpolation|Environment variable"
-)  # may work in the job
-_SECONDS_WITHOUT_HYDRA = 10  # of a program's own work, which leaves out its imports
+# Errors that may not occur in the job.
+_MAY_RESOLVE_LATER = re.compile("HydraConfig|Unsupported interpolation|Environment variable")
+_SECONDS_WITHOUT_HYDRA = 10  # not counting the time spent in imports
 _CLOCKS = {"now", "utcnow", "today", "time", "time_ns", "localtime", "gmtime", "ctime", "asctime"}
 
 
@@ -42,17 +41,17 @@ def main(settings: dict[str, Any]) -> None:
 
 def _end_unless_it_imports_hydra() -> None:
     """Keep a program that is no Hydra application from training in the checkout."""
-    has_imported, theirs, main_thread = (
+    has_imported, real_import, main_thread = (
         threading.Event(),
         builtins.__import__,
         threading.get_ident(),
     )
 
-    def noting(name: str, *args: Any, **options: Any) -> Any:
+    def watched_import(name: str, *args: Any, **options: Any) -> Any:
         if name.partition(".")[0] == "hydra":
             has_imported.set()
-            builtins.__import__ = theirs
-        return theirs(name, *args, **options)
+            builtins.__import__ = real_import
+        return real_import(name, *args, **options)
 
     def watch() -> None:
         worked = 0.0
@@ -63,12 +62,12 @@ def _end_unless_it_imports_hydra() -> None:
             if worked > _SECONDS_WITHOUT_HYDRA:
                 os._exit(0)
 
-    builtins.__import__ = noting
+    builtins.__import__ = watched_import
     threading.Thread(target=watch, daemon=True).start()
 
 
 class _Reads:
-    """Notes what the resolvers read while one config is composed and resolved."""
+    """Records the variables and resolver calls used while one config is composed and resolved."""
 
     def __init__(self) -> None:
         from omegaconf.base import Container
@@ -98,9 +97,9 @@ class _Reads:
         return self._calls[name][2]
 
     def unsteady_answers(self) -> dict[str, Any]:
-        """Ask each resolver again, and return the first answers of those that draw or read a clock.
+        """Call each resolver again, and return the first results of the random or time-based ones.
 
-        Any other depends on what is frozen, or describes the machine and must be asked there.
+        Any other depends only on frozen files, or describes the machine and must run in the job.
         """
         from omegaconf import OmegaConf
 
@@ -129,13 +128,16 @@ class _Reads:
 
 
 def _reads_clock(caller: Any, function: Any) -> bool:
-    """The time of a log line does not count."""
+    """Whether this call reads the clock, other than to timestamp a log line."""
     is_for_log = caller.f_globals.get("__name__") == "logging"
     return not is_for_log and (function.__name__ in _CLOCKS or function is time.strftime)
 
 
 def _when_hydra_is_ready(call: Any) -> None:
-    """Hydra has no public hook for after its search path is set up, and before any composing."""
+    """Call `call` once Hydra's search path is set up, before it composes.
+
+    Hydra has no public hook for that.
+    """
     from hydra._internal.hydra import Hydra
 
     Hydra.show_cfg = lambda self, config_name, **options: call(config_name)  # type: ignore[method-assign]
@@ -162,7 +164,7 @@ def _serve(config_name: str | None, settings: dict[str, Any]) -> None:
                 reply = _answer(config_name, request)
                 reply.update(answers=reads.unsteady_answers(), variables=reads.variables)
             except Exception as error:
-                reply = {"error": _account_of(error)}
+                reply = {"error": _describe_error(error)}
             files = [name for name in opened if os.path.isfile(name) and "-packages/" not in name]
             print(json.dumps({**reply, "files": files}, default=str), file=replies, flush=True)
     os._exit(0)
@@ -192,7 +194,7 @@ def _answer(config_name: str | None, request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _resolved(node: Any, raw: Any, prefix: str, problems: dict[str, str]) -> Any:
-    """Hydra resolves a value only when it is read, so one that fails stays as it was written."""
+    """Resolve a config. A value that fails stays as written, since the job may never read it."""
     from omegaconf import OmegaConf
 
     result = dict(raw) if isinstance(raw, dict) else list(raw)
@@ -207,12 +209,12 @@ def _resolved(node: Any, raw: Any, prefix: str, problems: dict[str, str]) -> Any
                 value = written
             result[key] = value
         except Exception as error:
-            if not _LATER.search(str(error)):
+            if not _MAY_RESOLVE_LATER.search(str(error)):
                 problems[f"{prefix}{key}"] = str(error).partition("\n")[0]
     return result
 
 
-def _account_of(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     text, cause = str(error).partition("Config search path:")[0].strip(), error.__cause__
     reason = str(cause).partition("\n")[0] if cause else ""
     return f"{text}\n{reason}" if reason and reason not in text else text or repr(error)

@@ -1,4 +1,4 @@
-"""What is typed for a Hydra application: which words sweep, and which stand on the wrong side."""
+"""Find the sweeps among a Hydra application's overrides, and refuse overrides put before `--`."""
 
 import shlex
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _FOR_SAVING = (
 def split_sweeps(
     words: Sequence[str], composition: Composition | None, multirun: bool, trials: int | None
 ) -> tuple[list[str], list[str]]:
-    """The words that all trials get, and the lines that sweep, those of its YAML included."""
+    """Return the arguments that all trials share, and the sweep lines, with those in its YAML."""
     flags, overrides = split_flags(words)
     if composition and (multirun or trials):
         overrides += _from_yaml(composition, flags, overrides, trials)
@@ -48,7 +48,7 @@ def _from_yaml(
     composition: Composition, flags: list[str], words: list[str], trials: int | None
 ) -> list[str]:
     reply = None
-    with suppress(Refusal):  # each trial will say what is wrong
+    with suppress(Refusal):  # each trial will report the error
         fixed = [word for word in words if not parse_line(word).is_sweep_override()]
         reply = _in_checkout(composition, flags).compose(fixed)
     params = params_of(reply) if reply else {}
@@ -80,21 +80,21 @@ def check_side(typed: Sequence[Override], composer: Composer) -> None:
     """Refuse keys before `--` that only the application could have a use for."""
     groups = composer.groups(typed)
     if composer.theirs and groups.file(groups.primary) and not groups.foreign_config:
-        # The project's configs extend ours, and may hand them on.
+        # The project's configs extend ours, and may pass the keys on.
         return
-    values = [each.value for each in typed]
+    values = [override.value for override in typed]
 
-    def is_lost(each: Override) -> bool:
-        key = each.key
+    def is_lost(override: Override) -> bool:
+        key = override.key
         is_ours = key in schema.KEYS or under(key, (*schema.OPEN, *schema.CLOSED))
         if key in ("model", "dataset") or under(key, ["training"]):
             is_ours = key.removeprefix("training.") in _FOR_SAVING
         return not (
-            is_ours or each.is_for_hydra or key.startswith(APP) or references(values, [key])
+            is_ours or override.is_for_hydra or key.startswith(APP) or references(values, [key])
         )
 
     if lost := list(filter(is_lost, typed)):
         raise Refusal(
-            f"{some([each.key for each in lost])} would not reach the application.",
+            f"{some([override.key for override in lost])} would not reach the application.",
             f"Put its overrides after --, like this: -- {shlex.join(map(str, lost))}",
         )

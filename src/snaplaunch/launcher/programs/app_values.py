@@ -1,7 +1,7 @@
-"""Keep what a Hydra application's config read at the launch, for every attempt to see again.
+"""Record what a Hydra application's config read at launch, so that every attempt sees the same.
 
-Variables are set again by training_cmd.sh, so that the run's setup commands and the application
-may still change them. The answers of resolvers are given again by `adapters/resolvers.py`.
+training_cmd.sh sets the variables again, so the run's setup commands and the application can still
+change them. `adapters/resolvers.py` replays the results of resolvers.
 """
 
 import json
@@ -20,9 +20,9 @@ from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import META, Run
 
 VARIABLES = f"{META}/app_variables.sh"
-KEY = "hydra"  # holds all this in a planned app_config, since no application's key has that name
+KEY = "hydra"  # where a planned app_config keeps these values; no application has this key
 
-Variables = dict[str, str | None]  # None for one that was not set
+Variables = dict[str, str | None]  # None means unset
 
 _OF_THE_NODE = re.compile(
     r"(_?SNAPLAUNCH|SLURMD?|PBS|LSB|OMPI|PMIX?|CUDA|ROCR|HIP|NCCL|GLOO|MASTER|TORCHELASTIC|LOCAL"
@@ -38,7 +38,7 @@ def is_secret(name: str, value: str | None) -> bool:
 
 
 def to_keep(reply: dict[str, Any], environment: Mapping[str, str], time: float) -> Tree:
-    """Choose what to keep of a composer's reply. `environment` is what the application got."""
+    """Choose the variables and resolver results to record. `environment` is the application's."""
     needed = variables_read(reply["written"])
     variables: Variables = {}
     for name in sorted({*needed, *reply["variables"]}):
@@ -77,7 +77,7 @@ def files(app_config: Tree, run: Run) -> tuple[Tree, dict[Path, str]]:
 
 
 def variables_of(entry: Run) -> Variables:
-    """Return the variables that a run keeps, or all the trials of a sweep."""
+    """Return the variables recorded for a run, or for all the trials of a sweep."""
     return dict(pair for run in catalog.runs_in(entry) for pair in _read(run.path / VARIABLES))
 
 

@@ -14,7 +14,11 @@ from snaplaunch.launcher.programs import app_composer
 
 
 class Application:
-    """It imports torch and much else, so one process serves all the trials of a launch."""
+    """A process that composes configs on request.
+
+    It is slow to start, since it imports torch and much else, so it serves all the trials of a
+    launch.
+    """
 
     _running: ClassVar[dict[str, "Application"]] = {}
 
@@ -80,15 +84,15 @@ class Application:
     def _failure(self) -> Refusal:
         status = self._process.wait()
         self._output.seek(0)
-        said = self._output.read().decode(errors="replace").strip().splitlines()
-        if not status or not said or "--cfg" in said[-1]:
+        lines = self._output.read().decode(errors="replace").strip().splitlines()
+        if not status or not lines or "--cfg" in lines[-1]:
             return Refusal(
                 f"{self._name} ran without calling a function that has @hydra.main.",
                 "If it is no Hydra application, launch it with script= in place of hydra_app=.",
             )
-        places = [line.strip() for line in said if line.startswith('  File "')][-1:]
+        places = [line.strip() for line in lines if line.startswith('  File "')][-1:]
         return Refusal(
-            f"{self._name} fails as it starts, so it cannot compose its config: {said[-1]}",
+            f"{self._name} fails as it starts, so it cannot compose its config: {lines[-1]}",
             *places,
             f"It was run here by {self._python}. To use another, add env.python_bin=PATH.",
         )

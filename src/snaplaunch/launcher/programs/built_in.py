@@ -1,4 +1,4 @@
-"""The built-in loop as what the ranks start: what it needs of the config and the interpreter."""
+"""The built-in loop as an entry point: check the config and the interpreter for what it needs."""
 
 import inspect
 import os
@@ -135,9 +135,9 @@ def _holds_weights(path: Path) -> bool:
 
 
 def _check_targets(config: Config, source: Source, interpreter: Interpreter, warn: Warn) -> None:
-    """Refuse a `_target_` whose module the job will not find. Nothing is imported to tell.
+    """Refuse a `_target_` whose module the job will not find. The check imports nothing.
 
-    It is only a warning where set-up commands may bring an interpreter that has more.
+    Only warn if setup commands may activate an interpreter with other packages.
     """
     variables = config.settings.env.variables
     given = str(variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH", ""))
@@ -167,9 +167,11 @@ def _problem(parts: list[str], roots: list[Path], interpreter: Interpreter) -> s
     if not all(parts):
         return "this is not a dotted name."
     folders = _find(top, [PACKAGE.parent] if top == "snaplaunch" else roots)
-    # A folder with no `__init__` loses to an installed package of its name.
-    is_settled = folders is not None and all((each / "__init__.py").exists() for each in folders)
-    if not is_settled and not interpreter.lacks(top):
+    # An installed package takes precedence over a folder that has no `__init__`.
+    is_regular = folders is not None and all(
+        (folder / "__init__.py").exists() for folder in folders
+    )
+    if not is_regular and not interpreter.lacks(top):
         return None
     if folders is None:
         where = f"in the project or for {interpreter.command}"
@@ -185,8 +187,8 @@ def _problem(parts: list[str], roots: list[Path], interpreter: Interpreter) -> s
 
 
 def _find(name: str, folders: list[Path]) -> list[Path] | None:
-    """The folders of the package with this name: none for a plain module, None for neither."""
-    files = (each for folder in folders for each in names_in(folder) if each.startswith(name))
+    """Return the folders of the package `name`, [] for a plain module, or None if not found."""
+    files = (file for folder in folders for file in names_in(folder) if file.startswith(name))
     if name in map(inspect.getmodulename, files):
         return []
     return [folder / name for folder in folders if (folder / name).is_dir()] or None

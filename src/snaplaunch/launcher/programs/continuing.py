@@ -1,4 +1,4 @@
-"""How a script will continue after an interruption, as far as that can be told at the launch."""
+"""Check at launch, as far as possible, how a script will resume after an interruption."""
 
 import glob
 import os
@@ -20,7 +20,7 @@ _FRAMEWORK = r"\b(import|from) +([\w .]+, *)*(lightning|pytorch_lightning|transf
 
 
 def pattern(settings: Settings, folder: str) -> str | None:
-    """`script_checkpoint`, made relative if it lies in the run, since that may be moved."""
+    """Return `script_checkpoint`, made relative if it is inside the run, which may be moved."""
     typed, run = settings.script_checkpoint, settings.project_release_dir
     if typed and Path(typed).is_relative_to(run):
         return os.path.relpath(typed, os.path.join(run, folder))
@@ -28,7 +28,10 @@ def pattern(settings: Settings, folder: str) -> str | None:
 
 
 def check(spec: JobSpec, source: Source, warn: Warn) -> None:
-    """For a new run."""
+    """Refuse a new run whose `script_checkpoint` matches already.
+
+    Warn of a chain that seems unable to resume.
+    """
     if spec.built_in:
         return
     is_chain = spec.slurm and (spec.slurm.max_links > 1 or spec.slurm.executor == "submitit")
@@ -67,14 +70,14 @@ def note_unused_origin(spec: JobSpec, source: Source, origin: Path, warn: Warn) 
 
 
 def seems_to_save_with_us(spec: JobSpec, source: Source) -> bool:
-    """A guess from the script's text. Only its run will show."""
+    """Guess from its source whether a script saves through a Session or an adapter."""
     text = source.code_behind(spec.arguments, spec.script.folder)
     is_adapted = re.search(_FRAMEWORK, text) and re.search(r"(Trainer|CLI)\b", text)
     return bool(re.search(_SESSION, text, re.DOTALL) or (spec.script.adapter and is_adapted))
 
 
 def check_trials(trials: Iterable[tuple[Settings, JobSpec]]) -> None:
-    """Refuse trials that would take each other's checkpoints for their own."""
+    """Refuse trials that would load each other's checkpoints."""
     outside: Counter[str] = Counter()
     for settings, spec in trials:
         if spec.script.checkpoint:
@@ -82,7 +85,7 @@ def check_trials(trials: Iterable[tuple[Settings, JobSpec]]) -> None:
             is_linked = any(map(place.is_relative_to, settings.env.symlinks_to_create))
             if is_linked or place.is_absolute() or place.parts[0] == "..":
                 outside[str(place)] += 1
-    for shared, _ in filter(lambda each: each[1] > 1, outside.items()):
+    for shared, _ in filter(lambda item: item[1] > 1, outside.items()):
         raise Refusal(
             f"Several trials would share the checkpoints {shared}.",
             "Have the script save under a relative path that is not linked, such as output/.",

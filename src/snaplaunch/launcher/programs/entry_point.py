@@ -1,4 +1,4 @@
-"""What the ranks start, as the launcher knows it."""
+"""The launcher's interface to the program that the ranks start."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -18,12 +18,12 @@ class Start:
     arguments: list[str]  # of the interpreter, or of the shell
     folder: str = "."
     shell: list[str] = field(default_factory=list)
-    app_config: Tree | None = None  # what a Hydra application makes of the arguments
+    app_config: Tree | None = None  # a Hydra application's composed config
 
 
 @dataclass(frozen=True)
 class EntryPoint(ABC):
-    """What the ranks start from a source: the built-in loop, or a script. Each check may refuse."""
+    """The built-in loop, a script or a Hydra application. Each check may raise Refusal."""
 
     config: Config
 
@@ -35,7 +35,7 @@ class EntryPoint(ABC):
 
     @abstractmethod
     def check_origin(self, origin: Path, warn: Warn) -> None:
-        """`origin` is the checkpoint or the file of `init_from`."""
+        """Check `origin`, the checkpoint or the file that `init_from` names."""
 
     @abstractmethod
     def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start: ...

@@ -1,6 +1,6 @@
 """Hand a multirun over from an application's own command line: `hydra/launcher=snaplaunch`.
 
-The launch is a command of its own, since this process has the application's Hydra in it.
+The launch runs in a subprocess, since this process holds the application's Hydra state.
 """
 
 import json
@@ -49,7 +49,7 @@ class HandOver:
         typed = list(self._hydra.overrides.task)
         if "BasicSweeper" not in self._hydra.sweeper._target_:
             return self._run_batch(jobs, first, [word for word in typed if word in jobs[0]])
-        if first == 0:  # its later batches are in this sweep too
+        if first == 0:  # this one launch covers the later batches too
             self._launch(["-m", *self._keys()], typed)
         return [JobReturn(list(job), status=JobStatus.COMPLETED) for job in jobs]
 
@@ -72,10 +72,10 @@ class HandOver:
 
     def _launch(self, keys: list[str], words: list[str], *, captures: bool = False) -> str:
         own = [
-            each for each in self._hydra.overrides.hydra if not under(key_of(each), _NOT_FOR_JOBS)
+            word for word in self._hydra.overrides.hydra if not under(key_of(word), _NOT_FOR_JOBS)
         ]
         if any(word.startswith("env.python_bin=") for word in keys):  # it may lack this plugin
-            own = [each for each in own if key_of(each) != "hydra/launcher"]
+            own = [word for word in own if key_of(word) != "hydra/launcher"]
         arguments = [*_flags(), *own, "hydra.mode=RUN", "hydra.job.num=0", "hydra.job.id=0", *words]
         done = subprocess.run(
             [sys.executable, "-m", "snaplaunch", "launch", *keys, "--", *arguments],
@@ -131,12 +131,15 @@ def _flags() -> list[str]:
 
 
 def _first_environment() -> dict[str, str]:
-    """As this process got it. What the application has added may lead into the checkout."""
+    """Return the environment that this process started with.
+
+    What the application has added since may point into the checkout.
+    """
     return environment_in(Path("/proc/self/environ").read_bytes())
 
 
 def _make_sweep_folder(folder: Path) -> None:
-    """The sweeper writes its own files there, which must not count as uncommitted changes."""
+    """Create the sweeper's folder, and keep its files from counting as uncommitted changes."""
     folder.mkdir(parents=True, exist_ok=True)
     if all(name == "multirun.yaml" or name.endswith(".log") for name in names_in(folder)):
         (folder / ".gitignore").write_text("*\n")
@@ -147,7 +150,7 @@ def _when_ended(trials: Sequence[Run]) -> list[Status]:
     while True:
         observer = Observer()
         statuses = [status_of(trial, observer) for trial in trials]
-        if not any(each.state in LIVE and not each.problem for each in statuses):
+        if not any(status.state in LIVE and not status.problem for status in statuses):
             return statuses
         time.sleep(pause := min(1.5 * pause, 30))
 

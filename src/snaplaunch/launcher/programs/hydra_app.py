@@ -1,4 +1,4 @@
-"""A Hydra application as what the ranks start. It keeps its own config, and we record that."""
+"""A Hydra application as an entry point. It keeps its own config, which the launch records."""
 
 import os
 import re
@@ -76,7 +76,7 @@ class HydraApp(Script):
         return replace(whole, arguments=arguments, app_config=app_config)
 
     def _environment(self, source: Source, warn: Warn) -> dict[str, str]:
-        """Return the caller's variables. A release that exists keeps those of its own launch."""
+        """Return the caller's environment, with the variables that an existing release recorded."""
         environment = callers_own(os.environ)
         old = app_values.variables_of(source.run) if isinstance(source, FrozenRelease) else {}
         for name, value in old.items():
@@ -100,7 +100,7 @@ class HydraApp(Script):
         interpreter = source.interpreter(settings, lambda _: None)
         python = [interpreter.command]
         if not os.path.isabs(interpreter.command) and not interpreter.container:
-            # What env.before_train_commands would activate is not to be had here.
+            # The environment that env.before_train_commands activate exists only in the job.
             python = [(settings.env.python_bin and shutil.which(python[0])) or sys.executable]
         given = settings.env.variables_as_text
         environment, folder = self._environment(source, lambda _: None), source.top / program.folder
@@ -124,7 +124,7 @@ class HydraApp(Script):
 
 
 def split_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Hydra's flags that say where the configs are, and the overrides."""
+    """Split arguments into Hydra's flags that locate the configs, and the overrides."""
     flags, overrides, rest = [], [], iter(words)
     for word in rest:
         if word.partition("=")[0] in FLAGS:
@@ -138,7 +138,7 @@ def split_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def app_config_today(composition: Composition) -> Tree:
-    """What the checkout's application makes of a run's arguments."""
+    """Return the config that the checkout's application composes from a run's arguments."""
     app, source, interpreter = checked_out(composition)
     try:
         config = app.start(source, interpreter, lambda _: None).app_config or {}
@@ -159,7 +159,7 @@ def params_of(reply: dict[str, Any]) -> dict[str, str]:
 
 
 def _replays_resolvers(run: Run) -> bool:
-    """Whether the run's own snaplaunch has that adapter. 0.1.0 is replaced by today's."""
+    """Whether the run's frozen snaplaunch replays resolvers. 0.1.0 is replaced by today's."""
     return not (run.release_root().archive.exists() and predates_0_3(run))
 
 
@@ -177,7 +177,7 @@ def _with_time_written_out(words: list[str], raw: Tree, time: float) -> list[str
 
 
 def _check_files(files: list[str], source: Source, warn: Warn) -> None:
-    """The job composes again, from the release, and would not miss an optional file."""
+    """Check that the config files are released: the job would skip a missing optional one."""
     for path in map(Path, files):
         if path.is_relative_to(source.top):
             if not source.holds(name := str(path.relative_to(source.top))):
@@ -197,10 +197,14 @@ def _check_values(problems: dict[str, str], words: list[str], warn: Warn) -> Non
 
 
 def _without_secrets(reply: dict[str, Any]) -> Tree:
-    """The resolved config, in which what comes from the environment stays as it was written."""
+    """Return the resolved config, with values from the environment left as interpolations."""
     config: Tree = reply["resolved"]
     secrets = app_values.secrets_in(reply)
-    leaks = [x for x in flatten(reply["raw"]) if any(y in str(lookup(config, x)) for y in secrets)]
+    leaks = [
+        key
+        for key in flatten(reply["raw"])
+        if any(secret in str(lookup(config, key)) for secret in secrets)
+    ]
     for key in (*masked_keys(reply["raw"]), *leaks):
         if "${" in str(written := lookup(reply["raw"], key)):
             assign(config, key, written)

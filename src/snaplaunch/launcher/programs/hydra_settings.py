@@ -1,4 +1,4 @@
-"""Hydra's launchers and sweepers never run here, so settings for them are followed or refused."""
+"""Translate or refuse the settings of Hydra's launchers and sweepers, which never run here."""
 
 import shlex
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from snaplaunch.launcher.programs import submitit_keys
 def follow_hydra_settings(
     composition: Composition, swept: Sequence[str], multirun: bool
 ) -> tuple[list[Override], list[str], list[str]]:
-    """The overrides and swept lines of `hydra.sweeper.params` that were not typed, and warnings."""
+    """Return the untyped overrides and sweep lines of `hydra.sweeper.params`, and warnings."""
     recipe, trials = composition.recipe, composition.launch().sweep.trials
     warnings = _check_launcher(composition)
     params = flatten(recipe.hydra["sweeper"].get("params") or {})
@@ -28,7 +28,7 @@ def follow_hydra_settings(
             f"For a random search of the same space, add: sweep.trials={number}",
         )
     typed = [*recipe.overrides, *(Override.of(line.partition("=")[0], None) for line in swept)]
-    keys = {each.key for each in typed}
+    keys = {override.key for override in typed}
     lines = [f"{k}={show(v)}" for k, v in params.items() if Override.of(k, v).key not in keys]
     return *parse(lines), warnings
 

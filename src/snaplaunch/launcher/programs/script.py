@@ -1,4 +1,4 @@
-"""The user's script as what the ranks start: where it is in the release, and its arguments."""
+"""A script as an entry point: find it in the release, and adapt the paths in its arguments."""
 
 import json
 import os
@@ -45,7 +45,7 @@ class Script(EntryPoint):
             _check_pattern(pattern)
 
     def check_interpreter(self, interpreter: Interpreter) -> None:
-        """What a script imports is its own affair."""
+        """Check nothing, since the packages that a script needs are unknown."""
 
     def check_origin(self, origin: Path, warn: Warn) -> None:
         continuing.check_origin(self.config.settings, origin)
@@ -60,17 +60,18 @@ class Script(EntryPoint):
             text = (source.top / program.folder / program.arguments[0]).read_bytes()
             if not re.search(rb"\$\{?[@*#1-9]|getopts", text):
                 warn(f'{program.arguments[0]} ignores its arguments. Pass them on with "$@".')
-        placed = [_placed(word, source, program.folder) for word in words]
-        if not self.config.settings.hydra_app:  # which may name its runs after its overrides
+        placed = [_for_release(word, source, program.folder) for word in words]
+        # A Hydra application may name its runs after its overrides.
+        if not self.config.settings.hydra_app:
             placed = [
-                (_past_links(word, source, program.folder), warning) for word, warning in placed
+                (_resolve_links(word, source, program.folder), warning) for word, warning in placed
             ]
         for warning in filter(None, (text for _, text in placed)):
             warn(warning)
         return replace(program, arguments=[*program.arguments, *(word for word, _ in placed)])
 
     def program(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
-        """The start without the script's arguments."""
+        """Return how to start the script, without its arguments."""
         script, folder = str(self.config.settings.program), self._folder(source, warn)
         is_module = re.fullmatch(r"[\w.]+", script) and not script.endswith(
             (".py", *_SHELL_ENDINGS)
@@ -115,7 +116,7 @@ class Script(EntryPoint):
 
 def _adapter_spec(config: Config) -> AdapterSpec:
     settings, training = config.settings, config.settings.training
-    # An adapter's save holds up the training, so the built-in loop's default would be too often.
+    # An adapter's save blocks training, so the built-in loop's default would save too often.
     is_chosen = "training.checkpoint_every" in config.given
     return AdapterSpec(
         is_fast=settings.script_adapter == "fast",
@@ -129,7 +130,7 @@ def _adapter_spec(config: Config) -> AdapterSpec:
 
 def _words(arguments: object) -> list[str]:
     if isinstance(arguments, list):
-        return [show(each) for each in arguments]
+        return [show(argument) for argument in arguments]
     try:
         return shlex.split(str(arguments))
     except ValueError as error:
@@ -157,14 +158,14 @@ def _file(script: str, source: Source) -> str:
         path = from_top
     name = source.in_project(str(path))
     if isinstance(source, FrozenRelease) and not (name and source.holds(name)):
-        visit = advice.command("exec", catalog.runs_in(source.run)[0])
+        exec_command = advice.command("exec", catalog.runs_in(source.run)[0])
         today = shlex.quote(os.path.abspath(script))
         raise Refusal(
             f"The release of {source.top.name} has no {script}.",
-            f"To run a newer file on that code: {visit} -- python {today}",
+            f"To run a newer file on that code: {exec_command} -- python {today}",
         )
     if not source.on_disk(str(path)).is_file():
-        neighbours = (str(Path(script).with_name(each.name)) for each in path.parent.glob("*.py"))
+        neighbours = (str(Path(script).with_name(file.name)) for file in path.parent.glob("*.py"))
         hint = "Its arguments go in script_args." if " " in script else ""
         raise Refusal(f"There is no script {path}.", hint or did_you_mean(script, neighbours))
     if name is None or not source.holds(name):
@@ -176,7 +177,7 @@ def _file(script: str, source: Source) -> str:
 
 
 def _shell_of(path: Path, warn: Warn) -> list[str]:
-    """The command that runs a shell script. For any other file it is empty."""
+    """Return the command that runs a shell script, or [] for any other file."""
     text = path.read_bytes()
     first_line = re.match(rb"#!(.*)", text)
     command = os.fsdecode(first_line[1]).split() if first_line else []
@@ -211,12 +212,14 @@ def _module(module: str, source: Source, folder: str, interpreter: Interpreter) 
 def _split(word: str, source: Source) -> tuple[str, str]:
     """Split an argument into its `option=`, if any, and its value. A file's name may hold `=`."""
     starts = [0, *(match.end() for match in re.finditer("=", word))]
-    start = next((x for x in starts if os.path.exists(source.on_disk(word[x:]))), starts[-1])
+    start = next(
+        (index for index in starts if os.path.exists(source.on_disk(word[index:]))), starts[-1]
+    )
     return word[:start], word[start:]
 
 
-def _past_links(word: str, source: Source, folder: str) -> str:
-    """Give a linked file the same path in every run, since caches go by the path."""
+def _resolve_links(word: str, source: Source, folder: str) -> str:
+    """Replace a path through a link with its target, so that caches keyed by path are shared."""
     option, value = _split(word, source)
     name = os.path.normpath(os.path.join(folder, value))
     if os.path.isabs(value) or not re.search("[./]", value):  # a bare word may be no path at all
@@ -227,8 +230,8 @@ def _past_links(word: str, source: Source, folder: str) -> str:
     return word
 
 
-def _placed(word: str, source: Source, folder: str) -> tuple[str, str]:
-    """An argument as the ranks need it, and a warning if it names a path that they will miss."""
+def _for_release(word: str, source: Source, folder: str) -> tuple[str, str]:
+    """Rewrite an argument's path for the release. Return it with a warning, which may be empty."""
     option, value = _split(word, source)
     if re.match(r"~/|\$\{?SNAPLAUNCH_", value):
         return word, f"no shell expands {value} in script_args. Use an interpolation or a path."
@@ -266,37 +269,40 @@ def lost_keys_advice(
     script: str, typed: Sequence[Override], composer: Composer, groups: Groups
 ) -> str:
     """Say how to pass keys that seem meant for a script's own Hydra config. This is a guess."""
-    if composer.theirs and not groups.foreign_config:  # the project's configs may hand them on
+    if composer.theirs and not groups.foreign_config:  # the project's configs may pass them on
         return ""
     context, module = composer.context, f"{script.replace('.', '/')}.py"
     files = [
         context.cwd / script,
-        *(root / x for root in context.import_roots for x in (script, module)),
+        *(root / name for root in context.import_roots for name in (script, module)),
     ]
     text = b"".join(file.read_bytes() for file in files if os.path.isfile(file)).lower()
     if b"snaplaunch" in text or b"experiment_config" in text:  # it reads the run's config
         return ""
-    passed_on = [each.value for each in typed]
+    passed_on = [override.value for override in typed]
 
-    def is_lost(each: Override) -> bool:
-        if each.key.partition("@")[0] in ("model", "dataset", "training", "experiment"):
-            if each.key == "experiment" and b"hydra" not in text:
+    def is_lost(override: Override) -> bool:
+        if override.key.partition("@")[0] in ("model", "dataset", "training", "experiment"):
+            if override.key == "experiment" and b"hydra" not in text:
                 return False
-            if groups.file(f"{each.key}/{str(each.value).partition(',')[0]}"):
-                return not references(passed_on, [each.key])
-        is_ours = each.key in schema.KEYS or under(each.key, (*schema.OPEN, "env"))
+            if groups.file(f"{override.key}/{str(override.value).partition(',')[0]}"):
+                return not references(passed_on, [override.key])
+        is_ours = override.key in schema.KEYS or under(override.key, (*schema.OPEN, "env"))
         is_used = (
-            is_ours and not under(each.key, ["training"]) and each.key not in ("model", "dataset")
+            is_ours
+            and not under(override.key, ["training"])
+            and override.key not in ("model", "dataset")
         )
-        is_used = is_used or each.is_for_hydra or references(passed_on, [each.key])
+        is_used = is_used or override.is_for_hydra or references(passed_on, [override.key])
         return b"hydra.main" in text and not is_used
 
-    if not (lost := [each for each in typed if is_lost(each)]):
+    if not (lost := [override for override in typed if is_lost(override)]):
         return ""
     words = [*_words(value_of("script_args", typed) or []), *map(str, lost)]
     form = shlex.quote(quoted(f"script_args={shlex.join(words)}"))
     return (
-        f"{some([each.key for each in lost])} will not reach {script} if it has its own config.\n"
+        f"{some([override.key for override in lost])} will not reach {script} "
+        "if it has its own config.\n"
         f"To sweep and compare its keys, use hydra_app={script} and put them after --.\n"
         f"Pass {'it' if len(lost) == 1 else 'them'} on like this: {form}"
     )

@@ -1,4 +1,4 @@
-"""The keys of Hydra's submitit launcher, as keys of ours."""
+"""Translate the keys of Hydra's submitit launcher into snaplaunch's."""
 
 import re
 
@@ -20,14 +20,14 @@ _RENAMED = {
     **{name: f"sbatch_args.{name}" for name in _AS_THEY_ARE},
 }
 _COMPUTED = ("mem_gb", "cpus_per_task", "gpus_per_task", "max_num_timeout", "additional_parameters")
-KEYS = (*_RENAMED, *_COMPUTED, "submitit_folder", "stderr_to_stdout")  # the last mean nothing here
+KEYS = (*_RENAMED, *_COMPUTED, "submitit_folder", "stderr_to_stdout")  # the last two are ignored
 
 
 def translated(settings: Tree) -> Tree:
-    """Our dotted keys for those of `KEYS` among the settings."""
+    """Return snaplaunch's dotted keys and values for the submitit `KEYS` in `settings`."""
     given = {key: value for key, value in settings.items() if value is not None}
     ours = {key: given[theirs] for theirs, key in _RENAMED.items() if theirs in given}
-    tasks = given.get("tasks_per_node", 1)  # our one task on a node stands for them all
+    tasks = given.get("tasks_per_node", 1)  # we run one task per node, which needs their total
     if "mem_gb" in given:
         size = given["mem_gb"]
         ours["sbatch_args.mem"] = f"{round(size * 1024)}M" if type(size) is float else f"{size}G"

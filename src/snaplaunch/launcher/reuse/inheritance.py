@@ -1,6 +1,6 @@
-"""`code_from`: the overrides that give an earlier run's config again, from its frozen configs.
+"""`code_from`: find the overrides that rebuild an earlier run's config from its frozen configs.
 
-They lie below whatever is typed now, so a key that was computed from a typed one follows it.
+Overrides that are typed now take precedence, and keys that are computed from them follow.
 """
 
 import os
@@ -47,14 +47,14 @@ PROGRAM_KEYS = (
     *(key for key in schema.KEYS if key.startswith("script")),
     *("hydra_app", "init_from", "init_weights_only"),
 )
-"""These go with the program, so another program does not inherit them."""
+"""Keys that belong to one program, and are not inherited if another is launched."""
 
 SHARED = ("slurm", *(f"env.{key}" for key in RELEASE_KEYS))
-"""On these, the trials of a sweep must agree."""
+"""Keys on which the trials of a sweep must agree."""
 
 _PLACE = ("experiment_name", "experiments_dir", "project_release_dir")
 _NOT_INHERITED = (*schema.LAUNCH_KEYS, *_PLACE, "config_file")
-# A config file may set these too.
+# Reset explicitly, since a config file may set these too.
 _ONE_PLAIN_LAUNCH: Tree = {"resume": None, "overwrite": False, "wait_for": [], "after_run": None}
 _ONE_PLAIN_LAUNCH |= {"series": None, "sweep.trials": None, "sweep.only": None, "sweep.zip": []}
 
@@ -83,36 +83,45 @@ class Inheritance:
         program = _other_program(_anchored(typed, cwd, then), config)
         keeps_words = _keeps_words(typed, program, config)
         for_hydra = [
-            each
-            for each in recipe.overrides
-            if each.key in (*SEARCH_KEYS, "hydra.job.name")
-            or (each.key == ARGUMENTS and keeps_words)
+            override
+            for override in recipe.overrides
+            if override.key in (*SEARCH_KEYS, "hydra.job.name")
+            or (override.key == ARGUMENTS and keeps_words)
         ]
         retyped = [*typed, *(Override(APP + key_of(word), None, "+") for word in words)]
-        each_runs = {
+        by_run = {
             run.path.name: [
-                each
-                for each in _overrides_of(run, then.composer, for_hydra, program, keeps_words)
-                if not any(_replaces(new, each) for new in retyped)
+                override
+                for override in _overrides_of(run, then.composer, for_hydra, program, keeps_words)
+                if not any(_replaces(new, override) for new in retyped)
             ]
             for run in runs
         }
-        first, *others = each_runs.values()
-        in_all = set(map(str, first)).intersection(*(map(str, each) for each in others))
-        common = [each for each in first if str(each) in in_all or under(each.key, SHARED)]
+        first, *others = by_run.values()
+        in_all = set(map(str, first)).intersection(*(map(str, overrides) for overrides in others))
+        common = [
+            override for override in first if str(override) in in_all or under(override.key, SHARED)
+        ]
         trials = {
-            name: [x for x in own if str(x) not in in_all and not under(x.key, SHARED)]
-            for name, own in each_runs.items()
+            name: [
+                override
+                for override in own
+                if str(override) not in in_all and not under(override.key, SHARED)
+            ]
+            for name, own in by_run.items()
         }
-        if any(each.key == "script_args" and each.prefix == "++" for each in first):
-            for_hydra = [each for each in for_hydra if each.key != ARGUMENTS]  # it has them
+        if any(override.key == "script_args" and override.prefix == "++" for override in first):
+            # Script_args has them.
+            for_hydra = [override for override in for_hydra if override.key != ARGUMENTS]
         now = FrozenRelease.of(entry, replace(recipe, time=time.time()))
         now = replace(now, released=_released(entry, config))
-        added = {key_of(x) for x in value_of(ARGUMENTS, for_hydra) or [] if x.startswith("+")}
+        added = {
+            key_of(word) for word in value_of(ARGUMENTS, for_hydra) or [] if word.startswith("+")
+        }
         added |= {
-            x.key.removeprefix(APP)
-            for x in recipe.overrides
-            if x.prefix == "+" and x.key.startswith(APP)
+            override.key.removeprefix(APP)
+            for override in recipe.overrides
+            if override.prefix == "+" and override.key.startswith(APP)
         }
         trials = trials if runs != [entry] else {}
         warnings = list(_old_variables(recipe, first, typed))
@@ -121,14 +130,14 @@ class Inheritance:
     def compose(self, overrides: Sequence[Override]) -> Composition:
         composer, typed = self.source.composer, _anchored(overrides, self.typed_in, self.source)
         program = _other_program(typed, self.config)
-        old, new = (value_of(ARGUMENTS, each) for each in (self.for_hydra, typed))
-        if old and new:  # each override of a Hydra application stands for itself
+        old, new = (value_of(ARGUMENTS, group) for group in (self.for_hydra, typed))
+        if old and new:  # a Hydra application's overrides are replaced key by key
             retyped = set(map(key_of, new)) if self.config.get("hydra_app") else set()
             kept = [word for word in old if "=" not in word or key_of(word) not in retyped]
             typed.append(Override(ARGUMENTS, [*kept, *new]))
         if new and self.config.get("hydra_app"):
             typed.append(Override(ARGUMENTS, self._on_added_keys(value_of(ARGUMENTS, typed))))
-        below = [*(Override(*each, "++") for each in _ONE_PLAIN_LAUNCH.items()), *self.common]
+        below = [*(Override(*item, "++") for item in _ONE_PLAIN_LAUNCH.items()), *self.common]
         below += self._place(typed, PurePath(str(program[-1].value)).stem if program else "rerun")
         if value_of("slurm", typed) is False:
             below.append(Override("job_sequence_length", 1))
@@ -136,12 +145,14 @@ class Inheritance:
         return composer.compose([*self.for_hydra, *typed], below)
 
     def _on_added_keys(self, words: list[str]) -> list[str]:
-        """A key that the old run added with + is changed or removed like any other."""
+        """Let a key that the old run added with + be changed or removed like any other."""
         words = [word for word in words if not (word[0] == "~" and key_of(word) in self.added)]
-        return [f"+{x}" if key_of(x) in self.added and x[0] != "+" else x for x in words]
+        return [
+            f"+{word}" if key_of(word) in self.added and word[0] != "+" else word for word in words
+        ]
 
     def _place(self, typed: Sequence[Override], label: str) -> list[Override]:
-        """Beside the old run, and named after it."""
+        """Return overrides that put the new run beside the old one, and name it after that."""
         place = []
         if value_of("exp_suffix", typed) is None:
             place.append(
@@ -156,20 +167,27 @@ def _old_variables(
     recipe: Recipe, inherited: Sequence[Override], typed: Sequence[Override]
 ) -> Iterator[str]:
     """Warn of each key that keeps its value, although the variable that it read has changed."""
-    for each in inherited:
-        formula = lookup(recipe.raw, each.key)
+    for override in inherited:
+        formula = lookup(recipe.raw, override.key)
         names = [
-            x for x, needed in variables_read(formula).items() if x in os.environ or not needed
+            name
+            for name, needed in variables_read(formula).items()
+            if name in os.environ or not needed
         ]
-        if names and each.value != formula and not under(each.key, [x.key for x in typed]):
+        if (
+            names
+            and override.value != formula
+            and not under(override.key, [given.key for given in typed])
+        ):
             yield (
-                f"{each.key} keeps its old value, though {some([f'${x}' for x in names])} now "
-                f"gives another. For today's, add: {shlex.quote(as_word(each.key, formula))}"
+                f"{override.key} keeps its old value, "
+                f"though {some([f'${name}' for name in names])} now "
+                f"gives another. For today's, add: {shlex.quote(as_word(override.key, formula))}"
             )
 
 
 def _released(entry: Run, config: Tree) -> Released:
-    """What a copy of the release will hold, unlike all that the run has written beside it."""
+    """Return the files and links that a copy of the release will hold, without the run's output."""
     release = read_release(entry)
     links = release.symlinks | dict.fromkeys(
         map(os.path.normpath, config["env"]["symlinks_to_create"]), ""
@@ -178,39 +196,43 @@ def _released(entry: Run, config: Tree) -> Released:
 
 
 def _replaces(new: Override, old: Override) -> bool:
-    """Whether a typed override makes an inherited one void, as a group does what was in it."""
+    """Whether a typed override cancels an inherited one, as a group does the keys inside it."""
     if new.key == old.key:  # one that adds the key must stay, unless the new one does that too
         return bool(new.prefix.startswith("+") or not old.prefix)
     return old.prefix == "++" and under(old.key, [new.key]) and not isinstance(new.value, dict)
 
 
 def _anchored(typed: Sequence[Override], cwd: Path, source: FrozenRelease) -> list[Override]:
-    """The config reads paths from where the old run was launched, so today's become absolute."""
+    """Make typed paths absolute, since the config resolves them from the old launch's folder."""
 
-    def anchored(each: Override) -> Override:
-        if not isinstance(each.value, str) or "$" in each.value or cwd == source.cwd:
-            return each
-        path = absolute(each.value, cwd)
+    def anchored(override: Override) -> Override:
+        if not isinstance(override.value, str) or "$" in override.value or cwd == source.cwd:
+            return override
+        path = absolute(override.value, cwd)
         is_path = (
-            each.key in (*schema.PATHS, "config_file")
-            or (each.key in ("init_from", "env.python_bin") and path.exists())
-            or (each.key in ("script", "hydra_app") and source.on_disk(str(path)) != path)
+            override.key in (*schema.PATHS, "config_file")
+            or (override.key in ("init_from", "env.python_bin") and path.exists())
+            or (override.key in ("script", "hydra_app") and source.on_disk(str(path)) != path)
         )
-        return replace(each, value=literal(str(path))) if is_path else each
+        return replace(override, value=literal(str(path))) if is_path else override
 
     return list(map(anchored, typed))
 
 
 def _other_program(typed: Sequence[Override], config: Tree) -> list[Override]:
-    """If another program is typed, the overrides that put it in the old one's place."""
-    chosen = [x for x in typed if x.key in ("script", "hydra_app") and x.value != config.get(x.key)]
+    """Return the overrides that replace the old program with a newly typed one, if there is one."""
+    chosen = [
+        override
+        for override in typed
+        if override.key in ("script", "hydra_app") and override.value != config.get(override.key)
+    ]
     resets = [Override(key, lookup(schema.defaults(), key), "++") for key in PROGRAM_KEYS]
     return [*resets, *chosen] if chosen else []
 
 
 def _keeps_words(typed: Sequence[Override], program: list[Override], config: Tree) -> bool:
     """Whether the old arguments apply. Two Hydra applications mostly share their groups."""
-    if any(each.key == "script_args" for each in typed):
+    if any(override.key == "script_args" for override in typed):
         return False
     return not program or bool(config.get("hydra_app") and value_of("hydra_app", program))
 
@@ -222,48 +244,56 @@ def _overrides_of(
     program: list[Override],
     keeps_words: bool,
 ) -> list[Override]:
-    """Those of its launch and its resumes, and one for each value that would differ today."""
+    """Return the overrides of a run's launch and resumes, and pin values that would differ now."""
     recipe, config = read_record(run.launch_file, Recipe), read_frozen(run.config, whole=True)
     config = merged(schema.defaults(), config)
     left_out = [*_NOT_INHERITED, *(PROGRAM_KEYS if program else ())]
     left_out += [] if keeps_words else ["script_args", APP.rstrip(".")]
     found: dict[str, Override] = {}
 
-    def add(each: Override) -> None:
-        if not each.is_for_hydra and not under(each.key, left_out):
-            earlier = found.pop(each.key, None)
-            found[each.key] = replace(
-                each, prefix=each.prefix or (earlier.prefix if earlier else "")
+    def add(override: Override) -> None:
+        if not override.is_for_hydra and not under(override.key, left_out):
+            earlier = found.pop(override.key, None)
+            found[override.key] = replace(
+                override, prefix=override.prefix or (earlier.prefix if earlier else "")
             )
 
     def pin(key: str) -> None:
         value = lookup(config, key)
         add(Override(key, None, "~") if value is ABSENT else Override(key, literal(value), "++"))
 
-    for each in (*recipe.from_file, *recipe.overrides):
-        add(each)
-    for key in (key for each in run.history().submissions for key in each.keys):
+    for override in (*recipe.from_file, *recipe.overrides):
+        add(override)
+    for key in (key for submission in run.history().submissions for key in submission.keys):
         if key not in recipe.hydra["runtime"]["choices"]:
             pin(key)
     place = [Override(key, literal(config[key])) for key in _PLACE]
     pinned: set[str] = set()
     while True:
-        has_words = [x for x in for_hydra if x.key != ARGUMENTS or "script_args" not in pinned]
+        has_words = [
+            override
+            for override in for_hydra
+            if override.key != ARGUMENTS or "script_args" not in pinned
+        ]
         composition = composer.compose(has_words, [*found.values(), *place, *program])
-        if not (news := _drift(composition, config, (*left_out, *pinned))):
+        if not (drifted := _drift(composition, config, (*left_out, *pinned))):
             break
-        pinned.update(news)
-        for key in news:
+        pinned.update(drifted)
+        for key in drifted:
             pin(key)
     if "script_args" in pinned:
-        found = {key: each for key, each in found.items() if not key.startswith(APP)}
-    if run.init_copy and run.identity().after:  # the same name may stand for each trial's own
+        found = {key: override for key, override in found.items() if not key.startswith(APP)}
+    # One name may mean a different checkpoint for each trial.
+    if run.init_copy and run.identity().after:
         add(Override("init_from", literal(str(run.init_copy.resolve())), "++"))
     return list(found.values())
 
 
 def _drift(composition: Composition, config: Tree, ignored: Sequence[str]) -> list[str]:
-    """The keys that come out otherwise today, as by `oc.env`, and not only because others do."""
+    """Return the keys that resolve differently now, as through `oc.env`.
+
+    Leave out those that differ only because they refer to another such key.
+    """
     formulas = flatten(composition.recipe.raw)
     if formulas.get(MODE) is None:  # it was not set, so the launch decides it again
         ignored = [*ignored, MODE]
@@ -276,7 +306,7 @@ def _drift(composition: Composition, config: Tree, ignored: Sequence[str]) -> li
         if not any(not under(key, ignored) for key in keys):
             raise
     keys = [key for key in keys if not under(key, ignored)]
-    # A time in a name is meant to be each run's own, but a seed from the clock must stay.
+    # A timestamp in a name should be new for each run, but a seed from the clock must be kept.
     keys += [
         key
         for key, formula in formulas.items()
@@ -287,7 +317,9 @@ def _drift(composition: Composition, config: Tree, ignored: Sequence[str]) -> li
 
 
 def _computed(raw: Tree, config: Tree) -> list[str]:
-    return [key for key in flatten(config) if "${" in str(x := lookup(raw, key)) or is_target(x)]
+    return [
+        key for key in flatten(config) if "${" in str(node := lookup(raw, key)) or is_target(node)
+    ]
 
 
 def _fails(composition: Composition, key: str) -> bool:

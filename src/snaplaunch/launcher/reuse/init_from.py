@@ -16,7 +16,10 @@ from snaplaunch.runs.folder import Run
 
 
 def find_origin(settings: Settings, source: Source) -> Path:
-    """A trial that joins a sweep takes the sweep's copy, if that has one already."""
+    """Return the path that `init_from` names.
+
+    A trial added to a sweep uses the sweep's copy, if there is one.
+    """
     typed = str(settings.init_from)
     path = absolute(typed, source.cwd)
     if (copied := shared_copy(Run(source.top), settings)).is_dir():
@@ -45,11 +48,14 @@ def _named_run(typed: str, path: Path, experiments_dir: Path) -> Run:
 
 
 def _is_published(folder: Path) -> bool:
-    """A run may have such a file among its code, and still stands for its checkpoint."""
+    """Whether a folder holds a published model.
+
+    A run never does, even with such a file in its code.
+    """
     return not Run(folder).meta.exists() and bool(published_in(folder))
 
 
 def shared_copy(sweep: Run, settings: Settings) -> Path:
-    """Where a sweep keeps its one copy for all trials with this `init_from`."""
+    """Return the path of the copy that a sweep's trials with this `init_from` share."""
     name = hashlib.sha256(os.fsencode(settings.init_from or "")).hexdigest()[:12]
     return sweep.meta / f"init_{name}"

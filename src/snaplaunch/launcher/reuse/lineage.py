@@ -1,4 +1,4 @@
-"""What a new run has from others: its code by `code_from`, and its turn by `after_run`."""
+"""Record where a new run's code comes from (`code_from`), and what it follows (`after_run`)."""
 
 import os
 from contextlib import suppress
@@ -38,7 +38,7 @@ class Lineage:
 
     @classmethod
     def of_sweep(cls, sweep: Run) -> "Lineage":
-        """For the trials that join it later."""
+        """Return a sweep's lineage, for trials that are added later."""
         identity = sweep.identity()
         if identity.after and not parent_of(sweep):
             raise Refusal(f"New trials would follow {identity.after.path}, which is gone.")
@@ -46,9 +46,11 @@ class Lineage:
         return cls(code_from, parent_of(sweep), identity.masked)
 
     def recorded(self, identity: Identity, folder: Path, trial: str | None = None) -> Identity:
-        """The identity with this lineage. `trial` names the one that it comes from, in a sweep."""
-        code_from, after = (each and _member(each, trial) for each in (self.code_from, self.after))
-        if folder.resolve() in (each.release_root().path for each in (code_from, after) if each):
+        """Add this lineage to an identity. If the source is a sweep, `trial` picks its trial."""
+        code_from, after = (
+            entry and _member(entry, trial) for entry in (self.code_from, self.after)
+        )
+        if folder.resolve() in (run.release_root().path for run in (code_from, after) if run):
             raise Refusal(
                 f"The new run would take the folder of {folder.name}, from which it comes.",
                 "Give it another exp_suffix or experiment_name.",
@@ -65,14 +67,14 @@ class Lineage:
         )
 
     def later_origin(self, settings: Settings, cwd: Path) -> str | None:
-        """If `init_from` names the run that is followed or a path in it, that path."""
+        """If `init_from` is the `after_run` parent or a path in it, return it relative to that."""
         if self.after is None or settings.init_from is None:
             return None
         with suppress(Refusal):
             if catalog.find(settings.init_from, Path(settings.experiments_dir)) == self.after:
                 return "."
         path = absolute(settings.init_from, cwd)
-        for place in (each for each in path.parents if each.resolve() == self.after.path):
+        for place in (parent for parent in path.parents if parent.resolve() == self.after.path):
             if not self.after.trial_runs() and not path.is_relative_to(Run(place).meta):
                 return str(path.relative_to(place))
         return None
@@ -84,7 +86,7 @@ def _member(entry: Run, trial: str | None) -> Run:
 
 
 def inherited_origin(identity: Identity, settings: Settings) -> Path | None:
-    """The old run's copy of the same `init_from`, whatever has become of that since."""
+    """Return the old run's copy of the same `init_from`, since the original may have changed."""
     for old in catalog.runs_in(Run(Path(identity.code_from)))[:1] if identity.code_from else []:
         if old.init_copy and read_frozen(old.config).get("init_from") == settings.init_from:
             return old.init_copy.resolve()
@@ -92,7 +94,7 @@ def inherited_origin(identity: Identity, settings: Settings) -> Path | None:
 
 
 def check_later_origin(settings: Settings, parent: Parent) -> None:
-    """What can be known of an `init_from` that does not exist yet."""
+    """Check an `init_from` that does not exist yet, as far as that is possible."""
     if settings.program:
         continuing.check_origin(settings, Path(parent.path, parent.init or "."))
         return
@@ -110,7 +112,7 @@ def check_later_origin(settings: Settings, parent: Parent) -> None:
 
 
 def swept_in(sweep: Run, raw: Tree) -> dict[str, list[Override]]:
-    """For each trial, the overrides that set it apart, as far as they suit the config `raw`."""
+    """Return each trial's swept overrides, without those that do not apply to the config `raw`."""
     found = {}
     for trial in sweep.trial_runs():
         recipe, keys = read_record(trial.launch_file, Recipe), trial.identity().swept
@@ -118,6 +120,8 @@ def swept_in(sweep: Run, raw: Tree) -> dict[str, list[Override]]:
         left_out = [] if is_same else list(PROGRAM_KEYS)
         left_out += [] if raw.get("hydra_app") else [APP.rstrip(".")]
         found[trial.path.name] = [
-            each for each in recipe.overrides if each.key in keys and not under(each.key, left_out)
+            override
+            for override in recipe.overrides
+            if override.key in keys and not under(override.key, left_out)
         ]
     return found

@@ -1,4 +1,4 @@
-"""`code_from`: the copy of the old release, and warnings of what will not be as it was."""
+"""`code_from`: plan the copy of the old release, and warn of what will differ."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,14 +49,18 @@ def broken_links(root: Run, links: Iterable[str]) -> Iterator[str]:
 def doubts_about_rerun(
     lineage: Lineage, source: Source, typed: Sequence[Override], planned: JobSpec
 ) -> Iterator[str]:
-    """Warnings of what a script will miss."""
+    """Yield warnings about a script's rerun: a dropped `after_run`, or keys that it won't read."""
     old = catalog.runs_in(lineage.code_from)[0] if lineage.code_from else None
     spec = old and read_if_whole(old.spec_file, JobSpec)
     if not old or not spec or planned.built_in or planned.arguments[:1] != spec.arguments[:1]:
         return
     if (parent := old.identity().after) and not lineage.after:
         yield f"{old.path.name} followed another run. For that again, add after_run={parent.path}."
-    keys = [x.key for x in typed if under(x.key, _OF_THE_LOOP) and not under(x.key, RESUMABLE)]
+    keys = [
+        override.key
+        for override in typed
+        if under(override.key, _OF_THE_LOOP) and not under(override.key, RESUMABLE)
+    ]
     if keys and planned.arguments == spec.arguments:
         text = source.code_behind(planned.arguments, planned.script.folder)
         if not re.search(r"Session|SNAPLAUNCH_CONFIG|experiment_config", text):

@@ -77,7 +77,10 @@ def find_latest(request: Request, composition: Composition) -> tuple[Run | None,
 
 
 def _identity(run: Run, experiment_name: str | None) -> Identity:
-    """A damaged run is known by its folder's name, so that `latest` does not pass it over."""
+    """Read a run's identity.
+
+    If that is damaged, guess it from the folder, so that `latest` still finds the run.
+    """
     name = run.path.name
     return read_if_whole(run.identity_file, Identity) or Identity(
         name,
@@ -116,7 +119,7 @@ def plan_resumed_run(request: Request, run: Run) -> Plan:
 
 
 class Resumption:
-    """A run, and the config that the typed overrides give it, if they may apply."""
+    """A run to resume, and its config after the typed overrides. Refuses disallowed changes."""
 
     def __init__(self, status: Status, typed: Sequence[Override], composer: Composer) -> None:
         if status.problem:
@@ -132,18 +135,20 @@ class Resumption:
         self._before = Config(map_text(frozen, self._moved))
 
         history = status.history
-        pinned = {key for each in history.submissions for key in each.keys}
-        self._typed = [each for each in typed if not self._undoes_extension(each)]
+        pinned = {key for submission in history.submissions for key in submission.keys}
+        self._typed = [override for override in typed if not self._undoes_extension(override)]
         if value_of("resume", typed) in ("latest", True, None):
-            self._typed = [each for each in self._typed if not self._repeats_site(each, pinned)]
-        # A resume that never started may have written the config and not what follows from it.
-        self._unsettled = [] if history.current_attempts else history.submission.keys
+            self._typed = [
+                override for override in self._typed if not self._repeats_site(override, pinned)
+            ]
+        # A resume that never started may have written the config, but not the derived files.
+        self._pending_keys = [] if history.current_attempts else history.submission.keys
         self._source = FrozenRelease.of(self.run, self._recipe)
         code = self._source.composer.context  # today's profiles may be read, but not today's code
         context = replace(composer.context, import_roots=code.import_roots, hooks=code.hooks)
         composer = replace(composer, context=context)
         self._cwd = composer.context.cwd
-        from_profile = self._mended_profile(composer, pinned)
+        from_profile = self._reread_profile(composer, pinned)
         self.has_read_profile = bool(from_profile)
         self._changes = [
             *from_profile,
@@ -154,16 +159,21 @@ class Resumption:
         )
         self.changed = list(differences(merged(defaults(), self._before.tree), self.config.tree))
         self.changed = [key for key in self.changed if not under(key, LAUNCH_KEYS)]
-        if mended := [key for key in self.changed if under(key, [x.key for x in from_profile])]:
-            self.notes.append(f"The profile was read again, and changes {some(mended)}.")
+        if reread := [
+            key for key in self.changed if under(key, [override.key for override in from_profile])
+        ]:
+            self.notes.append(f"The profile was read again, and changes {some(reread)}.")
         self._note_config_file(composer)
 
     def _moved(self, text: str) -> str:
-        """A run that was moved or copied must not write where it was before."""
+        """Rewrite the run's old path, so that a moved or copied run does not write there."""
         return with_paths_moved(text, self._moves)
 
     def _undoes_extension(self, override: Override) -> bool:
-        """Repeating the original command must work after a later one has raised max_steps."""
+        """Whether this only repeats the launch's max_steps, which a later resume has raised.
+
+        It is then ignored, so that repeating the original command works.
+        """
         now = self._before.settings.training.max_steps
         is_repeat = override.key == _MAX_STEPS and any(
             map(override.same_as, self._recipe.overrides)
@@ -174,7 +184,10 @@ class Resumption:
         return False
 
     def _repeats_site(self, override: Override, pinned: set[str]) -> bool:
-        """Repeating the original command must not undo a mend, nor read a path from elsewhere."""
+        """Whether this only repeats a site key of the launch.
+
+        It is then ignored: it could undo a later fix, or resolve a path from another folder.
+        """
         key = override.key
         if not under(key, SITE) or not any(map(override.same_as, self._recipe.overrides)):
             return False
@@ -182,14 +195,18 @@ class Resumption:
             self.notes.append(f"{key} stays as a resume set it. To set it back, use resume=RUN.")
         return True
 
-    def _mended_profile(self, composer: Composer, pinned: set[str]) -> list[Override]:
-        """After a failure, a typed `env=NAME` is read again, since that is where one mends it."""
-        typed = [each for each in self._typed if each.key == "env" and isinstance(each.value, str)]
+    def _reread_profile(self, composer: Composer, pinned: set[str]) -> list[Override]:
+        """Reread a typed `env=NAME` after a failure, since the fix is often in the profile."""
+        typed = [
+            override
+            for override in self._typed
+            if override.key == "env" and isinstance(override.value, str)
+        ]
         if not typed or self.status.state != State.FAILED:
             return []
         try:
             changes = profile_changes(self._recipe, typed[-1], composer)
-            return [each for each in changes if not under(each.key, pinned - {"env"})]
+            return [override for override in changes if not under(override.key, pinned - {"env"})]
         except Refusal as refusal:
             self.warnings.append(f"{typed[-1]} was not read again. {refusal}")
             return []
@@ -221,11 +238,11 @@ class Resumption:
     def plan(self, requests: SlurmRequests) -> PlannedRun:
         self._check()
         run, settings, job = self.run, self.config.settings, JobPlanner(self.config)
-        old = self._whole(run.spec)
+        old = self._read_if_whole(run.spec)
         interpreter = self._interpreter(old)
         if self._touches("logger", *interpreters.KEYS):
             job.check_interpreter(interpreters.probed(interpreter, settings.env))
-        from_environment = [each.key for each in self._changes if "oc.env:" in str(each)]
+        from_environment = [change.key for change in self._changes if "oc.env:" in str(change)]
         variables = stored_variables(self.config.tree, from_environment)
         secrets = [*(old.secrets if old else []), *variables.values()]
         spec = job.spec(interpreter, self._start(old, interpreter), secrets, requests)
@@ -234,14 +251,14 @@ class Resumption:
         history = self.status.history.submitted(
             on_slurm=settings.slurm,
             max_steps=spec.max_steps,
-            overrides=self._news(),
+            overrides=self._effective_overrides(),
             folder=run.path,
         )
         if "training.micro_batch_size" in self.changed:
             history = replace(history, micro_batch_cap=None)
         exclude = excluded_nodes(history, spec.slurm) if spec.slurm else None
-        release, script = read_release(run), self._whole(lambda: read_command(run))
-        linked = (each.settings.env.symlinks_to_create for each in (self._before, self.config))
+        release, script = read_release(run), self._read_if_whole(lambda: read_command(run))
+        linked = (config.settings.env.symlinks_to_create for config in (self._before, self.config))
         return PlannedRun(
             run,
             self.config,
@@ -254,8 +271,8 @@ class Resumption:
             has_new_runner=release.prepares,
         )
 
-    def _whole(self, read: Callable[[], T]) -> T | None:
-        """Read a file that follows from the config, and so can be written anew if it is damaged."""
+    def _read_if_whole(self, read: Callable[[], T]) -> T | None:
+        """Read a file that is derived from the config. Return None if it must be rewritten."""
         try:
             return read()
         except Damaged as damage:
@@ -264,12 +281,12 @@ class Resumption:
 
     def _touches(self, *keys: str) -> bool:
         """Whether this resume changes one of the keys, or one that was cut short may have."""
-        return any(key in self.changed or under(key, self._unsettled) for key in keys)
+        return any(key in self.changed or under(key, self._pending_keys) for key in keys)
 
     def _check(self) -> None:
         run, settings = self.run, self.config.settings
         check_checkpoints(run, self.status.history)
-        places = [each.folder for each in self.status.history.submissions]
+        places = [submission.folder for submission in self.status.history.submissions]
         check_own_output(run, [self._home, *places])
         JobPlanner(self.config).check(resuming=True)
         unknown = [key for key in self.changed if key in _NEWER_KEYS]
@@ -287,21 +304,24 @@ class Resumption:
         if _MAX_STEPS in self.changed and last < saved:
             raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
         if not settings.allow_changed_release and run.release_root() == run:
-            check_release(run)  # the trials of a sweep leave this to their attempts
+            check_release(run)  # a sweep's trials check this when an attempt starts
 
-    def _news(self) -> list[str]:
-        """The typed overrides that changed something, by themselves or as a group or a file."""
+    def _effective_overrides(self) -> list[str]:
+        """Return the typed overrides that changed something, directly or by a group or a file."""
         indirect = ("config_file", *self._recipe.hydra["runtime"]["choices"])
         return [
-            str(each)
-            for each in self._typed
-            if any(under(key, [each.key]) for key in self.changed)
-            or each.key == "training.checkpoint_every"  # an adapter follows it only if it is set
-            or (self.changed and each.key in indirect and each not in self._recipe.overrides)
+            str(override)
+            for override in self._typed
+            if any(under(key, [override.key]) for key in self.changed)
+            or override.key
+            == "training.checkpoint_every"  # an adapter follows it only if it is set
+            or (
+                self.changed and override.key in indirect and override not in self._recipe.overrides
+            )
         ]
 
     def _interpreter(self, old: JobSpec | None) -> Interpreter:
-        """The run's own, unless a key chooses another or the launcher's default one is gone."""
+        """Keep the run's interpreter, unless a key chooses another or the default one is gone."""
         settings = self.config.settings
         chosen = settings.env.python_bin
         follows_setup = self._touches("env.before_train_commands") and os.sep not in (chosen or "")
@@ -314,7 +334,7 @@ class Resumption:
         return interpreters.kept_interpreter(old, settings, self._cwd, self.notes.append, anew=anew)
 
     def _start(self, old: JobSpec | None, interpreter: Interpreter) -> Start:
-        if old and "script_args" not in self.changed and not self._unsettled:
+        if old and "script_args" not in self.changed and not self._pending_keys:
             return Start(list(map(self._moved, old.arguments)), old.script.folder, old.script.shell)
         return JobPlanner(self.config).entry_point.start(self._source, interpreter, lambda _: None)
 

@@ -17,7 +17,7 @@ from snaplaunch.slurm.observer import Observer, status_now
 
 
 def waits_of(plan: Plan) -> tuple[Waits, list[str]]:
-    """What is still alive among the awaited, and a note on each that is not."""
+    """Return what `wait_for` names that is still live, and a note for each that has ended."""
     waits, notes, observer = Waits([], [], []), [], Observer()
     origins = plan.origins
     for item in map(str, as_list(plan.launch.wait_for)):
@@ -31,7 +31,7 @@ def waits_of(plan: Plan) -> tuple[Waits, list[str]]:
             continue
         entry = catalog.find(item, Path(plan.runs[0].config.settings.experiments_dir))
         statuses = (status_of(run, observer) for run in catalog.runs_in(entry))
-        live = [each for each in statuses if each.state in LIVE and not each.problem]
+        live = [status for status in statuses if status.state in LIVE and not status.problem]
         if not live:
             notes.append(f"{entry.path.name} has already ended.")
         for status in live:
@@ -50,14 +50,14 @@ def waits_of(plan: Plan) -> tuple[Waits, list[str]]:
 def behind_parents(plan: Plan) -> Plan:
     """Have each follow-up wait for its parent, and leave out those that never could start."""
     runs, awaited, obstacles, observer = [], [], {}, Observer()
-    for each in plan.runs:
-        identity = each.new.identity if each.new else each.run.identity()
-        if identity.after is None or each.history.attempts:
-            runs.append(each)
+    for planned in plan.runs:
+        identity = planned.new.identity if planned.new else planned.run.identity()
+        if identity.after is None or planned.history.attempts:
+            runs.append(planned)
             continue
-        if (parent := parent_of(each.run, identity)) is None:
+        if (parent := parent_of(planned.run, identity)) is None:
             raise Refusal(
-                f"{each.run.path.name} was to follow {identity.after.path}, which is gone."
+                f"{planned.run.path.name} was to follow {identity.after.path}, which is gone."
             )
         status = status_of(parent, observer)
         if ending := obstacle(status):
@@ -67,9 +67,10 @@ def behind_parents(plan: Plan) -> Plan:
         jobs = observer.jobs_of(status) if is_live and plan.on_slurm else None
         if is_live and not jobs:
             awaited.append(parent)
-        runs.append(replace(each, after_jobs=[job.id for job in jobs or []]))
+        runs.append(replace(planned, after_jobs=[job.id for job in jobs or []]))
     notes = [
-        f"No follow-up is started for {run.path.name}, which {x}." for run, x in obstacles.items()
+        f"No follow-up is started for {run.path.name}, which {reason}."
+        for run, reason in obstacles.items()
     ]
     if obstacles and not runs and not plan.live_job_ids:
         raise Refusal(*notes[:5], f"Continue that first: {advice.resume(next(iter(obstacles)))}")
@@ -78,20 +79,24 @@ def behind_parents(plan: Plan) -> Plan:
 
 
 def wait(plan: Plan) -> bool:
-    """Wait here for what Slurm cannot wait for. False if the plan's runs are cancelled first."""
+    """Wait for what Slurm cannot wait for. Return False if the plan's runs are cancelled first."""
     processes, runs = plan.waits.processes, plan.waits.runs
-    looks = Backoff(1, 1)
-    if any(status_now(run).job_ids for run in runs):  # each look asks Slurm
-        looks = Backoff(10, 60)
+    polls = Backoff(1, 1)
+    if any(status_now(run).job_ids for run in runs):  # each poll queries Slurm
+        polls = Backoff(10, 60)
     while processes or runs:
-        if all(each.run.is_cancelled(each.history.submission.number) for each in plan.runs):
+        if all(
+            planned.run.is_cancelled(planned.history.submission.number) for planned in plan.runs
+        ):
             return False
         time.sleep(0.2)
-        processes = [each for each in processes if process_alive(each)]
-        if looks.is_due():
-            if not any(each.is_current() for each in plan.runs):
+        processes = [process for process in processes if process_alive(process)]
+        if polls.is_due():
+            if not any(planned.is_current() for planned in plan.runs):
                 plan.runs[0].check_current()
             observer = Observer()
             statuses = [status_of(run, observer) for run in runs]
-            runs = [each.run for each in statuses if each.state in LIVE and not each.problem]
+            runs = [
+                status.run for status in statuses if status.state in LIVE and not status.problem
+            ]
     return True

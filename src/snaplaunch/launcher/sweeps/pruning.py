@@ -1,4 +1,4 @@
-"""From `sweep.prune` to what each trial's runner is told."""
+"""Turn `sweep.prune` into a pruning rule in each trial's JobSpec."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from snaplaunch.runs.metrics.metric_names import Mode, mode_of
 from snaplaunch.runs.pruning import RIVALS_NEEDED
 from snaplaunch.runs.spec import Pruning
 
-_SHARES = {"halving": (1 / 9, 1 / 3), "median": tuple(n / 10 for n in range(1, 8))}  # of the steps
+_SHARES = {"halving": (1 / 9, 1 / 3), "median": tuple(n / 10 for n in range(1, 8))}  # of max_steps
 
 
 def with_pruning(planned: PlannedRun, sweep: Sweep) -> PlannedRun:
@@ -50,7 +50,7 @@ def _mode(planned: PlannedRun) -> Mode:
 
 
 def _usual_steps(rule: str, settings: Settings) -> list[int]:
-    """The validations that come first after the rule's shares of the run."""
+    """Return the default pruning steps: the first validation from each of the rule's shares on."""
     if settings.program:
         raise Refusal(
             "sweep.prune cannot tell how many steps a script takes.",
@@ -67,7 +67,7 @@ def _usual_steps(rule: str, settings: Settings) -> list[int]:
 
 
 def note_about(runs: list[PlannedRun]) -> list[str]:
-    rules = (each.spec.pruning for each in runs if each.spec.pruning)
+    rules = (planned.spec.pruning for planned in runs if planned.spec.pruning)
     return [
         f"Pruning by the {'lowest' if rule.mode == 'min' else 'highest'} {rule.metric}, "
         f"at step {', '.join(map(str, rule.steps))}."
@@ -76,14 +76,16 @@ def note_about(runs: list[PlannedRun]) -> list[str]:
 
 
 def doubts_about(runs: list[PlannedRun]) -> set[str]:
-    """Return warnings. A script may log the metric in another way, and a sweep may grow."""
+    """Return warnings, not refusals: a script may log the metric itself, and a sweep may grow."""
     doubts = set()
     if (rule := runs[0].spec.pruning) and len(runs) <= (needed := RIVALS_NEEDED[rule.name]):
         doubts.add(f"sweep.prune={rule.name} can judge none of fewer than {needed + 1} trials.")
-    for each in runs:
-        patterns = as_list(each.config.settings.script_metrics)
-        names = sorted({name for x in patterns for name in re.compile(x).groupindex} - {"step"})
-        if names and (rule := each.spec.pruning) and rule.metric not in names:
+    for planned in runs:
+        patterns = as_list(planned.config.settings.script_metrics)
+        names = sorted(
+            {name for pattern in patterns for name in re.compile(pattern).groupindex} - {"step"}
+        )
+        if names and (rule := planned.spec.pruning) and rule.metric not in names:
             doubts.add(
                 f"sweep.prune goes by {rule.metric}, which script_metrics does not name. "
                 f"Choose among {', '.join(names)}, as with training.monitor={names[0]}"

@@ -52,12 +52,12 @@ def plan_new_sweep(request: Request, composition: Composition) -> Plan:
     root, name = Run(Path(names["project_release_dir"])), str(names["experiment_name"])
     check_folder(root.path, name)
     sweep = SweepRecipe(
-        base, [each.line for each in request.axes], request.series, request.launch.sweep
+        base, [axis.line for axis in request.axes], request.series, request.launch.sweep
     )
     named = _named_points(sweep, request.axes)
 
     first_name, first = next(iter(named.items()))
-    with _blaming(first):
+    with _naming_trial(first):
         composed = _compose(root, first_name, 0, first, sweep, composer)
         settings = monitor.decided_config(composed).settings
     notes: list[str] = []
@@ -71,7 +71,7 @@ def plan_new_sweep(request: Request, composition: Composition) -> Plan:
     notes += pruning.note_about(runs)
     warnings += sorted(pruning.doubts_about(runs))
     warnings += doubts_about_rerun(lineage, source, request.overrides, runs[0].spec)
-    commands = {_command_of(each) for each in runs}
+    commands = {_command_of(planned) for planned in runs}
     if not runs[0].spec.built_in and len(commands) < len(runs) and not lineage.after:
         warnings.append(
             "some trials run the very same command. Unless the script reads its config, "
@@ -85,13 +85,17 @@ def plan_new_sweep(request: Request, composition: Composition) -> Plan:
 
 
 def _command_of(planned: PlannedRun) -> str:
-    """What the ranks are given, without what only numbers a Hydra application's jobs."""
-    words = [x for x in planned.spec.arguments if not x.startswith(("hydra.job.", "hydra.run.dir"))]
+    """Return a trial's spec as text to compare, without its folder and Hydra's job numbers."""
+    words = [
+        word
+        for word in planned.spec.arguments
+        if not word.startswith(("hydra.job.", "hydra.run.dir"))
+    ]
     return repr(replace(planned.spec, arguments=words, folder=None))
 
 
 def plan_resumed_sweep(request: Request, root: Run) -> Plan:
-    """With axes or a series on the command line, only the trials that they name take part."""
+    """Plan a sweep's resume. Typed axes or a series limit it to the trials that they name."""
     sweep = _updated(read_record(root.launch_file, SweepRecipe), request)
     source = FrozenRelease.of(root, sweep.base)
     existing = {trial.path.name: trial for trial in root.trial_runs()}
@@ -105,10 +109,10 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
     runs, notes, live_jobs, held = [], checkout_note(root), [], []
     warnings: list[str] = []
     left_alone: Counter[str] = Counter()
-    is_rule_typed = any(each.key.startswith("sweep.prune") for each in request.overrides)
+    is_rule_typed = any(override.key.startswith("sweep.prune") for override in request.overrides)
     for name, trial in with_progress(existing.items(), "Planning"):
         status = status_of(trial, observer)
-        with _blaming(name):
+        with _naming_trial(name):
             try:
                 resumption = Resumption(status, request.overrides, request.project.composer)
             except Unreadable as error:
@@ -131,12 +135,12 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
     if new := {name: point for name, point in named.items() if name not in existing}:
         planner = RunPlanner(source, requests, Lineage.of_sweep(root))
         release = read_release(root)
-        for each in _plan_new(root, new, sweep, planner, len(root.trial_runs())):
-            wanted, has = each.config.settings.env.symlinks_to_create, list(release.symlinks)
+        for added in _plan_new(root, new, sweep, planner, len(root.trial_runs())):
+            wanted, has = added.config.settings.env.symlinks_to_create, list(release.symlinks)
             links = link_changes(root, Path(release.project), has, [*has, *wanted])
-            runs.append(replace(each, has_new_runner=release.prepares, links=links))
+            runs.append(replace(added, has_new_runner=release.prepares, links=links))
         warnings += planner.warnings
-    if len({each.spec.slurm is None for each in runs}) > 1:
+    if len({planned.spec.slurm is None for planned in runs}) > 1:
         raise Refusal(
             "Some of these trials last ran on Slurm, and some here.",
             "Add slurm=true or slurm=false.",
@@ -157,26 +161,27 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
 
 
 def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
-    """The stored recipe under what was typed now. Existing trials refuse what may not change."""
+    """Apply the typed overrides to the stored recipe. Each existing trial checks them itself."""
     typed = {
-        each.name: getattr(request.launch.sweep, each.name)
-        for each in dataclasses.fields(Sweep)
-        if each.name == "only" or any(x.key == f"sweep.{each.name}" for x in request.overrides)
+        field.name: getattr(request.launch.sweep, field.name)
+        for field in dataclasses.fields(Sweep)
+        if field.name == "only"
+        or any(override.key == f"sweep.{field.name}" for override in request.overrides)
     }
     if request.axes and "trials" not in typed:
         typed["trials"] = request.launch.sweep.trials
     ours = ("experiments_dir", "env.project_path", "config_file", *LAUNCH_KEYS)
-    news = [each for each in request.overrides if not under(each.key, ours)]
-    if stored.base.raw.get("hydra_app") and (words := value_of(ARGUMENTS, news)):
+    new_overrides = [override for override in request.overrides if not under(override.key, ours)]
+    if stored.base.raw.get("hydra_app") and (words := value_of(ARGUMENTS, new_overrides)):
         before = value_of(ARGUMENTS, stored.base.overrides) or []
-        news.append(Override(ARGUMENTS, list(dict.fromkeys([*before, *words]))))
-    retyped = {each.key for each in news}
-    kept = [each for each in stored.base.overrides if each.key not in retyped]
+        new_overrides.append(Override(ARGUMENTS, list(dict.fromkeys([*before, *words]))))
+    retyped = {override.key for override in new_overrides}
+    kept = [override for override in stored.base.overrides if override.key not in retyped]
     was_unfrozen = stored.base.raw["env"].get("freeze_packages") is False
-    if was_unfrozen and value_of(_FREEZE, [*kept, *news]) is None:
+    if was_unfrozen and value_of(_FREEZE, [*kept, *new_overrides]) is None:
         kept.append(Override(_FREEZE, False))  # 0.2's default; its runners cannot read `auto`
     return SweepRecipe(
-        replace(stored.base, overrides=[*kept, *news]),
+        replace(stored.base, overrides=[*kept, *new_overrides]),
         [axis.line for axis in request.axes] or stored.axes,
         _updated_series(stored.series, request.series),
         replace(stored.sweep, **typed),
@@ -200,10 +205,13 @@ def _updated_series(old: Series, new: Series) -> Series:
 def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
     experiments = sweep.series.names(as_list(sweep.sweep.only))
     varying = [Override.of(axis.key, None) for axis in axes]
-    for each in (*varying, *(o for name in experiments for o in sweep.series.experiments[name])):
-        if under(each.key, _SHARED):
-            hint = f"For a list, write '{each.key}=[a,b]'."
-            raise Refusal(f"{each.key} cannot differ between the trials of a sweep.", hint)
+    for override in (
+        *varying,
+        *(own for name in experiments for own in sweep.series.experiments[name]),
+    ):
+        if under(override.key, _SHARED):
+            hint = f"For a list, write '{override.key}=[a,b]'."
+            raise Refusal(f"{override.key} cannot differ between the trials of a sweep.", hint)
     return {trial_name(point.values): point for point in points(axes, experiments, sweep.sweep)}
 
 
@@ -216,10 +224,12 @@ def _plan_new(
 ) -> list[PlannedRun]:
     runs, jobs, composer, last = [], 0, planner.source.composer, None
     for number, (name, point) in enumerate(with_progress(named.items(), "Planning"), first_number):
-        with _blaming(point):
+        with _naming_trial(point):
             own = sweep.series.experiments.get(point.experiment or "", [])
             swept = {
-                x.key: x.value for x in own if not x.key.startswith(f"{APP}hydra.job.")
+                override.key: override.value
+                for override in own
+                if not override.key.startswith(f"{APP}hydra.job.")
             } | point.values
             swept.pop("series", None)  # the trial's name says it
             last = _compose(root, name, number, point, sweep, composer, last)
@@ -231,13 +241,14 @@ def _plan_new(
                 f"This sweep has over {_MOST_JOBS:,} jobs, which is the limit.",
                 "Narrow it, or use job_sequence_length=auto, which queues two links at a time.",
             )
-    runs = [pruning.with_pruning(each, sweep.sweep) for each in runs]
-    if sweep.sweep.prune:  # a grid's order may go from bad to good, and so let every trial pass
+    runs = [pruning.with_pruning(planned, sweep.sweep) for planned in runs]
+    if sweep.sweep.prune:  # in grid order each trial may beat the last, and none be pruned
         random.Random(sweep.sweep.seed).shuffle(runs)
-    continuing.check_trials((each.config.settings, each.spec) for each in runs)
-    settings = [each.config.settings for each in runs]
+    continuing.check_trials((planned.config.settings, planned.spec) for planned in runs)
+    settings = [planned.config.settings for planned in runs]
     shared = {
-        repr([each.slurm, *(getattr(each.env, key) for key in RELEASE_KEYS)]) for each in settings
+        repr([trial.slurm, *(getattr(trial.env, key) for key in RELEASE_KEYS)])
+        for trial in settings
     }
     if len(shared) > 1:
         raise Refusal(
@@ -255,12 +266,14 @@ def _compose(
     composer: Composer,
     last: Composition | None = None,
 ) -> Composition:
-    """An experiment of a series wins over its common arguments, and the command line over both."""
+    """Compose a trial. The command line overrides its experiment, which overrides `common_args`."""
     base = sweep.base
     below = [
-        each for each in base.overrides if each in sweep.series.common or each.key == "exp_suffix"
+        override
+        for override in base.overrides
+        if override in sweep.series.common or override.key == "exp_suffix"
     ]
-    above = [each for each in base.overrides if each not in below]
+    above = [override for override in base.overrides if override not in below]
     own = sweep.series.experiments.get(point.experiment or "", [])
     folder = Override("project_release_dir", literal(str(root.trials / name)))
     overrides = [*below, *own, *above, *point.swept, folder]
@@ -272,7 +285,7 @@ def _compose(
 
 
 @contextmanager
-def _blaming(trial: object) -> Iterator[None]:
+def _naming_trial(trial: object) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
