@@ -8,7 +8,9 @@ SWEEP = (PLAIN, "slurm=true", "-m")
 
 
 def most_at_once(trials):
-    spans = [(each["started"], each["ended"]) for trial in trials for each in trial.attempts]
+    spans = [
+        (attempt["started"], attempt["ended"]) for trial in trials for attempt in trial.attempts
+    ]
     return max(sum(start <= moment < end for start, end in spans) for moment, _ in spans)
 
 
@@ -23,14 +25,14 @@ def test_arrays_split_at_the_sites_limit_and_by_resources_and_survive_preemption
     assert sorted(map(arrays.count, set(arrays))) == [1, 1, MAX_ARRAY_SIZE, MAX_ARRAY_SIZE]
     for trial in trials[:3]:
         trial.wait_started()
-    assert [each["state"] for each in project.statuses()] == ["running"] * 3 + ["queued"] * (
+    assert [status["state"] for status in project.statuses()] == ["running"] * 3 + ["queued"] * (
         2 * count - 3
     )
     cluster.preempt(trials[0].job_ids[0])
     project.unset("hold")
     trials[0].wait_for(lambda: cluster.hasten() or not cluster.queue(), "the sweep has ended")
-    assert {each["state"] for each in project.statuses()} == {"finished"}
-    assert [each["reason"] for each in trials[0].attempts] == ["preempted or requeued", ""]
+    assert {status["state"] for status in project.statuses()} == {"finished"}
+    assert [attempt["reason"] for attempt in trials[0].attempts] == ["preempted or requeued", ""]
     assert most_at_once(trials) == 3
 
 
@@ -45,7 +47,7 @@ def test_chained_trials_get_a_chain_each_within_max_parallel(project, cluster):
         trial.wait_started()
     project.unset("hold")
     drain(cluster)
-    assert {each["state"] for each in project.statuses()} == {"finished"}
+    assert {status["state"] for status in project.statuses()} == {"finished"}
     assert most_at_once(trials) == 2
 
 
@@ -67,4 +69,4 @@ def test_at_the_submit_limit_it_says_what_was_queued_and_resume_sends_the_rest(
     assert len(cluster.queue()) == 7
     project.call("cancel", sweep.name)
     drain(cluster)
-    assert {each["state"] for each in project.statuses()} == {"cancelled"}
+    assert {status["state"] for status in project.statuses()} == {"cancelled"}

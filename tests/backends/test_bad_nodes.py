@@ -1,4 +1,4 @@
-"""Chains that meet a node with a broken GPU, or a controller that is away."""
+"""Chains that meet a node with a broken GPU, or a controller that is down."""
 
 import os
 import signal
@@ -46,7 +46,7 @@ def test_broken_nodes_do_not_count_against_progress_but_the_last_one_ends_the_ru
     project.launch(*CHAIN, "script=ecc.py", "recovery.max_without_progress=1")
     run = project.run()
     finish(cluster, run)
-    assert [each["hosts"] for each in run.attempts] == [[node] for node in NODES]
+    assert [attempt["hosts"] for attempt in run.attempts] == [[node] for node in NODES]
     assert "ECC" in run.status["failure"]["message"]
 
 
@@ -59,7 +59,7 @@ def test_a_node_that_was_only_suspect_is_taken_back_in_place_of_a_broken_one(pro
     project.launch(*CHAIN, script(project, text), "num_nodes=2", "recovery.restart_scripts=true")
     run = project.run()
     finish(cluster, run)
-    assert [each["hosts"][1] for each in run.attempts] == ["node2", "node2", "node3", "node2"]
+    assert [attempt["hosts"][1] for attempt in run.attempts] == ["node2", "node2", "node3", "node2"]
     assert run.status["state"] == "finished"
 
 

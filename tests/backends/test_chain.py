@@ -19,11 +19,11 @@ def drain(cluster):
 
 
 def outcomes(run):
-    return [each["outcome"] for each in run.attempts]
+    return [attempt["outcome"] for attempt in run.attempts]
 
 
 def wrap(project, program, body):
-    """Put a shell script in front of a Slurm command, for faults that Slurm will not show."""
+    """Wrap a Slurm command in a shell script, to inject faults that Slurm will not produce."""
     path = project.control / "bin" / program
     path.parent.mkdir(exist_ok=True)
     path.write_text(f'#!/bin/bash\nreal={shutil.which(program)}\n{body}\nexec "$real" "$@"\n')
@@ -63,7 +63,7 @@ def test_success_in_the_first_link_cancels_the_rest_and_mails_once(project, clus
         "MASTER_ADDR",
     )
     layout = sorted(
-        " ".join([*(each["env"][name] for name in names), each["host"]]) for each in run.seen
+        " ".join([*(seen["env"][name] for name in names), seen["host"]]) for seen in run.seen
     )
     first = cluster.address_of("node1") if AT_SITE else "node1"  # there its name is its loopback
     assert layout == [
@@ -124,11 +124,11 @@ def test_every_link_runs_what_was_submitted_whichever_are_cancelled_by_hand(proj
         < logs.index("frozen frozen too")
         < logs.index("Finished")
     )
-    assert [(each["owner"]["job_id"], each["reason"]) for each in run.attempts] == [
+    assert [(attempt["owner"]["job_id"], attempt["reason"]) for attempt in run.attempts] == [
         (first, "scancel"),
         (third, ""),
     ]
-    assert {tuple(each["argv"]) for each in run.seen} == {
+    assert {tuple(seen["argv"]) for seen in run.seen} == {
         (run.config["stamp"], "me", str(run.config["training"]["seed"]))
     }
 
@@ -206,7 +206,7 @@ def test_links_that_make_no_progress_end_the_chain(project, cluster):
     run = project.run()
     run.wait_for(lambda: cluster.hasten() or not cluster.queue(), "the chain has ended")
     assert run.status["state"] == "failed"
-    first, second, third = (each["hosts"] for each in run.attempts)
+    first, second, third = (attempt["hosts"] for attempt in run.attempts)
     assert first == second != third  # the failure has followed it, so the node is not to blame
 
 
@@ -222,9 +222,9 @@ def test_a_script_gets_a_signal_before_the_limit_only_if_it_is_named(project, cl
     project.launch("script=catch.py", "slurm=true", "exp_suffix=deaf")
     project.launch("script=catch.py", "slurm=true", "job_sequence_length=2", "script_signal=USR2")
     deaf, run = project.run("deaf"), project.run()
-    for each in (deaf, run):
-        each.wait_started()
-        cluster.call("scancel", "--batch", "--signal=USR1", each.job_ids[0])
+    for started in (deaf, run):
+        started.wait_started()
+        cluster.call("scancel", "--batch", "--signal=USR1", started.job_ids[0])
     run.wait_started(2)
     assert (run.attempts[0]["reason"], run.attempts[0]["progressed"], "saved" in run.log) == (
         "time limit",
@@ -265,7 +265,7 @@ def test_cancel_stops_the_whole_chain_and_resume_moves_the_run_about(project, cl
     project.unset("hold")
     project.launch(PLAIN, "resume=latest", "slurm=true", "num_nodes=2")
     drain(cluster)
-    assert [(each["log"], each["ranks"]) for each in run.attempts] == [
+    assert [(attempt["log"], attempt["ranks"]) for attempt in run.attempts] == [
         ("slurm_0.log", 1),
         ("local_0.log", 1),
         ("slurm_4.log", 2),
@@ -341,7 +341,7 @@ def test_data_is_staged_once_on_each_node(project, cluster, tmp_path):
         )
         drain(cluster)
     assert [project.run(suffix).log.count(" staged ") for suffix in ("first", "second")] == [2, 0]
-    assert {each["argv"][0] for each in project.run("second").seen} == {
+    assert {seen["argv"][0] for seen in project.run("second").seen} == {
         f"{cluster.local_disk}/{name}"
     }
     assert [path.read_text() for path in cluster.folder.glob(f"disk-*/{name}")] == ["words"] * 2
@@ -392,7 +392,7 @@ def test_a_node_that_keeps_failing_the_run_is_avoided(project, cluster):
         )
         cluster.call("scontrol", "release", run.job_ids[attempt + 1])
     run.wait_started(3)
-    assert [each["failure"]["kind"] for each in run.attempts[:2]] == ["node", "node"]
+    assert [attempt["failure"]["kind"] for attempt in run.attempts[:2]] == ["node", "node"]
     assert run.seen[-1]["host"] != "node1"
 
 
@@ -404,7 +404,7 @@ def test_an_avoided_node_is_used_again_when_the_others_do_not_suffice(project, c
         run.wait_started(2 * attempt + 2)
         os.kill(run.wait_for(lambda at=attempt: run.ranks(at), "it reports")[0], signal.SIGKILL)
     run.wait_started(6)
-    assert [each["hosts"] for each in run.attempts] == [["node1", "node2"]] * 2 + [
+    assert [attempt["hosts"] for attempt in run.attempts] == [["node1", "node2"]] * 2 + [
         ["node2", "node3"]
     ]
 

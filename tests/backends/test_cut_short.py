@@ -31,7 +31,7 @@ def test_a_signal_while_a_sweep_is_submitted_takes_back_no_trial(project, cluste
         assert "Only 1 of 3 trials" in output
         project.follow(output)
     drain(cluster)
-    assert [len(each.seen) for each in project.run("sweep").trials] == [1, 1, 1]
+    assert [len(trial.seen) for trial in project.run("sweep").trials] == [1, 1, 1]
 
 
 def test_a_release_that_works_but_reports_a_failure_takes_nothing_back(project, cluster):

@@ -35,7 +35,7 @@ def test_a_time_limit_a_preemption_and_a_scancel_repeat_no_step(project, cluster
     cluster.call("scancel", run.job_ids[1])
     run.wait_for(lambda: len(run.attempts) == 4, "the third link has started")
     assert_exact(project, cluster, unbroken("procs_per_node=4", *LONG))
-    assert [each["reason"] for each in run.attempts] == [
+    assert [attempt["reason"] for attempt in run.attempts] == [
         "time limit",
         "preempted or requeued",
         "scancel",
@@ -57,7 +57,11 @@ def test_submitit_requeues_itself_to_the_same_result(project, cluster, unbroken)
     run.wait_training(1)
     cluster.preempt(job)
     assert_exact(project, cluster, unbroken("procs_per_node=2", ONE_THREAD, *LONG))
-    assert [each["reason"] for each in run.attempts] == ["time limit", "preempted or requeued", ""]
+    assert [attempt["reason"] for attempt in run.attempts] == [
+        "time limit",
+        "preempted or requeued",
+        "",
+    ]
 
 
 def test_a_link_that_is_killed_outright_is_continued_from_its_last_checkpoint(

@@ -9,7 +9,7 @@ from snaplaunch.slurm.options import seconds, warning_lead
 
 @pytest.fixture
 def sbatch(plan):
-    """The sbatch lines of `print_only`, with no cluster to ask."""
+    """Return the sbatch lines that `print_only` shows, without a cluster."""
 
     def sbatch(*lines):
         shown = preview(plan("slurm=true", "print_only=true", *lines))
@@ -49,7 +49,7 @@ def test_any_option_passes_through_and_null_removes_one(sbatch):
         "job-name=null",
         "constraint=a|b",
     ]
-    (line,) = sbatch("env=cluster", "num_gpus=2", *(f"sbatch_args.{each}" for each in given))
+    (line,) = sbatch("env=cluster", "num_gpus=2", *(f"sbatch_args.{option}" for option in given))
     assert {
         "--never-heard-of=x",
         "--exclusive",

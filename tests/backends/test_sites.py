@@ -1,4 +1,4 @@
-"""Settings and accidents of real sites that the usual test cluster can show too."""
+"""Settings and faults of real sites that the usual test cluster can reproduce."""
 
 import json
 import os
@@ -16,11 +16,12 @@ from tests.harness import PLAIN, ROOT
 
 
 def test_an_ordinary_user_runs_a_chain(project, new_site, tmp_path):
-    if not AT_SITE:  # where all tests are that user
+    if not AT_SITE:  # at a site, every test runs as that user
         shut = {top for path in (sys.base_prefix, ROOT) for top in _closed_above(Path(path))}
         (tmp_path / "empty").mkdir()
         opening = "".join(
-            f"mount -t overlay -o lowerdir={tmp_path}/empty:{x} o {x}\n" for x in shut
+            f"mount -t overlay -o lowerdir={tmp_path}/empty:{folder} o {folder}\n"
+            for folder in shut
         )
         for folder in (tmp_path, *tmp_path.parents[:-2]):
             folder.chmod(0o755)
@@ -37,11 +38,11 @@ def test_an_ordinary_user_runs_a_chain(project, new_site, tmp_path):
     project.unset("hold")
     drain(cluster)
     assert (run.status["state"], len(run.job_ids)) == ("finished", 3)
-    assert 0 not in {each["owner"]["uid"] for each in run.attempts}
+    assert 0 not in {attempt["owner"]["uid"] for attempt in run.attempts}
 
 
 def _closed_above(path):
-    return [each for each in (path, *path.parents) if not each.stat().st_mode & 0o001]
+    return [folder for folder in (path, *path.parents) if not folder.stat().st_mode & 0o001]
 
 
 def test_a_job_of_another_cluster_is_unknown_and_its_twin_here_is_left_alone(project, new_site):
@@ -51,8 +52,8 @@ def test_a_job_of_another_cluster_is_unknown_and_its_twin_here_is_left_alone(pro
     project.launch(PLAIN, "slurm=true", env={"SLURM_CONF": str(first.config)})
     project.launch(PLAIN, "slurm=true", "exp_suffix=twin", env=here)
     run, twin = project.run(), project.run("twin")
-    for each in (run, twin):
-        each.wait_started()
+    for started in (run, twin):
+        started.wait_started()
     assert (run.job_ids, run.status["state"]) == (twin.job_ids, "unknown")
     assert "it is on the cluster snaplaunch" in project.call("status").out
     project.launch(f"resume={run.name}", code=2)
@@ -123,14 +124,14 @@ def test_set_up_commands_that_take_away_our_tools_reach_only_the_ranks(project, 
         run.wait_started(2 * link + 2)
         cluster.call("scancel", run.job_ids[link])
     names = ("PATH", "LD_PRELOAD", "LD_LIBRARY_PATH", "SLURM_CONF")
-    seen = {tuple(map(each["env"].get, names)) for each in run.seen}
+    seen = {tuple(map(seen["env"].get, names)) for seen in run.seen}
     assert seen == {("/purged", "/purged.so", None, None)}
     project.call("cancel", run.name)
 
 
 @pytest.mark.parametrize("is_on_the_path", [True, False])
 def test_the_advice_for_conda_activate_works_in_a_profile(project, cluster, is_on_the_path):
-    """The stand-in does what conda does in a shell that has not read conda.sh."""
+    """The fake conda behaves like the real one in a shell that has not read conda.sh."""
     base = project.control / "miniconda3"
     (base / "etc/profile.d").mkdir(parents=True)
     (base / "etc/profile.d/conda.sh").write_text("conda() { export CONDA_DEFAULT_ENV=$2; }")
@@ -261,7 +262,7 @@ def test_the_manuals_profile_asks_for_what_its_sbatch_script_did(project, tmp_pa
     lines = ("env=mysite", PLAIN, "print_only=true", f"experiments_dir={tmp_path}")
     words = project.launch(*lines, env={"USER": "someone"}).out.split()
     asked = "account=lab partition=gpu time=12:00:00 nodes=2 gres=gpu:a100:4 cpus-per-task=32"
-    assert {f"--{each}" for each in asked.split()} <= set(words)
+    assert {f"--{option}" for option in asked.split()} <= set(words)
 
 
 def test_a_question_that_slurms_own_sigterm_ends_is_asked_again(project, cluster):

@@ -31,18 +31,18 @@ Sent = list[tuple[PlannedRun, list[str]]]
 
 
 class Batch(ABC):
-    """What is submitted whole or not at all."""
+    """A group of jobs that is submitted entirely or not at all."""
 
     runs: Sequence[PlannedRun]
-    folder: Path  # in which its jobs work
-    lines: dict[str, list[str]]  # the sbatch lines, by the name that stands for each job's id
+    folder: Path  # its jobs' working directory
+    lines: dict[str, list[str]]  # the sbatch lines, by the placeholder for each job's id
 
     def submit(self, line: list[str], held: chain.HeldJobs) -> str:
         return held.submit(line)
 
     @abstractmethod
-    def share_out(self, ids: list[str]) -> Sent:
-        """Say which run has which of the submitted jobs."""
+    def jobs_by_run(self, ids: list[str]) -> Sent:
+        """Pair each run with its ids among the submitted jobs."""
 
 
 class Chain(Batch):
@@ -55,7 +55,7 @@ class Chain(Batch):
             line = chain.link_command(planned.run, spec, submission, link, [*after, *self.lines])
             self.lines[next(names)] = line
 
-    def share_out(self, ids: list[str]) -> Sent:
+    def jobs_by_run(self, ids: list[str]) -> Sent:
         return [(self.runs[0], ids)]
 
 
@@ -81,14 +81,19 @@ class Array(Batch):
         self.lines = {name: line}
 
     def submit(self, line: list[str], held: chain.HeldJobs) -> str:
-        arrays.write_table(self._table, [(each.run, each.history.submission) for each in self.runs])
+        arrays.write_table(
+            self._table, [(planned.run, planned.history.submission) for planned in self.runs]
+        )
         return held.submit(line)
 
-    def share_out(self, ids: list[str]) -> Sent:
-        return [(each, [f"{ids[0]}_{index}"]) for index, each in enumerate(self.runs)]
+    def jobs_by_run(self, ids: list[str]) -> Sent:
+        return [(planned, [f"{ids[0]}_{index}"]) for index, planned in enumerate(self.runs)]
 
     def halves(self, plan: Plan) -> list["Array"]:
-        """The second keeps the name, so that what waited for the whole waits for it."""
+        """Split the array in two.
+
+        The second half keeps the placeholder, so that jobs that waited for the whole wait for it.
+        """
         (name,), half = self.lines, len(self.runs) // 2
         first = Array(plan, self.runs[:half], self._after, f"{name}.{half}")
         after = [*plan.waits.job_ids, *first.lines] if plan.max_parallel else self._after
@@ -102,7 +107,7 @@ class Cluster(Backend):
         self._batches = deque(_batches(plan))
         lines = {name: line for batch in self._batches for name, line in batch.lines.items()}
         self.commands = [*lines.values(), ["scontrol", "release", ",".join(lines)]]
-        self._ids: dict[str, str] = {}  # by name
+        self._ids: dict[str, str] = {}  # by placeholder
 
     def start(self, plan: Plan, undo: Undo, terminal: Terminal) -> int:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the jobs outlive the terminal anyway
@@ -145,24 +150,25 @@ class Cluster(Backend):
             return []
 
     def _send(self, batch: Batch, plan: Plan, undo: Undo) -> Sent:
-        """Submit the jobs held, put them on record, and then release them."""
+        """Submit the jobs held, record their ids, and then release them."""
         with chain.all_or_nothing(batch.folder, None, plan.live_job_ids, undo.give_up) as held:
             for job, line in batch.lines.items():
                 self._ids[job] = batch.submit(chain.with_job_ids(line, self._ids), held)
-            sent = batch.share_out(held.ids)
-            # These runs are `queued` in our name and their jobs are held, so no other writes them.
+            sent = batch.jobs_by_run(held.ids)
+            # We marked these runs `queued` and their jobs are held, so nothing else writes them.
             name = held.slurm.cluster or Slurm().settings().get("ClusterName")
-            for each, ids in sent:
-                each.check_current()
-                history = each.history.with_jobs(ids, cluster=held.slurm.cluster, cluster_name=name)
-                write_record(each.run.history_file, history)
-        for each in (
-            each for each in batch.runs if each.has_new_runner
-        ):  # older code has no review
-            spec = each.spec.slurm
-            if spec and each.exclude and each.exclude != spec.sbatch_options.get("exclude"):
+            for planned, ids in sent:
+                planned.check_current()
+                history = planned.history.with_jobs(
+                    ids, cluster=held.slurm.cluster, cluster_name=name
+                )
+                write_record(planned.run.history_file, history)
+        # Older frozen code cannot review bad nodes.
+        for planned in (planned for planned in batch.runs if planned.has_new_runner):
+            spec = planned.spec.slurm
+            if spec and planned.exclude and planned.exclude != spec.sbatch_options.get("exclude"):
                 with suppress(SlurmError):
-                    bad_nodes.queue_review(each.run, spec, hours=1)
+                    bad_nodes.queue_review(planned.run, spec, hours=1)
         return sent
 
 
@@ -174,15 +180,23 @@ def _spec(planned: PlannedRun) -> SlurmSpec:
 
 
 def _batches(plan: Plan) -> Iterator[Batch]:
-    """Under `sweep.max_parallel`, batches are put in lanes, in which they follow each other."""
+    """Group the runs into batches.
+
+    With `sweep.max_parallel`, each batch waits for the last in its lane.
+    """
     limit, names = plan.max_parallel, (f"JOB{number}" for number in itertools.count(1))
     chains, groups = [], defaultdict(list)
-    for each in plan.runs:
-        spec = _spec(each)
-        if plan.sweep and spec.max_links == 1 and spec.executor == "sbatch" and not each.after_jobs:
-            groups[tuple(spec.sbatch_options.items())].append(each)
+    for planned in plan.runs:
+        spec = _spec(planned)
+        if (
+            plan.sweep
+            and spec.max_links == 1
+            and spec.executor == "sbatch"
+            and not planned.after_jobs
+        ):
+            groups[tuple(spec.sbatch_options.items())].append(planned)
         else:
-            chains.append(each)
+            chains.append(planned)
     size = Slurm().max_array_size() if groups else 0
     if not size or (limit and chains):  # lanes of chains cannot share a limit with an array
         chains, groups = plan.runs, defaultdict(list)
@@ -196,10 +210,10 @@ def _batches(plan: Plan) -> Iterator[Batch]:
         for at in range(0, len(runs), size):
             yield (array := Array(plan, runs[at : at + size], after(0), next(names)))
             lanes[0] = list(array.lines)
-    for position, each in enumerate(chains):
+    for position, planned in enumerate(chains):
         lane = position % (limit or 1)
-        kind = Requeuing if _spec(each).executor == "submitit" else Chain
-        yield (batch := kind(each, [*after(lane), *each.after_jobs], names))
+        kind = Requeuing if _spec(planned).executor == "submitit" else Chain
+        yield (batch := kind(planned, [*after(lane), *planned.after_jobs], names))
         lanes[lane] = list(batch.lines)
 
 

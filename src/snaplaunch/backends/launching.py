@@ -29,10 +29,10 @@ def backend_for(plan: Plan) -> Backend:
 def carry_out(
     plan: Plan, terminal: Terminal, choose: Callable[[Plan], Backend] = backend_for
 ) -> int:
-    """Return the exit status. For one local run, this process becomes its runner instead."""
+    """Launch a plan, and return the exit status. A single local run execs its runner instead."""
     hide, backend = plan.mask.text, choose(plan) if plan.runs else None
     say(*map(hide, dict.fromkeys(plan.notes)))
-    say(*(f"warning: {hide(each)}" for each in dict.fromkeys(plan.warnings)), to_stderr=True)
+    say(*(f"warning: {hide(warning)}" for warning in dict.fromkeys(plan.warnings)), to_stderr=True)
     if plan.launch.print_only:
         say(*preview(plan, backend.commands) if backend else ())
         return 0
@@ -58,7 +58,7 @@ def carry_out(
 
 
 def _freeze_packages(plan: Plan) -> None:
-    damaged = {each.path for each in plan.damaged_clones}
+    damaged = {clone.path for clone in plan.damaged_clones}
     for clone in plan.clones:
         is_old = clones.exists(clone)
         is_damaged = clone.path in damaged or (is_old and _is_damaged(clone))
@@ -85,19 +85,21 @@ def _warn(text: str) -> None:
 
 
 def _ask(plan: Plan) -> None:
-    """Ask on a terminal. Elsewhere refuse, naming every way out at once."""
+    """Ask for confirmation on a terminal. Without one, refuse and list every way out at once."""
     if plan.replaces_a_run:
         check_replaceable(plan)
     pending = list(plan.questions())
     if pending and not is_interactive():
-        raise Refusal(*(line for each in pending for line in (each.problem, each.ways_out)))
+        raise Refusal(
+            *(line for question in pending for line in (question.problem, question.ways_out))
+        )
     for question in pending:
         if not agrees(f"{question.problem}\n{question.prompt}"):
             raise Refusal("Nothing was launched.", question.ways_out)
 
 
 def _clean_up_jobs(plan: Plan) -> Iterator[str]:
-    """Cancel the strays of the plan's folder and release its held jobs. Yield what was done."""
+    """Cancel stray jobs of the plan's folder and release its held jobs. Yield what was done."""
     observer = Observer()
     known = [status_of(run, observer) for run in catalog.runs_in(plan.root)]
     if strays := unsettled.stray_jobs(plan.root, known, observer, on_slurm=plan.on_slurm):

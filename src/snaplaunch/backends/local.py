@@ -29,7 +29,7 @@ def _command(planned: PlannedRun, quiet: bool) -> list[str]:
 
 
 class Foreground(Backend):
-    """Becomes the runner. With no process between, signals and the exit status are the run's."""
+    """Execs the runner, so that signals and the exit status pass through no other process."""
 
     def __init__(self, plan: Plan) -> None:
         self.commands = [_command(plan.runs[0], plan.launch.quiet)]
@@ -55,11 +55,11 @@ class LocalQueue(Backend):
     """Starts each trial when enough GPUs or cores are free."""
 
     def __init__(self, plan: Plan) -> None:
-        self.commands = [_command(each, quiet=True) for each in plan.runs]
+        self.commands = [_command(planned, quiet=True) for planned in plan.runs]
         self._waiting = deque(zip(plan.runs, self.commands, strict=True))
         self._running: list[_Started] = []
         self._ended: Counter[str] = Counter()  # by state
-        specs = [each.spec for each in plan.runs]
+        specs = [planned.spec for planned in plan.runs]
         booked = [spec.gpus_per_node for spec in specs]
         self._free = machine.visible_gpus() if any(booked) else []
         self._gpu_variable = machine.gpu_variable()
@@ -67,7 +67,7 @@ class LocalQueue(Backend):
             self._slots = min(len(self._free) // min(booked), plan.max_parallel or len(specs))
         else:
             self._slots = plan.max_parallel or max(
-                1, machine.cores() // max(s.ranks for s in specs)
+                1, machine.cores() // max(spec.ranks for spec in specs)
             )
         self._signal = 0
 
@@ -75,7 +75,9 @@ class LocalQueue(Backend):
         with ExitStack() as handlers:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
-                    handlers.callback(signal.signal, number, signal.signal(number, self._note))
+                    handlers.callback(
+                        signal.signal, number, signal.signal(number, self._record_signal)
+                    )
             self._serve(plan)
         ended, total = self._ended, len(plan.runs)
         ended["not started"] = total - ended.total()
@@ -92,11 +94,11 @@ class LocalQueue(Backend):
             return 128 + (self._signal or signal.SIGTERM)
         return 1
 
-    def _note(self, number: int, frame: object) -> None:
+    def _record_signal(self, number: int, frame: object) -> None:
         self._signal = number
 
     def _serve(self, plan: Plan) -> None:
-        told = False
+        forwarded = False
         while self._running or (self._waiting and not self._signal):
             while self._waiting and not self._signal and self._fits(self._waiting[0][0]):
                 planned, command = self._waiting.popleft()
@@ -104,11 +106,11 @@ class LocalQueue(Backend):
                     plan.tell(f"starting {planned.run.path.name}")
                     self._running.append(self._spawn(planned, command))
             time.sleep(0.05)
-            if self._signal and not told:
-                told = True
+            if self._signal and not forwarded:
+                forwarded = True
                 for started in self._running:
                     started.process.send_signal(self._signal)
-            for started in [each for each in self._running if each.process.poll() is not None]:
+            for started in [trial for trial in self._running if trial.process.poll() is not None]:
                 self._running.remove(started)
                 self._free += started.gpus
                 self._report(plan, masked(status_now(started.planned.run)))

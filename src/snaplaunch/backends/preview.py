@@ -1,4 +1,4 @@
-"""A plan in words, for `print_only`."""
+"""Describe a plan, for `print_only`."""
 
 import shlex
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def preview(plan: Plan, commands: list[list[str]]) -> Iterator[str]:
     yield from plan.headline()
     if plan.sweep:
         yield f"Trials:  {len(plan.runs):,}"
-        yield from (f"  {each.run.path.name}  {_swept(each, mask)}" for each in plan.runs)
+        yield from (f"  {planned.run.path.name}  {_swept(planned, mask)}" for planned in plan.runs)
     if plan.replaces_a_run and plan.launch.overwrite:
         yield f"The folder that is there now would move to {plan.trash}."
     for question in plan.questions():

@@ -36,7 +36,8 @@ class FrozenTraining(Checkpointable):
             run = Run(Path(self.folder))
             last = run.history().attempts[-1:]
             ended = any(
-                each.outcome == Outcome.FINISHED or each.action == Action.GIVE_UP for each in last
+                attempt.outcome == Outcome.FINISHED or attempt.action == Action.GIVE_UP
+                for attempt in last
             )
             if ended or run.is_cancelled(self.submission):
                 self._finish(status)
@@ -44,7 +45,7 @@ class FrozenTraining(Checkpointable):
         return DelayedSubmission(FrozenTraining(self.folder, self.submission))
 
     def _wait(self) -> int:
-        """Poll, since `checkpoint` runs in a signal handler, on top of this very loop."""
+        """Poll for the exit status: `checkpoint` runs in a signal handler, inside this loop."""
         while self._pid:
             pid, status = os.waitpid(self._pid, os.WNOHANG)
             if pid:
@@ -55,5 +56,5 @@ class FrozenTraining(Checkpointable):
 
     @staticmethod
     def _finish(status: int) -> None:
-        if status:  # a return would show as COMPLETED
+        if status:  # returning would make Slurm show COMPLETED
             sys.exit(status if status > 0 else 128 - status)

@@ -15,7 +15,7 @@ from snaplaunch.slurm.options import seconds
 
 
 def _executor(run: Run, spec: SlurmSpec, sbatch: Sequence[str], held: HeldJobs) -> SlurmExecutor:
-    """An executor that submits through our own sbatch line.
+    """Return a submitit executor that submits through our own sbatch line.
 
     This overrides two private methods, because submitit has no public way to write its script
     without running sbatch, which we need to call held, in a clean environment and only once.

@@ -17,24 +17,28 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     runs = [
-        each for entry in ChosenRuns(arguments).named("cancel") for each in catalog.runs_in(entry)
+        member
+        for entry in ChosenRuns(arguments).named("cancel")
+        for member in catalog.runs_in(entry)
     ]
     result = cancel_runs(runs, arguments.force)
-    say(*(f"warning: {each}" for each in result.warnings[:5]), to_stderr=True)
-    for each in result.stopped:
+    say(*(f"warning: {warning}" for warning in result.warnings[:5]), to_stderr=True)
+    for status in result.stopped:
         saved = (
-            f"; step {each.last.saved_step} is saved" if each.last and each.last.saved_step else ""
+            f"; step {status.last.saved_step} is saved"
+            if status.last and status.last.saved_step
+            else ""
         )
-        if each.last and each.history.current_attempts and each.last.unsaved:
-            saved = f". {each.last.unsaved}"
-        say(f"{each.identity.name}: {each.state}{saved}")
+        if status.last and status.history.current_attempts and status.last.unsaved:
+            saved = f". {status.last.unsaved}"
+        say(f"{status.identity.name}: {status.state}{saved}")
     if result.follow_ups:
         say(f"Cancelled {count(result.follow_ups, 'follow-up')} too.")
     if result.strays:
         say(f"Cancelled {count(result.strays, 'job')} that an earlier command had left behind.")
     elif not result.stopped:
         say("It was neither running nor queued.")
-    states = {each.state for each in result.stopped}
+    states = {status.state for status in result.stopped}
     if State.QUEUED in states:
         say("It is still queued. Mend the cause above, and cancel again.")
     elif states & set(LIVE):

@@ -47,9 +47,9 @@ def add_ranking_arguments(parser: ArgumentParser) -> None:
 
 
 def ranked_as_asked(chosen: ChosenRuns, arguments: Namespace) -> tuple[Ranking, list[Group]]:
-    """There are groups only with `--over`."""
+    """Rank the chosen runs as the options ask. The list of groups is empty without `--over`."""
     runs, over = load(chosen.some_statuses()), arguments.over
-    thins = not (over and arguments.command == "report")  # a band needs the same steps of each run
+    thins = not (over and arguments.command == "report")  # a band needs every run's steps
     ranking = rank(
         runs, arguments.metric, arguments.mode, whole_history=arguments.whole_history, thins=thins
     )

@@ -32,9 +32,9 @@ def run(arguments: Namespace) -> int:
         return 0
     with suppress(Refusal):
         *before, word = re.split(r"\s+", arguments.line.lstrip())
-        for each in _candidates(before[1:], word):
-            if each.startswith(word):
-                print(each)
+        for candidate in _candidates(before[1:], word):
+            if candidate.startswith(word):
+                print(candidate)
     return 0
 
 
@@ -46,10 +46,12 @@ def _candidates(before: list[str], word: str) -> list[str]:
     if "--" in before or not (key or takes_runs):
         return []
     typed = re.findall(r"--experiments-dir[= ](\S+)", " ".join(before))
-    places = [each for each in before if each.startswith(("env=", "experiments_dir="))]
+    places = [
+        typed_word for typed_word in before if typed_word.startswith(("env=", "experiments_dir="))
+    ]
     entries = catalog.entries(Lookup(places, typed[-1] if typed else None).experiments_dir)
     if "/" not in word:
-        return [key + each.path.name for each in entries]
-    head = word.removeprefix(key).partition("/")[0]  # which may be only the start of a name
-    sweeps = (each for each in entries if each.path.name.startswith(head))
-    return [f"{key}{head}/{trial.path.name}" for each in sweeps for trial in each.trial_runs()]
+        return [key + entry.path.name for entry in entries]
+    head = word.removeprefix(key).partition("/")[0]  # may be only the start of a name
+    sweeps = (entry for entry in entries if entry.path.name.startswith(head))
+    return [f"{key}{head}/{trial.path.name}" for sweep in sweeps for trial in sweep.trial_runs()]

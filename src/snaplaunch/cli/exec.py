@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
         as_is=arguments.as_is,
     )
     os.chdir(environment["PWD"])
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, environment)

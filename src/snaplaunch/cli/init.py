@@ -13,7 +13,7 @@ _CHOICES = " model=starter dataset=starter training=starter"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
+    """Add nothing: `init` takes no arguments."""
 
 
 def run(arguments: Namespace) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.wording import say
 from snaplaunch.config.masking import callers_secrets
-from snaplaunch.manage.logs import story, without_secrets
+from snaplaunch.manage.logs import read_logs, without_secrets
 from snaplaunch.report.settings import Configured
 from snaplaunch.runs.state import LIVE
 
@@ -23,14 +23,14 @@ def run(arguments: Namespace) -> int:
         (shown,) = chosen.single_runs("show", most=1)
     else:
         readable = [
-            each for each in chosen.some_statuses() if not each.problem
+            status for status in chosen.some_statuses() if not status.problem
         ] or chosen.statuses()
-        shown = max(readable, key=lambda each: [s.time for s in each.history.submissions[-1:]])
+        shown = max(readable, key=lambda status: [s.time for s in status.history.submissions[-1:]])
     if not shown.run.logs():
         yet = " yet" if shown.state in LIVE else ""
         say(f"{shown.identity.name} is {shown.state}, and has no log{yet}.", to_stderr=True)
     mask = replace(Configured.of(shown).mask | callers_secrets(), spared=str(shown.run.path))
-    for block in without_secrets(story(shown.run, arguments.follow), mask):
+    for block in without_secrets(read_logs(shown.run, arguments.follow), mask):
         sys.stdout.buffer.write(block)
         sys.stdout.buffer.flush()
     return 0

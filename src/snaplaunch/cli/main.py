@@ -21,7 +21,10 @@ _LAUNCHING = ("launch", "rehearse")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Each command is a module with `add_arguments` and `run`. Only the chosen one is imported."""
+    """Parse the command line.
+
+    Each command is a module with `add_arguments` and `run`, and only the chosen one is imported.
+    """
     parser = argparse.ArgumentParser("snaplaunch")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -45,20 +48,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A short command would spend a sixth of its time in the collector, mostly as it exits.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    for number in (signal.SIGTERM, signal.SIGHUP):  # leave as an exception does, tidying up
+    for number in (signal.SIGTERM, signal.SIGHUP):  # exit by an exception, so that clean-up runs
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
     if arguments.command not in (*_LAUNCHING, "cancel"):
         return _call(arguments)
     with decoupled() as arguments.terminal, suppress(KeyboardInterrupt):
         status = _call(arguments)
-        if status < 128:  # all is done, so a pager may take its time
+        if status < 128:  # the work is done, so wait for a pager without a timeout
             arguments.terminal.drain(None)
         return status
     return 128 + signal.SIGINT

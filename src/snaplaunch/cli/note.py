@@ -19,10 +19,10 @@ def run(arguments: Namespace) -> int:
     text = " ".join(arguments.text)
     if arguments.text and not text.strip():
         raise Refusal("The note is empty. To remove notes, use --clear.")
-    for each in Lookup([arguments.name], arguments.experiments_dir).named("note"):
+    for entry in Lookup([arguments.name], arguments.experiments_dir).named("note"):
         if arguments.clear:
-            each.notes_file.unlink(missing_ok=True)
+            entry.notes_file.unlink(missing_ok=True)
         if text:
-            add_note(each, text)
-        say(f"{each.path.name}:", *(f"  {line}" for line in notes_of(each) or ["(no notes)"]))
+            add_note(entry, text)
+        say(f"{entry.path.name}:", *(f"  {line}" for line in notes_of(entry) or ["(no notes)"]))
     return 0

@@ -60,9 +60,9 @@ def _finding(run: Run) -> Finding:
         elif len(unbroken) <= 3 and status.state == State.FINISHED:
             problem = "It took fewer than 3 steps between which we could stop it."
         return Finding(False, [problem, *status.caveats])
-    ranks = [RankTraces(rank, *each) for rank, each in enumerate(traces)]
+    ranks = [RankTraces(rank, *attempts) for rank, attempts in enumerate(traces)]
     is_adapted = any(
-        each.post.fits for node in run.attempt(0).node_records() for each in node.ranks
+        rank.post.fits for node in run.attempt(0).node_records() for rank in node.ranks
     )
     finding = judge(ranks, is_adapted=is_adapted, on_gpu=spec.gpus_per_node > 0)
     return Finding(finding.is_exact, [*finding.lines, *caveats])

@@ -44,13 +44,15 @@ def run(arguments: Namespace) -> int:
     chosen = ChosenRuns(arguments)
     found = chosen.statuses()
     statuses = [
-        each
-        for each in found
-        if each.state in (arguments.state or list(State))
-        and (each.problem or each.history.submission.time >= (arguments.since or 0))
+        status
+        for status in found
+        if status.state in (arguments.state or list(State))
+        and (status.problem or status.history.submission.time >= (arguments.since or 0))
     ]
     if arguments.json:
-        print(json.dumps([listing.as_json(each, chosen.observer) for each in statuses], indent=2))
+        print(
+            json.dumps([listing.as_json(status, chosen.observer) for status in statuses], indent=2)
+        )
     elif not statuses:
         say("No run matches." if found else f"There are no runs in {chosen.experiments_dir}.")
     elif chosen.references and chosen.entries() == [statuses[0].run]:

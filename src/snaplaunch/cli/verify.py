@@ -12,7 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    findings = {each: verification.verify(each) for each in ChosenRuns(arguments).named("verify")}
-    for each, found in findings.items():
-        say(f"{each.path.name}:", *(f"  {line}" for line in found.lines))
+    findings = {
+        entry: verification.verify(entry) for entry in ChosenRuns(arguments).named("verify")
+    }
+    for entry, found in findings.items():
+        say(f"{entry.path.name}:", *(f"  {line}" for line in found.lines))
     return 0 if all(found.intact for found in findings.values()) else 1

@@ -23,17 +23,14 @@ from snaplaunch.slurm import bad_nodes, follow_ups, unsettled
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.observer import Observer
 
-_PATIENCE = {
-    State.RUNNING: 300,
-    State.UNKNOWN: 15,
-}  # seconds to wait for a run in this state to save
+_SAVE_TIMEOUT = {State.RUNNING: 300, State.UNKNOWN: 15}  # seconds to wait for a run to save
 
 
 @dataclass
 class Cancellation:
-    stopped: list[Status] = field(default_factory=list)  # how those that were live stand now
+    stopped: list[Status] = field(default_factory=list)  # the new status of each live run
     strays: int = 0  # jobs that earlier commands had left behind
-    follow_ups: int = 0  # that were queued to run after them
+    follow_ups: int = 0  # runs that were queued behind the cancelled ones
     warnings: list[str] = field(default_factory=list)
 
 
@@ -42,20 +39,20 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
         raise Refusal(f"Cannot cancel {closed[0].path}, because you may not write to it.")
     result, observer = Cancellation(), Observer()
     statuses = [status_of(run, observer) for run in runs]
-    live = [each for each in statuses if each.state in LIVE and not each.problem]
-    doomed: dict[Slurm, list[str]] = defaultdict(list)
+    live = [status for status in statuses if status.state in LIVE and not status.problem]
+    to_cancel: dict[Slurm, list[str]] = defaultdict(list)
     for status in live:
         is_marked = _mark(status, result)
         if not is_marked:
             _signal_runner(status)
         slurm = observer.slurm_of(status.history.submission)
         if status.history.submission.job_ids:
-            doomed[slurm] += bad_nodes.reviews(status.run, status.history.submission, observer)
-        doomed[slurm] += _job_ids(status, observer, spare_training=is_marked and not force)
+            to_cancel[slurm] += bad_nodes.reviews(status.run, status.history.submission, observer)
+        to_cancel[slurm] += _job_ids(status, observer, spare_training=is_marked and not force)
     try:
-        if on_slurm := [each.run for each in live if each.history.submission.job_ids]:
+        if on_slurm := [status.run for status in live if status.history.submission.job_ids]:
             result.follow_ups = follow_ups.cancel_those_of(dict.fromkeys(on_slurm, "was cancelled"))
-        for slurm, ids in doomed.items():
+        for slurm, ids in to_cancel.items():
             slurm.cancel(ids)
         result.strays = _cancel_strays(statuses, force)
     except SlurmError as error:
@@ -67,12 +64,15 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
     else:
         _wait(live)
     observer = Observer()
-    result.stopped = [status_of(each.run, observer) for each in live]
+    result.stopped = [status_of(status.run, observer) for status in live]
     return result
 
 
 def _mark(status: Status, result: Cancellation) -> bool:
-    """Leave the word that the runner watches for, as does any link that starts anyway."""
+    """Create the cancel marker, which the runner and any later link check.
+
+    Return whether it exists.
+    """
     marker = status.run.cancel_marker(status.history.submission.number)
     try:
         marker.touch()
@@ -93,16 +93,19 @@ def _signal_runner(status: Status) -> None:
 
 
 def _job_ids(status: Status, observer: Observer, spare_training: bool) -> list[str]:
-    """Slurm would give the job that is training only seconds to save, so that may be spared."""
+    """Return the ids of the jobs to cancel.
+
+    The one that is training may be spared, since scancel would leave it only seconds to save.
+    """
     attempt, jobs = status.history.open_attempt, observer.jobs_of(status)
     spared = (
         attempt.owner.job_id if spare_training and attempt and status.state != State.QUEUED else ""
     )
     submission = status.history.submission
-    if jobs is None and submission.owner.uid != os.getuid():  # the ids may be ours by now
+    if jobs is None and submission.owner.uid != os.getuid():  # those ids may now be our own jobs'
         return []
     ids = submission.job_ids if jobs is None else [job.id for job in jobs]
-    return [each for each in ids if each != spared]
+    return [job_id for job_id in ids if job_id != spared]
 
 
 def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:
@@ -114,7 +117,8 @@ def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:
         for entry, known in by_entry.items()
         for job in unsettled.stray_jobs(entry, known, observer)
     ]
-    for damaged in (each for each in statuses if each.problem and force):  # it names no job
+    # Its records name no job.
+    for damaged in (status for status in statuses if status.problem and force):
         jobs += observer.jobs_in(damaged.run, os.getuid(), Slurm())
     unsettled.cancel(jobs)
     return len(jobs)
@@ -122,15 +126,20 @@ def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:
 
 def _wait(statuses: Sequence[Status]) -> None:
     start, pause = time.monotonic(), 0.2
-    while statuses := [s for s in statuses if time.monotonic() < start + _PATIENCE.get(s.state, 0)]:
+    while statuses := [
+        s for s in statuses if time.monotonic() < start + _SAVE_TIMEOUT.get(s.state, 0)
+    ]:
         time.sleep(pause)
         pause = min(1.5 * pause, 5)
         observer = Observer()
-        statuses = [status_of(each.run, observer) for each in statuses]
+        statuses = [status_of(status.run, observer) for status in statuses]
 
 
 def _free(run: Run) -> None:
-    """Take the claim. A runner that still lives sees that, and ends its ranks without saving."""
+    """Seize the run's lock and close its open attempt.
+
+    A runner that is still alive notices, and ends its ranks without saving.
+    """
     with seize(run.locks, this_process()):
         status = status_of(run, Observer())
         if attempt := status.history.open_attempt:

@@ -53,7 +53,7 @@ class Side:
         )
 
     def checkout(self, run: Run) -> "Side":
-        """What the command that launched `run` would freeze and compose today."""
+        """Return what the command that launched `run` would freeze and compose now."""
         recipe, release = read_record(run.launch_file, Recipe), read_release(run)
         config, mask, problem = self.config, self.mask, ""
         settings = Config(config).settings

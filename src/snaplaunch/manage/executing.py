@@ -1,4 +1,4 @@
-"""`snaplaunch exec`: a command of the user's, in the surroundings that a run's ranks have."""
+"""`snaplaunch exec`: run a user's command in the environment of a run's ranks."""
 
 import os
 import re
@@ -36,11 +36,11 @@ _INSTALLS = re.compile(
 def prepare(
     run: Run, words: Sequence[str], warn: Callable[[str], None], *, as_is: bool
 ) -> tuple[list[str], dict[str, str]]:
-    """The command line and its environment, whose PWD is the folder to start in."""
+    """Return the command line and its environment, whose PWD is the folder to start in."""
     settings, spec = Config(read_frozen(run.config, whole=True)).settings, run.spec()
     spec = clones.usable(spec)
     if run.code.is_symlink() and not run.tree_built.exists():
-        with suppress(PermissionError):  # another user's trial has its sweep's tree
+        with suppress(PermissionError):  # another user's trial uses its sweep's tree
             workdir.build_tree(run)
     folder = run.tree_root().path
     if spec.clone:
@@ -80,7 +80,7 @@ def prepare(
 def _with_usable_packages(
     clone: Clone, settings: Settings, words: Sequence[str], warn: Callable[[str], None], as_is: bool
 ) -> Settings:
-    """Mend the frozen packages if they need it and that is possible. With `as_is`, do without."""
+    """Rebuild damaged frozen packages if possible. If not, refuse, or with `as_is` go on."""
     if _INSTALLS.search(" ".join(words)):
         raise Refusal("That would change the frozen packages, which other runs may share.")
     if (changes := clones.changes(clone)) == []:
@@ -119,13 +119,13 @@ def _variables(run: Run, spec: JobSpec, folder: Path) -> dict[str, str]:
 
 
 def _set_up(settings: Settings, folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Run env.before_train_commands, and give the environment that they leave."""
+    """Run env.before_train_commands, and return the environment that they leave."""
     blocks = as_list(settings.env.before_train_commands)
     if not blocks:
         return dict(inherited)
     with tempfile.NamedTemporaryFile() as file:
         lines = ["exec >&2"]
-        for command in (each for block in blocks for each in commands_in(block)):
+        for command in (part for block in blocks for part in commands_in(block)):
             lines.append(f"eval {shlex.quote(command)} || exit")
         lines.append(f"/usr/bin/env -0 >{shlex.quote(file.name)}")
         done = subprocess.run(

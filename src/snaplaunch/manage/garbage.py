@@ -1,4 +1,4 @@
-"""`snaplaunch gc`: what no run needs any more."""
+"""`snaplaunch gc`: find and remove the files that no run needs any more."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.tree import lookup
 from snaplaunch.environments import clones
-from snaplaunch.manage.foreign_files import delete_all_but, strangers_in
+from snaplaunch.manage.foreign_files import delete_all_but, foreign_files_in
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import parent_of
@@ -27,7 +27,7 @@ from snaplaunch.runs.state import LIVE, State, Status, status_of
 from snaplaunch.slurm.observer import Observer, lock_run, status_now
 
 _MILESTONES = "training.milestone_every"
-_STAMPED = re.compile(r"-\d{8}-\d{6}-[0-9a-f]{4}$")  # as we name what goes to the trash
+_STAMPED = re.compile(r"-\d{8}-\d{6}-[0-9a-f]{4}$")  # the suffix of a run in the trash
 _OVER = (State.FINISHED, State.PRUNED)
 
 
@@ -41,7 +41,7 @@ class Garbage:
 
     @property
     def size(self) -> int:
-        """The space that it would free. A file with other links frees none."""
+        """The bytes that deleting it would free. A file with other hard links frees none."""
         total = 0
         for top in self.paths:
             inside = (
@@ -56,25 +56,27 @@ class Garbage:
 
 
 def find(experiments_dir: Path, named: Sequence[Run]) -> list[Garbage]:
-    """In the named runs or, if there are none, in the whole folder."""
+    """Find garbage in the named runs or, if none are named, in the whole folder."""
     observer = Observer()
-    homes = {experiments_dir, *(each.release_root().path.parent for each in named)}
+    homes = {experiments_dir, *(entry.release_root().path.parent for entry in named)}
     runs = [
         run for home in homes for entry in catalog.entries(home) for run in catalog.runs_in(entry)
     ]
     statuses = {Run(run.path.resolve()): status_of(run, observer) for run in runs}
     chosen = [Run(run.path.resolve()) for entry in named for run in catalog.runs_in(entry)]
     found = [
-        each
+        garbage
         for run in chosen or statuses
-        for each in _in_run(statuses.get(run) or status_of(run, observer))
+        for garbage in _in_run(statuses.get(run) or status_of(run, observer))
     ]
     if not named:
         found += [*_in_folder(experiments_dir, observer), *_unused_clones(experiments_dir, runs)]
-    live = [each for each in statuses.values() if each.state in LIVE]
+    live = [status for status in statuses.values() if status.state in LIVE]
     needs = _Needs(live)
     return [
-        each for each in found if not needs.cover(each) and os.access(each.paths[0].parent, os.W_OK)
+        garbage
+        for garbage in found
+        if not needs.cover(garbage) and os.access(garbage.paths[0].parent, os.W_OK)
     ]
 
 
@@ -86,7 +88,7 @@ def _in_run(status: Status) -> Iterator[Garbage]:
     if left := [path for folder in folders for path in abandoned_in(folder)]:
         yield Garbage("leftovers", run.path, tuple(left))
     if status.state in _OVER:
-        with suppress(Refusal):  # without its config, there is no telling what is a milestone
+        with suppress(Refusal):  # without the config, milestones are unknown
             if old := _old_checkpoints(status):
                 yield Garbage("old checkpoints", run.path, tuple(old), run)
 
@@ -95,21 +97,25 @@ def _old_checkpoints(status: Status) -> list[Path]:
     output, intervals = Output(status.run.output), _milestone_intervals(status)
     if not (steps := output.checkpoint_steps()):
         return []
-    old = [output.checkpoint(x) for x in steps[:-1] if not any(x % each == 0 for each in intervals)]
+    old = [
+        output.checkpoint(step)
+        for step in steps[:-1]
+        if not any(step % every == 0 for every in intervals)
+    ]
     manifests = {path: read_if_whole(path / MANIFEST_FILE, Manifest) for path in old}
-    # A final one is where the run had ended before it was extended.
-    old = [path for path, each in manifests.items() if each and not each.final]
+    # Keep a final checkpoint: the run ended there before it was extended.
+    old = [path for path, manifest in manifests.items() if manifest and not manifest.final]
     return [*filter(removal.has_its_sizes, old), *output.set_aside()]
 
 
 def _milestone_intervals(status: Status) -> set[int]:
-    """Every one that the run has had."""
+    """Return every `training.milestone_every` that the run has had."""
     recipe = read_if_whole(status.run.launch_file, Recipe)
     values = [lookup(read_frozen(status.run.config, whole=True), _MILESTONES)]
     values.append(recipe and lookup(recipe.raw, _MILESTONES))
-    lines = (line for each in status.history.submissions for line in each.overrides)
+    lines = (line for submission in status.history.submissions for line in submission.overrides)
     values += [match[1] for line in lines if (match := re.search(rf"{_MILESTONES}=(\d+)", line))]
-    return {int(each) for each in map(str, values) if each.isdecimal()} - {0}
+    return {int(value) for value in map(str, values) if value.isdecimal()} - {0}
 
 
 def _in_folder(experiments_dir: Path, observer: Observer) -> Iterator[Garbage]:
@@ -120,8 +126,8 @@ def _in_folder(experiments_dir: Path, observer: Observer) -> Iterator[Garbage]:
             if not _STAMPED.search(path.name) or path.is_symlink() or not entry.meta.is_dir():
                 continue
             statuses = (status_of(run, observer) for run in catalog.runs_in(entry))
-            if not any(each.state in LIVE and not each.is_damaged for each in statuses):
-                yield Garbage(kind, path, (path,), kept=tuple(sorted(strangers_in(entry))))
+            if not any(status.state in LIVE and not status.is_damaged for status in statuses):
+                yield Garbage(kind, path, (path,), kept=tuple(sorted(foreign_files_in(entry))))
     for folder in (experiments_dir, experiments_dir / ".trash", experiments_dir / ".scratch"):
         if left := tuple(abandoned_in(folder)):
             yield Garbage("leftovers", folder, left)
@@ -129,11 +135,11 @@ def _in_folder(experiments_dir: Path, observer: Observer) -> Iterator[Garbage]:
 
 def _unused_clones(experiments_dir: Path, runs: Sequence[Run]) -> Iterator[Garbage]:
     trashed = [
-        run for each in experiments_dir.glob(".trash/*") for run in catalog.runs_in(Run(each))
+        run for path in experiments_dir.glob(".trash/*") for run in catalog.runs_in(Run(path))
     ]
     stores = {experiments_dir / clones.STORE, Path(sys.prefix).resolve().parent / clones.STORE}
     used = _clones_of(runs)
-    for store in sorted(stores | {each.parent for each in used | _clones_of(trashed)}):
+    for store in sorted(stores | {path.parent for path in used | _clones_of(trashed)}):
         for clone in sorted(store.glob("[!.]*")):
             if clone.resolve() not in used and not _has_user(clone):
                 yield Garbage("unused packages", clone, (clone,))
@@ -147,16 +153,16 @@ def _clones_of(runs: Sequence[Run]) -> set[Path]:
 
 
 def _has_user(clone: Path) -> bool:
-    """Whether a run in any folder may rely on it. One that cannot be read may."""
+    """Whether a run in any folder may rely on the clone. An unreadable run counts as a user."""
     if clones.is_in_demand(clone):
         return True
     runs = [run for path in clones.users(clone) for run in catalog.runs_in(Run(path))]
-    is_unknown = any(x.may_exist() and not read_if_whole(x.spec_file, JobSpec) for x in runs)
-    is_closed = any(_is_closed(x.path) for x in runs)
-    return is_unknown or is_closed or clone.resolve() in _clones_of(runs)
+    is_unknown = any(run.may_exist() and not read_if_whole(run.spec_file, JobSpec) for run in runs)
+    is_inaccessible = any(_is_inaccessible(run.path) for run in runs)
+    return is_unknown or is_inaccessible or clone.resolve() in _clones_of(runs)
 
 
-def _is_closed(path: Path) -> bool:
+def _is_inaccessible(path: Path) -> bool:
     try:
         path.stat()
     except OSError as error:
@@ -168,10 +174,10 @@ class _Needs:
     """What the runs that are queued or running may read."""
 
     def __init__(self, live: Sequence[Status]) -> None:
-        parents = (parent_of(each.run, each.identity) for each in live)
-        runs = [*(each.run for each in live), *filter(None, parents)]
+        parents = (parent_of(status.run, status.identity) for status in live)
+        runs = [*(status.run for status in live), *filter(None, parents)]
         self._outputs = {run.output.resolve() for run in runs}
-        files = (path for each in live for path in (each.run.config, each.run.app_config))
+        files = (path for status in live for path in (status.run.config, status.run.app_config))
         self._configs = b"\n".join(path.read_bytes() for path in files if os.access(path, os.R_OK))
 
     def cover(self, garbage: Garbage) -> bool:
@@ -182,7 +188,7 @@ class _Needs:
 
 
 def remove(garbage: Garbage) -> None:
-    """Checkpoints go only if the last one is whole."""
+    """Delete the garbage. Checkpoints are deleted only if the newest one is intact."""
     with ExitStack() as held:
         if run := garbage.run:
             held.enter_context(lock_run(run, this_process(), 0))

@@ -1,4 +1,4 @@
-"""`snaplaunch logs`: a run's logs as one story, across links."""
+"""`snaplaunch logs`: a run's logs in order, across links."""
 
 import os
 import time
@@ -14,11 +14,11 @@ from snaplaunch.runs.state import LIVE
 from snaplaunch.slurm.observer import status_now
 
 
-def story(run: Run, follow: bool) -> Iterator[bytes]:
-    """With `follow`, go on until the run has ended."""
+def read_logs(run: Run, follow: bool) -> Iterator[bytes]:
+    """Yield the run's logs in blocks. With `follow`, go on until the run has ended."""
     offsets: dict[Path, int] = {}
     shown: Path | None = None
-    reads, questions, known = Backoff(0.3, 3), Backoff(2, 60, share=2), None
+    reads, status_polls, known = Backoff(0.3, 3), Backoff(2, 60, share=2), None
     while True:
         history = read_if_whole(run.history_file, History) or History()
         for log in _in_order(run, history):
@@ -36,17 +36,17 @@ def story(run: Run, follow: bool) -> Iterator[bytes]:
             return
         if history != known:  # an attempt has begun or ended
             known = history
-            questions.quicken()
+            status_polls.quicken()
         is_on_slurm = history.submissions and history.submission.job_ids
-        if questions.is_due() or not is_on_slurm:
+        if status_polls.is_due() or not is_on_slurm:
             status = status_now(run)
             follow = status.state in LIVE and not status.problem
-        while not reads.is_due():  # and after the end, read once more for the closing lines
+        while not reads.is_due():  # after the end, read once more for the closing lines
             time.sleep(0.05)
 
 
 def without_secrets(blocks: Iterable[bytes], mask: Mask) -> Iterator[bytes]:
-    """Mask a stream. An end that may be the start of a secret waits for the next block."""
+    """Mask a stream. A block's tail that may start a secret is held until the next block."""
 
     def as_read(text: str) -> str:
         return os.fsencode(text).decode("latin-1")  # one character for each byte
@@ -55,7 +55,7 @@ def without_secrets(blocks: Iterable[bytes], mask: Mask) -> Iterator[bytes]:
     held = ""
     for block in blocks:
         text = mask.text(held + block.decode("latin-1"))
-        starts = (x[:size] for x in mask.secrets for size in range(1, len(x)))
+        starts = (secret[:size] for secret in mask.secrets for size in range(1, len(secret)))
         held = max(filter(text.endswith, starts), key=len, default="")
         yield text.removesuffix(held).encode("latin-1")
     yield held.encode("latin-1")

@@ -1,4 +1,4 @@
-"""Plan a rehearsal of a launch, in a scratch folder, and see it through."""
+"""Plan a rehearsal of a launch in a scratch folder, and follow it until it ends."""
 
 import os
 import subprocess
@@ -106,5 +106,8 @@ class Watched(Backend):
 
 
 def _has_job(run: Run) -> bool:
-    """The job outlasts its last attempt by a moment, and still writes to the folder."""
+    """Whether the run's job may still exist.
+
+    It outlasts its last attempt by a moment, and still writes to the folder.
+    """
     return Observer().has_jobs(run.history().submission) is not False

@@ -1,4 +1,4 @@
-"""What the traces of a rehearsal show. Everything here is a pure function."""
+"""Judge the traces of a rehearsal. Everything here is a pure function."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -43,8 +43,8 @@ class Finding:
 
 
 def judge(ranks: Sequence[RankTraces], *, is_adapted: bool, on_gpu: bool) -> Finding:
-    faults = [each for rank in ranks for each in _unbroken_differences(rank, on_gpu)]
-    faults = faults or [each for rank in ranks for each in _resumed_differences(rank, is_adapted)]
+    faults = [fault for rank in ranks for fault in _unbroken_differences(rank, on_gpu)]
+    faults = faults or [fault for rank in ranks for fault in _resumed_differences(rank, is_adapted)]
     if faults:
         return Finding(False, min(faults, key=lambda fault: fault[0])[1])
     first, steps = ranks[0], count(len(ranks[0].first) - 1, "step")
@@ -55,7 +55,10 @@ def judge(ranks: Sequence[RankTraces], *, is_adapted: bool, on_gpu: bool) -> Fin
 
 
 def _unbroken_differences(rank: RankTraces, on_gpu: bool) -> Iterator[tuple[int, list[str]]]:
-    """Only tensors count here, since other state may hold the time."""
+    """Yield where two unbroken runs first differ.
+
+    Only tensors count, since other state may hold the time.
+    """
     for one, other in zip(rank.first, rank.second, strict=False):
         if not (keys := _differing(one.tensors, other.tensors)):
             continue
@@ -98,9 +101,9 @@ def _resumed_differences(rank: RankTraces, is_adapted: bool) -> Iterator[tuple[i
             names = _changed_by_resume(kind, one, other, resumed)
             suspects |= {(kind, name): None for name in names if _is_in_use(rank.first, kind, name)}
         keys = [
-            x
+            key
             for kind in ("tensors", "values")
-            for x in _changed_by_resume(kind, one, other, resumed)
+            for key in _changed_by_resume(kind, one, other, resumed)
         ]
         if keys:
             where = _place(one.step, rank.rank, keys)
@@ -109,15 +112,19 @@ def _resumed_differences(rank: RankTraces, is_adapted: bool) -> Iterator[tuple[i
                 [f"{lead} it first differs {where}.", *_causes(list(suspects), is_adapted)],
             )
             return
-    if schedulers := [each for each in suspects if each[0] == "schedulers"]:
+    if schedulers := [suspect for suspect in suspects if suspect[0] == "schedulers"]:
         line = f"{lead} a scheduler is at another step, which the weights will show later."
         yield rank.first[-1].step, [line, *_causes(schedulers, is_adapted)]
 
 
 def _changed_by_resume(kind: str, one: Moment, other: Moment, resumed: Moment) -> list[str]:
-    """What two unbroken runs agree on, and the resumed one does not."""
+    """Return the names on which two unbroken runs agree and the resumed one differs."""
     unsteady = _differing(getattr(one, kind), getattr(other, kind))
-    return [x for x in _differing(getattr(one, kind), getattr(resumed, kind)) if x not in unsteady]
+    return [
+        name
+        for name in _differing(getattr(one, kind), getattr(resumed, kind))
+        if name not in unsteady
+    ]
 
 
 def _differing(one: Digests, other: Digests) -> list[str]:
@@ -125,14 +132,17 @@ def _differing(one: Digests, other: Digests) -> list[str]:
 
 
 def _is_in_use(trace: Trace, kind: str, name: str) -> bool:
-    """A loader counts only if it moves with the steps, as one for validation does not."""
+    """Whether an object's state changes during the trace.
+
+    A loader must change at most steps, which rules out one for validation.
+    """
     digests = [getattr(moment, kind).get(name) for moment in trace]
     changes = sum(a != b for a, b in itertools.pairwise(filter(None, digests)))
     return changes > (len(trace) // 2 if kind == "loaders" else 0)
 
 
 def _place(step: int, rank: int, keys: list[str]) -> str:
-    """Each differing thing, with the first of its parts that does."""
+    """Describe a difference: the step, the rank, and each object with its first differing part."""
     things: dict[str, str] = {}
     for thing, _, part in (key.partition("/") for key in keys):
         things.setdefault(thing, f"{thing} ({part})" if part else thing)
@@ -140,9 +150,9 @@ def _place(step: int, rank: int, keys: list[str]) -> str:
 
 
 def _causes(suspects: list[tuple[str, str]], is_adapted: bool) -> Iterator[str]:
-    """A loader's sampler has a generator, which is then no second cause."""
+    """Yield the likely causes. A suspect loader's own generator is not a second one."""
     kinds = {kind for kind, _ in suspects}
-    for kind, name in sorted(suspects, key=lambda each: list(_CAUSES).index(each[0])):
+    for kind, name in sorted(suspects, key=lambda suspect: list(_CAUSES).index(suspect[0])):
         if not (name == "torch.Generator `generator`" and "loaders" in kinds):
             problem, way_out = _CAUSES[kind]
             way_out = _WITH_AN_ADAPTER[kind] if is_adapted else way_out

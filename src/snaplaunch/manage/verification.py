@@ -37,10 +37,10 @@ def verify(entry: Run) -> Findings:
     release = read_release(root)
     changed, own = changed_files(root.path, release.hashes), release.users_hashes
     for trial in (run for run in runs if run.tree_built.exists()):
-        changed += [f"trials/{trial.path.name}/{each}" for each in changed_files(trial.path, own)]
+        changed += [f"trials/{trial.path.name}/{name}" for name in changed_files(trial.path, own)]
     lines = [f"The release is intact: {count(len(own), 'file')} and snaplaunch's own code match."]
     if changed:
-        lines = ["The release is not as it was launched:", *(f"  {each}" for each in changed)]
+        lines = ["The release is not as it was launched:", *(f"  {name}" for name in changed)]
     outputs = [Output(run.output) for run in runs]
     checkpoints = [
         output.checkpoint(step) for output in outputs for step in output.checkpoint_steps()
@@ -51,7 +51,7 @@ def verify(entry: Run) -> Findings:
         if (problem := damage(path)) and path.exists()  # a live run may have pruned it
     ]
     folders = (folder for output in outputs for folder in (output.path, output.own))
-    for path in (x for folder in folders for x in sorted(folder.glob("*.safetensors"))):
+    for path in (file for folder in folders for file in sorted(folder.glob("*.safetensors"))):
         if path.is_file() and (problem := weights_damage(path)):
             damaged.append(f"{path.relative_to(entry.path)} is damaged: {problem}.")
     installed = _packages(root, runs)
@@ -67,7 +67,7 @@ def _changed_libraries(run: Run) -> Iterator[str]:
 
 
 def _damaged_records(run: Run, root: Run) -> Iterator[str]:
-    """Each record that cannot be read, and then the way on."""
+    """Yield a line for each record that cannot be read, and then advice."""
     is_sweep = run.trials.is_dir()
     needed: list[Callable[[], object]] = [
         run.identity,
@@ -125,5 +125,5 @@ def _live_packages(root: Run) -> list[str]:
         return ["The installed packages are as they were at the launch."]
     return [
         "warning: installed packages have changed since the launch:",
-        *(f"  {d}" for d in differences),
+        *(f"  {difference}" for difference in differences),
     ]
