@@ -2,6 +2,7 @@ import shlex
 
 import pytest
 
+from snaplaunch.backends.launching import backend_for
 from snaplaunch.backends.preview import preview
 from snaplaunch.common.errors import Refusal
 from snaplaunch.slurm.options import seconds, warning_lead
@@ -12,7 +13,8 @@ def sbatch(plan):
     """Return the sbatch lines that `print_only` shows, without a cluster."""
 
     def sbatch(*lines):
-        shown = preview(plan("slurm=true", "print_only=true", *lines))
+        planned = plan("slurm=true", "print_only=true", *lines)
+        shown = preview(planned, backend_for(planned).commands)
         return [shlex.split(line) for line in shown if line.startswith("  sbatch ")]
 
     return sbatch
