@@ -127,14 +127,14 @@ def _use_absolute_paths(tree: Tree, config: DictConfig, paths: dict[str, str]) -
             assign(tree, key, map_text(value, undouble))
 
 
-def relative_paths(raw: Tree, tree: Tree) -> Iterator[str]:
-    """Yield a warning for each user key that is relative because it starts with a path key."""
+def warn_of_relative_paths(raw: Tree, tree: Tree, warn: Callable[[str], None]) -> None:
+    """Warn of each user key that is relative because it starts with a path key."""
     for key, value in flatten(raw).items():
         read = re.match(r"\$\{([\w.]+)\}", str(value))
         if read and read[1] in schema.PATHS and not under(key, (*schema.PATHS, *_USED_IN_THE_RUN)):
             path = lookup(tree, key)
             if isinstance(path, str) and not path.startswith(("/", "$")):
-                yield (
+                warn(
                     f"{key} is {path}, which the run will look for in its own folder. "
                     f"To avoid that, give {read[1]} as an absolute path."
                 )

@@ -9,7 +9,7 @@ import enum
 import functools
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -314,14 +314,12 @@ def check_names(raw: Tree) -> None:
             )
 
 
-def likely_typos(tree: Tree) -> list[str]:
-    """Return a warning for each of the project's top-level keys that nearly matches ours."""
+def warn_of_typos(tree: Tree, warn: Callable[[str], None]) -> None:
+    """Warn of each of the project's own top-level keys that nearly matches one of ours."""
     ours = vars(_DEFAULTS)
-    return [
-        f"{key} is taken as a key of your own. Did you mean {match[0]}?"
-        for key in tree.keys() - ours.keys()
-        if (match := nearest(str(key), ours, cutoff=0.85))
-    ]
+    for key in tree.keys() - ours.keys():
+        if match := nearest(str(key), ours, cutoff=0.85):
+            warn(f"{key} is taken as a key of your own. Did you mean {match[0]}?")
 
 
 def unknown_key(key: str, known: Tree) -> Refusal:

@@ -12,6 +12,7 @@ from snaplaunch.common.wording import some
 from snaplaunch.config.schema import Settings
 from snaplaunch.environments import probe
 from snaplaunch.environments.packages import Packages, editable_warning
+from snaplaunch.launcher import Warn
 from snaplaunch.launcher.gitignore import own_entries
 from snaplaunch.release.freeze import Contents
 from snaplaunch.release.selection import Rules, commit_of, select
@@ -48,17 +49,17 @@ def contents_of(settings: Settings, packages: Packages | None) -> Contents:
     return Contents(project, commit_of(root), added, packages)
 
 
-def warnings_about(contents: Contents) -> Iterator[str]:
+def warn_about(contents: Contents, warn: Warn) -> None:
     for name in contents.project.displaced:
-        yield f"{name} is left out of the release, because a run folder needs that name for itself."
+        warn(f"{name} is left out of the release, because a run folder needs that name for itself.")
     if keys := contents.project.key_files:
-        yield (
+        warn(
             f"Left out of the release, as untracked files that may hold keys: {some(keys)}. If the "
             f"run needs one, have git track it, or link it: 'env.symlinks_to_create=[{keys[0]}]'."
         )
     frozen = [str(tree.root) for tree in contents.trees.values()]
     if contents.packages and (live := contents.packages.unfrozen(frozen)):
-        yield editable_warning(live)
+        warn(editable_warning(live))
 
 
 def _our_output_files() -> list[str]:

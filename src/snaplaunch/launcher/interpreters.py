@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Env, Settings
 from snaplaunch.environments import clones, containers
 from snaplaunch.environments.packages import Interpreter, Packages, installed
+from snaplaunch.launcher import Warn
 from snaplaunch.runs.spec import Clone, Container, JobSpec
 
 KEYS = ("env.python_bin", "env.container", "env.container_args")
@@ -83,7 +84,7 @@ def _outside(interpreter: Interpreter, prefix: str) -> list[str]:
     return sorted(interpreter.packages.versions.keys() - known)
 
 
-def warnings_about(interpreter: Interpreter) -> Iterator[str]:
+def warn_about(interpreter: Interpreter, warn: Warn) -> None:
     clone = interpreter.clone
     is_asked_for = clone and not clone.is_optional  # otherwise a change is a mismatch
     if (
@@ -92,7 +93,7 @@ def warnings_about(interpreter: Interpreter) -> Iterator[str]:
         and not clone.is_whole
         and (names := _outside(interpreter, clone.prefix))
     ):
-        yield f"env.freeze_packages cannot freeze what lies outside {clone.prefix}: {some(names)}."
+        warn(f"env.freeze_packages cannot freeze what lies outside {clone.prefix}: {some(names)}.")
 
 
 def _in_container(env: Env) -> Interpreter:

@@ -3,23 +3,23 @@
 import os
 import re
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.compose import Composition, Config, Recipe
 from snaplaunch.config.masking import stored_variables
-from snaplaunch.config.resolve import masked_keys, relative_paths
-from snaplaunch.config.schema import likely_typos
+from snaplaunch.config.resolve import masked_keys, warn_of_relative_paths
+from snaplaunch.config.schema import warn_of_typos
 from snaplaunch.config.tree import Tree
-from snaplaunch.launcher import interpreters, monitor
+from snaplaunch.launcher import Warn, interpreters, monitor
 from snaplaunch.launcher.job_spec import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
 from snaplaunch.launcher.programs import continuing
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.reuse.init_from import find_origin
 from snaplaunch.launcher.reuse.lineage import Lineage, check_later_origin, inherited_origin
-from snaplaunch.launcher.reuse.rerun import doubts_about_rerun
+from snaplaunch.launcher.reuse.rerun import warn_about_rerun
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import Source
 from snaplaunch.runs.folder import Run
@@ -28,28 +28,25 @@ from snaplaunch.runs.history import History, Identity
 _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
-def plan_new_run(request: Request, composition: Composition) -> Plan:
+def plan_new_run(request: Request, composition: Composition, warn: Warn) -> Plan:
     config = monitor.decided_config(composition)
     root = Run(Path(config.settings.project_release_dir))
     check_folder(root.path, config.settings.experiment_name)
-    warnings: list[str] = []
-    source, release = request.source(config.settings, warnings.append)
-    requests = SlurmRequests(root.path, request.launch.print_only)
-    planned = RunPlanner(source, requests, request.lineage, warnings).plan(
-        composition.recipe, config
-    )
-    warnings += doubts_about_rerun(request.lineage, source, request.overrides, planned.spec)
-    return Plan(root, request.launch, [planned], release, warnings=warnings)
+    source, release = request.source(config.settings, warn)
+    requests = SlurmRequests(root.path, request.launch.print_only, warn)
+    planned = RunPlanner(source, requests, request.lineage, warn).plan(composition.recipe, config)
+    warn_about_rerun(request.lineage, source, request.overrides, planned.spec, warn)
+    return Plan(root, request.launch, [planned], release)
 
 
 @dataclass(frozen=True)
 class RunPlanner:
-    """Plans the new runs of one release, and collects the warnings about them."""
+    """Plans the new runs of one release."""
 
     source: Source
     requests: SlurmRequests
     lineage: Lineage
-    warnings: list[str] = field(default_factory=list)
+    warn: Warn
 
     def plan(
         self,
@@ -62,7 +59,7 @@ class RunPlanner:
 
         For a trial, `swept` holds its values and `experiment` its name in a series.
         """
-        settings, job, warn = config.settings, JobPlanner(config), self.warnings.append
+        settings, job, warn = config.settings, JobPlanner(config), self.warn
         run = Run(Path(settings.project_release_dir))
         job.check(resuming=False)
         interpreter = self.source.interpreter(settings, warn)
@@ -74,8 +71,9 @@ class RunPlanner:
         spec = job.spec(
             interpreter, start, [*variables.values(), *self.lineage.secrets], self.requests
         )
-        self.warnings.extend([*self.requests.warnings, *interpreters.warnings_about(interpreter)])
-        self.warnings.extend([*likely_typos(config.tree), *relative_paths(recipe.raw, config.tree)])
+        interpreters.warn_about(interpreter, warn)
+        warn_of_typos(config.tree, warn)
+        warn_of_relative_paths(recipe.raw, config.tree, warn)
 
         continuing.check(spec, self.source, warn)
         if ours := sorted(settings.env.variables.keys() & _SET_FOR_EACH_RANK):

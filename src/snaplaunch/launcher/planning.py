@@ -8,7 +8,7 @@ from snaplaunch.common.wording import some
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.config.overrides import value_of
 from snaplaunch.config.tree import under
-from snaplaunch.launcher import shared_places
+from snaplaunch.launcher import Warn, shared_places
 from snaplaunch.launcher.interpreters import clones_to_repair
 from snaplaunch.launcher.new_run import plan_new_run
 from snaplaunch.launcher.plan import Plan
@@ -25,6 +25,8 @@ _SLURM_KEYS = ("sbatch_args", "srun_args", "executor", "use_qos")
 
 def make_plan(request: Request) -> Plan:
     """Compose and check everything. This writes nothing."""
+    warnings: list[str] = []
+    warn = warnings.append
     resume = request.launch.resume
     run: Run | None = None
     notes: list[str] = []
@@ -34,18 +36,22 @@ def make_plan(request: Request) -> Plan:
         run = catalog.find(resume, request.project.experiments_dir(request.overrides))
         notes = [f"Resuming {run.path.name}."]
     try:
-        plan = _plan_resume(request, run) if run else _plan_new(request)
+        plan = _plan_resume(request, run, warn) if run else _plan_new(request, warn)
     finally:
         Application.end_all()
     plan = replace(plan, notes=[*notes, *plan.notes], mode=request.source_mode)
-    plan.warnings.extend(request.warnings)
+    warnings += request.warnings
     if plan.runs and plan.launch.wait_for:
         waits, ended = waits_of(plan)
         plan = replace(plan, waits=waits, notes=[*plan.notes, *ended])
     plan = behind_parents(plan)
-    if not plan.runs:
-        return plan
+    if plan.runs:
+        plan = _checked(plan, request, warn)
+    return replace(plan, warnings=warnings)
 
+
+def _checked(plan: Plan, request: Request, warn: Warn) -> Plan:
+    """Check the runs together, note their damaged clones, and keep stored secrets private."""
     shared_places.check(plan)
     now = request.project.composer.context.time
     older = [
@@ -58,34 +64,37 @@ def make_plan(request: Request) -> Plan:
         raise Refusal(f"The version of snaplaunch in {plan.root.path.name} lacks env.container.")
     stored = {name for planned in plan.runs for name in planned.variables}
     if secrets := sorted(filter(is_named_like_a_secret, stored)):
-        warning = (
+        warn(
             f"the value of {some(secrets)} is stored in the run folder. To keep a secret out of "
             "it, have your program read it from the environment, which ranks inherit."
         )
-        plan = replace(plan, mode=0o700, warnings=[*plan.warnings, warning])
+        plan = replace(plan, mode=0o700)
     return plan
 
 
-def _plan_resume(request: Request, run: Run) -> Plan:
+def _plan_resume(request: Request, run: Run, warn: Warn) -> Plan:
     if request.launch.overwrite and request.launch.resume != "latest":
         raise Refusal("resume=RUN continues a run and overwrite=true replaces one. Choose one.")
     try:
-        return (plan_resumed_sweep if run.identity().is_sweep else plan_resumed_run)(request, run)
+        planner = plan_resumed_sweep if run.identity().is_sweep else plan_resumed_run
+        return planner(request, run, warn)
     except Damaged as damage:
         raise Refusal(str(damage), advice.after_damage(run)) from damage
 
 
-def _plan_new(request: Request) -> Plan:
+def _plan_new(request: Request, warn: Warn) -> Plan:
     assert request.composition
-    plan = (plan_new_sweep if request.is_sweep else plan_new_run)(request, request.composition)
+    plan = (plan_new_sweep if request.is_sweep else plan_new_run)(
+        request, request.composition, warn
+    )
     foreign = request.composer.groups(request.composition.recipe.overrides).foreign_config
     if foreign and plan.runs[0].spec.built_in:
-        plan.notes.append(unused_note(foreign))
+        plan = replace(plan, notes=[*plan.notes, unused_note(foreign)])
     is_typed = value_of("overwrite", request.overrides) is not None
     if plan.launch.overwrite and not is_typed and plan.replaces_a_run:
-        plan.warnings.append("a config file has overwrite: true, so the existing run is replaced.")
+        warn("a config file has overwrite: true, so the existing run is replaced.")
     if not plan.on_slurm and any(
         under(override.key, _SLURM_KEYS) for override in request.overrides
     ):
-        plan.warnings.append("without slurm=true this trains here, and Slurm's options do nothing.")
+        warn("without slurm=true this trains here, and Slurm's options do nothing.")
     return plan

@@ -15,14 +15,15 @@ from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch, Settings
 from snaplaunch.config.series import Series, read_series
 from snaplaunch.config.sweeps import Axis, read_axis
-from snaplaunch.launcher.contents import warnings_about
+from snaplaunch.launcher import Warn
+from snaplaunch.launcher.contents import warn_about
 from snaplaunch.launcher.programs import app_overrides
 from snaplaunch.launcher.programs.hydra_settings import follow_hydra_settings
 from snaplaunch.launcher.programs.script import lost_keys_advice
 from snaplaunch.launcher.reuse.inheritance import Inheritance
 from snaplaunch.launcher.reuse.lineage import Lineage, swept_in
 from snaplaunch.launcher.reuse.rerun import copy_of_release
-from snaplaunch.launcher.source import Checkout, Source, Warn
+from snaplaunch.launcher.source import Checkout, Source
 from snaplaunch.release.freeze import Contents, ReleaseCopy, import_roots
 from snaplaunch.release.own_code import shipped
 from snaplaunch.release.selection import checkout_root, commit_of
@@ -100,8 +101,7 @@ class Request:
         """Return the source of a new run's files, and the release to make from them."""
         if self.inheritance is None:
             checkout = Checkout.of(settings, self.composer)
-            for warning in warnings_about(checkout.contents):
-                warn(warning)
+            warn_about(checkout.contents, warn)
             return checkout, checkout.contents
         frozen, old = self.inheritance.source, Config(self.inheritance.config).settings
         return frozen, copy_of_release(frozen, old, settings, warn)
@@ -143,27 +143,26 @@ def read_request(
 
     composition = inheritance = None
     warnings: list[str] = []
+    warn = warnings.append
     resume, code_from = value_of("resume", overrides), value_of("code_from", overrides)
     is_named = isinstance(resume, str) and resume != "latest"  # a named run has its own config
     typed = [*overrides, *(Override.of(*line.split("=", 1)) for line in swept)]
     if code_from and not is_named:
         entry = catalog.find(str(code_from), project.experiments_dir(overrides))
-        inheritance = Inheritance.of(entry, typed, words, project.cwd)
+        inheritance = Inheritance.of(entry, typed, words, project.cwd, warn)
         composer, compose = inheritance.source.composer, inheritance.compose
         composition = compose(overrides)
-        warnings += inheritance.warnings
         if composition.recipe.raw.get("hydra_app"):
             app_overrides.check_side(typed, composer)
     elif not is_named:
-        composition = _in_checkout(composer, overrides, typed, warnings.append)
+        composition = _in_checkout(composer, overrides, typed, warn)
         hydra = composition.recipe.hydra
         multirun = multirun or str(hydra["mode"]).endswith("MULTIRUN")
         plugins = {
             hydra["runtime"]["choices"].get(f"hydra/{group}") for group in ("launcher", "sweeper")
         }
         if plugins != {"basic"} or hydra["sweeper"].get("params"):
-            fixed, also_swept, more = follow_hydra_settings(composition, swept, multirun)
-            warnings += more
+            fixed, also_swept = follow_hydra_settings(composition, swept, multirun, warn)
             overrides, swept = [*fixed, *overrides], [*also_swept, *swept]
             composition = compose(overrides)
     groups = composer.groups(composition.recipe.overrides if composition else overrides)
@@ -193,7 +192,7 @@ def read_request(
     if needs_sweep and not (is_sweep or resume):
         raise Refusal("sweep.prune and sweep.zip need a sweep, as in: -m training.lr=1e-3,3e-4")
     if multirun and not is_sweep and any("," in word for word in words):
-        warnings.append(
+        warn(
             "-m sweeps what follows -- only for a hydra_app. For a script, sweep a key of your "
             "own, as in: +lr=0.1,0.2 'script_args=--lr ${lr}'"
         )

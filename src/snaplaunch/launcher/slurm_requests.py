@@ -2,12 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings
+from snaplaunch.launcher import Warn
 from snaplaunch.runs.spec import SlurmSpec
 from snaplaunch.slurm import options
 from snaplaunch.slurm.commands import Slurm, SlurmError, installed
@@ -22,7 +23,7 @@ class SlurmRequests:
 
     root: Path
     print_only: bool
-    warnings: list[str] = field(default_factory=list)
+    warn: Warn
 
     @cached_property
     def _site(self) -> Site | None:
@@ -39,7 +40,7 @@ class SlurmRequests:
                 f"slurm=true, but {problem}",
                 "Launch from a login node, or see the commands with print_only=true.",
             ) from error
-        return Site(self.warnings.append)
+        return Site(self.warn)
 
     def spec(self, settings: Settings) -> SlurmSpec:
         requeues = settings.executor == "submitit"
@@ -61,7 +62,7 @@ class SlurmRequests:
             sbatch["requeue"] = ""
         cores = sbatch.get("cpus-per-task", "")
         if cores.isdecimal() and int(cores) < settings.procs_per_node:
-            self.warnings.append(
+            self.warn(
                 f"sbatch_args.cpus_per_task={cores} counts a whole node, "
                 f"on which {settings.procs_per_node} ranks will share that."
             )

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.environments.packages import Interpreter
+from snaplaunch.launcher import Warn
 from snaplaunch.launcher.contents import contents_of
 from snaplaunch.launcher.interpreters import interpreter_of, kept_interpreter, packages_of, probed
 from snaplaunch.release.freeze import ADDED, Contents, import_roots
@@ -53,7 +54,7 @@ class Source(ABC):
         """Whether to rewrite the argument `typed`, which names a live folder, as `frozen`."""
 
     @abstractmethod
-    def interpreter(self, settings: Settings, warn: "Warn") -> Interpreter: ...
+    def interpreter(self, settings: Settings, warn: Warn) -> Interpreter: ...
 
     def link_target(self, name: str) -> str | None:
         """Return where a path leads if it leaves the release through a link."""
@@ -130,7 +131,7 @@ class Checkout(Source):
     def replaces_folder(self, name: str, typed: str, frozen: str) -> bool:
         return self._has_all_of(name)
 
-    def interpreter(self, settings: Settings, warn: "Warn") -> Interpreter:
+    def interpreter(self, settings: Settings, warn: Warn) -> Interpreter:
         return interpreter_of(settings, self.cwd)
 
 
@@ -176,7 +177,7 @@ class FrozenRelease(Source):
         earlier = next((spec.arguments for spec in specs if spec), [])
         return typed not in earlier and (frozen in earlier or self._has_all_of(name))
 
-    def interpreter(self, settings: Settings, warn: "Warn") -> Interpreter:
+    def interpreter(self, settings: Settings, warn: Warn) -> Interpreter:
         """Return the run's interpreter and frozen packages, unless the settings choose another."""
         spec = _spec_with_interpreter(self.run, _choice_of_interpreter(settings))
         if spec is None:
@@ -197,6 +198,3 @@ def _spec_with_interpreter(entry: Run, choice: str) -> JobSpec | None:
             if _choice_of_interpreter(Config(read_frozen(run.config)).settings) == choice:
                 return run.spec()
     return None
-
-
-Warn = Callable[[str], None]

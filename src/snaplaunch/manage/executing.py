@@ -21,7 +21,7 @@ from snaplaunch.job import environment as environments
 from snaplaunch.job.runner import mismatches, preflight
 from snaplaunch.launcher.command import commands_in
 from snaplaunch.launcher.interpreters import kept_interpreter
-from snaplaunch.launcher.reuse.rerun import broken_links
+from snaplaunch.launcher.reuse.rerun import warn_of_broken_links
 from snaplaunch.release import workdir
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import variables
@@ -54,8 +54,7 @@ def prepare(
         variables={name: with_paths_moved(value, moves) for name, value in spec.variables.items()},
     )
     _check_release(run, warn, as_is or spec.allow_changed_release)
-    for warning in broken_links(run.tree_root(), read_release(run).symlinks):
-        warn(warning)
+    warn_of_broken_links(run.tree_root(), read_release(run).symlinks, warn)
     inherited = _set_up(settings, folder, callers_own(os.environ))
     mismatches.installed(run, spec, inherited, warn, records=False)
 

@@ -49,10 +49,11 @@ def plan_rehearsal(
     (planned,) = plan.runs
     source, _ = request.source(planned.config.settings, lambda _: None)
     if not planned.spec.built_in and not continuing.seems_to_save_with_us(planned.spec, source):
-        plan.warnings.append(
+        warning = (
             f"{planned.config.settings.program} seems to have no Session and no adapted Trainer. "
             "Without one it cannot be stopped between two steps, and will run to its end."
         )
+        plan = replace(plan, warnings=[*plan.warnings, warning])
     planned = replace(planned, spec=replace(planned.spec, is_rehearsal=True))
     launch = replace(plan.launch, quiet=True)
     return replace(plan, runs=[planned], launch=launch)

@@ -19,9 +19,10 @@ from snaplaunch.config.files import read_frozen
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.tree import lookup
 from snaplaunch.environments.packages import Interpreter
+from snaplaunch.launcher import Warn
 from snaplaunch.launcher.monitor import no_direction
 from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
-from snaplaunch.launcher.source import Source, Warn
+from snaplaunch.launcher.source import Source
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.own_code import PACKAGE
 from snaplaunch.runs.folder import Run

@@ -11,7 +11,8 @@ from snaplaunch.checkpoints.manifest import MANIFEST_FILE
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, has_wildcard
-from snaplaunch.launcher.source import Source, Warn
+from snaplaunch.launcher import Warn
+from snaplaunch.launcher.source import Source
 from snaplaunch.runs import variables
 from snaplaunch.runs.spec import JobSpec
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from snaplaunch.config.compose import Config
 from snaplaunch.config.tree import Tree
 from snaplaunch.environments.packages import Interpreter
-from snaplaunch.launcher.source import Source, Warn
+from snaplaunch.launcher import Warn
+from snaplaunch.launcher.source import Source
 from snaplaunch.runs.spec import ScriptSpec
 
 

@@ -21,11 +21,12 @@ from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, unde
 from snaplaunch.environments import containers
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.environment import seal_variables
+from snaplaunch.launcher import Warn
 from snaplaunch.launcher.programs import app_values
 from snaplaunch.launcher.programs.application import Application
 from snaplaunch.launcher.programs.entry_point import Start
 from snaplaunch.launcher.programs.script import Script
-from snaplaunch.launcher.source import Checkout, FrozenRelease, Source, Warn
+from snaplaunch.launcher.source import Checkout, FrozenRelease, Source
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.manifest import predates_0_3
 from snaplaunch.release.own_code import shipped

@@ -8,18 +8,21 @@ from snaplaunch.common.wording import show
 from snaplaunch.config.compose import Composition
 from snaplaunch.config.overrides import Override, as_word, parse, value_of
 from snaplaunch.config.tree import flatten
+from snaplaunch.launcher import Warn
 from snaplaunch.launcher.programs import submitit_keys
 
 
 def follow_hydra_settings(
-    composition: Composition, swept: Sequence[str], multirun: bool
-) -> tuple[list[Override], list[str], list[str]]:
-    """Return the untyped overrides and sweep lines of `hydra.sweeper.params`, and warnings."""
+    composition: Composition, swept: Sequence[str], multirun: bool, warn: Warn
+) -> tuple[list[Override], list[str]]:
+    """Return the overrides and sweep lines of `hydra.sweeper.params` that were not typed."""
     recipe, trials = composition.recipe, composition.launch().sweep.trials
-    warnings = _check_launcher(composition)
+    _check_launcher(composition, warn)
     params = flatten(recipe.hydra["sweeper"].get("params") or {})
     if not (multirun or trials):
-        return [], [], [*warnings, *(["without -m, hydra.sweeper does nothing."] if params else [])]
+        if params:
+            warn("without -m, hydra.sweeper does nothing.")
+        return [], []
     sweeper = recipe.hydra["runtime"]["choices"].get("hydra/sweeper")
     if sweeper != "basic" and not trials:
         number = recipe.hydra["sweeper"].get("n_trials", 20)
@@ -30,14 +33,14 @@ def follow_hydra_settings(
     typed = [*recipe.overrides, *(Override.of(line.partition("=")[0], None) for line in swept)]
     keys = {override.key for override in typed}
     lines = [f"{k}={show(v)}" for k, v in params.items() if Override.of(k, v).key not in keys]
-    return *parse(lines), warnings
+    return parse(lines)
 
 
-def _check_launcher(composition: Composition) -> list[str]:
+def _check_launcher(composition: Composition, warn: Warn) -> None:
     hydra = composition.recipe.hydra
     name, given = hydra["runtime"]["choices"].get("hydra/launcher"), hydra["launcher"]
     if name == "basic":
-        return []
+        return
     chosen = {key: value for key, value in given.items() if "${" not in str(value)}
     ours = [as_word(key, value) for key, value in submitit_keys.translated(chosen).items()]
     is_local = name in ("submitit_local", "joblib")
@@ -48,4 +51,4 @@ def _check_launcher(composition: Composition) -> list[str]:
             f"To stay here, add slurm=false. To submit, add: {shlex.join(['slurm=true', *ours])}",
         )
     keys = f" Its settings are these keys of ours: {shlex.join(ours)}" if ours else ""
-    return [f"hydra/launcher={name} and hydra.launcher.* do nothing here.{keys}"]
+    warn(f"hydra/launcher={name} and hydra.launcher.* do nothing here.{keys}")

@@ -19,9 +19,10 @@ from snaplaunch.config.schema import as_list
 from snaplaunch.config.tree import under
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.agent import shells
+from snaplaunch.launcher import Warn
 from snaplaunch.launcher.programs import continuing
 from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
-from snaplaunch.launcher.source import FrozenRelease, Source, Warn
+from snaplaunch.launcher.source import FrozenRelease, Source
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.spec import AdapterSpec, ScriptSpec
 

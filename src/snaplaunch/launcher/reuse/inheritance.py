@@ -6,7 +6,7 @@ Overrides that are typed now take precedence, and keys that are computed from th
 import os
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
@@ -36,6 +36,7 @@ from snaplaunch.config.tree import (
     merged,
     under,
 )
+from snaplaunch.launcher import Warn
 from snaplaunch.launcher.contents import RELEASE_KEYS
 from snaplaunch.launcher.monitor import MODE
 from snaplaunch.launcher.source import FrozenRelease, Released
@@ -68,11 +69,10 @@ class Inheritance:
     config: Tree  # the run's, or the first trial's
     typed_in: Path
     added: set[str]  # the keys of a Hydra application that had a +
-    warnings: list[str]
 
     @classmethod
     def of(
-        cls, entry: Run, typed: Sequence[Override], words: Sequence[str], cwd: Path
+        cls, entry: Run, typed: Sequence[Override], words: Sequence[str], cwd: Path, warn: Warn
     ) -> "Inheritance":
         runs = catalog.runs_in(entry)
         recipe, config = (
@@ -124,8 +124,8 @@ class Inheritance:
             if override.prefix == "+" and override.key.startswith(APP)
         }
         trials = trials if runs != [entry] else {}
-        warnings = list(_old_variables(recipe, first, typed))
-        return cls(now, for_hydra, common, trials, config, cwd, added, warnings)
+        _warn_of_old_variables(recipe, first, typed, warn)
+        return cls(now, for_hydra, common, trials, config, cwd, added)
 
     def compose(self, overrides: Sequence[Override]) -> Composition:
         composer, typed = self.source.composer, _anchored(overrides, self.typed_in, self.source)
@@ -163,9 +163,9 @@ class Inheritance:
         return [*place, Override("experiments_dir", literal(str(home)))]
 
 
-def _old_variables(
-    recipe: Recipe, inherited: Sequence[Override], typed: Sequence[Override]
-) -> Iterator[str]:
+def _warn_of_old_variables(
+    recipe: Recipe, inherited: Sequence[Override], typed: Sequence[Override], warn: Warn
+) -> None:
     """Warn of each key that keeps its value, although the variable that it read has changed."""
     for override in inherited:
         formula = lookup(recipe.raw, override.key)
@@ -179,7 +179,7 @@ def _old_variables(
             and override.value != formula
             and not under(override.key, [given.key for given in typed])
         ):
-            yield (
+            warn(
                 f"{override.key} keeps its old value, "
                 f"though {some([f'${name}' for name in names])} now "
                 f"gives another. For today's, add: {shlex.quote(as_word(override.key, formula))}"

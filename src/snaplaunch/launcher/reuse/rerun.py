@@ -1,7 +1,7 @@
 """`code_from`: plan the copy of the old release, and warn of what will differ."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from snaplaunch.common.errors import Refusal
@@ -11,10 +11,11 @@ from snaplaunch.config.overrides import Override
 from snaplaunch.config.schema import RESUMABLE, Settings
 from snaplaunch.config.tree import under
 from snaplaunch.environments import packages
+from snaplaunch.launcher import Warn
 from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
 from snaplaunch.launcher.interpreters import packages_of
 from snaplaunch.launcher.reuse.lineage import Lineage
-from snaplaunch.launcher.source import FrozenRelease, Source, Warn
+from snaplaunch.launcher.source import FrozenRelease, Source
 from snaplaunch.release.freeze import ReleaseCopy
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import catalog
@@ -35,27 +36,31 @@ def copy_of_release(source: FrozenRelease, old: Settings, new: Settings, warn: W
     imports = replace(release.imports, linked=[*release.imports.linked, *links.values()])
     release = replace(release, symlinks=release.symlinks | links, imports=imports)
     now = packages_of(source.interpreter(new, warn))
-    for warning in _what_is_not_the_same(root, list(release.symlinks), now):
-        warn(warning)
+    before = read_if_whole(root.packages_file, packages.Packages)
+    if before and now and (changed := packages.differences(before, now)):
+        warn(f"the packages are not those that {root.path.name} had: {some(changed)}.")
+    warn_of_broken_links(root, release.symlinks, warn)
+    if not root.archive.exists():
+        warn(f"{root.path.name} is of snaplaunch 0.1.0, so its code gets today's snaplaunch.")
     return ReleaseCopy(root, release, now, new.allow_changed_release)
 
 
-def broken_links(root: Run, links: Iterable[str]) -> Iterator[str]:
+def warn_of_broken_links(root: Run, links: Iterable[str], warn: Warn) -> None:
     paths = {name: root.path / name for name in links}
     if broken := [name for name, path in paths.items() if path.is_symlink() and not path.exists()]:
-        yield f"what the release links to is gone: {some(broken)}."
+        warn(f"what the release links to is gone: {some(broken)}.")
 
 
-def doubts_about_rerun(
-    lineage: Lineage, source: Source, typed: Sequence[Override], planned: JobSpec
-) -> Iterator[str]:
-    """Yield warnings about a script's rerun: a dropped `after_run`, or keys that it won't read."""
+def warn_about_rerun(
+    lineage: Lineage, source: Source, typed: Sequence[Override], planned: JobSpec, warn: Warn
+) -> None:
+    """Warn about a script's rerun: a dropped `after_run`, or keys that it won't read."""
     old = catalog.runs_in(lineage.code_from)[0] if lineage.code_from else None
     spec = old and read_if_whole(old.spec_file, JobSpec)
     if not old or not spec or planned.built_in or planned.arguments[:1] != spec.arguments[:1]:
         return
     if (parent := old.identity().after) and not lineage.after:
-        yield f"{old.path.name} followed another run. For that again, add after_run={parent.path}."
+        warn(f"{old.path.name} followed another run. For that again, add after_run={parent.path}.")
     keys = [
         override.key
         for override in typed
@@ -64,15 +69,4 @@ def doubts_about_rerun(
     if keys and planned.arguments == spec.arguments:
         text = source.code_behind(planned.arguments, planned.script.folder)
         if not re.search(r"Session|SNAPLAUNCH_CONFIG|experiment_config", text):
-            yield f"{some(keys)} seems not to reach the script. Give its own arguments after --."
-
-
-def _what_is_not_the_same(
-    root: Run, links: list[str], now: packages.Packages | None
-) -> Iterator[str]:
-    before = read_if_whole(root.packages_file, packages.Packages)
-    if before and now and (changed := packages.differences(before, now)):
-        yield f"the packages are not those that {root.path.name} had: {some(changed)}."
-    yield from broken_links(root, links)
-    if not root.archive.exists():
-        yield f"{root.path.name} is of snaplaunch 0.1.0, so its code gets today's snaplaunch."
+            warn(f"{some(keys)} seems not to reach the script. Give its own arguments after --.")

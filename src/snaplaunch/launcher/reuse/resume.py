@@ -20,7 +20,7 @@ from snaplaunch.config.tree import differences, map_text, merged, under
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.runner.mismatches import needs_todays_packages
 from snaplaunch.job.runner.preflight import check_checkpoints, check_own_output, check_release
-from snaplaunch.launcher import interpreters
+from snaplaunch.launcher import Warn, interpreters
 from snaplaunch.launcher.command import read_command
 from snaplaunch.launcher.contents import link_changes
 from snaplaunch.launcher.job_spec import JobPlanner
@@ -90,17 +90,17 @@ def _identity(run: Run, experiment_name: str | None) -> Identity:
     )
 
 
-def plan_resumed_run(request: Request, run: Run) -> Plan:
+def plan_resumed_run(request: Request, run: Run, warn: Warn) -> Plan:
     name = run.path.name
     if request.is_sweep:
         raise Refusal(f"{name} is a single run, so it cannot be resumed as a sweep.")
     observer = Observer()
     status = status_of(run, observer)
-    resumption = Resumption(status, request.overrides, request.project.composer)
+    resumption = Resumption(status, request.overrides, request.project.composer, warn)
     if resumption.is_wanted:
-        planned = resumption.plan(SlurmRequests(run.path, request.launch.print_only))
+        planned = resumption.plan(SlurmRequests(run.path, request.launch.print_only, warn))
         notes = [*resumption.notes, *checkout_note(run, resumption.has_read_profile)]
-        return Plan(run, request.launch, [planned], notes=notes, warnings=resumption.warnings)
+        return Plan(run, request.launch, [planned], notes=notes)
 
     unapplied = f"Not applied: {some(resumption.changed)}." if resumption.changed else ""
     if status.state == State.FINISHED:
@@ -121,12 +121,14 @@ def plan_resumed_run(request: Request, run: Run) -> Plan:
 class Resumption:
     """A run to resume, and its config after the typed overrides. Refuses disallowed changes."""
 
-    def __init__(self, status: Status, typed: Sequence[Override], composer: Composer) -> None:
+    def __init__(
+        self, status: Status, typed: Sequence[Override], composer: Composer, warn: Warn
+    ) -> None:
         if status.problem:
             raise (Damaged if status.is_damaged else Unreadable)(status.problem)
         self.status, self.run = status, status.run
         self.notes: list[str] = []
-        self.warnings: list[str] = []
+        self._warn = warn
         self._recipe = read_record(self.run.launch_file, Recipe)
         frozen = read_frozen(self.run.config, whole=True)
         self._home = frozen["project_release_dir"]
@@ -208,7 +210,7 @@ class Resumption:
             changes = profile_changes(self._recipe, typed[-1], composer)
             return [override for override in changes if not under(override.key, pinned - {"env"})]
         except Refusal as refusal:
-            self.warnings.append(f"{typed[-1]} was not read again. {refusal}")
+            self._warn(f"{typed[-1]} was not read again. {refusal}")
             return []
 
     def _note_config_file(self, composer: Composer) -> None:
@@ -247,7 +249,7 @@ class Resumption:
         secrets = [*(old.secrets if old else []), *variables.values()]
         spec = job.spec(interpreter, self._start(old, interpreter), secrets, requests)
         spec = replace(spec, pruning=old.pruning if old else None)
-        self.warnings += [*requests.warnings, *interpreters.warnings_about(interpreter)]
+        interpreters.warn_about(interpreter, self._warn)
         history = self.status.history.submitted(
             on_slurm=settings.slurm,
             max_steps=spec.max_steps,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.schema import Settings, Sweep, as_list
 from snaplaunch.config.tree import lookup
-from snaplaunch.launcher import monitor
+from snaplaunch.launcher import Warn, monitor
 from snaplaunch.launcher.plan import PlannedRun
 from snaplaunch.runs.metrics.metric_names import Mode, mode_of
 from snaplaunch.runs.pruning import RIVALS_NEEDED
@@ -75,19 +75,17 @@ def note_about(runs: list[PlannedRun]) -> list[str]:
     ]
 
 
-def doubts_about(runs: list[PlannedRun]) -> set[str]:
-    """Return warnings, not refusals: a script may log the metric itself, and a sweep may grow."""
-    doubts = set()
-    if (rule := runs[0].spec.pruning) and len(runs) <= (needed := RIVALS_NEEDED[rule.name]):
-        doubts.add(f"sweep.prune={rule.name} can judge none of fewer than {needed + 1} trials.")
+def warn_about(runs: list[PlannedRun], warn: Warn) -> None:
+    """Warn, and do not refuse: a script may log the metric itself, and a sweep may grow."""
     for planned in runs:
         patterns = as_list(planned.config.settings.script_metrics)
         names = sorted(
             {name for pattern in patterns for name in re.compile(pattern).groupindex} - {"step"}
         )
         if names and (rule := planned.spec.pruning) and rule.metric not in names:
-            doubts.add(
+            warn(
                 f"sweep.prune goes by {rule.metric}, which script_metrics does not name. "
                 f"Choose among {', '.join(names)}, as with training.monitor={names[0]}"
             )
-    return doubts
+    if (rule := runs[0].spec.pruning) and len(runs) <= (needed := RIVALS_NEEDED[rule.name]):
+        warn(f"sweep.prune={rule.name} can judge none of fewer than {needed + 1} trials.")

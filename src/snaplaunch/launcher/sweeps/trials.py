@@ -20,7 +20,7 @@ from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
 from snaplaunch.config.sweeps import Axis, Point, points, read_axis, trial_name
 from snaplaunch.config.tree import under
-from snaplaunch.launcher import monitor
+from snaplaunch.launcher import Warn, monitor
 from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
 from snaplaunch.launcher.new_run import RunPlanner, check_folder
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
@@ -28,7 +28,7 @@ from snaplaunch.launcher.programs import continuing
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.reuse.inheritance import SHARED
 from snaplaunch.launcher.reuse.lineage import Lineage
-from snaplaunch.launcher.reuse.rerun import doubts_about_rerun
+from snaplaunch.launcher.reuse.rerun import warn_about_rerun
 from snaplaunch.launcher.reuse.resume import Resumption, checkout_note
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import FrozenRelease
@@ -46,7 +46,7 @@ _MOST_JOBS = 50_000
 _SHARED = (*LAUNCH_KEYS, *SEARCH_KEYS, *SHARED, "experiments_dir", "project_release_dir")
 
 
-def plan_new_sweep(request: Request, composition: Composition) -> Plan:
+def plan_new_sweep(request: Request, composition: Composition, warn: Warn) -> Plan:
     composer, base = request.composer, composition.recipe
     names = composition.values("experiment_name", "project_release_dir")
     root, name = Run(Path(names["project_release_dir"])), str(names["experiment_name"])
@@ -60,28 +60,24 @@ def plan_new_sweep(request: Request, composition: Composition) -> Plan:
     with _naming_trial(first):
         composed = _compose(root, first_name, 0, first, sweep, composer)
         settings = monitor.decided_config(composed).settings
-    notes: list[str] = []
-    warnings: list[str] = []
-    source, release = request.source(settings, warnings.append)
-    requests, lineage = SlurmRequests(root.path, request.launch.print_only), request.lineage
+    source, release = request.source(settings, warn)
+    requests, lineage = SlurmRequests(root.path, request.launch.print_only, warn), request.lineage
     identity = lineage.recorded(
         Identity(root.path.name, name, time.time(), is_sweep=True), root.path
     )
-    runs = _plan_new(root, named, sweep, RunPlanner(source, requests, lineage, warnings))
-    notes += pruning.note_about(runs)
-    warnings += sorted(pruning.doubts_about(runs))
-    warnings += doubts_about_rerun(lineage, source, request.overrides, runs[0].spec)
+    runs = _plan_new(root, named, sweep, RunPlanner(source, requests, lineage, warn))
+    notes = pruning.note_about(runs)
+    pruning.warn_about(runs, warn)
+    warn_about_rerun(lineage, source, request.overrides, runs[0].spec, warn)
     commands = {_command_of(planned) for planned in runs}
     if not runs[0].spec.built_in and len(commands) < len(runs) and not lineage.after:
-        warnings.append(
+        warn(
             "some trials run the very same command. Unless the script reads its config, "
             "pass it the swept keys, as in 'script_args=--lr ${training.lr}'."
         )
     if sweep.sweep.trials and len(runs) < sweep.sweep.trials:
         notes.append(f"There are only {len(runs)} distinct points to draw.")
-    return Plan(
-        root, request.launch, runs, release, sweep, identity, notes=notes, warnings=warnings
-    )
+    return Plan(root, request.launch, runs, release, sweep, identity, notes=notes)
 
 
 def _command_of(planned: PlannedRun) -> str:
@@ -94,7 +90,7 @@ def _command_of(planned: PlannedRun) -> str:
     return repr(replace(planned.spec, arguments=words, folder=None))
 
 
-def plan_resumed_sweep(request: Request, root: Run) -> Plan:
+def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
     """Plan a sweep's resume. Typed axes or a series limit it to the trials that they name."""
     sweep = _updated(read_record(root.launch_file, SweepRecipe), request)
     source = FrozenRelease.of(root, sweep.base)
@@ -105,19 +101,18 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
         named = _named_points(sweep, [read_axis(line, options) for line in sweep.axes])
         existing = {name: trial for name, trial in existing.items() if name in named}
 
-    observer, requests = Observer(), SlurmRequests(root.path, request.launch.print_only)
+    observer, requests = Observer(), SlurmRequests(root.path, request.launch.print_only, warn)
     runs, notes, live_jobs, held = [], checkout_note(root), [], []
-    warnings: list[str] = []
     left_alone: Counter[str] = Counter()
     is_rule_typed = any(override.key.startswith("sweep.prune") for override in request.overrides)
     for name, trial in with_progress(existing.items(), "Planning"):
         status = status_of(trial, observer)
         with _naming_trial(name):
             try:
-                resumption = Resumption(status, request.overrides, request.project.composer)
+                resumption = Resumption(status, request.overrides, request.project.composer, warn)
             except Unreadable as error:
                 way_on = advice.after_damage(trial) if isinstance(error, Damaged) else ""
-                warnings.append(f"trial {name} is skipped. {error} {way_on}")
+                warn(f"trial {name} is skipped. {error} {way_on}")
                 continue
             if resumption.is_wanted and not (status.state == State.PRUNED and sweep.sweep.prune):
                 planned = resumption.plan(requests)
@@ -127,19 +122,17 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
             else:
                 left_alone[status.state] += 1
         notes += resumption.notes
-        warnings += resumption.warnings
         if status.state in LIVE:
             live_jobs += [job.id for job in observer.jobs_of(status) or []]
             held += held_jobs(status, observer)
 
     if new := {name: point for name, point in named.items() if name not in existing}:
-        planner = RunPlanner(source, requests, Lineage.of_sweep(root))
+        planner = RunPlanner(source, requests, Lineage.of_sweep(root), warn)
         release = read_release(root)
         for added in _plan_new(root, new, sweep, planner, len(root.trial_runs())):
             wanted, has = added.config.settings.env.symlinks_to_create, list(release.symlinks)
             links = link_changes(root, Path(release.project), has, [*has, *wanted])
             runs.append(replace(added, has_new_runner=release.prepares, links=links))
-        warnings += planner.warnings
     if len({planned.spec.slurm is None for planned in runs}) > 1:
         raise Refusal(
             "Some of these trials last ran on Slurm, and some here.",
@@ -149,14 +142,7 @@ def plan_resumed_sweep(request: Request, root: Run) -> Plan:
         counts = ", ".join(f"{number} {state}" for state, number in left_alone.items())
         notes.append(f"Trials left as they are: {counts}.")
     return Plan(
-        root,
-        request.launch,
-        runs,
-        sweep=sweep,
-        live_job_ids=live_jobs,
-        held_jobs=held,
-        notes=notes,
-        warnings=warnings,
+        root, request.launch, runs, sweep=sweep, live_job_ids=live_jobs, held_jobs=held, notes=notes
     )
 
 
