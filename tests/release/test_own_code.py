@@ -58,13 +58,16 @@ def test_the_commands_work_from_the_zip(small, tmp_path):
     assert (tmp_path / "inner/experiments/report.html").exists()
 
 
-@pytest.mark.parametrize(
-    "name", ["__init__.py", "client.py", "environments/probe.py", "release/seal/sitecustomize.py"]
-)
+ANYWHERE = ("__init__.py", "client.py", "common/__init__.py", "common/version.py")
+ANYWHERE += ("environments/probe.py", "release/seal/sitecustomize.py")
+
+
+@pytest.mark.parametrize("name", ANYWHERE)
 def test_what_any_interpreter_imports_needs_only_the_standard_library_of_3_8(name):
     module = ast.parse((PACKAGE / name).read_text(), feature_version=(3, 8))
     imported = [node.module for node in module.body if isinstance(node, ast.ImportFrom)]
     imported += [
         alias.name for node in module.body if isinstance(node, ast.Import) for alias in node.names
     ]
-    assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names
+    others = set(imported) - {"snaplaunch.common.version"}  # which is checked here too
+    assert {name.partition(".")[0] for name in others} <= sys.stdlib_module_names
