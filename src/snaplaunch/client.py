@@ -1,8 +1,8 @@
 """What a rank tells its agent (its step, its metrics, how it ended) and hears from it (stop).
 
-The two share a few bytes of memory, the board, so a step costs no system call. Rank 0 also has a
-pipe for messages. Programs import this in their own interpreter, so it needs only the standard
-library and must stay valid for Python 3.8.
+The two share a few bytes of memory, the status block, so a step costs no system call. Rank 0 also
+has a pipe for messages. Programs import this in their own interpreter, so it needs only the
+standard library and must stay valid for Python 3.8.
 """
 
 from __future__ import annotations
@@ -28,18 +28,18 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _MAGIC = b"snaplaunch-board"
 _HEARTBEAT = struct.Struct("qqqq??q??")
 _STOP_AT = len(_MAGIC) + _HEARTBEAT.size
-_HEEDS_AT = _STOP_AT + 1
-_RECEIPTS_AT = _HEEDS_AT + 1
+_WILL_STOP_AT = _STOP_AT + 1
+_RECEIPTS_AT = _WILL_STOP_AT + 1
 _CLOCK = struct.Struct("dddBd")  # the seconds of each activity, the present one, and since when
 _CLOCK_AT = _RECEIPTS_AT + 1
-_SIZE = _CLOCK_AT + _CLOCK.size  # a rank's last word follows
+_SIZE = _CLOCK_AT + _CLOCK.size  # a rank's final record follows
 
 OUTSIDE, TRAINING, VALIDATION, SAVING = _ACTIVITIES = ("", "training", "validation", "saving")
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    ticks: int = 0  # grows with every sign of life; 0 until the rank opens a session
+    ticks: int = 0  # grows with every heartbeat; 0 until the rank opens a session
     start_step: int = 0
     step: int = 0
     max_steps: int = 0
@@ -87,7 +87,7 @@ class StatusBlock:
 
     @classmethod
     def inherited(cls) -> StatusBlock:
-        """The board from this rank's agent or, without one, a board that nobody reads."""
+        """Return the block that this rank's agent passed down, or else one that nobody reads."""
         try:
             descriptor = int(os.environ[STATUS_VARIABLE])
             if os.pread(descriptor, len(_MAGIC), 0) == _MAGIC:
@@ -97,7 +97,7 @@ class StatusBlock:
         return cls(-1)
 
     def beat(self, *fields: int) -> None:
-        """Takes those of `Post` after its first."""
+        """Write a heartbeat. `fields` are those of `Heartbeat` after `ticks`."""
         self._ticks += 1
         # `pack_into` would zero the fields first, and the agent might see that.
         packed = _HEARTBEAT.pack(self._ticks, *fields)
@@ -107,7 +107,7 @@ class StatusBlock:
         return Heartbeat(*_HEARTBEAT.unpack_from(self._memory, len(_MAGIC)))
 
     def tick(self) -> None:
-        """Give a sign of life that changes nothing else."""
+        """Write a heartbeat that changes nothing but `ticks`."""
         self._ticks, *fields = _HEARTBEAT.unpack_from(self._memory, len(_MAGIC))
         self.beat(*fields)
 
@@ -139,14 +139,14 @@ class StatusBlock:
         return self._memory[_STOP_AT]
 
     def promise_to_stop(self) -> None:
-        """Say that this rank is past start-up, and will end by itself when it is asked to stop."""
-        self._memory[_HEEDS_AT] = 1
+        """Mark this rank as past start-up, and as exiting by itself when it is asked to stop."""
+        self._memory[_WILL_STOP_AT] = 1
 
     def will_stop(self) -> bool:
-        return bool(self._memory[_HEEDS_AT])
+        return bool(self._memory[_WILL_STOP_AT])
 
     def give_receipt(self) -> None:
-        """Say that the messages so far have been dealt with."""
+        """Acknowledge that the messages so far have been handled."""
         self._memory[_RECEIPTS_AT] = (self.receipts() + 1) % 256
 
     def receipts(self) -> int:
@@ -164,7 +164,7 @@ class StatusBlock:
 
 
 class Client:
-    """A rank's end of the board. Outside a run it works the same, and nobody listens."""
+    """A rank's end of the status block. Outside a run it works the same, and nobody reads it."""
 
     def __init__(self) -> None:
         self.status_block = StatusBlock.inherited()
@@ -173,13 +173,13 @@ class Client:
         self.fits, self.in_loop, self.saving = 0, False, False
 
     def beat(self, busy: bool) -> None:
-        """Give a sign of life, with the steps as they stand."""
+        """Send a heartbeat with the current steps."""
         self._busy = busy
         steps = self.start_step, self.step, self.max_steps
         self.status_block.beat(*steps, self.training, busy, self.fits, self.in_loop, self.saving)
 
     def keep_alive(self) -> None:
-        """Give a sign of life from a loop that will end by itself when it is asked to stop."""
+        """Send a heartbeat, and mark the rank as exiting by itself when it is asked to stop."""
         self.status_block.promise_to_stop()
         self.beat(self._busy)
 
@@ -196,7 +196,10 @@ class Client:
             self.beat(busy=was_busy)
 
     def poll_stop(self) -> int:
-        """The signal behind a request to stop, or 0. Whoever asks promises to act on it."""
+        """Return the signal behind a request to stop, or 0.
+
+        Also marks the rank as exiting by itself, so the caller must act on a request.
+        """
         self.status_block.promise_to_stop()
         return self.status_block.stop_signal()
 
@@ -208,7 +211,7 @@ class Client:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def release_signals(self, *numbers: signal.Signals) -> None:
-        """Let these act as they did before."""
+        """Restore the handlers that these signals had before `catch_stop_signals`."""
         for number in numbers:
             signal.signal(number, self._handlers[number] or signal.SIG_DFL)
 
@@ -222,13 +225,13 @@ class Stopped(SystemExit):
 
 
 keeper: Callable[[Mapping[str, float]], None] | None = None
-"""What takes the metrics once a session or an adapter counts the steps."""
+"""The function that `log` calls once a session or an adapter counts the steps."""
 
 _sending = threading.Lock()
 
 
 def send(**message: Any) -> None:
-    """Pass a message to the agent. Only rank 0 of a run has anyone to tell."""
+    """Send a message to the agent. Does nothing except in rank 0 of a run."""
     path = os.environ.get(PIPE_VARIABLE)
     if path and os.environ.get("RANK") == "0":
         with _sending, suppress(OSError), open(path, "a") as pipe:
@@ -253,7 +256,7 @@ def number(name: str, value: Any) -> float:
 
 
 def stop_requested() -> bool:
-    """Whether this rank should save and exit. Once it has asked, SIGTERM only sets this."""
+    """Whether this rank should save and exit. After the first call, SIGTERM only sets this."""
     return _polled_status_block().stop_signal() != 0
 
 

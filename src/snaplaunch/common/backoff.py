@@ -1,13 +1,13 @@
-"""How often to look at something that others use too, such as a shared file system or Slurm."""
+"""How often to poll something shared, such as a network file system or Slurm."""
 
 import time
 
 
 class Backoff:
-    """Looks come often after news, and ever more rarely while there is none."""
+    """Poll with back-off, and start again after a change."""
 
     def __init__(self, shortest: float, longest: float, share: float = 0.2) -> None:
-        """A pause is this `share` of the time since the last news."""
+        """Each pause is `share` of the time since the last `quicken`, within the two bounds."""
         self._share = share
         self._shortest, self._longest = min(shortest, longest), longest
         self._news = time.monotonic()
@@ -18,7 +18,7 @@ class Backoff:
         self._news, self._pause = time.monotonic(), self._shortest
 
     def is_due(self) -> bool:
-        """Whether to look now. A yes counts as a look."""
+        """Return whether to poll now. True counts as a poll, and starts the next pause."""
         now = time.monotonic()
         if now < self._last + self._pause:
             return False

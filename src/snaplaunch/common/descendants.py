@@ -1,4 +1,4 @@
-"""Keep track of this process's descendants, so that none outlives it and no stranger is touched."""
+"""Track this process's descendants, so that none outlives it and no other process is killed."""
 
 import ctypes
 import os
@@ -60,7 +60,7 @@ def kill_all(spare: Collection[int] = ()) -> None:
 
 def files_being_written() -> Iterator[Path]:
     """The files that our descendants have open for writing."""
-    for link in (x for pid in of(os.getpid()) for x in Path(f"/proc/{pid}/fd").glob("*")):
+    for link in (link for pid in of(os.getpid()) for link in Path(f"/proc/{pid}/fd").glob("*")):
         with suppress(OSError):
             if link.lstat().st_mode & stat.S_IWUSR:
                 yield link.readlink()

@@ -1,4 +1,4 @@
-"""How snaplaunch says no."""
+"""The error for a request that cannot be met, and suggestions for a mistyped name."""
 
 from collections.abc import Iterable
 

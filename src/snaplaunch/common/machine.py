@@ -17,7 +17,7 @@ def cores() -> int:
 
 
 def visible_gpus() -> list[str]:
-    """The caller's GPUs, as `gpu_variable` names them. This loads no CUDA."""
+    """Return the caller's GPUs, as `gpu_variable` names them, without loading CUDA."""
     chosen = os.environ.get(gpu_variable())
     if chosen is None:
         return _nvidia_gpus() or _amd_gpus()
@@ -26,7 +26,7 @@ def visible_gpus() -> list[str]:
 
 
 def gpu_variable() -> str:
-    """The variable that has the last word on which GPUs a process sees.
+    """Return the name of the variable that decides which GPUs a process sees.
 
     ROCm applies ROCR's list first. It picks from that by HIP's list or, without one, by CUDA's.
     """
@@ -35,7 +35,7 @@ def gpu_variable() -> str:
 
 
 def _nvidia_gpus() -> list[str]:
-    """Their numbers. Where one is cut into MIG slices, which have none, their UUIDs."""
+    """Return the GPUs' indices or, if any is split into MIG slices, which have none, UUIDs."""
     listing = nvidia_smi("-L")
     if listing is None:
         return [str(index) for index, _ in enumerate(_DEVICES.glob("nvidia[0-9]*"))]
@@ -47,7 +47,7 @@ def _nvidia_gpus() -> list[str]:
 
 
 def _amd_gpus() -> list[str]:
-    """The numbers of those that we may open. The driver lists processors too, with no device."""
+    """Return the indices of the GPUs that we may open. The driver's list has CPUs too."""
     count = 0
     for node in _AMD_NODES.glob("*/properties"):
         with suppress(OSError):

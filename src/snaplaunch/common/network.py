@@ -23,7 +23,7 @@ class Route:
 
 
 def route_to(peers: Iterable[str]) -> Route:
-    """By the first of these names or addresses that is not this machine's loopback."""
+    """Return the route to the first of `peers` that is not reached over the loopback."""
     for address in filter(None, map(_own_address_towards, peers)):
         if not ipaddress.ip_address(address).is_loopback:
             is_named = _own_address_towards(hostname()) == address

@@ -1,4 +1,4 @@
-"""Paths inside arguments and config values, for when what they name is somewhere else now."""
+"""Rewrite paths inside arguments and config values, after the files have moved."""
 
 import re
 from collections.abc import Mapping

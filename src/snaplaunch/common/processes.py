@@ -1,4 +1,4 @@
-"""Who a process is, what it has inherited, and what proves that it has ended."""
+"""Identify a process, prove that it has ended, and read the environment that it inherited."""
 
 import functools
 import os
@@ -52,7 +52,7 @@ def process_info(pid: int) -> ProcessInfo | None:
 
 
 def _probe_with_signal(pid: int) -> ProcessInfo | None:
-    """For systems that have no /proc, or that hide other users' processes there."""
+    """Check that a process exists where /proc is missing, or hides other users' processes."""
     try:
         os.kill(pid, 0)
     except (ProcessLookupError, OverflowError):
@@ -111,12 +111,12 @@ def process_alive(owner: Owner) -> Alive:
 
 
 def process_tag() -> str:
-    """A word for this process that fits in a file's name."""
+    """Return an id for this process that fits in a file name."""
     return ".".join(map(str, (*_machine_tags(), os.getpid())))
 
 
 def tag_alive(tag: str) -> Alive:
-    """Whether the process with this tag lives. A reused id errs on the side of yes."""
+    """Whether the process with this tag is alive. A reused PID errs on the side of True."""
     host, boot, namespace = _machine_tags()
     match tag.split("."):
         case [its_host, its_boot, _, _] if its_host == host and its_boot != boot:
@@ -127,7 +127,7 @@ def tag_alive(tag: str) -> Alive:
 
 
 def _machine_tags() -> list[str]:
-    return [f"{zlib.crc32(os.fsencode(each)):x}" for each in (hostname(), *_kernel())]
+    return [f"{zlib.crc32(os.fsencode(part)):x}" for part in (hostname(), *_kernel())]
 
 
 def callers_own(environment: Mapping[str, str]) -> dict[str, str]:
@@ -142,6 +142,6 @@ def callers_own(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def environment_in(listing: bytes) -> dict[str, str]:
-    """From the form of `env -0` and /proc."""
-    entries = (os.fsdecode(each).partition("=") for each in listing.split(b"\0"))
+    """Parse an environment in the format of `env -0` and /proc/PID/environ."""
+    entries = (os.fsdecode(entry).partition("=") for entry in listing.split(b"\0"))
     return {name: value for name, equals, value in entries if equals}

@@ -13,7 +13,7 @@ _PAUSE = 0.25  # seconds before the first drawing, so that quick work shows none
 
 
 class Bar:
-    """It is drawn on standard error, if that is a terminal, and wiped at the end of the block."""
+    """A bar on standard error, if that is a terminal. It is erased when the `with` block ends."""
 
     def __init__(self, title: str, total: int) -> None:
         self._title, self._total, self._line = title, total, ""

@@ -1,4 +1,4 @@
-"""Records: dataclasses in JSON files that are whole or absent, on a shared file system too."""
+"""Records: dataclasses in JSON files that are written atomically, on a shared file system too."""
 
 import dataclasses
 import enum
@@ -47,7 +47,7 @@ class Damaged(Unreadable):
 
 
 def hidden_twin(path: Path) -> Path:
-    """A fresh name beside `path` that no listing shows, and that tells which process made it."""
+    """Return a new hidden path beside `path`, whose name tells which process made it."""
     return path.with_name(f"{PARTIAL}{process_tag()}-{os.urandom(4).hex()}")
 
 
@@ -58,7 +58,7 @@ def twins_in(folder: Path) -> dict[Path, str]:
 
 
 def abandoned_in(folder: Path) -> Iterator[Path]:
-    """The hidden twins in a folder whose maker has ended or, for lack of proof, that are old."""
+    """Yield a folder's hidden twins whose process has ended or, if that is unknown, a day old."""
     for path, tag in twins_in(folder).items():
         alive = tag_alive(tag)
         with suppress(FileNotFoundError):
@@ -85,7 +85,7 @@ def sync(path: Path) -> None:
 
 
 def sync_all(paths: Iterable[Path]) -> None:
-    """Make many files and folders durable. Side by side, they share the disk's flushes."""
+    """Fsync many files and folders in parallel, so that they share the disk's flushes."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(16) as pool:
@@ -115,7 +115,7 @@ def publishing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 def encode_record(record: Any) -> str:
     fields = {} if record is None else _fields_of(record)
-    # One value to a line. With `indent`, json would take its slow way.
+    # One value to a line. `indent` would make json use its slow encoder.
     return (
         json.dumps({"format": FORMAT, **fields}, separators=(",\n", ": "), default=_fields_of)
         + "\n"
@@ -123,7 +123,7 @@ def encode_record(record: Any) -> str:
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
-    return {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def write_record(path: Path, record: Any, *, durable: bool = True) -> None:
@@ -132,7 +132,7 @@ def write_record(path: Path, record: Any, *, durable: bool = True) -> None:
 
 
 def read_record(path: Path, cls: type[T]) -> T:
-    """A fault of the file system is raised as it is, since it says nothing about the record."""
+    """Read a record or raise `Unreadable`. A file system fault stays an `OSError`."""
     try:
         data = json.loads(with_retries(path.read_bytes, seconds=0.2))  # on NFS, as it is replaced
         if data["format"] > (newest := getattr(cls, "NEWEST_FORMAT", FORMAT)):
@@ -152,7 +152,7 @@ def read_record(path: Path, cls: type[T]) -> T:
 
 
 def read_if_whole(path: Path, cls: type[T]) -> T | None:
-    """A record that its writer may not have lived to write."""
+    """Return the record, or None if it is unreadable, as when its writer was killed."""
     try:
         return read_record(path, cls)
     except Unreadable:

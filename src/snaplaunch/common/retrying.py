@@ -1,4 +1,4 @@
-"""Outlast a file system that fails for a while, as shared ones do."""
+"""Retry on a file system that fails for a while, as shared ones do."""
 
 import errno
 import time
@@ -8,14 +8,14 @@ from typing import Protocol, TypeVar
 T = TypeVar("T")
 
 FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN)
-"""Errors that say nothing about the file."""
+"""Errors of the file system itself, which say nothing about the file."""
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 SECONDS = 600
 
 
 class Retrying(Protocol):
-    """`patiently`, with its terms chosen."""
+    """`with_retries`, with every argument but the action already bound."""
 
     def __call__(self, action: Callable[[], T], /) -> T: ...
 
@@ -26,7 +26,7 @@ def with_retries(
     errors: Collection[int] = FAULTS,
     is_wanted: Callable[[], bool] = lambda: True,
 ) -> T:
-    """Repeat an action while it fails with one of `errors`. It must be safe to repeat."""
+    """Retry an action while it fails with one of `errors`. It must be safe to repeat."""
     deadline, pause = time.monotonic() + seconds, 0.05
     while True:
         try:

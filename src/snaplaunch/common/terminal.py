@@ -17,7 +17,7 @@ from snaplaunch.common.wording import printable
 
 _MOST_BYTES = 16_000_000  # that wait for the reader
 _GAP = b"\nsnaplaunch: output that was not read in time is left out here. The log has it.\n"
-_BRIEF = 1  # seconds that a process which is leaving waits for its reader
+_BRIEF = 1  # seconds that an exiting process waits for its reader
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -55,7 +55,7 @@ class Terminal:
             self._changed.notify_all()
 
     def drain(self, seconds: float | None = _BRIEF) -> bool:
-        """Wait for the reader to take everything, and say whether it has."""
+        """Wait for the reader to take everything, and return whether it has."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._waiting, seconds)
 
@@ -88,7 +88,7 @@ class _Stream(io.RawIOBase):
 
 @contextmanager
 def decoupled() -> Iterator[Terminal]:
-    """In this block, writing to `sys.stdout` and `sys.stderr` neither waits nor fails."""
+    """In this block, writing to `sys.stdout` and `sys.stderr` neither blocks nor fails."""
     # After `>&-`, the next file that we opened would become our output.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
@@ -96,8 +96,10 @@ def decoupled() -> Iterator[Terminal]:
 
     terminal, encoding = Terminal(), getattr(sys.stdout, "encoding", None)
     out, err = (
-        io.TextIOWrapper(_Stream(terminal, each), encoding, "backslashreplace", write_through=True)
-        for each in (1, 2)
+        io.TextIOWrapper(
+            _Stream(terminal, number), encoding, "backslashreplace", write_through=True
+        )
+        for number in (1, 2)
     )
     try:
         with redirect_stdout(out), redirect_stderr(err):

@@ -1,4 +1,4 @@
-"""Numbers and untrusted text, as people read them."""
+"""Format numbers and untrusted text for people to read."""
 
 import re
 import sys
@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 MASK = "***"
-"""What stands for a secret."""
+"""The text that is shown in place of a secret."""
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey or could not encode."""
+    """Escape the characters that a terminal would obey or could not encode."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -23,7 +23,7 @@ def say(*lines: str, to_stderr: bool = False) -> None:
 
 
 def show(value: object) -> str:
-    """A value as one would type it."""
+    """Format a value as one would type it on the command line."""
     if isinstance(value, list):
         return f"[{','.join(map(show, value))}]"
     if isinstance(value, dict):
@@ -65,6 +65,6 @@ def some(items: Sequence[str], limit: int = 5) -> str:
 
 
 def os_error(error: OSError, place: Path | None = None) -> str:
-    """An error of the system in one line. `place` stands in if it names no file."""
+    """Format an `OSError` in one line. `place` is the path to show if it names no file."""
     path = str(error.filename or place or "").partition("/.partial-")[0]
     return f"{error.strerror or error}: {path[:300]}" if path else str(error.strerror or error)
