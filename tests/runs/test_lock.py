@@ -27,7 +27,7 @@ def test_exactly_one_contender_takes_over_from_a_dead_owner(tmp_path):
 @pytest.mark.parametrize(
     "change", [{"host": "elsewhere"}, {"job_id": "7"}], ids=["another host", "squeue fails"]
 )
-def test_without_proof_a_claim_can_only_be_seized(tmp_path, change):
+def test_without_proof_a_lock_can_only_be_seized(tmp_path, change):
     old = take(tmp_path, replace(this_process(), **change), alive_now)
     with pytest.raises(Locked, match="no proof"):
         take(tmp_path, this_process(), alive_now)
@@ -36,7 +36,7 @@ def test_without_proof_a_claim_can_only_be_seized(tmp_path, change):
         old.check()
 
 
-def test_a_released_claim_is_free(tmp_path):
+def test_a_released_lock_is_free(tmp_path):
     take(tmp_path, this_process(), alive_now).release()
     assert take(tmp_path, this_process(), alive_now).held()
 

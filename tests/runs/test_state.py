@@ -63,7 +63,7 @@ def test_a_lack_of_proof_never_frees_a_run_that_might_be_live(history, cancelled
 @given(histories(), st.booleans(), verdicts, verdicts)
 def test_finished_and_running_mean_just_that(history, cancelled, process, jobs):
     state = state_of(history, cancelled, Liveness(process, jobs))
-    outcomes = [each.outcome for each in history.current_attempts[-1:]]
+    outcomes = [attempt.outcome for attempt in history.current_attempts[-1:]]
     assert (state == "finished") == (outcomes == ["finished"])
     assert (state == "running") == (outcomes == [None] and process is True)
 

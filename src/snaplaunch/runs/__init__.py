@@ -1,1 +1,1 @@
-"""The run folder: its paths, its records, its state and the claim that gives it one writer."""
+"""The run folder: its paths, its records, its state and the lock that gives it one writer."""

@@ -20,12 +20,12 @@ def resume(run: Run) -> str:
 
 
 def command(name: str, run: Run) -> str:
-    """`name` is a command with its flags, such as `cancel --force`."""
+    """Return the command line for a run. `name` may have flags, as in `cancel --force`."""
     return f"snaplaunch {name} {shlex.quote(_reference(run))}"
 
 
 def if_not_ours(run: Run) -> str:
-    """The way on with a run that this user may not write to, and nothing for any other."""
+    """Return advice for a run that this user may not write to, else an empty string."""
     if os.access(run.meta, os.W_OK | os.X_OK):
         return ""
     return (
@@ -34,7 +34,7 @@ def if_not_ours(run: Run) -> str:
 
 
 def after_damage(run: Run) -> str:
-    """The way on when a record is lost that nothing can rebuild."""
+    """Return advice for a run that has lost a record which nothing can rebuild."""
     if run.code.is_symlink():
         return (
             "Move this trial out of its sweep, and repeat the sweep's command with resume=latest."
@@ -48,7 +48,7 @@ def after_damage(run: Run) -> str:
 
 
 def _reference(run: Run) -> str:
-    """Its name if it is in the usual place as seen from here, else its path."""
+    """Return the run's name if it is in ./experiments, else its path."""
     with suppress(OSError):
         usual = Path(os.path.realpath("experiments"))
         if run.path.parent == usual and not run.path.name.startswith("-"):

@@ -1,4 +1,4 @@
-"""The folder of one attempt, where runner, agents and ranks leave word for each other."""
+"""The folder of one attempt, where runner, agents and ranks leave records for each other."""
 
 import re
 import signal
@@ -68,12 +68,12 @@ class RankView:
 
     @property
     def is_beating(self) -> bool:
-        """Whether its posts are its only signs of life. Otherwise its output is one too."""
+        """Whether only heartbeats count as its signs of life. Otherwise its output counts too."""
         return self.post.in_loop if self.post.fits else self.has_heartbeat
 
     @property
     def condition(self) -> tuple[object, ...]:
-        """What changes seldom, and is news to the runner when it does."""
+        """The fields that seldom change, and that the runner must hear of at once."""
         waits = self.suspended, self.in_debugger
         ends = self.will_stop, self.told_to_stop, self.exit_code, len(self.stack)
         return self.has_heartbeat, self.post.training, *waits, *ends
@@ -95,7 +95,7 @@ class NodeRecord:
     logged_steps: list[int] = field(default_factory=list)  # a script's first and highest, if any
     caveats: list[str] = field(default_factory=list)  # why an adapter cannot resume exactly
     unwritten_from: int | None = None  # the first step whose metrics are only in memory
-    ticks: int = 0  # the agent's own signs of life, while it waits for a tracker or for room
+    ticks: int = 0  # the agent's own heartbeats, while it waits for a tracker or for disk space
     time: float = 0  # by the node's own clock
     gpus: list[Gpu] = field(default_factory=list)
     storage_fault: str = ""  # what the file system said, if it has just failed
@@ -122,7 +122,7 @@ class AttemptFolder:
             write_record(self.path / name, record, durable=False)
 
     def flag(self, name: str) -> None:
-        """Raise `abort` (end all ranks), `hang` (dump their stacks first) or `kill` (at once)."""
+        """Set the flag `abort` (end all ranks), `hang` (dump stacks first) or `kill` (at once)."""
         if name not in self.names():
             self.beat(name)
 
@@ -159,5 +159,5 @@ class AttemptFolder:
 
 
 def record_name(kind: str, number: int) -> str:
-    """`kind` is `rank`, `node`, or `ready` for a node's address."""
+    """Return a record's file name. `kind` is `rank`, `node`, or `ready` for a node's address."""
     return f"{kind}_{number}.json"

@@ -33,7 +33,7 @@ def find(reference: str, experiments_dir: Path) -> Run:
     if re.fullmatch(r"[0-9_]+", reference) and not _matching(reference, top):
         for run in (run for entry in top.values() for run in runs_in(entry)):
             history = read_if_whole(run.history_file, History) or History()
-            if any(reference in each.job_ids for each in history.submissions):
+            if any(reference in submission.job_ids for submission in history.submissions):
                 return Run(run.path.resolve())
     head, _, tail = reference.rstrip("/").partition("/")
     if head and tail and _matching(head, top):
@@ -53,22 +53,26 @@ def find(reference: str, experiments_dir: Path) -> Run:
 def matching(pattern: str, experiments_dir: Path) -> list[Run]:
     """The runs and sweeps that a glob names or, with a slash in it, the trials."""
     head, _, tail = pattern.rstrip("/").partition("/")
-    found = [each for each in entries(experiments_dir) if _fits(each.path.name, head)]
+    found = [entry for entry in entries(experiments_dir) if _fits(entry.path.name, head)]
     if tail:
-        found = [x for each in found for x in each.trial_runs() if _fits(x.path.name, tail)]
-    return [Run(each.path.resolve()) for each in found]
+        found = [
+            trial for entry in found for trial in entry.trial_runs() if _fits(trial.path.name, tail)
+        ]
+    return [Run(run.path.resolve()) for run in found]
 
 
 def _fits(name: str, pattern: str) -> bool:
-    """The hash at the end of a name may be left out, and a plain word may be any start of it."""
+    """Whether a name matches a glob, with or without its hash, or starts with a plain word."""
     forms = (name, name.rpartition("-")[0])
-    return name.startswith(pattern) or any(fnmatchcase(each, pattern) for each in forms)
+    return name.startswith(pattern) or any(fnmatchcase(form, pattern) for form in forms)
 
 
 def knows(reference: str, experiments_dir: Path) -> bool:
     """Whether the name of any run or sweep begins with the first part of `reference`."""
     head = reference.partition("/")[0]
-    return bool(head) and any(each.path.name.startswith(head) for each in entries(experiments_dir))
+    return bool(head) and any(
+        entry.path.name.startswith(head) for entry in entries(experiments_dir)
+    )
 
 
 def _matching(prefix: str, candidates: dict[str, Run]) -> list[str]:

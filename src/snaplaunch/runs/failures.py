@@ -103,7 +103,7 @@ _GPU_SIGNS = {
     _LIBRARY_OOM: FailureKind.OOM,
 }
 
-_ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not mend
+_ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
     "BdbQuit": "A debugger needs the terminal. Launch from one, with one rank, "
     "and without slurm=true, quiet=true or a sweep.",
     NOT_RELEASED: "The release leaves out what git ignores. Resume with that link.",
@@ -200,7 +200,7 @@ class Failure:
 
     @property
     def is_consequence(self) -> bool:
-        """Whether this is what a rank sees when another one has gone."""
+        """Whether this only reports that another rank has gone, as a lost connection does."""
         is_echo = self.kind == FailureKind.NODE and bool(_CONSEQUENCE.search(self.message))
         return is_echo and not self.is_of_hardware
 
@@ -235,14 +235,14 @@ class Failure:
         return f"{self.kind}{rank}{host}: {first_line}"
 
     def explanation(self, instead_of_advice: str = "") -> str:
-        """The whole story, ending with the lines that matter most."""
+        """Return the details, the traceback, and last the cause and the advice."""
         last = instead_of_advice or self.advice
         parts = (self.details, self.traceback, f"Cause: {self.headline}", last)
         return "\n".join(part.rstrip() for part in parts if part)
 
 
 def kind_from_text(text: str) -> FailureKind | None:
-    """The kind that an error's own words prove, in whichever phase it was raised."""
+    """Return the kind that an error's text proves, in whichever phase it was raised, or None."""
     for pattern, proven in _GPU_SIGNS.items():
         if pattern.search(text):
             return proven
@@ -253,13 +253,13 @@ def kind_from_text(text: str) -> FailureKind | None:
 
 
 def gpu_fault(text: str) -> str | None:
-    """The line that tells what went wrong on a GPU. Quoted source, which is indented, does not."""
+    """Return the line that names a GPU fault, or None. Indented lines are source, and skipped."""
     lines = re.findall(r"(?m)^\S.*", text)
     return next((line for sign in _GPU_SIGNS for line in lines if sign.search(line)), None)
 
 
 def with_cause_first(message: str) -> str:
-    """An error's text with its inner cause at the front. NCCL gives that last."""
+    """Move an error's inner cause to the front of its text. NCCL prints that last."""
     first, newline, rest = message.partition("\n")
     last_error = re.search(r"(?m)^Last error:\n(?!Exception raised)(.+)", rest)
     inner = gpu_fault(message) or (last_error[1] if last_error else first)

@@ -37,7 +37,7 @@ def last_lines(log: Path) -> str:
 
 
 def earlier_metrics(init: Path) -> Path:
-    """Where the history is kept that leads up to a copy of `init_from`."""
+    """Return the file of the metrics that lead up to a run's copy of `init_from`."""
     return init.resolve().with_suffix(".jsonl")
 
 
@@ -130,7 +130,7 @@ class Run:
         return read_if_whole(self.progress_file, Progress)
 
     def whole_history(self) -> Iterator[Row]:
-        """The metrics from before `init_from`, up to where the run's own begin, and then those."""
+        """Yield the metrics from before `init_from` up to the run's first step, then its own."""
         own = Output(self.output)
         first = next(own.rows(), {"step": math.inf})["step"]
         yield from (row for row in read_rows(earlier_metrics(self.init)) if row["step"] < first)
@@ -146,7 +146,7 @@ class Run:
         return self.cancel_marker(submission).name in names_in(self.meta)
 
     def tracker_cursor(self, name: str) -> Path:
-        """Holds the last step that a tracker has been given."""
+        """Return the file that holds the last step sent to a tracker."""
         return self.meta / f"delivered_to_{name}"
 
     def slurm_log(self, number: int) -> Path:
@@ -177,11 +177,11 @@ class Run:
         return self if self.tree_built.exists() else self.release_root()
 
     def is_same_folder(self, other: "Run") -> bool:
-        """By the inode alone, because two mounts of one file system differ in their device."""
+        """Compare by inode alone, because two mounts of one file system differ in their device."""
         return self.meta.stat().st_ino == other.meta.stat().st_ino
 
     def is_copy_of(self, other: "Run") -> bool:
-        """Whether another folder holds this very run. After a move, there is none."""
+        """Whether `other` is a second folder of this same run. False after a mere move."""
         try:
             return (
                 other != self

@@ -59,14 +59,14 @@ def after_dir(run: Run) -> Path | None:
 
 
 def obstacle(parent: Status) -> str | None:
-    """Why a follow-up of this run will not start, in words that go after its name."""
+    """Return why a follow-up of this run will never start, such as `failed`, or None."""
     if parent.state == State.FINISHED or (parent.state in LIVE and not parent.is_damaged):
         return None
     return _ENDINGS.get(parent.state, "is damaged")
 
 
 def mark_cancelled(run: Run, parent: Path, ending: str) -> str:
-    """Cancel a follow-up that has not started, and give the reason that `status` will show."""
+    """Cancel a follow-up that has not started, and return the reason that `status` shows."""
     reason = f"it was to follow {parent.name}, which {ending}"
     with publishing(run.cancel_marker(run.history().submission.number)) as partial:
         partial.write_bytes(os.fsencode(reason))
@@ -76,9 +76,14 @@ def mark_cancelled(run: Run, parent: Path, ending: str) -> str:
 def follow_ups_in(experiments_dir: Path) -> dict[Run, list[Run]]:
     """The follow-ups in a folder of runs, by their parents, the newest first."""
     identities = {
-        x: read_if_whole(x.identity_file, Identity) for x in catalog.entries(experiments_dir)
+        entry: read_if_whole(entry.identity_file, Identity)
+        for entry in catalog.entries(experiments_dir)
     }
-    following = {entry: each.created for entry, each in identities.items() if each and each.after}
+    following = {
+        entry: identity.created
+        for entry, identity in identities.items()
+        if identity and identity.after
+    }
     found: dict[Run, list[Run]] = {}
     for entry in sorted(following, key=following.__getitem__, reverse=True):
         for run in catalog.runs_in(entry):

@@ -24,7 +24,7 @@ class Action(Word):
     """What the recovery policy chose after an attempt."""
 
     DONE = "done"
-    RESTART = "restart"  # from the checkpoint, in this allocation
+    RESTART = "restart"  # start a new attempt from the checkpoint, in this allocation
     SHRINK = "shrink"  # the same, with a smaller micro-batch
     MOVE = "move"  # to an allocation without the host that failed
     HAND_OVER = "hand over"  # to the next link, or to a later resume
@@ -32,7 +32,7 @@ class Action(Word):
 
 
 class Saves(Word):
-    """Where a program leaves the state from which its next attempt goes on."""
+    """Where a program saves the state from which its next attempt resumes."""
 
     WITH_US = "with us"  # in output/checkpoints
     BY_ITSELF = "by itself"  # in files that `script_checkpoint` matches
@@ -82,7 +82,7 @@ class Submission:
 
     @property
     def keys(self) -> list[str]:
-        """The keys that it changed."""
+        """The config keys that its overrides changed."""
         return [line.partition("=")[0].lstrip("+~") for line in self.overrides]
 
 
@@ -183,7 +183,7 @@ class Attempt:
 
     @property
     def unsaved(self) -> str:
-        """A sentence on where the run goes on, if this attempt was stopped and saved nothing."""
+        """A sentence on where a resume starts, if this attempt was stopped and saved nothing."""
         if self.outcome != Outcome.INTERRUPTED:
             return ""
         if self.saves == Saves.BY_ITSELF and not self.progressed:
@@ -217,7 +217,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class History:
-    """A run's submissions and attempts. Only the holder of the claim writes it."""
+    """A run's submissions and attempts. Only the holder of the lock writes it."""
 
     submissions: list[Submission] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
@@ -229,7 +229,9 @@ class History:
 
     @property
     def current_attempts(self) -> list[Attempt]:
-        return [each for each in self.attempts if each.submission == self.submission.number]
+        return [
+            attempt for attempt in self.attempts if attempt.submission == self.submission.number
+        ]
 
     @property
     def open_attempt(self) -> Attempt | None:
@@ -255,8 +257,8 @@ class History:
         overrides: list[str],
         folder: Path | None = None,
     ) -> "History":
-        """This history with a new submission, made by this process."""
-        first_log = sum(len(each.job_ids) for each in self.submissions)
+        """Return this history with a new submission, made by this process."""
+        first_log = sum(len(submission.job_ids) for submission in self.submissions)
         new = Submission(
             number=len(self.submissions),
             time=time.time(),
@@ -270,7 +272,7 @@ class History:
         return replace(self, submissions=[*self.submissions, new])
 
     def with_jobs(self, job_ids: list[str], **where: Any) -> "History":
-        """This history with more jobs. The first ones set `cluster` and `cluster_name`."""
+        """Return this history with more jobs. The first ones set `cluster` and `cluster_name`."""
         changed = replace(self.submission, job_ids=[*self.submission.job_ids, *job_ids], **where)
         return replace(self, submissions=[*self.submissions[:-1], changed])
 

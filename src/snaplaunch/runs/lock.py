@@ -1,9 +1,9 @@
-"""The one-writer claim, built on `rename` alone because `flock` often fails on clusters.
+"""The one-writer lock, built on `rename` alone because `flock` often fails on clusters.
 
-Claims are numbered folders, and the highest number holds. Taking over means creating the next
+Locks are numbered folders, and the highest number holds. Taking over means creating the next
 number, which exactly one contender can do. A writer that finds a higher number has lost.
 
-A claim holds a file with a random name, its token. If the run is moved or deleted and another
+A lock holds a file with a random name, its token. If the run is moved or deleted and another
 takes its path, the number may come again, but the token will not.
 """
 
@@ -45,8 +45,8 @@ class Lock:
     token: Path
 
     def in_place(self) -> bool:
-        """Whether the folder at this path is still the one that was claimed."""
-        with suppress(OSError):  # no answer is no news
+        """Whether the folder at this path is still the one that was locked."""
+        with suppress(OSError):  # a failing file system proves nothing
             try:
                 self.token.stat()
             except (FileNotFoundError, NotADirectoryError):
@@ -64,7 +64,7 @@ class Lock:
             raise LockLost("This attempt no longer holds the run, so it writes nothing more.")
 
     def release(self) -> None:
-        with suppress(OSError):  # a rename works on a full disk, and our end is proof enough too
+        with suppress(OSError):  # a rename works on a full disk, and our exit frees the lock too
             self.token.rename(self.token.with_name("released"))
 
     def __enter__(self) -> "Lock":
@@ -74,9 +74,9 @@ class Lock:
         self.release()
 
 
-def take(folder: Path, me: Owner, alive: AliveCheck, patience: float = 0) -> Lock:
-    """Claim `folder`, waiting up to `patience` seconds for its holder to let go or to end."""
-    deadline = time.monotonic() + patience
+def take(folder: Path, me: Owner, alive: AliveCheck, timeout: float = 0) -> Lock:
+    """Lock `folder`, waiting up to `timeout` seconds for its holder to release it or to end."""
+    deadline = time.monotonic() + timeout
     pause = 0.05
     while True:
         newest = _newest(folder)
@@ -95,20 +95,23 @@ def take(folder: Path, me: Owner, alive: AliveCheck, patience: float = 0) -> Loc
 
 
 def seize(folder: Path, me: Owner) -> Lock:
-    """Claim `folder` with no proof, on the user's word."""
+    """Lock `folder` without proof that its holder has ended, as `cancel --force` does."""
     while not (lock := _create(folder / str(_newest(folder) + 1), me)):
         pass
     return lock
 
 
 def holders(folder: Path) -> list[Owner]:
-    """Everyone who has ever claimed `folder`."""
+    """Return every process that has ever locked `folder`."""
     found = (read_if_whole(record, Owner) for record in folder.glob("*/owner.json"))
     return [owner for owner in found if owner]
 
 
 def _alive_without_record(record: Path) -> Alive:
-    """A claim appears whole, so an empty record proves that its owner's machine went down."""
+    """Return False for an empty record, else None.
+
+    A lock appears atomically, so an empty record proves that its owner's machine went down.
+    """
     with suppress(OSError):
         if not record.read_bytes().strip(b"\0"):
             return False
@@ -126,7 +129,7 @@ def _create(path: Path, me: Owner) -> Lock | None:
     try:
         (partial / "owner.json").write_text(encode_record(me))
         (partial / token).touch()
-        partial.rename(path)  # fails if `path` exists, since a claim is never empty
+        partial.rename(path)  # fails if `path` exists, since a lock is never empty
     except OSError:
         discard(partial)
         if path.exists():

@@ -56,15 +56,19 @@ class Output:
         return self.path / "checkpoints"
 
     def checkpoint(self, step: int) -> Path:
-        """Our checkpoint of this step or, if there is none, the place for it."""
+        """Return our checkpoint of this step or, if there is none, the path to write it to."""
         name = f"step_{step}"
         places = (self.own / f"new-{name}", self.checkpoints / name, self.own / name)
         return next(filter(is_checkpoint, places), None) or self.place_for_checkpoint(step)
 
     def place_for_checkpoint(self, step: int) -> Path:
-        """Keep clear of a script's own `step_N`, since it may load or delete whatever matches."""
+        """Return a path clear of a script's own `step_N`, as it may load or delete any match."""
         folder = self.checkpoints
-        theirs = (x for x in names_in(folder) if _STEP.match(x) and not is_checkpoint(folder / x))
+        theirs = (
+            name
+            for name in names_in(folder)
+            if _STEP.match(name) and not is_checkpoint(folder / name)
+        )
         is_taken = any(theirs) or (os.path.lexists(folder) and not folder.is_dir())
         return (self.own if is_taken else folder) / f"step_{step}"
 
@@ -82,17 +86,19 @@ class Output:
 
     def set_aside(self) -> list[Path]:
         """Our checkpoints that were found damaged, or no longer fit the script."""
-        paths = (folder / x for folder in (self.checkpoints, self.own) for x in names_in(folder))
+        paths = (
+            folder / name for folder in (self.checkpoints, self.own) for name in names_in(folder)
+        )
         return [path for path in paths if _SET_ASIDE.fullmatch(path.name) and is_checkpoint(path)]
 
     def weights(self, name: str) -> Path:
-        """Our file of weights with this name or, if there is none, the place for it."""
+        """Return our file of weights with this name or, if there is none, the path for it."""
         public, own = (folder / f"{name}.safetensors" for folder in (self.path, self.own))
         is_taken = os.path.lexists(public) and not self.has_written(public)
         return own if own.exists() or is_taken else public
 
     def weight_files(self) -> list[Path]:
-        public = (x for x in self.path.glob("*.safetensors") if self.has_written(x))
+        public = (path for path in self.path.glob("*.safetensors") if self.has_written(path))
         return sorted([*public, *self.own.glob("*.safetensors")])
 
     def has_written(self, weights: Path) -> bool:
@@ -134,7 +140,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def _fingerprint(path: Path) -> str:
-    """The size, and a checksum of 16 stretches. It survives a copy, and costs little."""
+    """Return the size and a checksum of 16 samples, which is cheap and survives a copy."""
     size, checksum = path.stat().st_size, 0
     with path.open("rb") as file:
         for part in range(16):
@@ -144,7 +150,7 @@ def _fingerprint(path: Path) -> str:
 
 
 def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[Row]:
-    """A metric history, or its end, without any line that is torn or still being written."""
+    """Yield the rows of a metrics file, or of its end. Skip torn and unfinished lines."""
     try:
         file = path.open("rb")
     except OSError as error:

@@ -40,7 +40,7 @@ class Rungs:
 
 def judge(rule: Pruning, step: int, value: float | None, others: Sequence[float]) -> Rung:
     sign = 1 if rule.mode == "min" else -1
-    ranked = sorted(others, key=lambda each: sign * each)
+    ranked = sorted(others, key=lambda other: sign * other)
     bar = None
     if len(ranked) >= RIVALS_NEEDED[rule.name]:
         kept = max(1, (len(ranked) + 1) // _HALVING_KEEPS)
@@ -55,7 +55,7 @@ def rungs_of(trial: Run) -> list[Rung]:
 
 
 def why_none_was_judged(sweep: Run) -> str:
-    """For a sweep that has ended, say why its rule compared no trial. Empty if it did."""
+    """For a sweep that has ended, return why its rule compared no trial. Empty if it did."""
     trials = sweep.trial_runs()
     spec = read_if_whole(trials[0].spec_file, JobSpec) if trials else None
     if spec is None or (rule := spec.pruning) is None:
@@ -70,4 +70,4 @@ def why_none_was_judged(sweep: Run) -> str:
 
 
 def stopping_rung(trial: Run) -> Rung | None:
-    return next((each for each in rungs_of(trial) if not each.goes_on), None)
+    return next((rung for rung in rungs_of(trial) if not rung.goes_on), None)

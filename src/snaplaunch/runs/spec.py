@@ -20,7 +20,7 @@ class Recovery:
 
     @property
     def step_seconds(self) -> float:
-        """How long a program that posts its steps may go without one."""
+        """How long a program that sends heartbeats may go without finishing a step."""
         return self.hang_seconds or 600
 
 
@@ -114,7 +114,7 @@ class JobSpec:
     is_rehearsal: bool = False
     is_sharded: bool = False
     init_weights_only: bool = False
-    clone: Clone | None = None  # in which `python` is
+    clone: Clone | None = None  # the frozen packages, which hold `python`
     container: Container | None = None
     pruning: Pruning | None = None
     on_mismatch: str = "stop"
@@ -145,8 +145,8 @@ class JobSpec:
 
 
 def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+    small = [divisor for divisor in range(1, int(number**0.5) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 @dataclass(frozen=True)

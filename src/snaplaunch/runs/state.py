@@ -44,7 +44,7 @@ class Liveness(Protocol):
 
 
 class _NothingAlive:
-    """For a copy of a run: whatever lives is the original's."""
+    """The liveness of a copied run, whose live processes and jobs belong to the original."""
 
     def alive(self, owner: Owner) -> Alive:
         return False
@@ -107,7 +107,7 @@ class Status:
     def max_steps(self) -> int | None:
         if self.problem:
             return None
-        told = (each.max_steps for each in reversed(self.history.attempts))
+        told = (attempt.max_steps for attempt in reversed(self.history.attempts))
         return self.history.submission.max_steps or next(filter(None, told), None)
 
     @property
@@ -118,24 +118,24 @@ class Status:
 
     @property
     def job_ids(self) -> list[str]:
-        return [job for each in self.history.submissions for job in each.job_ids]
+        return [job for submission in self.history.submissions for job in submission.job_ids]
 
     @property
     def masked(self) -> list[str]:
         """The keys whose values came from the environment, at the launch or in a resume."""
-        lines = (line for each in self.history.submissions for line in each.overrides)
+        lines = (line for submission in self.history.submissions for line in submission.overrides)
         later = [line.partition("=")[0].lstrip("+") for line in lines if "oc.env:" in line]
         return [*self.identity.masked, *later]
 
     @property
     def was_shrunk(self) -> bool:
         """Whether recovery changed the micro-batch, and with it the weights."""
-        return any(each.micro_batch_size for each in self.history.attempts)
+        return any(attempt.micro_batch_size for attempt in self.history.attempts)
 
     @property
     def caveats(self) -> list[str]:
         """Why an adapter cannot resume the run exactly."""
-        return list({text: None for each in self.history.attempts for text in each.caveats})
+        return list({text: None for attempt in self.history.attempts for text in attempt.caveats})
 
     @property
     def notes(self) -> list[str]:
@@ -143,23 +143,31 @@ class Status:
 
     @property
     def changed_packages(self) -> list[str]:
-        """What any attempt found to differ from the launch."""
-        return list({x: None for each in self.history.attempts for x in each.changed_packages})
+        """The packages that any attempt found changed since the launch."""
+        return list(
+            {
+                change: None
+                for attempt in self.history.attempts
+                for change in attempt.changed_packages
+            }
+        )
 
     @property
     def mismatches(self) -> list[str]:
         """What had changed since the launch, and was used all the same."""
-        return list({x: None for each in self.history.attempts for x in each.mismatches})
+        return list(
+            {change: None for attempt in self.history.attempts for change in attempt.mismatches}
+        )
 
     @property
     def inexact(self) -> bool:
         """Whether the weights may differ from an unbroken run's."""
-        trained = [each for each in self.history.attempts if each.training_since]
+        trained = [attempt for attempt in self.history.attempts if attempt.training_since]
         has_gone_on = bool(self.mismatches)
         return self.was_shrunk or has_gone_on or (bool(self.caveats) and len(trained) > 1)
 
     def is_under_way(self, attempt: Attempt) -> bool:
-        """Whether it may be training now."""
+        """Whether the attempt may be training now."""
         return attempt.outcome is None and self.state in (State.RUNNING, State.UNKNOWN)
 
     def end_of(self, attempt: Attempt, now: float) -> float:
@@ -180,7 +188,7 @@ class Status:
 
 
 def status_of(run: Run, liveness: Liveness, identity: Identity | None = None) -> Status:
-    """Look at a run, in three small reads at most. A damaged one is `unknown`."""
+    """Read a run's status, in three small reads at most. A damaged run is `unknown`."""
     try:
         identity = identity or run.identity()
         history = run.history()
@@ -209,15 +217,15 @@ def status_of(run: Run, liveness: Liveness, identity: Identity | None = None) ->
 
 
 def _last_job_left_no_attempt(history: History) -> bool:
-    """Whether the chain's last job had work to do, and never took it up."""
+    """Whether the chain's last job had work to do, and never started an attempt."""
     ids, attempts = history.submission.job_ids, history.current_attempts
     if attempts and attempts[-1].action == Action.GIVE_UP:
         return False
-    return bool(ids) and all(each.owner.job_id != ids[-1] for each in attempts)
+    return bool(ids) and all(attempt.owner.job_id != ids[-1] for attempt in attempts)
 
 
 def _name(run: Run) -> str:
-    """What it is called now, which is after its folder."""
+    """Return the run's current name, which follows its folder if that was renamed."""
     sweep = Run(run.path.parent.parent)
     is_trial = run.path.parent == sweep.trials and sweep.meta.is_dir()
     return f"{sweep.path.name}/{run.path.name}" if is_trial else run.path.name

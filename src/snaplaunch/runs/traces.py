@@ -1,4 +1,4 @@
-"""What the ranks of a rehearsal note down between their steps."""
+"""What the ranks of a rehearsal record between their steps."""
 
 import json
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The environment variables through which an agent speaks to its ranks."""
+"""The environment variables that an agent sets for its ranks."""
 
 # Public: unchanged scripts read these.
 RUN_DIR = "SNAPLAUNCH_RUN_DIR"
@@ -19,11 +19,11 @@ GPUS_PER_RANK = "_SNAPLAUNCH_GPUS_PER_RANK"
 THREADS = "_SNAPLAUNCH_THREADS"  # of each rank in the attempt before
 KEYBOARD = "_SNAPLAUNCH_KEYBOARD"  # a descriptor of the user's terminal
 RESUME_FROM = "_SNAPLAUNCH_RESUME_FROM"  # a script's own checkpoint
-RETURN_VALUE = "_SNAPLAUNCH_RETURN_VALUE"  # the file for that of a Hydra application
+RETURN_VALUE = "_SNAPLAUNCH_RETURN_VALUE"  # the file for a Hydra application's return value
 REHEARSED_STEPS = "_SNAPLAUNCH_REHEARSED_STEPS"  # after which this attempt stops
 SCRIPT = "_SNAPLAUNCH_SCRIPT"  # set for the ranks of a script
 SEAL = "_SNAPLAUNCH_SEAL"
-SEAL_PATH = "_SNAPLAUNCH_SEAL_PATH"  # what PYTHONPATH must start with for the seal to be found
-WATCH = "_SNAPLAUNCH_WATCH"  # what the seal of a rank needs to know of the attempt
-HOSTS = "_SNAPLAUNCH_HOSTS"  # the job's first two nodes, one of which is another
+SEAL_PATH = "_SNAPLAUNCH_SEAL_PATH"  # PYTHONPATH must start with this for the import guard to load
+WATCH = "_SNAPLAUNCH_WATCH"  # the attempt's rules for the import guard of each rank
+HOSTS = "_SNAPLAUNCH_HOSTS"  # the job's first two nodes, so that each node has a peer to route to
 OTHER = "_SNAPLAUNCH_OTHER_"  # and a name: its value after env.before_train_commands

@@ -1,4 +1,4 @@
-"""Whether a run has written a file that carries no mark: it changed while an attempt lasted."""
+"""Tell whether a run wrote an unmarked file, by whether it changed during an attempt."""
 
 import math
 
@@ -8,7 +8,7 @@ _UNSEEN = 30  # seconds that an attempt may have lived on after its runner's las
 
 
 def is_in_an_attempt(history: History, time: float, *, live: bool = False) -> bool:
-    """`live` says that the attempt which is still open has not ended."""
+    """Whether `time` falls in an attempt. With `live`, the open attempt is still running."""
     for attempt in history.attempts:
         end = attempt.ended or attempt.last_seen or attempt.started
         if attempt.outcome is None and live:

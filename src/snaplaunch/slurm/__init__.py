@@ -1,1 +1,1 @@
-"""Everything that speaks to Slurm, or reads what it says."""
+"""Everything that calls Slurm, or parses its output."""

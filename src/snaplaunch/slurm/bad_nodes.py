@@ -22,13 +22,13 @@ _NOT_FOR_A_REVIEW = ("signal", "mail-type", "exclusive", "time-min", "deadline")
 
 
 def _failed_node(attempt: Attempt) -> str | None:
-    """No workstation on which the run has been."""
+    """Return the Slurm node on which the attempt failed, or None, as for a local run."""
     host = attempt.failure.host if attempt.failure and attempt.owner.job_id else None
     return host if host in attempt.hosts else None
 
 
 def _bad_nodes(history: History) -> list[str]:
-    """Those that are broken, were left, or have failed the run repeatedly. The latest is first."""
+    """Return the nodes that are broken, were left or failed repeatedly, the latest first."""
     counts: Counter[str] = Counter()
     for attempt in reversed(history.attempts):
         if attempt.failure and (host := _failed_node(attempt)):
@@ -40,29 +40,31 @@ def _bad_nodes(history: History) -> list[str]:
 
 
 def _moves(history: History) -> list[Attempt]:
-    return [each for each in history.current_attempts if each.action == Action.MOVE]
+    return [attempt for attempt in history.current_attempts if attempt.action == Action.MOVE]
 
 
 def _broken_nodes(history: History) -> list[str]:
-    """Those that this submission has left for their hardware. Mere suspects give way to them."""
-    moves = (each for each in _moves(history) if each.failure and each.failure.is_of_hardware)
+    """Return the nodes that this submission left for a hardware fault, which outrank suspects."""
+    moves = (
+        attempt for attempt in _moves(history) if attempt.failure and attempt.failure.is_of_hardware
+    )
     return list(filter(None, map(_failed_node, moves)))
 
 
 def left_nodes(history: History) -> list[str]:
-    """Those that it was last found to do without."""
+    """Return the broken nodes, and the node that the run last left."""
     latest = filter(None, map(_failed_node, _moves(history)[-1:]))
     return list(dict.fromkeys([*_broken_nodes(history), *latest]))
 
 
 def can_spare(host: str, history: History, spec: SlurmSpec) -> bool:
-    """Whether a link could run without this node too. Only Slurm's no counts against that."""
+    """Whether a link could run without this node too. True if Slurm's answer is unclear."""
     hosts = [*_broken_nodes(history), host]
     return "nodelist" not in spec.sbatch_options and _fits(spec, hosts) is not False
 
 
 def _fits(spec: SlurmSpec, hosts: Sequence[str]) -> bool | None:
-    """None if Slurm does not get to the nodes, as when the user's queue is full."""
+    """Whether Slurm accepts a link without `hosts`. None if unknown, as with a full queue."""
     try:
         Slurm().try_out(spec.sbatch_options | ({"exclude": _listed(spec, hosts)} if hosts else {}))
     except SlurmError as error:
@@ -77,8 +79,8 @@ def _listed(spec: SlurmSpec, hosts: Sequence[str]) -> str:
 def excluded_nodes(history: History, spec: SlurmSpec, *, waits: bool = False) -> str | None:
     """The user's `--exclude` list with the bad nodes that can be spared, or None if none is bad.
 
-    With `waits`, those that were left stay on it, since other nodes may soon be back in service.
-    So they do in a maintenance, when no node is.
+    With `waits`, nodes that the run left stay on it, since others may soon be back in service.
+    They also stay during maintenance, when no node is in service.
     """
     bad = _bad_nodes(history)
     if not bad or "nodelist" in spec.sbatch_options:
@@ -105,7 +107,7 @@ def avoid(run: Run, spec: SlurmSpec, history: History, *, waits: bool) -> None:
 
 
 def queue_review(run: Run, spec: SlurmSpec, hours: int) -> None:
-    """It asks for one node as a link does, since a site may refuse any other request."""
+    """Queue the review job. It asks for a node as a link does, as a site may refuse others."""
     options = {k: v for k, v in spec.sbatch_options.items() if k not in _NOT_FOR_A_REVIEW}
     options |= {"job-name": REVIEW, "nodes": "1", "time": "5", "begin": f"now+{hours}hours"}
     command = [sys.executable, "-I", "-S", str(run.release_root().runner), "review", str(run.path)]

@@ -1,4 +1,4 @@
-"""Chains of dependent sbatch jobs: their command lines, and submitting them whole."""
+"""Chains of dependent sbatch jobs: their command lines, and submitting all or none."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from snaplaunch.slurm.commands import Slurm, SlurmError, flags
 
 
 def sbatch(options: Mapping[str, str], folder: Path, log: str, after: Sequence[str]) -> list[str]:
-    """The start of every sbatch line. Jobs are held until their ids are on record."""
+    """Return the start of every sbatch line. Jobs are held until their ids are recorded."""
     ours = {
         "chdir": str(folder),
         "output": f"{str(folder).replace('%', '%%')}/{log}",
@@ -25,7 +25,7 @@ def sbatch(options: Mapping[str, str], folder: Path, log: str, after: Sequence[s
 
 
 def with_job_ids(line: Sequence[str], ids: Mapping[str, str]) -> list[str]:
-    """An sbatch line that waits for the jobs with these ids, in place of the names for them."""
+    """Replace the placeholders in an sbatch line's `--dependency` with the jobs' ids."""
 
     def filled(dependency: str) -> str:
         return ":".join(ids.get(name, name) for name in dependency.split(":"))
@@ -36,7 +36,10 @@ def with_job_ids(line: Sequence[str], ids: Mapping[str, str]) -> list[str]:
 def link_command(
     run: Run, spec: SlurmSpec, submission: Submission, link: int, after: Sequence[str]
 ) -> list[str]:
-    """A link waits for all earlier ones, so cancelling one by hand never lets two run at once."""
+    """Return a link's sbatch line.
+
+    A link waits for all earlier ones, so cancelling one by hand never lets two run at once.
+    """
     options = dict(spec.sbatch_options)
     if events := options.pop("mail-type", None):
         is_last = link >= spec.links - 1
@@ -48,7 +51,7 @@ def link_command(
 
 
 def mail_events(events: str, *, first: bool, last: bool) -> str:
-    """The first link tells of the start, and the last of the end."""
+    """Return a link's `--mail-type`: the first link mails the start, and the last the end."""
     if first and last:
         return events
     asked = events.upper().replace("ALL", "BEGIN,END,FAIL").split(",")
@@ -99,7 +102,7 @@ def all_or_nothing(
 
 
 def _withdraw(held: HeldJobs, folder: Path, keep: Sequence[str]) -> bool:
-    """Cancel the jobs, and say whether none can be left."""
+    """Cancel the jobs, and return whether it is certain that none is left."""
     # sbatch can queue a job and still report a time-out, so look for what it left.
     queue = held.slurm.queue(os.getuid())
     unreported = [

@@ -35,7 +35,7 @@ _WAITING = {
     "SPECIAL_EXIT",
 }
 OUTAGE = re.compile(r"Unable to contact slurm controller|Socket timed out|Zero Bytes|no answer in")
-"""What Slurm's commands say while the controller is away."""
+"""The errors of Slurm's commands while the controller is unreachable."""
 NO_SUCH_NODES = re.compile(r"Requested node configuration is not|Required node not available")
 # An outer job's variables break an inner one, and a user's SQUEUE_* or SCANCEL_* hide jobs.
 _HARMFUL = re.compile(
@@ -115,7 +115,7 @@ class Slurm:
 
     @classmethod
     def of(cls, record: Owner | Submission) -> "Slurm":
-        """The cluster that has a record's jobs. Several may share one file system."""
+        """Return the cluster that has a record's jobs. Several may share one file system."""
         if record.cluster or not record.cluster_name:
             return cls(record.cluster)
         is_here = cls().settings().get("ClusterName") == record.cluster_name
@@ -151,27 +151,27 @@ class Slurm:
         return done
 
     def try_call(self, command: Sequence[str]) -> str | None:
-        """For calls that are worth making but that nothing depends on."""
+        """Return the command's output, or None if it fails. For calls that nothing depends on."""
         try:
             return self.call(command, timeout=20)
         except SlurmError:
             return None
 
     def submit(self, command: Sequence[str]) -> tuple[str, str | None]:
-        """Run sbatch once, and give the job's id and cluster."""
+        """Run sbatch once, and return the job's id and cluster."""
         output = self.call(command, timeout=300)
         if match := re.search(r"^(\d+)(?:;(\S+))?\s*$", output, re.MULTILINE):
             return match[1], match[2]
         raise SlurmError(f"sbatch printed no job id: {output.strip()!r}")
 
     def try_out(self, options: Mapping[str, str]) -> str | None:
-        """Have Slurm judge a request without queueing it, and give the partition that it chose."""
+        """Test a request with `sbatch --test-only`, and return the partition that Slurm chose."""
         said = self._run(["sbatch", "--test-only", *flags(options), "--wrap=true"], 60).stderr
         chosen = re.search(r" in partition (\S+)", said)
         return chosen[1] if chosen else None
 
     def queue(self, uid: int) -> dict[str, Job] | None:
-        """A user's jobs, those that ended lately too. None if Slurm does not answer."""
+        """Return a user's jobs, with those that ended lately. None if Slurm does not answer."""
         names = ["JobArrayID", "State", "RestartCnt", "TimeLeft", "Reason", "Dependency"]
         names += ["WorkDir", "Command", "Name", "BatchHost", "PreemptTime", "TimeLimit"]
         columns = ",".join(f"{name}:{_SEPARATOR}" for name in names)
@@ -201,7 +201,7 @@ class Slurm:
         return jobs
 
     def accounted(self, job_id: str) -> dict[str, Job]:
-        """What the accounts say of a job, or of an array's tasks. Not every site keeps any."""
+        """Return sacct's record of a job, or of an array's tasks. Not every site keeps any."""
         columns = "--format=JobID,State,NodeList,WorkDir"
         command = [
             "sacct",
@@ -213,8 +213,8 @@ class Slurm:
         ]
         rows = re.findall(r"(?m)^(.*?)\|(\w+).*?\|(.*?)\|(.*)$", self.try_call(command) or "")
         return {
-            each: Job(each, state, 0, "", "", "", folder, "", self.cluster, host=hosts)
-            for each, state, hosts, folder in rows
+            task_id: Job(task_id, state, 0, "", "", "", folder, "", self.cluster, host=hosts)
+            for task_id, state, hosts, folder in rows
         }
 
     def is_away(self, job_id: str) -> bool:
@@ -242,7 +242,7 @@ class Slurm:
         self.try_call(["scontrol", "requeue", job_id])
 
     def partitions(self) -> dict[str, dict[str, str]]:
-        """Those that the site shows to this user."""
+        """Return the settings of each partition that the site shows to this user."""
         output = self.try_call(["scontrol", "--oneliner", "--all", "show", "partition"]) or ""
         rows = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in output.splitlines())
         return {row["PartitionName"]: row for row in rows if "PartitionName" in row}

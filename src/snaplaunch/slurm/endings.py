@@ -14,7 +14,7 @@ SCANCEL = "scancel"
 
 
 def why_slurm_ended(run: Run, attempt: Attempt) -> tuple[str | None, Failure | None]:
-    """Slurm's account of a job that it is ending or has ended: a reason, or a failure."""
+    """Return why Slurm is ending or has ended a job, as a reason or as a failure."""
     observer = Observer()
     job, states = observer.job_of(attempt.owner), observer.slurm_of(attempt.owner).node_states()
     opening = f"snaplaunch: attempt {attempt.number}, "
@@ -34,7 +34,7 @@ def why_slurm_ended(run: Run, attempt: Attempt) -> tuple[str | None, Failure | N
 
 
 def account_of(job: Job | None, owner: Owner) -> str | None:
-    """Why Slurm is ending a job, if it is and no failure is to blame."""
+    """Return why Slurm is ending a job, or None if it is not or a failure is to blame."""
     if job is None or job.reason == "NodeDown":
         return None
     if job.state == "TIMEOUT" or job.reason == "TimeLimit":

@@ -7,7 +7,7 @@ from snaplaunch.slurm.commands import Job
 
 
 def false_start(run: Run, submission: Submission, job: Job | None) -> Failure | None:
-    """The failure of a submission's last job, by its log and by `job`, if Slurm still knows it."""
+    """Return why a submission's last job failed, from its log and from `job` if that is known."""
     if job and job.state in ("CANCELLED", "COMPLETED", "PREEMPTED", "REQUEUED"):
         return None
     job_id, host = submission.job_ids[-1], job.host if job else None

@@ -40,13 +40,13 @@ def cancel_those_of(endings: Mapping[Run, str]) -> int:
 
 
 def await_parent(run: Run, job_id: str | None, is_wanted: Callable[[], bool]) -> str | None:
-    """Return when the run's parent has finished. If it never will, cancel the run and say why."""
+    """Wait for the parent to finish. If it never will, cancel the run and return the reason."""
     after = run.identity().after
     assert after
-    submission, start, looks = run.history().submission, time.monotonic(), Backoff(1, 30)
+    submission, start, polls = run.history().submission, time.monotonic(), Backoff(1, 30)
     slurm, is_requeued = Slurm(submission.cluster), False
     while is_wanted():
-        if not looks.is_due():
+        if not polls.is_due():
             time.sleep(0.2)
             continue
         parent, observer = parent_of(run), Observer()
@@ -58,7 +58,7 @@ def await_parent(run: Run, job_id: str | None, is_wanted: Callable[[], bool]) ->
         if ending and not (may_be_stale and time.monotonic() < start + _STALE_SECONDS):
             reason = mark_cancelled(run, Path(after.path), ending)
             with suppress(SlurmError):
-                slurm.cancel([each for each in submission.job_ids if each != job_id])
+                slurm.cancel([other for other in submission.job_ids if other != job_id])
                 if job_id:
                     cancel_those_of({run: "was cancelled"})
             return reason

@@ -17,7 +17,7 @@ from snaplaunch.slurm.false_starts import false_start
 
 
 class Observer:
-    """One moment's view. Slurm is asked once, and only if a run needs it."""
+    """A cached view of processes and jobs. Slurm is asked once, and only if a run needs it."""
 
     def __init__(self) -> None:
         self._queue = functools.cache(Slurm.queue)
@@ -32,12 +32,14 @@ class Observer:
         return self._slurms[key]
 
     def _find(self, record: Owner | Submission, uid: int, ids: list[str]) -> list[Job] | None:
-        """Those of a record's jobs that Slurm still knows, or None if they cannot be seen."""
+        """Return the record's jobs that Slurm still knows, or None if they cannot be seen."""
         slurm = self.slurm_of(record)
         queue = self._queue(slurm, uid)
         if queue is None:
             return None
-        jobs = [queue[each] for each in ids if each in queue and _is_of(queue[each], record)]
+        jobs = [
+            queue[job_id] for job_id in ids if job_id in queue and _is_of(queue[job_id], record)
+        ]
         if any(job.has_left for job in jobs) or (not jobs and _hides_jobs(slurm, uid)):
             return None
         return jobs
@@ -88,7 +90,7 @@ class Observer:
         return [Path(job.folder) for job in self.live_jobs(submission) or []]
 
     def last_job(self, submission: Submission) -> Job | None:
-        """The submission's last job, from the accounts if the queue has forgotten it."""
+        """Return the submission's last job, from sacct if the queue has forgotten it."""
         last = submission.job_ids[-1]
         if queued := self._find(submission, submission.owner.uid, [last]):
             return queued[0]
@@ -103,7 +105,7 @@ class Observer:
         return [] if status.original else self.live_jobs(status.history.submission)
 
     def jobs_in(self, entry: Run, uid: int, slurm: Slurm) -> list[Job]:
-        """The live jobs that would start a run or sweep at this path, on its record or not."""
+        """Return the live jobs that would start a run or sweep at this path, recorded or not."""
         if (slurm, uid) not in self._by_folder:
             index = self._by_folder[slurm, uid] = defaultdict(list)
             for job in (self._queue(slurm, uid) or {}).values():
@@ -122,7 +124,10 @@ class Observer:
 
 
 def _is_of(job: Job, record: Owner | Submission) -> bool:
-    """Ids come again. A job of ours works in its run or sweep, wherever the nodes mount that."""
+    """Whether a job is the record's, since Slurm reuses ids.
+
+    A job of ours works in the folder of its run or sweep, wherever the nodes mount that.
+    """
     return record.folder is None or Path(job.folder).name in Path(record.folder).parts[-3:]
 
 
@@ -138,12 +143,12 @@ def status_now(run: Run) -> Status:
     return status_of(run, Observer())
 
 
-def lock_run(run: Run, me: Owner, patience: float) -> Lock:
-    """Claim a run. A copy need not wait for a holder that came along from its original."""
+def lock_run(run: Run, me: Owner, timeout: float) -> Lock:
+    """Lock a run. A copy need not wait for a holder that was copied from its original."""
 
     def alive(holder: Owner) -> Alive:
         verdict = alive_now(holder)
         original = verdict is not False and status_now(run).original
         return False if original and holder in holders(original.locks) else verdict
 
-    return take(run.locks, me, alive, patience)
+    return take(run.locks, me, alive, timeout)

@@ -1,6 +1,6 @@
 """Ask the cluster whether a request could ever run, before anything is queued.
 
-Slurm has the last word. What it accepts is refused only if that would surely wait for ever.
+Slurm decides. A request that it accepts is refused only if it would surely wait for ever.
 """
 
 import functools
@@ -16,7 +16,7 @@ _OUT_OF_SERVICE = re.compile(r"down|drain|fail|future|inval|maint|unknown|\*")
 
 
 class Site:
-    """Remembers its answers, since the trials of a sweep mostly ask the same."""
+    """Checks requests and caches the answers, since the trials of a sweep mostly ask the same."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
@@ -24,7 +24,7 @@ class Site:
         self._limits: dict[tuple[str, ...], int | None] = {}
 
     def time_limit(self, options: Mapping[str, str]) -> int | None:
-        """Check a request, and give the limit that its job will have, as far as that is known."""
+        """Check a request, and return the time limit that its job will have, if that is known."""
         asked = {name: value for name, value in options.items() if name != "job-name"}
         request = tuple(flags(asked))
         if request not in self._limits:
@@ -49,7 +49,7 @@ class Site:
                 did_you_mean(unknown[1], shown),
             )
         request = " ".join(flags(options))
-        if NO_SUCH_NODES.search(said):  # the trial counts only nodes in service, unlike a real job
+        if NO_SUCH_NODES.search(said):  # unlike a real job, the test counts only nodes in service
             states = slurm.node_states().values()
             if not states or any(map(_OUT_OF_SERVICE.search, states)):
                 self._warn(
@@ -64,7 +64,7 @@ class Site:
         partitions = self._partitions(slurm)
         if not partitions.keys() >= set(names):
             return asked
-        name = max(names, key=lambda each: seconds(partitions[each]["MaxTime"]) or math.inf)
+        name = max(names, key=lambda known: seconds(partitions[known]["MaxTime"]) or math.inf)
         longest = seconds(partitions[name]["MaxTime"])
         if "time" not in options:
             return seconds(partitions[name]["DefaultTime"]) or longest

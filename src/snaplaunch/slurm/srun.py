@@ -27,14 +27,14 @@ def srun_command(spec: JobSpec) -> list[str]:
 
 
 def cores_per_node(spec: JobSpec, environment: Mapping[str, str]) -> int | None:
-    """What a job gives the ranks of its smallest node."""
+    """Return the number of cores that the job has on its smallest node."""
     options = spec.slurm.sbatch_options | spec.slurm.srun_options if spec.slurm else {}
     counts = options.get("cpus-per-task") or environment.get("SLURM_JOB_CPUS_PER_NODE", "")
     return min(map(int, re.findall(r"(?:^|,)(\d+)", counts)), default=None)  # as in 32(x2),16
 
 
 def task_variables(layout: Layout, local_rank: int, cores: int) -> dict[str, str]:
-    """Slurm sees one task on each node, but scripts read these to find the ranks."""
+    """Return SLURM_* values with a task per rank, as scripts expect. Slurm has one per node."""
     per_node = f"{layout.ranks_per_node}" + (f"(x{layout.nodes})" if layout.nodes > 1 else "")
     values = {
         "SLURM_PROCID": layout.rank(local_rank),

@@ -1,4 +1,4 @@
-"""Jobs that a command left behind when it was cut short, or when Slurm was away.
+"""Jobs that a command left behind when it was cut short, or when Slurm was unreachable.
 
 Jobs are submitted held, recorded, and then released. So a *held* job is on record and lacks only
 its release, and a *stray* is one that no live submission has on record. A stray never trains, but
@@ -28,10 +28,14 @@ def stray_jobs(
 ) -> list[Job]:
     """The strays of a run or sweep, or of one that used to have its path.
 
-    `known` are statuses of some of its runs. They, and `on_slurm`, tell which queues to look in.
+    `known` are statuses of some of its runs. They, and `on_slurm`, tell which queues to search.
     """
-    submissions = (each for status in known for each in status.history.submissions)
-    queues = {(each.owner.uid, observer.slurm_of(each)) for each in submissions if each.on_slurm}
+    submissions = (submission for status in known for submission in status.history.submissions)
+    queues = {
+        (submission.owner.uid, observer.slurm_of(submission))
+        for submission in submissions
+        if submission.on_slurm
+    }
     if on_slurm:
         queues.add((os.getuid(), Slurm()))
     jobs = [job for queue in queues for job in observer.jobs_in(entry, *queue) if job.pending]
@@ -47,7 +51,7 @@ def stray_jobs(
 
 def _unneeded(jobs: list[Job], statuses: Sequence[Status], observer: Observer) -> list[Job]:
     needed: set[str] = set()
-    for status in (each for each in statuses if each.state in LIVE and not each.problem):
+    for status in (status for status in statuses if status.state in LIVE and not status.problem):
         needed.update(status.history.submission.job_ids)
         if not all(job.pending for job in observer.jobs_of(status) or []):
             # A running link may be queueing its successor just now.
@@ -75,6 +79,6 @@ def release(jobs: Iterable[Job]) -> None:
 
 def _by_cluster(jobs: Iterable[Job]) -> dict[Slurm, list[str]]:
     groups = defaultdict(list)
-    for job in sorted(jobs, key=lambda each: int(each.id.partition("_")[0])):
+    for job in sorted(jobs, key=lambda job: int(job.id.partition("_")[0])):
         groups[Slurm(job.cluster)].append(job.id)
     return groups

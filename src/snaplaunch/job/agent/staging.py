@@ -42,7 +42,7 @@ def stage(source: Path, target: Path) -> bool:
     control = target.with_name(f".{target.name}.staging")
     (control / "users").mkdir(parents=True, exist_ok=True)
     me = this_process()
-    with take(control / "claims", me, alive_now, patience=math.inf):
+    with take(control / "claims", me, alive_now, timeout=math.inf):
         wanted = _listing(source)
         record = read_if_whole(control / "staged.json", Staged)
         present = _listing(target) if target.exists() else {}

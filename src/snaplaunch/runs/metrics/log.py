@@ -16,7 +16,7 @@ _PRINT_SECONDS = 2
 
 class MetricLog:
     def __init__(self, output: Output, step: float | None, *, prints: bool = True) -> None:
-        """Drop the lines after `step`, or all of them: those steps will be taken again."""
+        """Open the log, and drop the lines after `step` (all if None), whose steps run again."""
         output.own.mkdir(exist_ok=True)
         self._file = output.own_metrics.open("a+b", buffering=0)
         self._mirror = Mirror(output.public_metrics, output.own_metrics)
@@ -49,7 +49,7 @@ class MetricLog:
         self.flush()
 
     def flush(self) -> None:
-        """If this fails, the values stay for the next call."""
+        """Write the pending row. If that fails, the values stay for the next call."""
         if not (news := self._pending):
             return
         row, start = news, self._torn_at
@@ -87,7 +87,7 @@ def drop_from(output: Output, step: int, names: Collection[str]) -> None:
 
 
 def _last_row(file: BinaryIO, step: float | None) -> tuple[Row, int, int]:
-    """The last row up to a step, with where it starts and ends."""
+    """Return the last row at or before `step`, with its start and end offsets in the file."""
     end, start, last = file.seek(0, 2), 0, None
     if end and step is not None:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:

@@ -26,7 +26,7 @@ _OF_THE_CLOCK = r"runtime|second|time|epoch|lr|rate"
 
 
 def _words(name: str) -> str:
-    """The name in lower case, with `_` between its words."""
+    """Return the name in lower case, with `_` between its words."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name)
     return "_".join(re.findall(r"[a-z0-9]+", spaced.lower()))
 
@@ -49,7 +49,7 @@ def mode_of(name: str) -> Mode | None:
 
 
 def preferred(names: Iterable[str]) -> str | None:
-    """The metric to show or rank by: one of validation if there is any, and then a loss."""
+    """Choose the metric to show or rank by: prefer one of validation, and then a loss."""
 
     def rank(name: str) -> tuple[bool, ...]:
         is_known = mode_of(name) is not None

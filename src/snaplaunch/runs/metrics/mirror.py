@@ -1,7 +1,7 @@
 """output/metrics.jsonl: a copy of the run's history, for as long as no script wants that name.
 
 The copy is ours if it is the start of the history, byte for byte. So the history is written first
-and cut last. The import seal uses this too, and it must stay valid for Python 3.8.
+and cut last. The import guard uses this too, and it must stay valid for Python 3.8.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def is_copy(public: Path, history: Path) -> bool:
 
 
 def withdraw(public: Path, history: Path) -> None:
-    """Free the name, if it holds our copy."""
+    """Delete the public file, if it is our copy."""
     if is_copy(public, history):
         with suppress(FileNotFoundError):
             public.unlink()
@@ -34,7 +34,7 @@ def withdraw(public: Path, history: Path) -> None:
 class Mirror:
     def __init__(self, public: Path, history: Path) -> None:
         self._public, self._history = public, history
-        self._left: tuple[int, ...] | None = None  # how the copy was when we last wrote it
+        self._left: tuple[int, ...] | None = None  # the copy's size and inode after our last write
         self._is_ours = is_copy(public, history) or not os.path.lexists(public)
         if self._is_ours and public.exists():
             self._left = _state(public)
@@ -48,7 +48,7 @@ class Mirror:
             self._left = _state(self._public)
 
     def catch_up(self) -> None:
-        """A failure is passed over, since the history has it all and the next call tries again."""
+        """Append the history's new lines to the copy. After an error, the next call retries."""
         with suppress(OSError):
             if self._is_as_left():
                 with self._history.open("rb") as original:
@@ -57,7 +57,7 @@ class Mirror:
                         self._append(news)
 
     def _append(self, news: bytes) -> None:
-        with io.FileIO(self._public, "a" if self._left else "x") as copy:  # past the seal's `open`
+        with io.FileIO(self._public, "a" if self._left else "x") as copy:  # bypass the guard
             size = self._left[0] if self._left else 0
             try:
                 size += copy.write(news)
