@@ -109,7 +109,7 @@ def test_a_script_is_restarted_if_its_user_opts_in(project):
     )
     project.commit()
     project.launch("script=once.py", "recovery.restart_scripts=true")
-    assert [each["outcome"] for each in project.run().attempts] == ["failed", "finished"]
+    assert [attempt["outcome"] for attempt in project.run().attempts] == ["failed", "finished"]
 
 
 @pytest.mark.unforked
@@ -157,13 +157,13 @@ def test_running_out_of_memory_can_shrink_the_micro_batch_for_good(project):
     project.launch("resume=latest", "recovery.shrink_micro_batch=true", code=143)
     project.launch("resume=latest")
     run = project.run()
-    assert [each["micro_batch_size"] for each in run.attempts] == [None, None, 8, 4, 4]
+    assert [attempt["micro_batch_size"] for attempt in run.attempts] == [None, None, 8, 4, 4]
     assert "finished (inexact)" in project.call("status").out
 
 
 @pytest.fixture
 def memory_limit(need):
-    """The file through which a process enters a cgroup of 700 MB, inside our own."""
+    """Return the file through which a process enters a cgroup of 700 MB, inside our own."""
     groups = dict(
         line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()
     )

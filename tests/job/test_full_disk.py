@@ -47,7 +47,7 @@ def assert_healthy_until_it_is_stopped(run, disk, ranks, stop, inodes=False):
     stop()
     run.wait_for(lambda: not run.project.processes(), "it has ended")
     assert len(list(run.output.glob("saved_*"))) == ranks
-    assert [each["outcome"] for each in run.attempts] == ["interrupted"]
+    assert [attempt["outcome"] for attempt in run.attempts] == ["interrupted"]
     assert "No space left on device" in run.project.call("status", run.name).out
 
 

@@ -18,7 +18,7 @@ ON_TWO_GPUS = (PLAIN, "num_gpus=2", "device=cpu")
 
 @pytest.fixture
 def smi(project):
-    """Gives nvidia-smi a body, which by default prints the control file `smi`."""
+    """Install a fake nvidia-smi, which by default prints the control file `smi`."""
 
     def smi(body='cat "$TOY_CONTROL/smi"; echo >>"$TOY_CONTROL/asked"'):
         path = project.control / "bin" / "nvidia-smi"

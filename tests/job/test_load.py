@@ -21,17 +21,17 @@ def test_a_node_uses_the_folder_less_than_once_a_second_and_hears_of_a_stop(proj
     assert load.seconds_to_stop <= 3
 
 
-def test_looks_grow_rare_until_there_is_news(monkeypatch):
+def test_polls_back_off_until_there_is_a_change(monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(backoff, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    looks, times = backoff.Backoff(1, 10), []
+    polls, times = backoff.Backoff(1, 10), []
     for clock.now in range(200):
         if clock.now == 150:
-            looks.quicken()
-        if looks.is_due():
+            polls.quicken()
+        if polls.is_due():
             times.append(clock.now)
     assert times[:3] == [0, 1, 2]
-    assert len([each for each in times if 100 <= each < 150]) == 5
+    assert len([at for at in times if 100 <= at < 150]) == 5
     assert {150, 151, 152} <= set(times)
 
 
@@ -46,4 +46,4 @@ def test_following_a_log_asks_slurm_ever_more_rarely(project, cluster):
     project.unset("hold")
     assert "Finished" in project.finish(follower)
     times = list(map(int, calls.read_text().split()))
-    assert len([each for each in times if times[0] + 15 < each < times[0] + 44]) <= 1
+    assert len([at for at in times if times[0] + 15 < at < times[0] + 44]) <= 1

@@ -47,7 +47,7 @@ def play(endings, rules, can):
         history.append(replace(ending, action=next_action([*history, ending], rules, can)))
         if history[-1].action in (Action.DONE, Action.GIVE_UP):
             break
-    return [each.action for each in history]
+    return [attempt.action for attempt in history]
 
 
 @given(st.lists(attempts()), rules, options)
@@ -122,7 +122,7 @@ LOCAL = replace(NONE_TO_SPARE, in_chain=False)
     ],
 )
 def test_when_a_node_is_left(failures, can, actions):
-    endings = [replace(BLANK, outcome="failed", failure=each) for each in failures]
+    endings = [replace(BLANK, outcome="failed", failure=failure) for failure in failures]
     assert play(endings, Recovery(), can) == actions
 
 

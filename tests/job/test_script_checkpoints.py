@@ -54,7 +54,7 @@ def test_a_killed_script_is_restarted_from_its_newest_checkpoint_and_serves_as_i
 def test_only_a_newer_checkpoint_is_progress(project):
     project.set("idle")
     project.launch(script(project, SAVER), *NUMBERED, code=1)
-    assert [each["progressed"] for each in project.run().attempts] == [False, False]
+    assert [attempt["progressed"] for attempt in project.run().attempts] == [False, False]
 
 
 def test_the_next_link_continues_a_script(project, cluster):
@@ -122,7 +122,7 @@ def test_a_script_that_dies_of_its_signal_is_told_so(project):
     project.launch("resume=latest", line, "script_signal=null")
 
 
-def test_keys_that_do_nothing_are_named_in_time_to_mend_them(project, plan):
+def test_keys_that_do_nothing_are_named_in_time_to_fix_them(project, plan):
     line = script(project, SAVER)
     assert "Only {checkpoint}" in project.refused(line, NUMBERED[0], "script_resume_args=-r {ckpt}")
     assert "may do nothing" in plan(line, "init_from=job.py").warnings[0]
@@ -250,7 +250,7 @@ def test_trials_that_would_write_to_one_folder_are_refused(project, plan, tmp_pa
     assert "would write to" in project.refused(*sweep, "--", *words.format(tmp_path).split())
     apart = ("--output_dir", "output", "--data_dir", str(tmp_path))
     trials = plan(*sweep, f"env.symlink_output={tmp_path}/big", "--", *apart).runs
-    assert len({each.new.output for each in trials}) == 2
+    assert len({trial.new.output for trial in trials}) == 2
 
 
 HASTY = """

@@ -62,7 +62,7 @@ def test_steps_that_are_taken_again_stand_once_also_in_an_interpreter_without_us
     project.launch(line, "resume=latest")
     assert curve(project.run(), "loss") == [(0, 0), (1, 0), (2, 1), (3, 1), (4, 1), (5, 1)]
     assert curve(project.run(), "val") == [(0, 0), (1, 1), (2, 1)]
-    assert [(each["start_step"], each["step"]) for each in project.run().attempts] == [
+    assert [(attempt["start_step"], attempt["step"]) for attempt in project.run().attempts] == [
         (0, 3),
         (2, 5),
     ]
@@ -138,4 +138,4 @@ def test_a_logger_gets_each_of_a_scripts_steps_once_also_if_it_is_added_later(pr
     project.launch(line, code=1)
     project.launch(line, "resume=latest", "logger=tensorboard")
     events = EventAccumulator(str(project.run().output / "tensorboard")).Reload()
-    assert [each.step for each in events.Tensors("loss")] == list(range(6))
+    assert [event.step for event in events.Tensors("loss")] == list(range(6))

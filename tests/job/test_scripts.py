@@ -48,7 +48,7 @@ def test_a_run_keeps_its_number_of_threads_unless_it_is_told_otherwise(project, 
     for environment in ({}, {"OMP_NUM_THREADS": "3"}, {}):
         project.launch("resume=latest", env=environment, code=1)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
-        assert [each["env"][name] for each in project.run().seen] == ["1", "1", "3", "3"]
+        assert [rank["env"][name] for rank in project.run().seen] == ["1", "1", "3", "3"]
 
 
 def test_the_advice_to_continue_says_that_a_script_starts_over(project):

@@ -34,7 +34,7 @@ def test_it_gets_its_arguments_and_the_runs_python(project, name, start):
     project.launch(line, "script_args=[a,'b c']", "procs_per_node=2")
     run = project.run()
     assert run.name.startswith("points_net_")
-    assert [each["argv"] for each in run.seen] == [["a", "b c"]] * 2
+    assert [rank["argv"] for rank in run.seen] == [["a", "b c"]] * 2
     assert (
         os.path.dirname(run.seen[0]["python"]) == run.record("job.json")["clone"]["path"] + "/bin"
     )

@@ -6,8 +6,8 @@ from snaplaunch.runs.attempts import NodeRecord, RankView
 
 
 def posting(time, step):
-    post = Heartbeat(ticks=1, start_step=100, step=step, training=True)
-    return NodeRecord(0, "host", 1, [RankView(0, 1, post)], time=time)
+    heartbeat = Heartbeat(ticks=1, start_step=100, step=step, training=True)
+    return NodeRecord(0, "host", 1, [RankView(0, 1, heartbeat)], time=time)
 
 
 def logging(time, step):

@@ -44,7 +44,7 @@ def test_a_fault_is_not_taken_for_a_file_that_is_missing_or_damaged(tmp_path, ou
                 read()
 
 
-def test_patience_has_its_bounds():
+def test_retries_have_their_bounds():
     def fail(number):
         tries.append(number)
         raise OSError(number, "")
@@ -142,7 +142,7 @@ def test_a_link_that_starts_on_a_full_disk_is_not_spent(project, cluster):
         run.wait_for((run.path / "slurm_0.log").exists, "it has started")
         time.sleep(4)
     drain(cluster)
-    assert [(each["outcome"], each["log"]) for each in run.attempts] == [
+    assert [(attempt["outcome"], attempt["log"]) for attempt in run.attempts] == [
         ("finished", "slurm_0.log")
     ]
 
@@ -155,7 +155,7 @@ def test_a_restart_waits_for_the_mount_of_another_node(project, cluster):
         run.wait_for(lambda: "Restarting" in run.log, "it has failed")
         time.sleep(6)
     drain(cluster)
-    assert [each["hosts"] for each in run.attempts] == [["node1", "node2"]] * 2
+    assert [attempt["hosts"] for attempt in run.attempts] == [["node1", "node2"]] * 2
 
 
 @pytest.mark.lengthy

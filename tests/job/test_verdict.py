@@ -1,4 +1,4 @@
-"""What is made of the records and the exits that an attempt leaves."""
+"""The verdict on the records and the exit codes that an attempt leaves."""
 
 import signal
 
@@ -182,8 +182,8 @@ def test_where_ranks_wait_in_their_own_code_the_odd_one_is_blamed(places, steps,
         head = "0x{:x} (most recent call first):\n  File"
         other = f'Thread {head.format(number)} "threading.py", line {number} in wait\n\n'
         stack = f'{other}Current thread {head.format(number + 9)} "{place}\nrank {number} logs\n'
-        post = Heartbeat(ticks=1, step=int(steps[number]))
-        return exits(-9, killed_by_agent=True, post=post, stack=stack if place else "")
+        heartbeat = Heartbeat(ticks=1, step=int(steps[number]))
+        return exits(-9, killed_by_agent=True, post=heartbeat, stack=stack if place else "")
 
-    failure = verdict([rank(*each) for each in enumerate(places)], **HANG).failure
+    failure = verdict([rank(*pair) for pair in enumerate(places)], **HANG).failure
     assert (failure.rank, failure.host) == (culprit, None if culprit is None else f"host{culprit}")

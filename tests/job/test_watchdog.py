@@ -13,7 +13,7 @@ STARTING = RankView(0, 1)
 SPOKE = replace(STARTING, output_bytes=5)
 TRAINING = replace(STARTING, post=Heartbeat(ticks=3, training=True))
 BUSY = replace(STARTING, post=Heartbeat(ticks=3, training=True, busy=True))
-LOOKS = 1000
+POLLS = 1000
 
 
 def watchdog(built_in=False, hang_seconds=10):
@@ -22,10 +22,10 @@ def watchdog(built_in=False, hang_seconds=10):
 
 
 def first_hang(dog, views_at, elapsed=1):
-    """The number of looks after the first at which a hang is noticed, and the hang."""
-    for look in range(LOOKS):
-        if hang := dog.check([NodeRecord(0, "host", 1, views_at(look))], elapsed):
-            return look, hang
+    """Return the number of polls after the first at which a hang is noticed, and the hang."""
+    for poll in range(POLLS):
+        if hang := dog.check([NodeRecord(0, "host", 1, views_at(poll))], elapsed):
+            return poll, hang
     return None, None
 
 
@@ -50,36 +50,36 @@ LIMITS = {
 @pytest.mark.parametrize("case", LIMITS)
 def test_how_long_a_silence_may_last(case):
     rules, views, seconds = LIMITS[case]
-    assert first_hang(watchdog(**rules), lambda look: views)[0] == seconds
+    assert first_hang(watchdog(**rules), lambda poll: views)[0] == seconds
 
 
 @pytest.mark.parametrize(
     ("view_at", "seconds"),
     [
-        (lambda look: replace(TRAINING, post=Heartbeat(ticks=1 + look // 10)), None),
-        (lambda look: replace(TRAINING, post=Heartbeat(ticks=1 + min(look, 30))), 40),
-        (lambda look: replace(SPOKE, output_bytes=1 + look // 10), None),
-        (lambda look: replace(TRAINING, output_bytes=look), 10),
+        (lambda poll: replace(TRAINING, post=Heartbeat(ticks=1 + poll // 10)), None),
+        (lambda poll: replace(TRAINING, post=Heartbeat(ticks=1 + min(poll, 30))), 40),
+        (lambda poll: replace(SPOKE, output_bytes=1 + poll // 10), None),
+        (lambda poll: replace(TRAINING, output_bytes=poll), 10),
     ],
     ids=["slow steps", "steps that cease", "a script prints", "a session only prints"],
 )
 def test_what_is_a_sign_of_life(view_at, seconds):
-    assert first_hang(watchdog(), lambda look: [view_at(look)])[0] == seconds
+    assert first_hang(watchdog(), lambda poll: [view_at(poll)])[0] == seconds
 
 
 def test_an_agent_that_waits_for_a_tracker_is_not_hung():
     dog, ended = watchdog(), [replace(SPOKE, exit_code=0)]
-    reports = ([NodeRecord(0, "host", 1, ended, ticks=look)] for look in range(LOOKS))
+    reports = ([NodeRecord(0, "host", 1, ended, ticks=poll)] for poll in range(POLLS))
     assert not any(dog.check(nodes, 1) for nodes in reports)
 
 
 def test_the_time_in_which_the_whole_job_was_suspended_hardly_counts():
-    assert first_hang(watchdog(), lambda look: [TRAINING], elapsed=3600)[0] == 5
+    assert first_hang(watchdog(), lambda poll: [TRAINING], elapsed=3600)[0] == 5
 
 
 @pytest.mark.parametrize("is_suspended", [False, True])
 def test_a_suspended_rank_is_named(is_suspended):
     views = [TRAINING, replace(TRAINING, rank=1, suspended=is_suspended)]
-    _, hang = first_hang(watchdog(), lambda look: views)
+    _, hang = first_hang(watchdog(), lambda poll: views)
     assert (hang.kind, "suspended" in hang.message) == ("hang", is_suspended)
     assert (hang.rank, hang.host) == ((1, "host") if is_suspended else (None, None))

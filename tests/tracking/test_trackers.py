@@ -47,9 +47,9 @@ def of_kind(records, kind):
 def sent_rows(run):
     files = sorted(run.output.glob("wandb/offline-run-*/*.wandb"))
     return [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in each.item}
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item}
         for path in files
-        for each in of_kind(wandb_records(path), "history")
+        for row in of_kind(wandb_records(path), "history")
     ]
 
 
@@ -75,7 +75,7 @@ def signal_all(processes, number):
 
 
 def cores(project):
-    return [each for each in project.processes() if "wandb-core" in each.name()]
+    return [process for process in project.processes() if "wandb-core" in process.name()]
 
 
 def test_one_run_stays_one_tracker_run_across_a_hard_kill(project):
@@ -96,7 +96,7 @@ def test_one_run_stays_one_tracker_run_across_a_hard_kill(project):
         *lines, "+token=${oc.env:TOKEN}", "env.variables.KEY=swordfish", env={"TOKEN": "hunter2"}
     )
     run = project.run()
-    assert [(each["start_step"], each["outcome"]) for each in run.attempts] == [
+    assert [(attempt["start_step"], attempt["outcome"]) for attempt in run.attempts] == [
         (0, "failed"),
         (10, "finished"),
     ]
@@ -106,7 +106,7 @@ def test_one_run_stays_one_tracker_run_across_a_hard_kill(project):
     ).Reload()
     for name in ("train/loss", "train/lr", "val/loss"):
         shown = [
-            (each.step, make_ndarray(each.tensor_proto).item()) for each in events.Tensors(name)
+            (event.step, make_ndarray(event.tensor_proto).item()) for event in events.Tensors(name)
         ]
         assert shown == [
             (row["step"], pytest.approx(row[name])) for row in run.metrics if name in row
@@ -115,21 +115,21 @@ def test_one_run_stays_one_tracker_run_across_a_hard_kill(project):
     files = sorted(run.output.glob("wandb/offline-run-*/*.wandb"))
     records = [record for path in files for record in wandb_records(path)]
     second = list(wandb_records(files[-1]))
-    assert len({each.run_id for each in of_kind(records, "run")}) == 1
-    assert "step" in {each.step_metric for each in of_kind(second, "metric")}
+    assert len({record.run_id for record in of_kind(records, "run")}) == 1
+    assert "step" in {record.step_metric for record in of_kind(second, "metric")}
     assert_wandb_has_each_row_once(run, "train/lr")
     config = {
         item.key: json.loads(item.value_json)
-        for each in of_kind(second, "config")
-        for item in each.update
+        for record in of_kind(second, "config")
+        for item in record.update
     }
     assert (config["training"]["lr"], config["token"], config["env"]["variables"]) == (
         0.01,
         "***",
         {"KEY": "***"},
     )
-    assert [each.type for each in of_kind(second, "artifact")] == ["model"]
-    assert [each.exit_code for each in of_kind(second, "exit")] == [0]
+    assert [record.type for record in of_kind(second, "artifact")] == ["model"]
+    assert [record.exit_code for record in of_kind(second, "exit")] == [0]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -172,7 +172,7 @@ def test_a_script_without_a_session_sends_wandb_what_it_missed(project):
     run = project.run()
     wait_for_journal(run, 1000)
     run.wait_for(lambda: sent_rows(run), "some rows are on disk")
-    relays = [each.parent() for each in cores(project)]
+    relays = [core.parent() for core in cores(project)]
     signal_all([*cores(project), *relays], signal.SIGKILL)
     project.unset("hold")
     project.finish(launch, 1)
@@ -251,7 +251,7 @@ def test_a_tracker_that_fails_or_stalls_never_stops_training(project, tmp_path):
 
 def shown(folder, name):
     events = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
-    return [(each.step, make_ndarray(each.tensor_proto).item()) for each in events.Tensors(name)]
+    return [(event.step, make_ndarray(event.tensor_proto).item()) for event in events.Tensors(name)]
 
 
 OWN_EVENTS = """
@@ -333,7 +333,7 @@ def test_an_upload_is_awaited_while_it_moves_and_named_if_it_does_not_arrive(
     best = Output(run.output).weights("best")
     best.write_bytes(b"weights")
     (tmp_path / "wandb.py").write_text(SLOW_WANDB)
-    monkeypatch.setattr(trackers, "_PATIENCE", 5)
+    monkeypatch.setattr(trackers, "_STALL_TIMEOUT", 5)
     monkeypatch.setattr(trackers, "_GRACE", 0)
     environment = project.env | {"PYTHONPATH": str(tmp_path), "SERVER": server}
     feeds = trackers.Trackers(["wandb"], run, None, environment=environment)

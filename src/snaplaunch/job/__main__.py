@@ -9,7 +9,7 @@ import sys
 
 
 def main() -> int:
-    # Handlers come before any import. They only take note, and a second signal forces nothing.
+    # Install handlers before any import. They only record, and a second signal forces nothing.
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup

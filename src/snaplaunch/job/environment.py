@@ -30,7 +30,7 @@ _TO_CHECKOUT = ("OLDPWD", "GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_IND
 
 
 def as_set_up(inherited: Mapping[str, str]) -> dict[str, str]:
-    """The environment that env.before_train_commands left.
+    """Return the environment that env.before_train_commands left.
 
     training_cmd.sh has put back what the runner, the agents and Slurm's commands need to start.
     """
@@ -44,7 +44,7 @@ def as_set_up(inherited: Mapping[str, str]) -> dict[str, str]:
 
 
 def in_clone(spec: JobSpec, environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment as if the run's frozen packages had been activated, if it has any."""
+    """Return the environment as if the run's frozen packages, if any, had been activated."""
     if spec.clone is None:
         return dict(environment)
     moves = {spec.clone.prefix: spec.clone.path}
@@ -58,7 +58,7 @@ def in_clone(spec: JobSpec, environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def with_python_first(spec: JobSpec, environment: dict[str, str]) -> dict[str, str]:
-    """The environment with a PATH on which `python` is the run's."""
+    """Return the environment with a PATH on which `python` is the run's."""
     folder, path = os.path.dirname(spec.python), environment.get("PATH", os.defpath)
     if not folder or spec.container or path.startswith(folder + os.pathsep):
         return environment
@@ -66,7 +66,7 @@ def with_python_first(spec: JobSpec, environment: dict[str, str]) -> dict[str, s
 
 
 def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
-    """What every process that uses the project's interpreter gets."""
+    """Return the environment of every process that uses the project's interpreter."""
     left_out = (*_TO_CHECKOUT, "PYTHONPATH") if spec.container else _TO_CHECKOUT
     environment = {
         name: value for name, value in as_set_up(inherited).items() if name not in left_out
@@ -79,7 +79,7 @@ def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) ->
 
 
 def public_variables(run: Run) -> dict[str, str]:
-    """Those that tell a program where the run's files are."""
+    """Return the variables that tell a program where the run's files are."""
     paths = {
         variables.RUN_DIR: run.path,
         variables.CONFIG: run.config,
@@ -100,7 +100,7 @@ def contained(
     inherited: Mapping[str, str],
     *shown: Path,
 ) -> tuple[list[str], dict[str, str]]:
-    """A command and its environment, to be run in the run's container if it has one."""
+    """Wrap a command and its environment to run in the run's container, if it has one."""
     if spec.container is None:
         return list(command), dict(environment)
     folders: list[Path | str] = [run.release_root().path, run.output, *shown]
@@ -160,7 +160,7 @@ def own_cores(inherited: Mapping[str, str]) -> int:
 
 
 def _defaults(run: Run, spec: JobSpec, layout: Layout, threads: str) -> dict[str, str]:
-    """Values that give way to the caller's and to `env.variables`."""
+    """Return the defaults, which the caller's environment and `env.variables` override."""
     values = dict.fromkeys(_THREAD_CAPS, threads)
     values |= {"TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
     # In torch's shared default, one release's build of an extension would replace another's.
@@ -202,7 +202,7 @@ def seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
     rules = {
         "frozen": {live: inside(copy) for live, copy in imports.frozen.items()},
         "exempt": [
-            os.path.realpath(each) for each in (str(root.path), str(run.output), *imports.linked)
+            os.path.realpath(path) for path in (str(root.path), str(run.output), *imports.linked)
         ],
         "first": list(map(inside, imports.first)),
         "last": list(map(inside, imports.last)),

@@ -32,7 +32,7 @@ _RECENT = 60  # seconds
 
 
 def report_pace(spec: JobSpec, under_srun: bool) -> Backoff:
-    """For writing and reading the nodes' records. The watchdog needs several within its limit."""
+    """Return the back-off for node records. The watchdog needs several within its timeout."""
     shortest, longest = (0.5, 10) if under_srun else (0.1, 1)
     return Backoff(shortest, min(longest, spec.recovery.step_seconds / 8))
 
@@ -42,13 +42,13 @@ class Exchange(AttemptFolder):
         super().__init__(path)
         self._lock, self._send = lock, send
         self._listed: set[str] = set()
-        self._messages: dict[str, Any] = {}  # they outrank the files of their names
+        self._messages: dict[str, Any] = {}  # they take precedence over the files of the same names
         self._unfinished = b""
         self._fault = 0.0, ""
         self.on_news: Callable[[], None] = lambda: None
 
-    def look(self) -> None:
-        """List the folder. Until the next look, only messages add to `names`."""
+    def refresh(self) -> None:
+        """List the folder. Until the next listing, only messages add to `names`."""
         try:
             self._listed = super().names()
         except OSError as error:
@@ -69,15 +69,15 @@ class Exchange(AttemptFolder):
     def beat(self, name: str, record: Any = None) -> None:
         if self._write(name, record) and name.startswith(_RECORDS):
             if self._messages.pop(name, None):
-                self._say(name, None)
+                self._send_message(name, None)
         else:
             self._messages[name] = json.loads(encode_record(record))
-            self._say(name, self._messages[name])
+            self._send_message(name, self._messages[name])
             self.on_news()
 
-    def ring(self) -> None:
-        """Tell the runner that a record has news for it."""
-        self._say(_RECORDS[0], None)
+    def notify_runner(self) -> None:
+        """Tell the runner that a record has changed."""
+        self._send_message(_RECORDS[0], None)
 
     def _write(self, name: str, record: Any) -> bool:
         if not self._lock.in_place():  # the folder at this path is another run's
@@ -89,14 +89,14 @@ class Exchange(AttemptFolder):
             return False
         return True
 
-    def _say(self, name: str, fields: Any) -> None:
-        """With no fields, it takes back the message of that name."""
+    def _send_message(self, name: str, fields: Any) -> None:
+        """Send a message. With `fields` None, withdraw the message of that name."""
         # Compressed, a message is short enough for srun to pass whole, and has a checksum.
         packed = zlib.compress(json.dumps([name, fields]).encode())
         self._send(_MARK + base64.b64encode(packed) + b"\n")
 
     def receive(self, data: bytes, *, pass_on: bool = False) -> bytes:
-        """Take in the messages among `data`, and give back the other lines."""
+        """Store the messages in `data`, and return the other lines."""
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         others = []
         for line in lines:
@@ -112,7 +112,7 @@ class Exchange(AttemptFolder):
                 elif name not in self._messages:
                     self._messages[name] = fields
                     if pass_on:
-                        self._say(name, fields)
+                        self._send_message(name, fields)
                 self.on_news()
         return b"".join(others)
 
@@ -122,6 +122,6 @@ class Exchange(AttemptFolder):
 
     @property
     def recent_fault(self) -> str:
-        """What the file system said, if it has just been out of order."""
+        """The file system's error if it failed in the last minute, else an empty string."""
         when, text = self._fault
         return text if time.monotonic() < when + _RECENT else ""

@@ -42,7 +42,7 @@ def newest_checkpoint(source: Run) -> Path:
 
 
 def bind(run: Run, spec: JobSpec) -> Path | None:
-    """Give a follow-up the `init_from` that it has been waiting for, and say what that was."""
+    """Copy a follow-up's `init_from` from its finished parent, and return the source."""
     after = run.identity().after
     if after is None or after.init is None or run.init.exists():
         return None
@@ -56,7 +56,7 @@ def bind(run: Run, spec: JobSpec) -> Path | None:
 
 
 def provide(origin: Path, target: Path, spec: JobSpec) -> None:
-    """Make the copy, whole or not at all, with the history that leads up to it."""
+    """Copy `origin` to `target` atomically, with the metrics that lead up to it."""
     goes_on = is_checkpoint(origin) if origin.is_dir() else False
     if (goes_on or spec.script.checkpoint) and not spec.init_weights_only:
         _copy_history(origin, earlier_metrics(target))
@@ -88,7 +88,7 @@ def _copy_history(origin: Path, target: Path) -> None:
 
 
 def _copy_origin(origin: Path, target: Path) -> None:
-    """The source may prune its checkpoint at any time, so the run keeps a copy."""
+    """Copy a checkpoint or weights, since the source run may prune them at any time."""
     target.mkdir()
     if origin.is_file():
         copy(origin, target / f"weights{origin.suffix}")
@@ -103,7 +103,7 @@ def _copy_origin(origin: Path, target: Path) -> None:
 
 
 def _spare_files(folder: str, names: list[str]) -> set[str]:
-    """A clone of a published model has its weights once more for each other framework and git."""
+    """Return the names to skip in a published model: git's and other frameworks' copies."""
     if not published_in(Path(folder)):
         return set()
     return {".git", ".cache", "tf_model.h5", "flax_model.msgpack", "rust_model.ot"} & {*names}

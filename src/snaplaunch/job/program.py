@@ -12,7 +12,7 @@ class Program(ABC):
     """Whether it ends by itself when it is asked to. Any other is stopped by a signal."""
 
     sends_heartbeats: bool
-    """Whether it gives signs of life. What any other does can only be guessed from its output."""
+    """Whether it sends heartbeats. What any other does can only be guessed from its output."""
 
     saves_with_us: bool
     """Whether it resumes from the run's checkpoints."""
@@ -24,11 +24,11 @@ class Program(ABC):
     """Whether it takes a smaller micro-batch when it is told to."""
 
     start_up_grace = 0
-    """Seconds after a request to stop at which one that is still starting has nothing to save."""
+    """Seconds after a request to stop at which one that is still starting is aborted."""
 
     @abstractmethod
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
-        """Whether a rank did all its work, by its agent's account and by its own."""
+        """Whether a rank did all its work, by its agent's view and by its own record."""
 
 
 class PlainScript(Program):
@@ -43,9 +43,9 @@ class PlainScript(Program):
 class AdaptedScript(PlainScript):
     """A script whose framework has an adapter. Outside that framework's loop it is plain."""
 
-    def __init__(self, post: Heartbeat) -> None:
-        self.sends_heartbeats, self.saves_with_us = post.in_loop, post.saving
-        self.listens = post.in_loop and post.saving
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self.sends_heartbeats, self.saves_with_us = heartbeat.in_loop, heartbeat.saving
+        self.listens = heartbeat.in_loop and heartbeat.saving
 
     def has_finished(self, view: RankView | None, record: RankRecord | None) -> bool:
         return record is None and super().has_finished(view, record)  # only a stop leaves one
@@ -71,13 +71,13 @@ class BuiltInLoop(Program):
         return _says_finished(record)
 
 
-def program_of(built_in: bool, post: Heartbeat = Heartbeat()) -> Program:  # noqa: B008 (it is frozen)
-    """A script counts as plain until it posts, so the answer can change as it runs."""
+def program_of(built_in: bool, heartbeat: Heartbeat = Heartbeat()) -> Program:  # noqa: B008 (it is frozen)
+    """Return a rank's kind, which can change: a script is plain until its first heartbeat."""
     if built_in:
         return BuiltInLoop()
-    if post.fits:
-        return AdaptedScript(post)
-    return SessionScript() if post.ticks else PlainScript()
+    if heartbeat.fits:
+        return AdaptedScript(heartbeat)
+    return SessionScript() if heartbeat.ticks else PlainScript()
 
 
 def _says_finished(record: RankRecord | None) -> bool:

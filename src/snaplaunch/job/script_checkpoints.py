@@ -1,8 +1,8 @@
 """A script's own checkpoints, which `script_checkpoint` matches.
 
-A script may write over its only checkpoint, and be killed as it does. The seal moves a single file
-aside first, if it sees the write coming. For any other, the agent of the first node keeps a copy of
-the last whole one, and it records their order. The runner puts back what a kill has torn.
+A script may write over its only checkpoint, and be killed as it does. The import guard moves a
+single file aside first, if it sees the write coming. For any other, the first node's agent keeps a
+copy of the last whole one, and records their order. The runner puts back what a kill has torn.
 """
 
 import glob
@@ -45,7 +45,7 @@ Warn = Callable[[str], None]
 class Saved:
     """One checkpoint as it was when it was seen to be whole."""
 
-    name: str  # as the glob gives it
+    name: str  # as the glob returns it
     files: Files
     written: list[str]  # those of the files that this save has changed
 
@@ -75,60 +75,69 @@ class ScriptCheckpoints:
         self._ledger = read_if_whole(run.script_checkpoints_file, Ledger) or Ledger()
 
     def found(self) -> list[Saved]:
-        """The matches as they are now, the newest last, and numbers in order if times are equal."""
-        known, matches = {each.name: each for each in self._ledger.saves}, []
+        """Return the current matches, oldest first, and by their numbers if times are equal."""
+        known, matches = {saved.name: saved for saved in self._ledger.saves}, []
         for name in glob.glob(self._script.checkpoint or "", root_dir=self._folder, recursive=True):
             with suppress(FileNotFoundError):  # a live script may have removed it
                 if not is_checkpoint(self._folder / name):
                     files = files_of(self._folder / name)
                     old = known[name].files if name in known else {}
-                    matches.append(Saved(name, files, [x for x in files if files[x] != old.get(x)]))
-        return sorted(matches, key=lambda each: (each.time, _natural(each.name)))
+                    matches.append(
+                        Saved(name, files, [file for file in files if files[file] != old.get(file)])
+                    )
+        return sorted(matches, key=lambda saved: (saved.time, _natural(saved.name)))
 
     def rule_for_ranks(self) -> list[str]:
-        """What `seal.overwrites` needs in order to move a file aside before it is written again."""
+        """Return what the import guard needs to move a file aside before it is overwritten."""
         pattern = self._script.checkpoint
         return [os.path.realpath(self._folder), pattern, str(self._previous)] if pattern else []
 
     def newest_time(self) -> float:
-        return max((each.time for each in self.found()), default=0)
+        return max((saved.time for saved in self.found()), default=0)
 
     def watch(self, pause: float, lock: Lock, is_over: threading.Event) -> None:
-        """Follow a live script. A checkpoint counts once it has stood still between two polls."""
+        """Record a live script's checkpoints, each once it is unchanged between two polls."""
         before = at_first = self.found()
-        since = dict.fromkeys((each.name for each in before), time.time())
+        since = dict.fromkeys((saved.name for saved in before), time.time())
         while not is_over.wait(pause) and lock.in_place():
             with suppress(OSError):  # the next poll tries again
                 now = self.found()
-                still = [x for x in now if _is_among(x, before)]
-                since |= {x.name: time.time() for x in now if x not in still}
-                for each in (x for x in still if x.written and not _is_among(x, at_first)):
-                    is_quiet = time.time() > since[each.name] + _QUIET_SECONDS
-                    if self._is_whole(each, is_quiet) and not self._is_open(each):
-                        self._record(each)
+                still = [saved for saved in now if _is_among(saved, before)]
+                since |= {saved.name: time.time() for saved in now if saved not in still}
+                for saved in (
+                    saved for saved in still if saved.written and not _is_among(saved, at_first)
+                ):
+                    is_quiet = time.time() > since[saved.name] + _QUIET_SECONDS
+                    if self._is_whole(saved, is_quiet) and not self._is_open(saved):
+                        self._record(saved)
                 before = now
                 self._keep_copy()
 
     def take_stock(self, history: History, *, was_killed: bool) -> None:
         """Record what the attempt that has just ended wrote last."""
         news = [
-            each
-            for each in self.found()
-            if each.written and is_in_an_attempt(history, each.time, live=True)
+            saved
+            for saved in self.found()
+            if saved.written and is_in_an_attempt(history, saved.time, live=True)
         ]
-        for each in news:
-            if self._is_whole(each, is_finished=not was_killed or each != news[-1]):
-                self._record(each)
+        for saved in news:
+            if self._is_whole(saved, is_finished=not was_killed or saved != news[-1]):
+                self._record(saved)
             else:
-                self._write(replace(self._ledger, doubted=each))
+                self._write(replace(self._ledger, doubted=saved))
         if was_killed:
             self._undo_torn_save(history)
 
     def _undo_torn_save(self, history: History) -> None:
         """Put back what a rank moved aside for a save that did not end, with all its files."""
-        previous = {unquote(x.name): x for x in self._previous.glob("*") if not is_cut_short(x)}
-        found = {os.path.relpath(self._folder / x.name, self._folder): x for x in self.found()}
-        newest = max((each.time for each in found.values()), default=0)
+        previous = {
+            unquote(path.name): path for path in self._previous.glob("*") if not is_cut_short(path)
+        }
+        found = {
+            os.path.relpath(self._folder / saved.name, self._folder): saved
+            for saved in self.found()
+        }
+        newest = max((saved.time for saved in found.values()), default=0)
 
         def is_lost(name: str) -> bool:
             if name in found:
@@ -143,14 +152,16 @@ class ScriptCheckpoints:
                 if is_lost(name) or path.stat().st_mtime < half_way < written:
                     self._set_aside(self._folder / name)
                     path.rename(self._folder / name)
-        for each in (x for x in self.found() if x.written and not self._is_torn(x, history)):
-            self._record(each)
+        for saved in (
+            saved for saved in self.found() if saved.written and not self._is_torn(saved, history)
+        ):
+            self._record(saved)
 
     def _is_whole(self, now: Saved, is_finished: bool) -> bool:
         if is_cut_short(self._folder / now.name):
             return False
-        alike = [each for each in self._ledger.saves if each.series == now.series]
-        same = next((each for each in alike if each.name == now.name), None)
+        alike = [saved for saved in self._ledger.saves if saved.series == now.series]
+        same = next((saved for saved in alike if saved.name == now.name), None)
         if is_finished or not alike or (same and is_extension(same.files, now.files)):
             return True
         before = same or alike[-1]
@@ -159,15 +170,15 @@ class ScriptCheckpoints:
 
     def _is_open(self, now: Saved) -> bool:
         path = (self._folder / now.name).resolve()
-        return any(each.is_relative_to(path) for each in descendants.files_being_written())
+        return any(file.is_relative_to(path) for file in descendants.files_being_written())
 
     def _record(self, now: Saved) -> None:
         saves = []
-        for each in self._ledger.saves:
-            if each.name == now.name and is_extension(each.files, now.files):
-                now = replace(now, written=[*each.written, *now.written])
-            elif each.name != now.name and os.path.lexists(self._folder / each.name):
-                saves.append(each)
+        for saved in self._ledger.saves:
+            if saved.name == now.name and is_extension(saved.files, now.files):
+                now = replace(now, written=[*saved.written, *now.written])
+            elif saved.name != now.name and os.path.lexists(self._folder / saved.name):
+                saves.append(saved)
         self._write(replace(self._ledger, saves=[*saves, now], doubted=None))
 
     def _write(self, ledger: Ledger) -> None:
@@ -180,7 +191,7 @@ class ScriptCheckpoints:
         if not saves or (last := saves[-1]) == self._ledger.copied:
             return
         is_moved_aside = (self._previous / quote(os.fsencode(last.name), safe="")).exists()
-        if is_moved_aside or any(each.series == last.series for each in saves[:-1]):
+        if is_moved_aside or any(saved.series == last.series for saved in saves[:-1]):
             self._forget_copy()
         elif files_of(source := self._folder / last.name) == last.files:
             draft = self._copies / f"{os.urandom(4).hex()}{source.suffix}"
@@ -189,11 +200,13 @@ class ScriptCheckpoints:
                 if files_of(source) == last.files:
                     self._write(replace(self._ledger, copied=last, copy=draft.name))
             finally:
-                for other in (x for x in self._copies.glob("*") if x.name != self._ledger.copy):
+                for other in (
+                    path for path in self._copies.glob("*") if path.name != self._ledger.copy
+                ):
                     discard(other)
 
     def clean_up(self) -> None:
-        """For a run that has finished."""
+        """Delete our spare copies, once the run has finished."""
         self._forget_copy()
         discard(self._previous)
 
@@ -203,16 +216,16 @@ class ScriptCheckpoints:
             discard(self._copies)
 
     def newest_whole(self, history: History, warn: Warn) -> Path | None:
-        """The checkpoint to go on from, which may be our copy. This changes nothing."""
+        """Return the checkpoint to resume from, which may be our copy. This changes nothing."""
         ledger, found = self._ledger, self._in_order(history)
         copy = self._copies / ledger.copy if ledger.copied else None
         copy = copy if copy and copy.exists() and not is_cut_short(copy) else None
-        for each in reversed(found):
-            path = self._folder / each.name
-            if not self._is_torn(each, history):
+        for saved in reversed(found):
+            path = self._folder / saved.name
+            if not self._is_torn(saved, history):
                 return path
             warn(f"the script's checkpoint {path} was cut short, and is passed over.")
-            if copy and ledger.copied == ledger.saves[-1] and each.series == ledger.copied.series:
+            if copy and ledger.copied == ledger.saves[-1] and saved.series == ledger.copied.series:
                 return copy  # any other match is older
         if copy is None and found:
             raise Refusal(
@@ -228,12 +241,12 @@ class ScriptCheckpoints:
         return is_doubted or is_cut_short(self._folder / now.name)
 
     def _in_order(self, history: History) -> list[Saved]:
-        """The matches in the order of their writing, which a copy of the run may have lost."""
+        """Return the matches in the order of their writing, even if a copy lost their times."""
         saves = self._ledger.saves
 
         def order(now: Saved) -> tuple[object, ...]:
-            for index, each in enumerate(saves):
-                if _is_same(each, now, history):
+            for index, saved in enumerate(saves):
+                if _is_same(saved, now, history):
                     return 0, index
             is_timed = is_in_an_attempt(history, now.time)
             return (1, now.time, _natural(now.name)) if is_timed else (2, _natural(now.name))
@@ -255,15 +268,15 @@ class ScriptCheckpoints:
                 )
 
     def to_resume_from(self, history: History, warn: Warn) -> Path | None:
-        """Make the newest whole checkpoint ready or, until there is one, that of `init_from`."""
+        """Put in place and return the newest whole checkpoint or, if none, that of `init_from`."""
         if self._script.checkpoint is None:
             return None
         self.check_own(history)
         newest, found = self.newest_whole(history, warn), self._in_order(history)
-        for each in reversed(found if newest else []):
-            if not self._is_torn(each, history):
+        for saved in reversed(found if newest else []):
+            if not self._is_torn(saved, history):
                 break
-            self._set_aside(self._folder / each.name)  # the script may look for the newest itself
+            self._set_aside(self._folder / saved.name)  # the script may look for the newest itself
         if (copied := self._ledger.copied) and newest == self._copies / self._ledger.copy:
             assert newest
             warn(f"{copied.name} is put back as it was when it was last whole.")
@@ -301,12 +314,12 @@ def has_wildcard(pattern: str) -> bool:
 
 
 def _is_among(now: Saved, others: list[Saved]) -> bool:
-    return any((each.name, each.files) == (now.name, now.files) for each in others)
+    return any((saved.name, saved.files) == (now.name, now.files) for saved in others)
 
 
 def _is_same(then: Saved, now: Saved, history: History) -> bool:
-    """A time that no attempt can have set is that of a copy, and no sign of a change."""
-    sizes = [{name: size for name, (size, _) in each.files.items()} for each in (then, now)]
+    """Whether a checkpoint is unchanged. A time outside all attempts means a mere copy."""
+    sizes = [{name: size for name, (size, _) in saved.files.items()} for saved in (then, now)]
     is_copied = sizes[0] == sizes[1] and not is_in_an_attempt(history, now.time)
     return then.name == now.name and (then.files == now.files or is_copied)
 
@@ -326,7 +339,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _copy_file(source: Path | str, target: Path | str) -> None:
-    """Keep the time, and let the owner write over the copy, which no more people can read."""
+    """Copy a file with its times. The owner can overwrite the copy, and it gains no readers."""
     info = os.stat(source)
     Path(target).touch(info.st_mode & 0o777 | 0o600)
     shutil.copyfile(source, target)

@@ -22,7 +22,7 @@ from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output, Row
 
 _GRACE = 8  # seconds that a tracker gets whatever it does. A stop must fit in Slurm's KillWait
-_PATIENCE = 60  # seconds without progress after which a finished run gives its tracker up
+_STALL_TIMEOUT = 60  # seconds without progress after which a finished run gives up on its tracker
 _PROGRESS_BYTES = 1 << 20  # an idle wandb-core reads and writes a little too
 _HASHED_PER_SECOND = 50e6  # W&B maps a file to hash it, which shows as no reading
 
@@ -36,7 +36,7 @@ class Trackers:
         python: Sequence[str] = (sys.executable,),
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """The history up to `step` stands, and later steps come again. With None, none do."""
+        """Start the trackers. Steps after `step` will be sent again; with None, none will."""
         self._run = run
         self._feeds = [_Feed(name, run, step, python, environment) for name in dict.fromkeys(names)]
 
@@ -47,7 +47,7 @@ class Trackers:
     def close(self, outcome: Outcome, may_wait: Callable[[], bool] | None = None) -> None:
         """Wait for the trackers, and name what they did not send.
 
-        `may_wait` gives a sign of life, and says that nobody has asked for a stop. The default is
+        `may_wait` sends a heartbeat, and returns False once a stop is requested. The default is
         for a rank.
         """
         for feed in self._feeds:
@@ -67,12 +67,12 @@ class Trackers:
 
     def _wait_while_they_work(self, may_wait: Callable[[], bool]) -> None:
         upload = unsent_upload(self._run)
-        patience = _PATIENCE + (upload.stat().st_size / _HASHED_PER_SECOND if upload else 0)
+        timeout = _STALL_TIMEOUT + (upload.stat().st_size / _HASHED_PER_SECOND if upload else 0)
         for feed in self._feeds:
-            counted, deadline = 0, time.monotonic() + patience
+            counted, deadline = 0, time.monotonic() + timeout
             while feed.process.poll() is None and time.monotonic() < deadline and may_wait():
                 if abs((moved := _bytes_moved(feed.process.pid)) - counted) >= _PROGRESS_BYTES:
-                    counted, deadline = moved, time.monotonic() + patience
+                    counted, deadline = moved, time.monotonic() + timeout
                 with suppress(subprocess.TimeoutExpired):
                     feed.process.wait(1)
 
@@ -119,7 +119,7 @@ class _Feed:
     ) -> None:
         self.name = name
         self.lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        if step is None:  # it drops what it has
+        if step is None:  # the tracker skips the rows that it already has
             for row in Output(run.output).rows():
                 self.lines.put(json.dumps(row))
         # From code, not `-m`, so that a wandb/ folder in the release cannot hide the library.

@@ -14,16 +14,16 @@ _BUFFER = 8192  # a file below this size is written at once, or not at all
 
 
 def files_of(path: Path) -> Files:
-    inside = sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]
-    stats = {str(each.relative_to(path)): each.stat() for each in inside}
+    inside = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    stats = {str(file.relative_to(path)): file.stat() for file in inside}
     return {name: [info.st_size, info.st_mtime_ns] for name, info in stats.items()}
 
 
 def is_cut_short(path: Path) -> bool:
-    """As far as its format tells. torch.save writes a zip file, which ends in its index."""
+    """Whether its format shows it to be truncated. torch.save's zip ends in an index."""
     if path.is_dir():
-        files = [each for each in path.rglob("*") if each.is_file()]
-        return not files or any(each.stat().st_size and is_cut_short(each) for each in files)
+        files = [file for file in path.rglob("*") if file.is_file()]
+        return not files or any(file.stat().st_size and is_cut_short(file) for file in files)
     if path.suffix == ".safetensors":
         return weights_damage(path) is not None
     with path.open("rb") as file:
@@ -49,7 +49,7 @@ def lacks_parts(now: Files, before: Files) -> bool:
 
 
 def _sizes(files: Files) -> dict[str, int]:
-    """Summed over the files whose names differ only in their numbers."""
+    """Return the file sizes, summed over the names that differ only in their numbers."""
     sizes: dict[str, int] = {}
     for name, (size, _) in files.items():
         key = re.sub(r"\d+", "0", name)

@@ -26,7 +26,7 @@ class Tracker(Protocol):
 
 def main() -> None:
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # rank 0 says when to end
+        signal.signal(number, signal.SIG_IGN)  # rank 0 tells us when to exit
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     name, folder, step = sys.argv[1:]
     try:
@@ -36,7 +36,7 @@ def main() -> None:
 
 
 def relay(name: str, run: Run, resumed_at: int | None) -> None:
-    """Without `resumed_at`, the sender gives the history too."""
+    """Feed a tracker until rank 0 ends. Without `resumed_at`, stdin carries the history too."""
     tracker = _open(name, run, resumed_at)
     resumed_at = -1 if resumed_at is None else resumed_at
     for row in Output(run.output).rows() if tracker.first_step <= resumed_at else ():

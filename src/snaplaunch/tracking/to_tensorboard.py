@@ -61,7 +61,7 @@ class TensorBoard:
         self._writer.flush()
         with publishing(self._cursor, durable=False) as partial:
             partial.write_text(json.dumps(self._delivered))
-        if event_files.free_folder(self._output) != self._folder:  # the script has moved in
+        if event_files.free_folder(self._output) != self._folder:  # the script writes there now
             self._writer.close()
             self._open()
 

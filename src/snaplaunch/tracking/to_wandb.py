@@ -34,7 +34,7 @@ Marks = dict[str, tuple[int, int]]  # for each metric, its last step and how man
 
 
 class Journal:
-    """The rows that are meant for W&B, each with its `_step`. No value is taken in twice."""
+    """The rows that are meant for W&B, each with its `_step`. No value is added twice."""
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ class Journal:
             _advance(self._earlier, row)
 
     def add(self, row: Row) -> Row | None:
-        """Write down and number what earlier attempts did not have, if there is any."""
+        """Append and return the values that earlier attempts lacked, numbered. None if none."""
         _advance(self._offered, row)
         news = {
             name: value
@@ -74,7 +74,7 @@ def _advance(marks: Marks, row: Row) -> None:
 
 
 class WeightsAndBiases:
-    first_step = 0  # the journal drops what it has
+    first_step = 0  # the journal skips the rows that it already has
 
     def __init__(self, run: Run) -> None:
         identity, config = run.identity(), read_frozen(run.config)
@@ -99,22 +99,22 @@ class WeightsAndBiases:
         os.environ.pop("WANDB_SERVICE", None)  # a script's own wandb-core could not be replaced
         self._is_connected = False
         self._next_number = 0  # of the first row that this connection lacks
-        self._persist(lambda: None)
+        self._with_reconnect(lambda: None)
 
     def log(self, row: Row) -> None:
         if numbered := self._journal.add(row):
-            self._persist(partial(self._send, numbered))
+            self._with_reconnect(partial(self._send, numbered))
 
     def flush(self) -> None:
         """W&B's own process sends the rows."""
 
     def finish(self, outcome: Outcome) -> None:
-        self._persist(partial(self._finish, outcome))
+        self._with_reconnect(partial(self._finish, outcome))
         with publishing(self._receipt, durable=False) as draft:
             draft.write_text(str(self._next_number))
 
-    def _persist(self, action: Callable[[], None]) -> None:
-        """Do this, with a new wandb-core if the present one turns out to be gone."""
+    def _with_reconnect(self, action: Callable[[], None]) -> None:
+        """Run the action, and retry with a new wandb-core if the present one is gone."""
         for tries in range(1, _TRIES + 1):
             try:
                 if not self._is_connected:
@@ -147,7 +147,7 @@ class WeightsAndBiases:
         taken = int(self._receipt.read_text() or 0) if self._receipt.exists() else 0
         files = self._folder.glob(f"offline-run-*/run-{self._id}.wandb")
         newest_first = sorted(files, key=os.path.getmtime, reverse=True)
-        return max(taken, next(filter(None, map(_mend_and_count, newest_first)), 0))
+        return max(taken, next(filter(None, map(_repair_and_count, newest_first)), 0))
 
     def _send(self, row: Row) -> None:
         if row["_step"] >= self._next_number:
@@ -170,7 +170,7 @@ class WeightsAndBiases:
 
 @contextmanager
 def _put_back(path: Path) -> Iterator[None]:
-    """Keep a file of the script's own W&B run, which the end of any run in its folder removes."""
+    """Restore a file of the script's own W&B run, which any run in its folder deletes on exit."""
     content = path.read_bytes() if path.is_file() else None
     try:
         yield
@@ -190,8 +190,8 @@ def _let_core_end() -> None:
             time.sleep(0.01)
 
 
-def _mend_and_count(path: Path) -> int:
-    """The `_step` that follows the last row of an offline file, or 0.
+def _repair_and_count(path: Path) -> int:
+    """Repair an offline file, and return the `_step` that follows its last row, or 0.
 
     A file that is torn or empty would end `wandb sync` before the later ones, so this cuts it back
     to its last whole record, or removes it.

@@ -1,7 +1,7 @@
 """How an agent reaches ranks that run in a container.
 
-Descriptors may be closed on the way in, and /proc shows no other user namespace's. So the boards
-and the pipe get names in a private folder, which is bound into the container.
+Descriptors may be closed on the way in, and /proc shows no other user namespace's. So the status
+blocks and the pipe get names in a private folder, which is bound into the container.
 """
 
 import os
@@ -18,7 +18,7 @@ from snaplaunch.environments.containers import STATUS_DESCRIPTOR
 _MOUNTER = "squashfuse_ll"
 
 
-class Doorway:
+class ContainerLink:
     def __init__(self) -> None:
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         self._folder = tempfile.TemporaryDirectory(prefix="snaplaunch-", dir=memory)
@@ -31,8 +31,8 @@ class Doorway:
     def status_block_file(self, rank: int) -> Path:
         return self.path / f"board_{rank}"
 
-    def sheltering(self, search_path: str) -> str:
-        """A PATH on which the program that mounts an image outlives Slurm's SIGTERM to everyone.
+    def path_with_mount_wrapper(self, search_path: str) -> str:
+        """Return a PATH on which the image's mount helper ignores Slurm's SIGTERM to the job.
 
         The ranks may need the image in order to save. It still ends when that is unmounted.
         """
@@ -49,7 +49,7 @@ class Doorway:
 
 
 def process_inside(starter: int, status_block: StatusBlock) -> int | None:
-    """The rank itself, among the processes of Apptainer. It is the first to hold the board."""
+    """Return the rank's PID among Apptainer's processes: the first to hold the status block."""
     ours = os.fstat(status_block.descriptor)
     for pid in (starter, *descendants.of(starter)):
         with suppress(OSError):

@@ -10,7 +10,7 @@ from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.variables import SEAL_PATH
 
 _LIVE, _TREE, _TEXT = "_SNAPLAUNCH_LIVE", "_SNAPLAUNCH_TREE", "_SNAPLAUNCH_TEXT"
-# After the shell's own command, go on to the frozen twin of a folder of the checkout. The folders
+# After the shell's own `cd`, move on from a folder of the checkout to its frozen copy. The folders
 # that only the checkout has, such as data/, are linked there, since the script expects them.
 _BODY = (
     '() { OWN NAME "$@" || return; set -- "$(pwd -P)/" "${OLDPWD-}"; '
@@ -30,7 +30,7 @@ def _function(name: str, own: str) -> str:
 
 
 def kept_in_release(run: Run, spec: JobSpec) -> tuple[list[str], dict[str, str]]:
-    """The command of a rank, and the variables that it needs."""
+    """Return a rank's command and variables, rewritten to keep a shell script in the release."""
     shell = spec.script.shell
     if not shell:
         return spec.command, {}
@@ -53,8 +53,10 @@ def _with_frozen_files(text: str, project: Path, tree: Path, released: set[str])
     """Replace each whole path of a released file, unless the script writes to that file."""
     starts = [str(project)]
     if project.is_relative_to(home := Path(os.path.expanduser("~")).resolve()):
-        starts += [f"{each}/{project.relative_to(home)}" for each in ("~", "$HOME", "${HOME}")]
+        starts += [f"{prefix}/{project.relative_to(home)}" for prefix in ("~", "$HOME", "${HOME}")]
     start = str(tree) if re.fullmatch(r"[\w./+-]+", str(tree)) else f"${{{_TREE}}}"
     path = rf"(?<![\w./-])(?:{'|'.join(map(re.escape, starts))})/([\w./+-]+)"
     frozen = released - {*re.findall(rf"""(?:>|\btee(?: +-\S+)*) *["']?{path}""", text)}
-    return re.sub(path, lambda x: f"{start}/{x[1]}" if x[1] in frozen else x[0], text)
+    return re.sub(
+        path, lambda match: f"{start}/{match[1]}" if match[1] in frozen else match[0], text
+    )

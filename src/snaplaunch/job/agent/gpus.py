@@ -41,10 +41,10 @@ class _Reading:
 
 
 class GpuMeter:
-    """It never waits for nvidia-smi, which can hang on a broken GPU."""
+    """Samples nvidia-smi without ever blocking on it, since it can hang on a broken GPU."""
 
     def __init__(self, count: int, visible: str | None, order: str | None = None) -> None:
-        """Takes the ranks' CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER. They use `count` GPUs."""
+        """`visible` and `order` are the ranks' CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
         names = visible.split(",") if visible is not None else map(str, range(count))
         self._names = [name.strip() for name in names if name.strip()][:count]
         self._program = shutil.which("nvidia-smi") if self._names else None
@@ -65,7 +65,7 @@ class GpuMeter:
         return list(self._gpus.values())
 
     def poll(self, is_training: bool) -> None:
-        """Take in a reading if one has come. Once training has begun, start-up does not count."""
+        """Add a reading if one is ready. Once training has begun, start-up does not count."""
         if is_training and not self._is_training:
             self._is_training = True
             self._counts.clear()
@@ -77,7 +77,7 @@ class GpuMeter:
             self._gpus[now.uuid] = replace(gpu, use=mean, peak_memory=peak)
 
     def wait_until_freed(self, before: Sequence[Gpu], pause: Callable[[], None]) -> str:
-        """Wait until the GPUs hold no more than when an earlier attempt began, and say how it went.
+        """Wait until GPU memory is as low as when an earlier attempt began. Return a log line.
 
         A driver may need many seconds to take back the memory of a process that was killed.
         """
@@ -85,7 +85,11 @@ class GpuMeter:
         start, was_held = time.monotonic(), False
         while self._program and most and time.monotonic() < start + _LONGEST_WAIT:
             was_reading = self._process is not None
-            held = [each for each in self._readings() if each.memory > most.get(each.uuid, 1e30)]
+            held = [
+                reading
+                for reading in self._readings()
+                if reading.memory > most.get(reading.uuid, 1e30)
+            ]
             if was_reading and self._process is None and not held:
                 waited = time.monotonic() - start
                 return f"waited {waited:.0f} s for GPU memory to be freed." if was_held else ""
@@ -94,7 +98,7 @@ class GpuMeter:
         return f"GPU memory is still in use after {_LONGEST_WAIT} s." if was_held else ""
 
     def _readings(self) -> list[_Reading]:
-        """Start nvidia-smi when that is due, and give its answer once it has ended."""
+        """Start nvidia-smi when that is due, and return its readings once it has ended."""
         if not self._has_names():
             return []
         if self._process is None and self._program and self._pace.is_due():
@@ -105,7 +109,7 @@ class GpuMeter:
         return []
 
     def _has_names(self) -> bool:
-        """Replace CUDA's numbers with UUIDs, if its driver gives them. False while that goes on."""
+        """Replace CUDA's indices with UUIDs, if its driver has them. False until that is done."""
         if variables := self._cuda_variables:
             self._cuda_variables = {}
             self._listing = _start([sys.executable, "-I", "-S", "-c", _LIST_UUIDS], variables)

@@ -1,4 +1,4 @@
-"""The agent: starts one node's ranks, speaks for them to the runner, and leaves no process."""
+"""The agent: starts one node's ranks, reports on them to the runner, and leaves no process."""
 
 import argparse
 import os
@@ -25,7 +25,7 @@ from snaplaunch.common.terminal import write_all
 from snaplaunch.environments import clones
 from snaplaunch.environments.containers import STATUS_DESCRIPTOR, STATUS_FILE
 from snaplaunch.job.agent import staging
-from snaplaunch.job.agent.container_link import Doorway
+from snaplaunch.job.agent.container_link import ContainerLink
 from snaplaunch.job.agent.frozen_shell import kept_in_release
 from snaplaunch.job.agent.gpus import GpuMeter
 from snaplaunch.job.agent.rank import Rank, Stream
@@ -72,15 +72,15 @@ class Agent:
         self.attempt = attempt
         self.lock = Lock(Path(os.environ[variables.LOCK]))
         self.folder = Exchange(run.attempt(attempt).path, self.lock, partial(write_all, 2))
-        self.doorway = Doorway() if self.spec.container else None
-        pipe = self.doorway.pipe() if self.doorway else None
+        self.container_link = ContainerLink() if self.spec.container else None
+        pipe = self.container_link.pipe() if self.container_link else None
         self.metrics = ScriptMetrics(run, self.spec, self._keeps_metrics, self._give_receipt, pipe)
         self.from_runner = [0]  # empty once that has closed
         self.under_srun = under_srun
         nodes = self.spec.nodes if under_srun else 1
         node = int(os.environ["SLURM_PROCID"]) if under_srun else 0
         self.layout = Layout(nodes, node, self.spec.ranks // nodes)
-        self.interval = 0.25 if under_srun else 0.1  # between two looks at the ranks
+        self.interval = 0.25 if under_srun else 0.1  # between two polls of the ranks
         self.listings = Backoff(_LIST_SECONDS, _LIST_SECONDS) if under_srun else Backoff(0.1, 1)
         self.reports = report_pace(self.spec, under_srun)
         self.reported: object = None  # the ranks' condition in the last report
@@ -112,14 +112,14 @@ class Agent:
             self.folder.flag("abort")
         finally:
             descendants.kill_all()
-            if self.doorway:
-                self.doorway.close()
+            if self.container_link:
+                self.container_link.close()
         self._take_last_output()
         self._report(failure, ended=True)
 
     @contextmanager
     def _keeping_checkpoints(self) -> Iterator[None]:
-        """Follow the script's own checkpoints, in a thread since a copy can take minutes."""
+        """Watch the script's own checkpoints, in a thread since a copy can take minutes."""
         is_over = threading.Event()
         if self.spec.script.checkpoint and self.layout.node == 0:
             checkpoints = ScriptCheckpoints(self.run, self.spec.script)
@@ -158,7 +158,7 @@ class Agent:
                     event_files.gather(Output(self.run.output))
 
     def _may_wait(self) -> bool:
-        """Give a sign of life once the ranks have ended, and say whether the attempt may go on."""
+        """Send a heartbeat after the ranks have ended, and return whether to keep waiting."""
         self.ticks += 1
         self._report_if_due()
         with suppress(_Interrupted):
@@ -167,7 +167,7 @@ class Agent:
         return False
 
     def _wait_for_gpus(self) -> None:
-        """The attempt before may have been on this node, and have left memory in use."""
+        """Wait for GPU memory that the previous attempt may have left in use on this node."""
         if not (self.attempt and self.spec.gpus_per_node):
             return
         name = record_name("node", self.layout.node)
@@ -202,7 +202,7 @@ class Agent:
         return str(target)
 
     def _rendezvous(self) -> Address:
-        """Wait until every node is ready, and learn where rank 0 will listen."""
+        """Wait until every node is ready, and return where rank 0 will listen."""
         # The socket stays bound but never listens. The kernel then gives the port to nobody else,
         # yet lets rank 0 bind it too.
         self.port_holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -225,12 +225,12 @@ class Agent:
         return first
 
     def _listen(self) -> bool:
-        """Take in the runner's messages and, now and then, the folder. Say if there may be news."""
-        if has_looked := self.listings.is_due():
-            with suppress(OSError):  # no answer is no news
-                self.folder.look()
+        """Read the runner's messages, and list the folder when due. True after either."""
+        if has_listed := self.listings.is_due():
+            with suppress(OSError):  # keep the last listing
+                self.folder.refresh()
         if not select.select(self.from_runner, [], [], 0)[0]:
-            return has_looked
+            return has_listed
         if data := os.read(0, 1 << 16):
             self.folder.receive(data)
         else:
@@ -257,7 +257,7 @@ class Agent:
         extra |= for_shell
         if checkpoint := os.environ.pop(variables.RESUME_FROM, ""):
             words += [
-                each.replace(PLACEHOLDER, checkpoint) for each in spec.script.resume_arguments
+                word.replace(PLACEHOLDER, checkpoint) for word in spec.script.resume_arguments
             ]
         command = [program, *(with_paths_moved(word, moves) for word in words)]
         given = {name: with_paths_moved(value, moves) for name, value in spec.variables.items()}
@@ -284,27 +284,29 @@ class Agent:
         given: dict[str, str],
         keyboard: int | None,
     ) -> Rank:
-        if self.doorway is None:
+        if self.container_link is None:
             status_block = StatusBlock.create()
             given[STATUS_VARIABLE] = str(status_block.descriptor)
         else:
-            status_block = StatusBlock.create(file := self.doorway.status_block_file(number))
+            status_block = StatusBlock.create(file := self.container_link.status_block_file(number))
             given |= {STATUS_VARIABLE: str(STATUS_DESCRIPTOR), STATUS_FILE: str(file)}
             command, given = contained(
-                self.run, spec, command, given, os.environ, self.doorway.path
+                self.run, spec, command, given, os.environ, self.container_link.path
             )
-            given["PATH"] = self.doorway.sheltering(given.get("PATH", os.defpath))
+            given["PATH"] = self.container_link.path_with_mount_wrapper(
+                given.get("PATH", os.defpath)
+            )
         return Rank(number, spec, command, given, status_block, keyboard)
 
     def _supervise(self) -> None:
-        next_look = 0.0
+        next_poll = 0.0
         abort_at: float | None = None
         while any(rank.is_at_work for rank in self.ranks):
             self._pump()
             if os.getppid() != self.parent:  # the runner was killed, so the run is free to be taken
                 return
             now = time.monotonic()
-            is_due = self._listen() or now >= next_look
+            is_due = self._listen() or now >= next_poll
             if is_due and "kill" in self.folder.names():
                 return
             # Slurm signals the ranks too, so one that has just ended may have done so for that.
@@ -313,7 +315,7 @@ class Agent:
                 rank.poll()
             if self.signals or is_due:
                 for stop in self._stops():
-                    for rank in (each for each in running if self.signals or not each.ended):
+                    for rank in (rank for rank in running if self.signals or not rank.ended):
                         rank.tell(stop)
             # A rank that was told to stop may exit as it likes; its peers may still be saving.
             failed = [
@@ -324,18 +326,20 @@ class Agent:
                 self.folder.flag("abort")
                 abort_at = now
             if is_due:
-                next_look = now + self.interval
+                next_poll = now + self.interval
                 abort_at = abort_at or self._abort_time(now)
                 self.metrics.retry()
                 self._report_if_due()
             if abort_at and now >= abort_at:
                 for rank in self.ranks:
                     rank.abort(force=now > abort_at + _GRACE)
-        self._stops()  # a rank may have got a signal, saved and ended since the last look
+        self._stops()  # a rank may have got a signal, saved and ended since the last poll
 
     def _pump(self) -> None:
         """Wait a moment for output and metrics, and pass them on."""
-        open_streams = [each for rank in self.ranks for each in rank.streams if not each.closed]
+        open_streams = [
+            stream for rank in self.ranks for stream in rank.streams if not stream.closed
+        ]
         sources: list[Stream | ScriptMetrics] = [*open_streams, self.metrics]
         for source in select.select(sources, [], [], 0.05 if open_streams else 0.005)[0]:
             source.pump()
@@ -349,7 +353,7 @@ class Agent:
         return now if "abort" in flags else None
 
     def _stops(self) -> list[Stop]:
-        """The requests to stop, after sharing any that came to this node as a signal."""
+        """Return the requests to stop, after sharing any that came to this node as a signal."""
         stops = []
         with suppress(OSError):
             stops = self.folder.stops()
@@ -369,12 +373,12 @@ class Agent:
         if self.reports.is_due() or is_news:
             self._report()
         if is_news:
-            self.folder.ring()
+            self.folder.notify_runner()
 
     def _report(self, failure: Failure | None = None, *, ended: bool = False) -> None:
         if ended:
             with suppress(OSError):
-                self.folder.look()
+                self.folder.refresh()
         for rank in self.ranks if ended else ():
             name = record_name("rank", rank.number)
             if (record := rank.record()) and name not in self.folder.names():

@@ -53,7 +53,9 @@ class Stream:
         if self._unfinished and (self.closed or len(self._unfinished) > _TAIL_BYTES):
             lines.append(self._unfinished + b"\n")
             self._unfinished = b""
-        write_all(1, data if self._shows_prompts else b"".join(self._prefix + x for x in lines))
+        write_all(
+            1, data if self._shows_prompts else b"".join(self._prefix + line for line in lines)
+        )
         for line in lines:
             self.reader(line)
 
@@ -106,7 +108,7 @@ class Rank:
 
     @property
     def _pid(self) -> int:
-        """Of the program. Apptainer would not pass every signal on to it."""
+        """The program's own PID. Apptainer would not pass every signal on to it."""
         if self._spec.container and not self._inner_pid and self._process.returncode is None:
             self._inner_pid = process_inside(self._process.pid, self.status_block)
         return self._inner_pid or self._process.pid
@@ -125,7 +127,10 @@ class Rank:
 
     @property
     def is_at_work(self) -> bool:
-        """A shell dies of a request to stop at once, while the program that it ran still saves."""
+        """Whether the rank, or a program that its shell started, is still running.
+
+        A shell dies of a request to stop at once, while the program that it ran still saves.
+        """
         if self.ended is None:
             return True
         if not self._spec.script.shell or self.told_at is None or self._killed:
@@ -177,13 +182,13 @@ class Rank:
             self._send_once(signal.SIGTERM if gentle else signal.SIGKILL)
 
     def record(self) -> RankRecord | None:
-        """What its session said as it ended."""
+        """Return the record that its session left as it ended, if any."""
         with suppress(ValueError):
             return decode(RankRecord, json.loads(self.status_block.final_record()))
         return None
 
     def seconds_since_failure(self) -> float:
-        """For how long it has lived on since its session failed, unless to save or debug."""
+        """Return how long it has outlived its session's failure, or 0 while it saves or debugs."""
         record = self.record()
         if (
             not (record and record.failure)
@@ -198,8 +203,8 @@ class Rank:
     def _is_in_debugger(self) -> bool:
         return self._has_keyboard and bool(_PROMPT.search(self._stdout.tail[-16:]))
 
-    def _may_have_heard(self) -> bool:
-        """Whether it looks for a request to stop by itself, and there is one."""
+    def _may_have_seen_stop(self) -> bool:
+        """Whether it polls for a request to stop by itself, and there is one."""
         return self.status_block.will_stop() and bool(self.status_block.stop_signal())
 
     def view(self) -> RankView:
@@ -212,7 +217,7 @@ class Rank:
             suspended=bool(info and info.state == "T"),
             in_debugger=self._is_in_debugger(),
             will_stop=self.status_block.will_stop(),
-            told_to_stop=self.told_at is not None or self._may_have_heard(),
+            told_to_stop=self.told_at is not None or self._may_have_seen_stop(),
             killed_by_agent=self._killed,
             oom_killed=self._oom_killed,
             exit_code=self._process.returncode,

@@ -1,4 +1,4 @@
-"""The metrics of a script with no session, which rank 0's agent writes down for it.
+"""The metrics of a script with no session, which rank 0's agent writes for it.
 
 They come as messages from the client, or from lines of output that `script_metrics` matches.
 """
@@ -55,7 +55,7 @@ class ScriptMetrics:
         self._seen: dict[str, int] = {}  # and in this one
         self._values: dict[str, float] = {}  # the last of each metric in this one
         self._counts_steps = self._has_begun = False
-        self._owed: deque[dict[str, Any]] = deque()  # messages that could not be written yet
+        self._unwritten: deque[dict[str, Any]] = deque()  # messages that could not be written yet
         self._tried_at = 0.0
         self._current = 0
         self.unwritten_from: int | None = None  # the first step that the disk has not taken
@@ -73,9 +73,9 @@ class ScriptMetrics:
             for line in lines:
                 with suppress(ValueError):  # its writer was killed, or another cut into it
                     messages.append(json.loads(line))
-        self.caveats += [each["caveat"] for each in messages if "caveat" in each]
-        self._write([each for each in messages if "step" in each])
-        if any("receipt" in each for each in messages):
+        self.caveats += [message["caveat"] for message in messages if "caveat" in message]
+        self._write([message for message in messages if "step" in message])
+        if any("receipt" in message for message in messages):
             self._give_receipt()
 
     def retry(self) -> None:
@@ -84,7 +84,7 @@ class ScriptMetrics:
             self._write([])
 
     def scan(self, line: bytes) -> None:
-        """Take in a line of rank 0's output."""
+        """Log the metrics that `script_metrics` matches in a line of rank 0's output."""
         text = _COLOURS.sub("", line.decode(errors="replace")) if self._patterns else ""
         for match in filter(None, (pattern.search(text) for pattern in self._patterns)):
             values = {}
@@ -98,22 +98,22 @@ class ScriptMetrics:
                 )
 
     def _write(self, messages: list[dict[str, Any]]) -> None:
-        """All that have come are written together, or a slow disk would hold up the script."""
+        """Write messages in one batch, so that a slow disk does not hold up the script."""
         if not (messages or self.unwritten_from is not None) or not self._may_write():
             return
-        self._owed += messages
+        self._unwritten += messages
         self._tried_at = time.monotonic()
         try:
             if not self._has_begun:
                 self._begin()
             elif self._log is None:
                 self._open()
-            while self._owed:
-                if "values" in (first := self._owed[0]):
+            while self._unwritten:
+                if "values" in (first := self._unwritten[0]):
                     self._add(first["values"], first["step"])
                 else:
                     self._rewind(first["step"])
-                self._owed.popleft()
+                self._unwritten.popleft()
             assert self._log
             self._log.flush()
             self.unwritten_from = None
@@ -124,14 +124,14 @@ class ScriptMetrics:
                 )
                 write_all(1, os.fsencode(text))
             self.unwritten_from = self._current
-            self._reach(each["step"] for each in messages if each["step"] is not None)
+            self._reach(message["step"] for message in messages if message["step"] is not None)
 
     def _reach(self, steps: Iterable[int]) -> None:
         if known := [*self.steps, *steps]:
             self.steps = [known[0], max(known)]
 
     def _add(self, values: Mapping[str, float], step: int | None) -> None:
-        """It changes nothing until the file has what it needs, so it can be repeated."""
+        """Log values. Safe to retry: no state changes until the file has what it needs."""
         values = {name: value for name, value in values.items() if name != "step"}
         self._counts_steps |= step is not None
         step = self._implied_step(values) if step is None else step
@@ -160,13 +160,13 @@ class ScriptMetrics:
         )
 
     def _implied_step(self, names: Iterable[str]) -> int:
-        """The last that the script named or, if it names none, a count that goes on."""
+        """Return the last step that the script named or, if it names none, a running count."""
         latest = self._earlier | self._seen
         is_taken = any(latest.get(name) == self._current for name in names)
         return self._current + 1 if is_taken and not self._counts_steps else self._current
 
     def _rewind(self, step: int) -> None:
-        """An adapter goes on from this step, so what follows it will come again."""
+        """Drop the rows after the step from which an adapter resumes, as they will come again."""
         self._current, self._counts_steps = step, True
         self._open(step)
 
@@ -195,13 +195,13 @@ class ScriptMetrics:
             log.close()
 
     def _track(self, row: Row) -> None:
-        """A tracker cannot take back what it has, so it gets only the steps beyond those."""
+        """Send the trackers only the steps beyond earlier attempts', as they cannot delete any."""
         news = {k: v for k, v in row.items() if row["step"] > self._earlier.get(k, -math.inf)}
         if self._trackers and len(news) > 1:
             self._trackers.send(news)
 
     def close(self, outcome: Outcome, may_wait: Callable[[], bool]) -> None:
-        """`may_wait` gives a sign of life, and says that nobody has asked for a stop."""
+        """Flush and close. `may_wait` sends a heartbeat, and returns False once asked to stop."""
         self.pump()
         if self._spec.slurm:  # a job waits for room, as it does for its last checkpoint
             deadline = time.monotonic() + SECONDS

@@ -24,7 +24,7 @@ def end(rank: int) -> None:
 
 
 def _family(rank: int) -> tuple[list[int], list[int]]:
-    """The shells from the rank down, and the first processes below them that are none."""
+    """Return the PIDs of the shells from the rank down, and of their other children."""
     children = children_by_parent()
     shells, programs, pending = [], [], [rank]
     for pid in pending:

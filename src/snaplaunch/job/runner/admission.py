@@ -1,4 +1,4 @@
-"""Decide whether a start of training_cmd.sh may train, and take the claim if so."""
+"""Decide whether a start of training_cmd.sh may train, and take the lock if so."""
 
 import os
 import signal
@@ -16,8 +16,8 @@ from snaplaunch.runs.state import LIVE
 from snaplaunch.slurm import follow_ups
 from snaplaunch.slurm.observer import lock_run, status_now
 
-_LINK_PATIENCE = 300  # seconds; a busy controller must not cost the chain a link
-_LOCAL_PATIENCE = 10
+_LINK_TIMEOUT = 300  # seconds; a busy controller must not cost the chain a link
+_LOCAL_TIMEOUT = 10
 
 
 class NothingToDo(Exception):
@@ -37,7 +37,7 @@ class Admission:
 def admit(
     run: Run, submission: int | None, is_link: bool, with_retries: Retrying, signals: list[int]
 ) -> Admission:
-    """`submission` is None when someone runs the script by hand."""
+    """Check the history and lock the run. `submission` is None if the script is run by hand."""
     me, job = this_process(), current_job()
     if is_link and job:
         sent = with_retries(run.history).submission
@@ -47,10 +47,10 @@ def admit(
     use_srun = is_link or _fills_allocation(run)
 
     check = partial(_checked_history, run, submission, me)
-    history = with_retries(check)  # first without the claim, to change nothing in vain
+    history = with_retries(check)  # first without the lock, to change nothing in vain
     if not history.attempts and with_retries(run.identity).after:
         with_retries(lambda: _await_parent(run, me, history.submission.number, signals))
-    lock = with_retries(lambda: lock_run(run, me, _LINK_PATIENCE if is_link else _LOCAL_PATIENCE))
+    lock = with_retries(lambda: lock_run(run, me, _LINK_TIMEOUT if is_link else _LOCAL_TIMEOUT))
     try:
         return Admission(lock, me, with_retries(check), use_srun)
     except BaseException:
@@ -71,7 +71,7 @@ def _await_parent(run: Run, me: Owner, submission: int, signals: list[int]) -> N
 
 
 def _fills_allocation(run: Run) -> bool:
-    """By hand, a run of several nodes uses the enclosing job's, or else this machine alone."""
+    """Whether a run started by hand uses the enclosing job's nodes, not just this machine."""
     spec = run.spec()
     if spec.nodes == 1:
         return False

@@ -1,4 +1,4 @@
-"""The runner: holds the claim, makes attempts until the policy says stop, and records each."""
+"""The runner: holds the lock, makes attempts until the policy says stop, and records each."""
 
 import os
 import shlex
@@ -62,13 +62,13 @@ class Runner:
         self.stop_signal: int = signal.SIGTERM
         self.variables: dict[str, str] = {}  # for the next attempt
         self._was_cancelled = False
-        was_let_go_on = any(each.reason == PRUNED for each in self.history.attempts)
+        was_let_go_on = any(attempt.reason == PRUNED for attempt in self.history.attempts)
         rule = None if was_let_go_on else self.spec.pruning
         self.pruner = Pruner(run, rule, self.console.note) if rule else None
 
     def serve(self, setup_output: bytes, setup_failure: Refusal | None) -> int:
         try:
-            return self._leave(self._make_attempts(setup_output, setup_failure))
+            return self._finish(self._make_attempts(setup_output, setup_failure))
         except LockLost:
             if self.link and not self.lock.in_place():  # they would start whatever is here next
                 with suppress(SlurmError):
@@ -89,7 +89,7 @@ class Runner:
         return attempt
 
     def _wait_for_storage(self, last: Attempt | None) -> None:
-        """The next attempt would be lost on a file system that still fails."""
+        """Wait after a storage failure, since the next attempt would fail the same way."""
         if last and last.failure and last.failure.is_of_storage and last.action != Action.MOVE:
             storage.wait_until_writable(self.run, self.console.note, lambda: not self._stops())
             if len(last.hosts) > 1:
@@ -108,7 +108,7 @@ class Runner:
         self.run.write_history(history)
 
     def _take_over(self) -> Attempt | None:
-        """Close the attempt of a runner that vanished. Give it back if that ends the run."""
+        """Close the attempt of a runner that vanished. Return it if the run is now over."""
         if not (orphan := self.history.open_attempt):
             return None
         attempt = close(self.run, self.spec, orphan.at(self.run.progress()), vanished=True)
@@ -214,7 +214,7 @@ class Runner:
         self.console.note(f"warning: {text}")
 
     def _scripts_own_checkpoint(self) -> str:
-        """The runner chooses for all nodes, so that they cannot see different files."""
+        """Choose the script's checkpoint to resume from, once, so that all nodes agree on it."""
         checkpoints = ScriptCheckpoints(self.run, self.spec.script)
         checkpoint = checkpoints.to_resume_from(self.history, self._warn)
         if checkpoint:
@@ -224,8 +224,8 @@ class Runner:
         return str(checkpoint or "")
 
     def _threads_so_far(self) -> int | None:
-        """On the CPU the number of threads decides the rounding, so a run keeps it."""
-        earlier = [each for each in self.history.attempts if each.threads]
+        """Return the thread count to keep, since on the CPU it decides the rounding."""
+        earlier = [attempt for attempt in self.history.attempts if attempt.threads]
         keeps = earlier and self.spec.device == "cpu" and earlier[-1].ranks == self.spec.ranks
         return earlier[-1].threads if keeps else None
 
@@ -245,12 +245,12 @@ class Runner:
     def _is_pruned(self) -> bool:
         if self.pruner is None:
             return False
-        with suppress(OSError):  # no answer is no news
-            self.pruner.look()
+        with suppress(OSError):  # keep the last decision
+            self.pruner.poll()
         return self.pruner.has_stopped
 
     def _is_cancelled(self) -> bool:
-        with suppress(OSError):  # no answer is no news
+        with suppress(OSError):  # keep the last answer
             self._was_cancelled = self.run.is_cancelled(self.history.submission.number)
         return self._was_cancelled
 
@@ -296,7 +296,7 @@ class Runner:
             except SlurmError as error:
                 self._warn(f"could not queue a review of the nodes that are avoided: {error}")
 
-    def _leave(self, attempt: Attempt) -> int:
+    def _finish(self, attempt: Attempt) -> int:
         discard(self.run.reserve)
         workdir.tidy(self.run)
         is_over = attempt.reason == PRUNED or self._is_cancelled()

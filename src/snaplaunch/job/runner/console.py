@@ -18,7 +18,7 @@ _WARNING = re.compile(rb"(?m)^snaplaunch: warning: .*\n")
 
 class Console:
     def __init__(self, log: Path | None, quiet: bool) -> None:
-        """Under Slurm there is no `log` to open and no terminal, because stdout is the log."""
+        """`log` is None under Slurm, where stdout is the log and there is no terminal."""
         self._log = 1
         self._has_terminal = log is not None
         if log:

@@ -45,7 +45,7 @@ class Link:
             return
         submission = history.submission
         later = self.successors(history)
-        if owed := [each for each in later if each in self.unreleased]:
+        if owed := [job_id for job_id in later if job_id in self.unreleased]:
             self.slurm.release(owed)
         self.unreleased.clear()
         if not later and len(submission.job_ids) < self.spec.max_links:
@@ -69,7 +69,7 @@ class Link:
         return account_of(Observer().job_of(self.owner), self.owner) == SCANCEL
 
     def _pass_on_waiters(self, later: list[str], own: list[str]) -> None:
-        """Jobs that wait for this run must also wait for the links that it has gained."""
+        """Make the jobs that wait for this run wait for its new links too."""
         for job in (self.slurm.queue(os.getuid()) or {}).values():
             awaited = re.findall(r"afterany:(\d+(?:_[\d*]+)?)", job.dependency)
             is_ours = job.pending and Run(Path(job.folder)).exists()
@@ -79,7 +79,7 @@ class Link:
                 and job.id not in (*own, *later)
                 and set(later) - set(awaited)
             ):
-                ids = (each.removesuffix("_*") for each in dict.fromkeys([*awaited, *later]))
+                ids = (job_id.removesuffix("_*") for job_id in dict.fromkeys([*awaited, *later]))
                 self.slurm.update(job.id, Dependency="afterany:" + ":".join(ids))
 
     def end_chain(self, history: History) -> None:
@@ -91,7 +91,7 @@ class Link:
             if user := self.spec.sbatch_options.get("mail-user"):
                 mail["MailUser"] = user
             self.slurm.update(self.job_id, **mail)
-        # With any successor that was queued but not recorded, and so would stay held.
+        # Also cancel any successor that was queued but not recorded, and so would stay held.
         observer = Observer()
         here = observer.jobs_in(self.run, self.owner.uid, self.slurm)
         strays = [job.id for job in here if job.held and job.id not in later]
@@ -113,7 +113,7 @@ class Link:
     def wait_for_controller(
         self, say: Callable[[str], None], is_wanted: Callable[[], bool]
     ) -> None:
-        """srun and sbatch need it. Slurm ends no job while it is away, so there is time."""
+        """Wait for the controller, which srun and sbatch need. No job is ended while it is down."""
         deadline, is_told = time.monotonic() + _LONGEST_OUTAGE, False
         while is_wanted() and time.monotonic() < deadline and self.slurm.is_away(self.job_id):
             if not is_told:

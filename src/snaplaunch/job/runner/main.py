@@ -1,4 +1,4 @@
-"""What training_cmd.sh starts: take the claim, and hand the run to its runner."""
+"""What training_cmd.sh starts: take the lock, and hand the run to its runner."""
 
 import argparse
 import signal
@@ -45,7 +45,7 @@ def main(argv: list[str], signals: list[int]) -> int:
 
 
 def prepare(folder: str) -> int:
-    """What env.before_train_commands need in place. The attempt tries again, and reports."""
+    """Prepare the folder for env.before_train_commands. The attempt retries, and reports."""
     with suppress(OSError, Refusal):
         workdir.prepare(Run(Path(folder)))
     return 0
@@ -97,5 +97,5 @@ def _start(arguments: argparse.Namespace, signals: list[int]) -> int:
 
 
 def _may_wait(signals: list[int]) -> bool:
-    """A warning of the time limit leaves some time. Any other signal means now."""
+    """Whether retries may go on. The time limit's warning allows it, and no other signal does."""
     return set(signals) <= {signal.SIGUSR1}

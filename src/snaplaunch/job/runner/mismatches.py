@@ -1,7 +1,7 @@
 """`training.on_mismatch`: what an attempt does about code that has changed and was not frozen.
 
-The runner finds which packages differ from the launch. The seal in each rank knows which of them,
-and which other libraries, the run really imports, and reports those.
+The runner finds which packages differ from the launch. The import guard in each rank knows which
+of them, and which other libraries, the run really imports, and reports those.
 """
 
 import json
@@ -45,7 +45,7 @@ def installed(
     *,
     records: bool = True,
 ) -> Installed:
-    """The packages that the ranks would find. The first attempt may have to record them."""
+    """Return the packages at launch and now. The first attempt may have to record the former."""
     if spec.container:
         containers.check_installed(as_set_up(inherited))
         now = containers.state_of(spec.container.image)
@@ -66,7 +66,7 @@ def installed(
 
 
 def rules_for_ranks(run: Run, spec: JobSpec, history: History, found: Installed) -> str:
-    """What the seal of each rank is told. An image is used whole, so it is judged here."""
+    """Return the rules for each rank's import guard. An image, used whole, is checked here."""
     changes = packages.differences(_accepted(run, history, found), found.now)
     report = _report(run, len(history.attempts) - 1)
     if changes and (found.now.is_image or found.at_launch.is_image):
@@ -83,7 +83,7 @@ def rules_for_ranks(run: Run, spec: JobSpec, history: History, found: Installed)
         "listed": None if found.now.is_image else found.now.folders,
         "checkpoint": ScriptCheckpoints(run, spec.script).rule_for_ranks(),
         "editable": list(found.now.editable.values()),
-        "released": [os.path.realpath(x) for x in (run.release_root().path, run.output)],
+        "released": [os.path.realpath(path) for path in (run.release_root().path, run.output)],
         "launched": run.identity().created,
         "record": str(run.libraries_file),
         "report": str(report),
@@ -95,9 +95,9 @@ def rules_for_ranks(run: Run, spec: JobSpec, history: History, found: Installed)
 
 
 def _accepted(run: Run, history: History, found: Installed) -> Packages:
-    """The packages to hold the attempt to: those of the launch, until a resume chooses others.
+    """Return the packages that the attempt must match: the launch's, or those a resume chose.
 
-    One does so by naming another environment, or by coming after a package was missing.
+    A resume chooses by naming another environment, or by coming after a package was missing.
     """
     accepted = read_if_whole(run.accepted_file, Packages) or found.at_launch
     if len(history.current_attempts) > 1 or accepted == found.now:
@@ -105,7 +105,7 @@ def _accepted(run: Run, history: History, found: Installed) -> Packages:
     if _CHOOSE_PACKAGES & {*history.submission.keys}:
         accepted = found.now
     elif _lacked_a_package(earlier := history.attempts[:-1]):
-        has_saved = any(each.saved_step or each.progressed for each in earlier)
+        has_saved = any(attempt.saved_step or attempt.progressed for attempt in earlier)
         kept = accepted.versions if has_saved else {}  # else there is nothing that they could spoil
         accepted = replace(found.now, versions=found.now.versions | kept)
     else:
@@ -115,7 +115,7 @@ def _accepted(run: Run, history: History, found: Installed) -> Packages:
 
 
 def _lacked_a_package(attempts: Sequence[Attempt]) -> bool:
-    """Whether the last of these failed for a reason that an install may mend."""
+    """Whether the last of these attempts failed for a reason that an install may fix."""
     failure = attempts[-1].failure if attempts else None
     return failure is not None and failure.is_for_lack_of_a_package
 
@@ -129,7 +129,7 @@ def needs_todays_packages(attempts: Sequence[Attempt]) -> bool:
 
 
 def with_mismatches(run: Run, spec: JobSpec, attempt: Attempt) -> Attempt:
-    """A closed attempt, failed or marked by what its ranks have reported."""
+    """Return a closed attempt, failed or marked for the mismatches that its ranks reported."""
     lines = filter(None, last_lines(_report(run, attempt.number)).splitlines())
     changes = list(dict.fromkeys(json.loads(line) for line in lines if re.fullmatch('".*"', line)))
     if not changes or spec.on_mismatch != "stop" or attempt.outcome == Outcome.FINISHED:

@@ -21,9 +21,9 @@ _JUST_LAUNCHED = 10  # seconds in which the launcher's check of the frozen packa
 
 
 def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:
-    """Yield warnings, and refuse an attempt that could not keep the promise."""
+    """Yield warnings, and refuse an attempt whose code, packages or output are not the run's."""
     check_checkpoints(run, history)
-    check_own_output(run, [each.folder for each in history.submissions])
+    check_own_output(run, [submission.folder for submission in history.submissions])
     if run.output.is_symlink() and history.submissions[0].folder != str(run.path):
         with publishing(run.writer_file) as partial:  # for copies that were made after a move
             partial.write_bytes(os.fsencode(run.path))

@@ -19,9 +19,9 @@ class Pruner:
 
     @property
     def has_stopped(self) -> bool:
-        return not all(each.goes_on for each in self._rungs)
+        return not all(rung.goes_on for rung in self._rungs)
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Judge each rung by the first value that was logged at its step or later."""
         if not self._pending():
             return
@@ -34,12 +34,12 @@ class Pruner:
 
     def _take(self, values: list[tuple[int, float | None]]) -> None:
         for step, value in values:
-            if passed := [each for each in self._pending() if each <= step]:
+            if passed := [due for due in self._pending() if due <= step]:
                 self._record(self._judge(passed[-1], value))  # one value is judged once
 
     def _pending(self) -> list[int]:
-        last = max((each.step for each in self._rungs), default=0)
-        return [] if self.has_stopped else [each for each in self._rule.steps if each > last]
+        last = max((rung.step for rung in self._rungs), default=0)
+        return [] if self.has_stopped else [step for step in self._rule.steps if step > last]
 
     def _new_values(self) -> list[tuple[int, float | None]]:
         path = Output(self._trial.output).metrics
@@ -72,7 +72,7 @@ class Pruner:
             self._say(f"sweep.prune={self._rule.name}: {rung}.")
 
     def trouble(self) -> str:
-        """For a trial that has finished: why it was never judged."""
+        """Return why a finished trial was never judged, or an empty string if it was."""
         if self._rungs:
             return ""
         metric, logged = self._rule.metric, ", ".join(sorted(self._names - {"step"})) or "nothing"

@@ -44,7 +44,7 @@ class Rehearser(Runner):
         return attempt
 
     def _files(self) -> set[Path]:
-        """All in the run folder but our records. Links are not followed."""
+        """Return every path in the run folder but our records. Links are not followed."""
         return {
             Path(folder, name)
             for folder, folders, files in os.walk(self.run.path)
@@ -53,9 +53,9 @@ class Rehearser(Runner):
         }
 
     def _forget(self) -> None:
-        """Take away all that the program has written, and could go on from."""
+        """Delete all that the program has written, so that the next attempt starts afresh."""
         self.lock.check()
         for path in self._files() - self._at_first:
             discard(path)
-        unsaved = [replace(each, saved_step=0) for each in self.history.attempts]
+        unsaved = [replace(attempt, saved_step=0) for attempt in self.history.attempts]
         self._record(replace(self.history, attempts=unsaved))

@@ -34,7 +34,7 @@ def wait_until_writable(
 
 
 def wait_for_nodes(run: Run, spec: JobSpec, is_wanted: Callable[[], bool]) -> None:
-    """Wait until all of a job's nodes can list the run. One that takes longer is soon left."""
+    """Wait until all of a job's nodes can list the run. A node that takes longer is soon left."""
     deadline = time.monotonic() + _SECONDS_FOR_NODES
     while is_wanted() and (seconds := deadline - time.monotonic()) > 0:
         with suppress(OSError, subprocess.SubprocessError):

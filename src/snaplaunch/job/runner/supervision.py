@@ -31,8 +31,8 @@ from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.slurm.srun import srun_command
 
-_AGENT_PATIENCE = 30  # seconds that agents get to end once they are told to
-_LOOK_SECONDS = 0.2
+_AGENT_TIMEOUT = 30  # seconds that agents get to end once they are told to
+_CHECK_SECONDS = 0.2
 
 
 def agent_command(run: Run, spec: JobSpec, attempt: int, use_srun: bool) -> list[str]:
@@ -47,7 +47,7 @@ class Supervisor:
     spec: JobSpec
     attempt: Attempt
     console: Console
-    requests: Callable[[], list[Stop]]  # which reads the run's folder
+    requests: Callable[[], list[Stop]]  # returns the requests to stop, and reads the run's folder
     signals: list[int]
     lock: Lock
     noticed: Failure | None = None
@@ -58,7 +58,7 @@ class Supervisor:
         self._watchdog = Watchdog(self.spec)
         self._stop_since: float | None = None
         self._abort_since: float | None = None
-        self._slurm_said = b""
+        self._stderr_tail = b""
         self._nodes: dict[int, NodeRecord] = {}  # the latest that could be read
         self._signals_seen = 0
         self._speedometer = Speedometer()
@@ -77,7 +77,7 @@ class Supervisor:
         checks = Backoff(2, 2) if use_srun else Backoff(0.1, 0.1)
         reports = report_pace(self.spec, use_srun)
         self.folder.on_news = reports.quicken
-        last_look = time.monotonic()
+        last_check = time.monotonic()
         try:
             while agents.poll() is None:
                 _pump(readers, 0.05)
@@ -86,10 +86,10 @@ class Supervisor:
                     self._poll(self._check_run, now)
                 if reports.is_due():
                     self._poll(self._read_reports, now)
-                if now >= last_look + _LOOK_SECONDS:
-                    self._poll(partial(self._look, elapsed=now - last_look), now)
-                    last_look = now
-                if self._abort_since and now > self._abort_since + _AGENT_PATIENCE:
+                if now >= last_check + _CHECK_SECONDS:
+                    self._poll(partial(self._check_ranks, elapsed=now - last_check), now)
+                    last_check = now
+                if self._abort_since and now > self._abort_since + _AGENT_TIMEOUT:
                     agents.kill()
         finally:
             descendants.kill_all(spare=older)
@@ -98,13 +98,13 @@ class Supervisor:
         self._agents = None
         with agents:  # closes the pipes
             self.lock.check()
-        self.folder.look()
+        self.folder.refresh()
         nodes = self.folder.node_records()
         self._take_progress(nodes)
         # When a node fails, srun may exit with 0, and before Slurm's signal has come.
         is_lost = agents.returncode or not nodes or not all(node.ended for node in nodes)
         if is_lost and not self.folder.stops():
-            said = self._slurm_said.decode(errors="replace")
+            said = self._stderr_tail.decode(errors="replace")
             self.noticed = self.noticed or lost_agent(agents.returncode, nodes, said)
 
     def _start_agents(
@@ -136,12 +136,12 @@ class Supervisor:
     def _take_errors(self, data: bytes) -> None:
         data = self.folder.receive(data, pass_on=True)
         self.console.write(data)
-        self._slurm_said = (self._slurm_said + data)[-4096:]
+        self._stderr_tail = (self._stderr_tail + data)[-4096:]
         if LOST_TASK.search(data.decode(errors="replace")) and not self.folder.is_stopping():
             self.folder.flag("abort")
 
     def _poll(self, step: Callable[[float], None], now: float) -> None:
-        """A file system that fails has no news. If that lasts, the watchdog sees no progress."""
+        """Run one polling step, and note any file system error. A lasting one shows as a hang."""
         try:
             step(now)
         except OSError as error:
@@ -157,7 +157,7 @@ class Supervisor:
             self.folder.request_stop(stop)
 
     def _kill_ranks(self, now: float) -> None:
-        """The run is no longer ours, so its ranks must not even save."""
+        """Kill the ranks at once. The run is no longer ours, so they must not even save."""
         self.folder.flag("kill")
         self._abort_since = self._abort_since or now
 
@@ -165,11 +165,11 @@ class Supervisor:
         if not self.lock.held():
             self._kill_ranks(now)
             return
-        self.folder.look()
+        self.folder.refresh()
         self._nodes |= {node.node: node for node in self.folder.node_records()}
         self.console.show(self._take_progress(list(self._nodes.values())))
 
-    def _look(self, now: float, elapsed: float) -> None:
+    def _check_ranks(self, now: float, elapsed: float) -> None:
         if self._abort_since:
             return
         nodes = list(self._nodes.values())
@@ -200,17 +200,19 @@ class Supervisor:
 
     def _take_progress(self, nodes: Sequence[NodeRecord]) -> Progress:
         attempt = self.attempt
-        posts = [view.post for node in nodes for view in node.ranks if view.post.training]
+        heartbeats = [view.post for node in nodes for view in node.ranks if view.post.training]
         logged = [step for node in nodes for step in node.logged_steps]
         first = next((node for node in nodes if node.node == 0 and node.ranks), None)
         progress = Progress(
             attempt=attempt.number,
             time=time.time(),
-            start_step=posts[0].start_step if posts else max([attempt.start_step, *logged[:1]]),
-            step=max([post.step for post in posts] or logged or [attempt.step]),
+            start_step=heartbeats[0].start_step
+            if heartbeats
+            else max([attempt.start_step, *logged[:1]]),
+            step=max([heartbeat.step for heartbeat in heartbeats] or logged or [attempt.step]),
             saved_step=Output(self.run.output).newest_step(),
-            max_steps=max((post.max_steps for post in posts), default=0) or None,
-            training_since=attempt.training_since or (time.time() if posts else None),
+            max_steps=max((heartbeat.max_steps for heartbeat in heartbeats), default=0) or None,
+            training_since=attempt.training_since or (time.time() if heartbeats else None),
             caveats=[text for node in nodes for text in node.caveats] or attempt.caveats,
             steps_per_second=self._speedometer.read(nodes),
             gpus=GpuUse.of([gpu for node in nodes for gpu in node.gpus]) or attempt.gpus,
@@ -234,7 +236,7 @@ class Supervisor:
 
 
 def _pump(readers: dict[int, Callable[[bytes], None]], timeout: float) -> bool:
-    """Give each reader what has come through its pipe, and say whether anything has."""
+    """Pass each reader what has come through its pipe, and return whether anything has."""
     ready = select.select(list(readers), [], [], timeout if readers else timeout / 10)[0]
     for pipe in ready:
         if data := os.read(pipe, 1 << 20):

@@ -8,13 +8,13 @@ from snaplaunch.runs.attempts import NodeRecord, RankView
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.spec import JobSpec
 
-_LONGEST_GAP = 2  # a longer one between two looks means that the whole job was suspended
+_LONGEST_GAP = 2  # a longer one between two polls means that the whole job was suspended
 
 
 class Watchdog:
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
-        self._highest: dict[int, tuple[int, ...]] = {}  # the signs of each rank
+        self._highest: dict[int, tuple[int, ...]] = {}  # each rank's highest ticks, output and exit
         self._most_nodes = self._most_ticks = -1
         self._silence = 0.0
 
@@ -24,7 +24,7 @@ class Watchdog:
         return self._silence
 
     def check(self, nodes: Sequence[NodeRecord], elapsed: float) -> Failure | None:
-        """Take in the agents' latest reports, `elapsed` seconds after the ones before."""
+        """Return a hang, or None, from the reports `elapsed` seconds after the last check."""
         views = [view for node in nodes for view in node.ranks if view.exit_code is None]
         has_risen = [self._has_risen(view) for node in nodes for view in node.ranks]
         ticks = sum(node.ticks for node in nodes)
@@ -48,7 +48,7 @@ class Watchdog:
         return Failure(FailureKind.HANG, silence)
 
     def _has_risen(self, view: RankView) -> bool:
-        """Only a count that rises is progress, and not a report that is old or was missing."""
+        """Whether one of a rank's counters rose. A stale or missed report is no progress."""
         now = view.post.ticks, view.output_bytes, int(view.exit_code is not None)
         before = self._highest.get(view.rank, (-1, -1, 0))
         ticks, output, exits = (new > old for new, old in zip(now, before, strict=True))
@@ -62,10 +62,10 @@ class Watchdog:
             return None
         if any(view.suspended for view in views):
             return strict
-        posting = [program_of(self._spec.built_in, view.post).sends_heartbeats for view in views]
-        if any(posting) or program_of(self._spec.built_in).sends_heartbeats:
+        beating = [program_of(self._spec.built_in, view.post).sends_heartbeats for view in views]
+        if any(beating) or program_of(self._spec.built_in).sends_heartbeats:
             busy = not views or any(view.post.busy or not view.has_heartbeat for view in views)
-        elif rules.hang_seconds is None:  # silence may be an unchanged script's way
+        elif rules.hang_seconds is None:  # an unchanged script may be silent by design
             return None
         else:
             has_spoken = any(view.output_bytes for view in views)

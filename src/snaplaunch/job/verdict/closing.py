@@ -32,9 +32,9 @@ def close(
     vanished: bool = False,
     exchange: Exchange | None = None,
 ) -> Attempt:
-    """`vanished` is for an attempt whose runner did not live to close it."""
+    """Return the attempt with its verdict. `vanished` means its runner died before closing it."""
     if exchange:
-        exchange.look()
+        exchange.refresh()
     folder = exchange or run.attempt(attempt.number)
     stops = folder.stops()
     reason = stops[0].reason if stops else "its runner vanished"
@@ -104,7 +104,7 @@ def close(
 
 
 def _after_storage_fault(failure: Failure, fault: str) -> Failure:
-    """Libraries hide a file system's errors, as a missing module or file, so these may be one."""
+    """Blame a recent storage fault, which libraries may report as a missing module or file."""
     if not fault or failure.is_of_storage or failure.kind in (FailureKind.NODE, FailureKind.HANG):
         return failure
     message = f"the file system failed ({fault}), and then: {failure.message}"
@@ -112,7 +112,7 @@ def _after_storage_fault(failure: Failure, fault: str) -> Failure:
 
 
 def _with_interpreter(failure: Failure, spec: JobSpec) -> Failure:
-    """env.before_train_commands may have left another Python than the user expects."""
+    """Name the Python or image that lacked a module, as it may not be the one expected."""
     if spec.container and "No module named" in failure.message:
         return replace(failure, message=f"{failure.message} in the image {spec.container.image}")
     if os.sep in spec.python or "No module named" not in failure.message:
@@ -123,7 +123,7 @@ def _with_interpreter(failure: Failure, spec: JobSpec) -> Failure:
 
 
 def _with_slurms_name(failure: Failure, attempt: Attempt, evidence: Evidence) -> Failure:
-    """A host may call itself otherwise, such as by its full domain."""
+    """Replace the failure's host with Slurm's name for it, which may lack the domain."""
     if attempt.owner.job_id and failure.host not in attempt.hosts:
         for node in evidence.nodes:
             if node.host == failure.host and node.node < len(attempt.hosts):
@@ -132,7 +132,7 @@ def _with_slurms_name(failure: Failure, attempt: Attempt, evidence: Evidence) ->
 
 
 def _way_of_saving(run: Run, spec: JobSpec, evidence: Evidence, saved_step: int) -> Saves:
-    """A script that ends in its start-up has not shown what it is, but a checkpoint tells."""
+    """Return how the program saves. A checkpoint tells even if it ended during start-up."""
     has_ours = (Output(run.output).checkpoint(saved_step) / MANIFEST_FILE).exists()
     if has_ours or any(evidence.program(rank).saves_with_us for rank in range(evidence.ranks)):
         return Saves.WITH_US

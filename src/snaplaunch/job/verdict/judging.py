@@ -56,7 +56,7 @@ class Evidence:
 
     @cached_property
     def _heartbeats(self) -> dict[int, Heartbeat]:
-        """A rank that left a record has posted, also if its agent did not live to tell."""
+        """Each rank's last heartbeat. A record counts as one, in case the agent died first."""
         told = {view.rank: view.post for view, _ in self.views if view.has_heartbeat}
         return dict.fromkeys(self.records, Heartbeat(ticks=1)) | told
 
@@ -72,7 +72,10 @@ class Verdict:
 
 def judge(evidence: Evidence) -> Verdict:
     done = _finished_ranks(evidence)
-    if len(done) == evidence.ranks and len({each.step for each in evidence.records.values()}) < 2:
+    if (
+        len(done) == evidence.ranks
+        and len({record.step for record in evidence.records.values()}) < 2
+    ):
         return Verdict(Outcome.FINISHED)
     found = sorted(_failures(evidence), key=lambda failure: failure.time)
     causes = [failure for failure in found if not failure.is_consequence]
@@ -181,7 +184,7 @@ def _from_traceback(chain: str, ending: str) -> Failure:
 
 def _left_early(done: list[int], evidence: Evidence) -> Failure:
     records = evidence.records
-    rank = min(done, key=lambda each: records[each].step if each in records else 0)
+    rank = min(done, key=lambda rank: records[rank].step if rank in records else 0)
     host = next((host for view, host in evidence.views if view.rank == rank), None)
     where = f" at step {records[rank].step}" if rank in records else ""
     return Failure(
@@ -204,7 +207,7 @@ def _with_stacks(hang: Failure, evidence: Evidence) -> Failure:
 
 
 def _odd_one(views: list[RankView]) -> RankView | None:
-    """The rank whose stack sets it apart, if one does.
+    """Return the rank whose stack sets it apart, or None.
 
     On a GPU a rank waits for its peers in any line that reads a tensor. So a stack seldom shows
     that a rank is waiting, but those that wait tend to do so in the same place.

@@ -1,4 +1,4 @@
-"""Why an agent ended without its last report, by what srun and the agents said."""
+"""Why an agent ended without its last report, from the output of srun and the agents."""
 
 import re
 from collections.abc import Sequence

@@ -7,7 +7,7 @@ from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.history import Action, Attempt, Outcome, Saves
 from snaplaunch.runs.spec import Recovery
 
-_PASSING = (FailureKind.HANG, FailureKind.NODE)
+_TRANSIENT = (FailureKind.HANG, FailureKind.NODE)
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Options:
 
 
 def next_action(attempts: Sequence[Attempt], rules: Recovery, can: Options) -> Action:
-    """`attempts` are those of one submission, so a resume by hand starts with a clean slate."""
+    """Choose the next action. `attempts` are of one submission, so a resume starts afresh."""
     last, failure = attempts[-1], attempts[-1].failure
     if last.outcome == Outcome.FINISHED:
         return Action.DONE
@@ -35,9 +35,9 @@ def next_action(attempts: Sequence[Attempt], rules: Recovery, can: Options) -> A
         and can.shrink
     ):
         return Action.SHRINK if can.restart else Action.HAND_OVER
-    if not (failure.kind in _PASSING or failure.is_of_storage) or not rules.enabled:
+    if not (failure.kind in _TRANSIENT or failure.is_of_storage) or not rules.enabled:
         return Action.GIVE_UP
-    if failure.is_for_lack_of_room and not can.in_chain:  # here the user has to make some
+    if failure.is_for_lack_of_room and not can.in_chain:  # locally, the user must free space
         return Action.GIVE_UP
     if failure.is_of_hardware and can.move:  # but code can cause such errors too, on every node
         return Action.MOVE if _moves_in_a_row(attempts) < rules.max_restarts else Action.GIVE_UP
@@ -51,13 +51,14 @@ def next_action(attempts: Sequence[Attempt], rules: Recovery, can: Options) -> A
         if not failure.is_of_storage:
             return Action.GIVE_UP
     restarts = sum(
-        each.action == Action.RESTART and each.owner == last.owner for each in attempts[:-1]
+        attempt.action == Action.RESTART and attempt.owner == last.owner
+        for attempt in attempts[:-1]
     )
     return Action.RESTART if can.restart and restarts < rules.max_restarts else Action.HAND_OVER
 
 
 def _moves_in_a_row(attempts: Sequence[Attempt]) -> int:
-    """Before the last attempt, and since one that surely saved. A script's output proves little."""
+    """Count the moves since an attempt that surely saved. A script's mere output proves little."""
     count = 0
     for attempt in reversed(attempts):
         if attempt.progressed and attempt.saves != Saves.UNKNOWN:
@@ -67,7 +68,7 @@ def _moves_in_a_row(attempts: Sequence[Attempt]) -> int:
 
 
 def _without_progress(attempts: Sequence[Attempt]) -> int:
-    """The last attempts that saved nothing. Those that left a broken node do not count."""
+    """Count the last attempts that saved nothing, except those that left a broken node."""
     count = 0
     for attempt in reversed(attempts):
         if attempt.progressed or attempt.action == Action.SHRINK:
@@ -78,9 +79,9 @@ def _without_progress(attempts: Sequence[Attempt]) -> int:
 
 
 def _repeated(attempts: Sequence[Attempt]) -> Failure | None:
-    """The failure before the last, if they are alike, neither saved, and it got no further."""
+    """Return the previous failure if the last repeats it: neither saved, nor got further."""
     if _without_progress(attempts[-2:]) < 2 or attempts[-1].step > attempts[-2].step:
         return None
-    before, last = (each.failure for each in attempts[-2:])
+    before, last = (attempt.failure for attempt in attempts[-2:])
     is_alike = before and last and (before.kind, before.rank) == (last.kind, last.rank)
     return before if is_alike else None

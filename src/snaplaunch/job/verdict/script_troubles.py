@@ -1,4 +1,4 @@
-"""What an attempt shows to be wrong with how a script was launched, and how to mend that."""
+"""What an attempt shows to be wrong with how a script was launched, and how to fix that."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from snaplaunch.runs.spec import JobSpec
 
 
 def with_keys(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves) -> Iterator[str]:
-    """What has gone wrong with the `script_*` keys."""
+    """Yield a sentence for each `script_*` key that did not work."""
     script, views = spec.script, [view for view, _ in evidence.views]
     if name := spec.script_signal:
         number = signal.Signals[name]
@@ -40,7 +40,7 @@ def with_keys(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves) -> Iter
 
 
 def with_unreleased_file(run: Run, spec: JobSpec, failure: Failure) -> Failure:
-    """If a file was missed that the checkout has, say how to link it."""
+    """Add how to link a missing file to the failure's message, if the checkout has that file."""
     missed = re.search(r"FileNotFoundError|No such file or directory", failure.message)
     release = missed and read_if_whole(run.release_file, Release)
     if not release:
@@ -49,7 +49,7 @@ def with_unreleased_file(run: Run, spec: JobSpec, failure: Failure) -> Failure:
     quoted = re.findall(r"'([^']+)'", failure.message)
     words = [word.strip("\"'.,:") if word[0] != "." else word for word in failure.message.split()]
     start = run.path / spec.script.folder
-    for name in (os.path.relpath(start / each, run.path) for each in (*quoted, *words)):
+    for name in (os.path.relpath(start / word, run.path) for word in (*quoted, *words)):
         is_there = not name.startswith("..") and os.path.exists(f"{release.project}/{name}")
         if is_there and not os.path.exists(run.path / name):
             break
@@ -57,8 +57,8 @@ def with_unreleased_file(run: Run, spec: JobSpec, failure: Failure) -> Failure:
         return failure
     # Link as much as the run lacks, since the files beside this one may be needed next.
     parts = [*reversed(Path(name).parents), Path(name)]
-    lacking = next((each for each in parts if not os.path.lexists(run.path / each)), name)
-    linked = (os.path.relpath(each, release.project) for each in release.imports.linked)
-    links = [*(each for each in linked if (run.path / each).is_symlink()), str(lacking)]
+    lacking = next((part for part in parts if not os.path.lexists(run.path / part)), name)
+    linked = (os.path.relpath(link, release.project) for link in release.imports.linked)
+    links = [*(link for link in linked if (run.path / link).is_symlink()), str(lacking)]
     override = shlex.quote(f"env.symlinks_to_create=[{','.join(links)}]")
     return replace(failure, message=f"{failure.message.strip()}. {NOT_RELEASED}: {override}")
