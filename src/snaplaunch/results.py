@@ -11,6 +11,6 @@ __all__ = ["LoadedRun", "load_runs"]
 def load_runs(
     *names: str | os.PathLike[str], experiments_dir: str | os.PathLike[str] | None = None
 ) -> list[LoadedRun]:
-    """The runs that a command would find by these names, or all. A sweep gives its trials."""
+    """Load the runs with these names, as a command would, or all. A sweep loads its trials."""
     folder = None if experiments_dir is None else os.fspath(experiments_dir)
     return load(Lookup([os.fspath(name) for name in names], folder).some_statuses())

@@ -65,8 +65,10 @@ def _swept(folder):
 @pytest.mark.slow
 class TestASweep:
     def test_status_json_has_the_public_fields_and_survives_a_damaged_run(self, swept):
-        statuses = {each["name"].split("/")[-1].split("-")[0]: each for each in swept.statuses()}
-        assert {name: each["state"] for name, each in statuses.items()} == {
+        statuses = {
+            status["name"].split("/")[-1].split("-")[0]: status for status in swept.statuses()
+        }
+        assert {name: status["state"] for name, status in statuses.items()} == {
             "a": "finished",
             "b": "finished",
             "stopped": "interrupted",

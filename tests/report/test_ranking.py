@@ -54,9 +54,15 @@ def test_a_metric_of_unknown_direction_is_shown_unranked(project, sweep, tmp_pat
     header, *_, note = project.call("compare", sweep, "--metric=elbo").out.splitlines()
     assert header.split()[1:6] == ["elbo", "(lowest)", "elbo", "(highest)", "LAST"]
     rows = compared(project, sweep, "--metric=elbo")
-    assert [x["name"] for x in rows] == [x.name for x in snaplaunch.load_runs(sweep)]
-    row = next(x for x in rows if (x["settings"]["size"], x["state"]) == (2, "finished"))
-    assert [row[x] for x in ("mode", "best", "lowest", "highest", "last")] == [None, None, 2, 18, 4]
+    assert [row["name"] for row in rows] == [run.name for run in snaplaunch.load_runs(sweep)]
+    row = next(row for row in rows if (row["settings"]["size"], row["state"]) == (2, "finished"))
+    assert [row[key] for key in ("mode", "best", "lowest", "highest", "last")] == [
+        None,
+        None,
+        2,
+        18,
+        4,
+    ]
     advice = note.rstrip(".").split()[-2:]
     assert compared(project, sweep, "--metric=elbo", *advice)[0]["best"] == 27
     groups = project.call("compare", sweep, "--metric=elbo", "--over=seed").out
@@ -68,12 +74,15 @@ def test_a_metric_of_unknown_direction_is_shown_unranked(project, sweep, tmp_pat
 
 def test_a_groups_figure_is_of_its_finished_runs(project, sweep, tmp_path):
     groups = compared(project, sweep, "--over=seed")
-    figures = [(x["settings"]["size"], x["mean"], x["count"], x["left_out"]) for x in groups]
+    figures = [
+        (group["settings"]["size"], group["mean"], group["count"], group["left_out"])
+        for group in groups
+    ]
     assert figures == [(1, 1, 1, 1), (2, 2, 2, 0), (3, None, 0, 2)]
     ranked, apart = project.call("compare", sweep, "--over=seed").out.split("No run has finished")
     assert ("LEFT OUT" in ranked, "2 failed" in ranked, "2 failed" in apart) == (True, False, True)
     rows = csv.DictReader(project.call("compare", sweep, "--over=seed", "--csv").out.splitlines())
-    assert [each["left_out"] for each in rows] == ["1", "0", "2"]
+    assert [row["left_out"] for row in rows] == ["1", "0", "2"]
     project.call("report", sweep, "--over=seed", "-o", tmp_path / "page")
     tables, _, charts = (tmp_path / "page").read_text().partition('"application/json">')
     assert "Groups with no finished run" in tables
@@ -81,7 +90,7 @@ def test_a_groups_figure_is_of_its_finished_runs(project, sweep, tmp_path):
 
 
 def test_a_metric_replaces_no_field_of_the_summary(sweep):
-    row = next(x for x in snaplaunch.load_runs(sweep) if x.state == "finished").summary()
+    row = next(run for run in snaplaunch.load_runs(sweep) if run.state == "finished").summary()
     assert (row["state"], row["metrics.state"], row["metrics.size"]) == ("finished", 7, 0)
     assert row["size"] in (1, 2)
 
@@ -96,22 +105,27 @@ def test_a_column_holds_one_evaluation(project):
     project.commit()
     project.launch(PLAIN, "-m", "+x=1,2")
     sweep = project.run("sweep")
-    first, second = (f"{sweep.name}/{each.path.name}" for each in sweep.trials)
+    first, second = (f"{sweep.name}/{trial.path.name}" for trial in sweep.trials)
 
     def evaluate(parent, suffix, bonus):
         lines = (f"code_from={parent}", f"after_run={parent}", f"exp_suffix={suffix}")
         project.launch(*lines, "script=evaluates.py", f"script_args='${{x}} {bonus}'")
 
     def column(name):
-        return [x["best"] for x in compared(project, f"--metric={name}")]
+        return [row["best"] for row in compared(project, f"--metric={name}")]
 
     evaluate(sweep.name, "hard", 0)
     evaluate(first, "easy", 10)
-    (hard,) = (x for x in compared(project)[0]["follow_ups"] if x.endswith("hard:test/accuracy"))
+    (hard,) = (
+        name for name in compared(project)[0]["follow_ups"] if name.endswith("hard:test/accuracy")
+    )
     assert (column("test/accuracy"), column(hard)) == ([11, None], [2, 1])
     assert project.call("compare").out.endswith("_easy.\n")
-    summaries = [each.summary() for each in snaplaunch.load_runs(sweep.path)]
-    assert [(x.get("test/accuracy"), x[hard]) for x in summaries] == [(11, 1), (None, 2)]
+    summaries = [run.summary() for run in snaplaunch.load_runs(sweep.path)]
+    assert [(summary.get("test/accuracy"), summary[hard]) for summary in summaries] == [
+        (11, 1),
+        (None, 2),
+    ]
     evaluate(second, "same", 10)  # the same procedure, though launched apart
     assert (column("test/accuracy"), column(hard)) == ([12, 11], [2, 1])
 
@@ -122,16 +136,16 @@ def test_what_a_search_was_told_is_shown_and_ranks_its_way(project):
     project.commit()
     project.launch("hydra_app=searched.py", "-m", "--", "x=1,2")
     sweep = project.run("sweep")
-    assert [(x["metric"], x["mode"]) for x in compared(project)] == [("objective", None)] * 2
+    assert [(row["metric"], row["mode"]) for row in compared(project)] == [("objective", None)] * 2
     for trial in sweep.trials:  # as Hydra records Optuna's sweeper
         record = trial.output / ".hydra/hydra.yaml"
         record.write_text(
             record.read_text().replace("sweeper:\n", "sweeper:\n    direction: maximize\n", 1)
         )
-    assert [(x["best"], x["objectives"]) for x in compared(project)] == [
+    assert [(row["best"], row["objectives"]) for row in compared(project)] == [
         (value, {"objective": value}) for value in (4, 2)
     ]
-    assert [each.summary()["objective"] for each in snaplaunch.load_runs(sweep.path)] == [2, 4]
+    assert [run.summary()["objective"] for run in snaplaunch.load_runs(sweep.path)] == [2, 4]
 
 
 @pytest.mark.parametrize(

@@ -94,9 +94,9 @@ def test_a_validation_metric_is_preferred():
 def test_long_arguments_show_only_what_differs():
     common = "--data /a/long/path/to/the/data --shift -1"
     cells = as_cells(
-        [{"script_args": f"{common} {x}"} for x in ("--lr 1 --n 1", "--lr 2 --n 1 -v")]
+        [{"script_args": f"{common} {flags}"} for flags in ("--lr 1 --n 1", "--lr 2 --n 1 -v")]
     )
-    assert [each["script_args"] for each in cells] == ["--lr 1", "--lr 2 -v"]
+    assert [row["script_args"] for row in cells] == ["--lr 1", "--lr 2 -v"]
 
 
 def test_runs_load_without_torch_and_make_a_table(home):
@@ -106,7 +106,7 @@ def test_runs_load_without_torch_and_make_a_table(home):
         not in subprocess.check_output([sys.executable, "-c", code, home], text=True).split()
     )
     runs = snaplaunch.load_runs("*_sweep", experiments_dir=home)
-    assert [each.state for each in runs] == ["finished"] * 4
+    assert [run.state for run in runs] == ["finished"] * 4
     run = runs[-1]
     assert (run.config["training"]["lr"], run.settings["training.seed"]) == (2, 1)
     assert run.metrics()[1] == {"step": 2, "train/loss": 0.5, "val/f1": 5, "seed": 1}
@@ -119,7 +119,7 @@ def test_runs_load_without_torch_and_make_a_table(home):
         "val/f1": 5,
         "seed": 1,
     }
-    assert [each.name for each in snaplaunch.load_runs(run.path)] == [run.name]
+    assert [loaded.name for loaded in snaplaunch.load_runs(run.path)] == [run.name]
     assert len(snaplaunch.load_runs(experiments_dir=home)) == 8
     with pytest.raises(Exception, match="There are no runs in"):
         snaplaunch.load_runs(experiments_dir=home / "typo")
@@ -158,7 +158,7 @@ def test_runs_whose_arguments_differ_in_more_than_the_seed_stay_apart(project, w
         words = [] if more else ["--", "--lr", lr]
         project.launch(*lines, "-m", "+seed=0,1", *words, env={"LR": lr})
     groups = json.loads(project.call("compare", "--over=seed", "--json").out)
-    assert [(x["mean"], x["states"]) for x in groups] == [
+    assert [(group["mean"], group["states"]) for group in groups] == [
         (mean, ["finished"] * 2) for mean in (400000.5, 200000.5)
     ]
     shown = "***" if way == "a variable" else "--seed ${seed} --lr 200000"
@@ -193,7 +193,7 @@ def test_a_metric_of_one_step_gets_a_bar_in_place_of_the_band(project, home, tmp
 
 def test_status_filters_and_shows_the_latest_metric(project, home):
     def names(*words):
-        return [each["name"] for each in project.statuses(f"--experiments-dir={home}", *words)]
+        return [status["name"] for status in project.statuses(f"--experiments-dir={home}", *words)]
 
     assert len(names("--state=failed,finished", "--since=1d")) == 8
     assert names("--state=failed") == names("--since=2999-01-01") == []

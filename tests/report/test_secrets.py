@@ -107,7 +107,7 @@ def test_a_log_is_masked_wherever_its_blocks_end():
 
 def test_a_trial_is_not_named_after_a_secret(plan):
     trials = plan("script=plain.py", "-m", "+api_key=s3cret-1,s3cret-2", "+x=1,2").runs
-    assert {each.run.path.name.partition("-")[0] for each in trials} == {"x_1", "x_2"}
+    assert {trial.run.path.name.partition("-")[0] for trial in trials} == {"x_1", "x_2"}
 
 
 def test_which_names_are_those_of_secrets():

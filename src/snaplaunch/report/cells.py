@@ -9,7 +9,7 @@ from snaplaunch.runs.state import State, Status
 
 
 def note_text(notes: Sequence[str]) -> str:
-    """A table shows the newest."""
+    """Return the newest note, with the number of earlier ones."""
     return "".join(notes[-1:]) + (f" (+{len(notes) - 1})" if len(notes) > 1 else "")
 
 
@@ -18,12 +18,12 @@ def pruned_at(status: Status) -> Rung | None:
 
 
 def why_ended(status: Status) -> str:
-    """For a run that snaplaunch has stopped or cancelled by itself."""
+    """Return why snaplaunch pruned or cancelled the run by itself, or an empty string."""
     return str(pruned_at(status) or status.why_cancelled)
 
 
 def gpu_texts(gpus: GpuUse | None) -> tuple[str, str]:
-    """The use and the peak memory."""
+    """Format the GPUs' utilisation and their peak memory."""
     if gpus is None:
         return "", ""
     return (
@@ -40,7 +40,7 @@ def state_text(status: Status) -> str:
 
 
 def marks_explained(statuses: Iterable[Status]) -> Iterator[str]:
-    """What goes below a table of runs."""
+    """Yield the footnotes that explain the marks in a table of runs."""
     statuses = list(statuses)
     for status in statuses:
         if (step := status.history.metrics_lost_from) is not None:
@@ -48,8 +48,8 @@ def marks_explained(statuses: Iterable[Status]) -> Iterator[str]:
                 f"{status.identity.name} lacks metrics from step {step} on, which its disk did "
                 "not take. Its best and last values are of the rest."
             )
-    if changed := list({x: None for each in statuses for x in each.changed_packages}):
-        is_image = all(each.startswith("image ") for each in changed)
+    if changed := list({change: None for status in statuses for change in status.changed_packages}):
+        is_image = all(change.startswith("image ") for change in changed)
         way = (
             "Give each build of an image a file of its own."
             if is_image
@@ -59,7 +59,7 @@ def marks_explained(statuses: Iterable[Status]) -> Iterator[str]:
 
 
 def step_text(status: Status) -> str:
-    """A framework's total is an estimate, so it is dropped once the run has ended elsewhere."""
+    """Format the step. A framework's total is an estimate, and is dropped if it proved wrong."""
     if status.state == State.FINISHED and not status.history.submission.max_steps:
         return (
             f"{status.step}/{status.step}"

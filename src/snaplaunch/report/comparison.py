@@ -19,30 +19,30 @@ _LAST_COLUMNS = ("left_out", "metrics_lost")
 
 
 def runs_table(ranking: Ranking) -> Iterator[str]:
-    cells = as_cells([each.settings for each in ranking.entries])
+    cells = as_cells([entry.settings for entry in ranking.entries])
     yield from table(
         [
             {
                 "RUN": name,
-                **{title: number(value) for title, value in ranking.results(each).items()},
+                **{title: number(value) for title, value in ranking.results(entry).items()},
                 **settings,
-                "STATE": state_text(each.status),
-                "STEP": step_text(each.status),
-                "NOTE": note_text(each.status.notes),
+                "STATE": state_text(entry.status),
+                "STEP": step_text(entry.status),
+                "NOTE": note_text(entry.status.notes),
             }
-            for name, each, settings in zip(
+            for name, entry, settings in zip(
                 ranking.short_names, ranking.entries, cells, strict=True
             )
         ]
     )
     yield from ranking.notes
-    yield from marks_explained(each.status for each in ranking.entries)
+    yield from marks_explained(entry.status for entry in ranking.entries)
 
 
 def group_rows(ranking: Ranking, groups: Sequence[Group]) -> list[dict[str, str]]:
     """Return a row for each group. Those with no finished run have no figures."""
     rows = []
-    for group, settings in zip(groups, as_cells([each.settings for each in groups]), strict=True):
+    for group, settings in zip(groups, as_cells([group.settings for group in groups]), strict=True):
         row = {}
         for metric in ranking.metrics:
             of = "" if metric == ranking.metric else f"{metric.name} "
@@ -59,25 +59,29 @@ def group_rows(ranking: Ranking, groups: Sequence[Group]) -> list[dict[str, str]
 
 
 def groups_table(ranking: Ranking, groups: Sequence[Group]) -> Iterator[str]:
-    rows, ranked = group_rows(ranking, groups), sum(bool(each.finished) for each in groups)
+    rows, ranked = group_rows(ranking, groups), sum(bool(group.finished) for group in groups)
     yield from table(rows[:ranked])
-    if any(each.left_out(ranking.metric) for each in groups[:ranked]):
+    if any(group.left_out(ranking.metric) for group in groups[:ranked]):
         yield f"Left out are runs that have not finished, or have no finite {ranking.metric.name}."
     if rows[ranked:]:
         yield from ("", "No run has finished in:") if ranked else ("No run has finished in:",)
         yield from table(rows[ranked:])
     yield from ranking.notes
-    yield from marks_explained(each.status for each in ranking.entries)
+    yield from marks_explained(entry.status for entry in ranking.entries)
 
 
 def _unranked(metric: Metric, value: Callable[[Metric, str], float | None]) -> Record:
     """Return the fields that stand in for the best value of a metric with no direction."""
-    return {} if metric.mode else {x: value(metric, x) for x in ("lowest", "highest", "last")}
+    return (
+        {}
+        if metric.mode
+        else {which: value(metric, which) for which in ("lowest", "highest", "last")}
+    )
 
 
 def _lost(entries: Sequence[Entry]) -> Record:
     """Return the field that marks a figure of incomplete metrics, if it applies."""
-    is_lost = any(each.status.history.metrics_lost_from is not None for each in entries)
+    is_lost = any(entry.status.history.metrics_lost_from is not None for entry in entries)
     return {"metrics_lost": True} if is_lost else {}
 
 
@@ -86,42 +90,42 @@ def _means(group: Group) -> Callable[[Metric, str], float | None]:
 
 
 def run_records(ranking: Ranking) -> list[Record]:
-    """These names are public."""
+    """Return a record for each run, for JSON and CSV. The keys are public."""
     return [
         {
-            "name": each.status.identity.name,
-            "path": str(each.status.run.path),
-            "state": each.status.state,
-            "step": each.status.step,
+            "name": entry.status.identity.name,
+            "path": str(entry.status.run.path),
+            "state": entry.status.state,
+            "step": entry.status.step,
             "metric": ranking.metric.name,
-            "best": each.best(ranking.metric),
-            "last": each.last(ranking.metric),
-            "settings": each.settings,
+            "best": entry.best(ranking.metric),
+            "last": entry.last(ranking.metric),
+            "settings": entry.settings,
             "mode": ranking.metric.mode,
             "others": {
                 metric.name: {
                     "mode": metric.mode,
-                    "best": each.best(metric),
-                    "last": each.last(metric),
-                    **_unranked(metric, each.value),
+                    "best": entry.best(metric),
+                    "last": entry.last(metric),
+                    **_unranked(metric, entry.value),
                 }
                 for metric in ranking.metrics[1:]
             },
-            "follow_ups": each.follow_ups,
-            "objectives": each.objectives,
-            **_unranked(ranking.metric, each.value),
-            **_lost([each]),
+            "follow_ups": entry.follow_ups,
+            "objectives": entry.objectives,
+            **_unranked(ranking.metric, entry.value),
+            **_lost([entry]),
         }
-        for each in ranking.entries
+        for entry in ranking.entries
     ]
 
 
 def group_records(ranking: Ranking, groups: Sequence[Group]) -> list[Record]:
-    """These names are public."""
+    """Return a record for each group, for JSON and CSV. The keys are public."""
     return [
         {
-            "runs": [each.status.identity.name for each in group.entries],
-            "states": [each.status.state for each in group.entries],
+            "runs": [entry.status.identity.name for entry in group.entries],
+            "states": [entry.status.state for entry in group.entries],
             "metric": ranking.metric.name,
             **asdict(group.spread(ranking.metric)),
             "settings": group.settings,
@@ -140,22 +144,26 @@ def group_records(ranking: Ranking, groups: Sequence[Group]) -> list[Record]:
 
 
 def as_csv(records: Sequence[Record]) -> str:
-    """The plain fields, the settings, and then the direction and the other metrics."""
+    """Return CSV of the plain fields, the settings, the direction and then the other metrics."""
     parts = [
         [
             {
                 k: v
-                for k, v in each.items()
+                for k, v in record.items()
                 if k not in ("path", "mode", *_LAST_COLUMNS) and not isinstance(v, dict)
             },
-            each["settings"],
-            {"mode": each["mode"]},
-            {f"{name} {k}": v for name, other in each["others"].items() for k, v in other.items()},
-            each.get("follow_ups", {}),
-            each.get("objectives", {}),
-            {key: each[key] for key in _LAST_COLUMNS if key in each},
+            record["settings"],
+            {"mode": record["mode"]},
+            {
+                f"{name} {k}": v
+                for name, other in record["others"].items()
+                for k, v in other.items()
+            },
+            record.get("follow_ups", {}),
+            record.get("objectives", {}),
+            {key: record[key] for key in _LAST_COLUMNS if key in record},
         ]
-        for each in records
+        for record in records
     ]
     columns = [
         (at, key)
@@ -170,7 +178,7 @@ def as_csv(records: Sequence[Record]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Format a cell, and quote text that a spreadsheet would run as a formula."""
     if value is None or type(value) in (int, float):
         return value
     text = printable(show(value))

@@ -40,7 +40,7 @@ class Curve:
 
 
 def read_curves(rows: Iterable[Row], buckets: int | None) -> dict[str, Curve]:
-    """Thinning keeps each curve's best and last values, so rankings can use these too."""
+    """Return a curve for each metric. Thinning to `buckets` keeps its best and last values."""
     curves: dict[str, Curve] = defaultdict(Curve)
     for row in rows:
         step = row["step"]

@@ -31,7 +31,9 @@ class FollowUp:
     def rows(self) -> Iterator[Row]:
         """Yield its rows, with each metric named as its column."""
         for row in Output(self.run.output).rows() if self.columns else ():
-            yield {"step": row["step"]} | {x: row[n] for n, x in self.columns.items() if n in row}
+            yield {"step": row["step"]} | {
+                column: row[n] for n, column in self.columns.items() if n in row
+            }
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class _Procedure:
             value, parents_value = own.get(key, ABSENT), parents.get(key, ABSENT)
             if key == "script_args" and config.get("hydra_app") and isinstance(value, list):
                 before = parents_value if isinstance(parents_value, list) else []
-                value = [word for word in value if word not in before]  # each stands for itself
+                value = [word for word in value if word not in before]  # each is compared as a key
             text = repr(value).replace(str(run.path), "RUN").replace(str(parent.path), "PARENT")
             settings[key] = {text.replace(parent.identity().name, "PARENT")}
             if value == parents_value:
@@ -78,8 +80,8 @@ class _Evaluation:
         return parent not in self.members and all(map(procedure.matches, self._samples()))
 
     def _samples(self) -> list[_Procedure]:
-        """A few members stand for all, or a large sweep would take quadratic time."""
-        return [each for _, each in zip(range(8), self.members.values(), strict=False)]
+        """Return a few members to compare with, or a large sweep would take quadratic time."""
+        return [procedure for _, procedure in zip(range(8), self.members.values(), strict=False)]
 
 
 def follow_ups_of(runs: Sequence[Configured]) -> dict[Run, list[FollowUp]]:
@@ -88,8 +90,8 @@ def follow_ups_of(runs: Sequence[Configured]) -> dict[Run, list[FollowUp]]:
     The newest evaluation to log a name gets it as its column, unless one of the runs has logged it
     itself. Any other column is called LABEL:NAME.
     """
-    parents = {Run(each.status.run.path.resolve()): each.status.history for each in runs}
-    homes = {each.status.run.release_root().path.parent for each in runs}
+    parents = {Run(run.status.run.path.resolve()): run.status.history for run in runs}
+    homes = {run.status.run.release_root().path.parent for run in runs}
     pairs = [
         (run, parent)
         for home in homes
@@ -103,7 +105,7 @@ def follow_ups_of(runs: Sequence[Configured]) -> dict[Run, list[FollowUp]]:
     followers = {run for run, _ in pairs}
     logged = {run: _names_logged(run) for run in {*parents, *followers}}
     owners: dict[str, str | None] = {
-        x: None for run in parents.keys() - followers for x in logged[run]
+        name: None for run in parents.keys() - followers for name in logged[run]
     }
     evaluations: list[_Evaluation] = []
     found: dict[Run, list[FollowUp]] = {}
@@ -125,17 +127,17 @@ def _join(
     evaluations: list[_Evaluation], run: Run, parent: Run, procedure: _Procedure
 ) -> _Evaluation:
     """Add a follow-up to the evaluation that it is part of, or start one that is named after it."""
-    evaluation = next((each for each in evaluations if each.takes(parent, procedure)), None)
+    evaluation = next((known for known in evaluations if known.takes(parent, procedure)), None)
     if evaluation is None:
         label = run.release_root().identity().experiment_name
-        is_taken = any(each.label == label for each in evaluations)
+        is_taken = any(known.label == label for known in evaluations)
         evaluations.append(evaluation := _Evaluation(run.identity().name if is_taken else label))
     evaluation.members[parent] = procedure
     return evaluation
 
 
 def _is_outdated(run: Run, parent: History) -> bool:
-    """Whether the parent has been trained on since."""
+    """Whether the parent was trained further after this follow-up started."""
     attempts = _history_of(run).attempts
     return bool(attempts and parent.attempts and parent.attempts[-1].started > attempts[0].started)
 
@@ -152,4 +154,4 @@ def _config_of(run: Run) -> Tree:
 
 
 def _names_logged(run: Run) -> list[str]:
-    return list({x: None for row in Output(run.output).rows() for x in row if x != "step"})
+    return list({name: None for row in Output(run.output).rows() for name in row if name != "step"})

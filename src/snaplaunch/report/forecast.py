@@ -30,7 +30,9 @@ class Forecast:
 
 def last_measured(status: Status) -> Attempt | None:
     """The latest attempt whose speed is known."""
-    return next((each for each in reversed(status.history.attempts) if each.steps_per_second), None)
+    return next(
+        (attempt for attempt in reversed(status.history.attempts) if attempt.steps_per_second), None
+    )
 
 
 def forecast_of(status: Status, observer: Observer) -> Forecast | None:
@@ -58,7 +60,7 @@ def forecast_of(status: Status, observer: Observer) -> Forecast | None:
 def with_links(
     left: float, start_up: float, jobs: Sequence[Job], spec: SlurmSpec, submitted: int
 ) -> Forecast:
-    """A link trains for its time, less its start-up and the lead in which it saves."""
+    """Forecast a chain. A link trains for its time limit, less start-up and the signal lead."""
     lead = lead_of(spec.sbatch_options)
     whole = max(1, exact_seconds(jobs[-1].time_limit) - lead - start_up)  # for a new link
     running = sum(max(0, exact_seconds(job.time_left) - lead) for job in jobs if not job.pending)

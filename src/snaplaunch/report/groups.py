@@ -30,7 +30,7 @@ class Spread:
 
     @classmethod
     def of(cls, values: Sequence[float | None]) -> "Spread":
-        known = [each for each in values if each is not None]
+        known = [value for value in values if value is not None]
         mean = statistics.fmean(known) if known else None
         return cls(mean, statistics.stdev(known) if len(known) > 1 else None, len(known))
 
@@ -46,41 +46,41 @@ class Group:
 
     @property
     def states(self) -> str:
-        tally = Counter(state_text(each.status) for each in self.entries)
+        tally = Counter(state_text(entry.status) for entry in self.entries)
         return ", ".join(f"{number} {state}" for state, number in tally.most_common())
 
     @property
     def finished(self) -> list[Entry]:
-        """The runs that its figures are of. One that stopped early would drag them down."""
-        return [each for each in self.entries if each.status.state == State.FINISHED]
+        """The runs that count in the statistics. One that stopped early would drag them down."""
+        return [entry for entry in self.entries if entry.status.state == State.FINISHED]
 
     def spread(self, metric: Metric, which: str = "best") -> Spread:
-        """Return the spread of that value of each finished run."""
-        return Spread.of([each.value(metric, which) for each in self.finished])
+        """Return the mean and deviation of the finished runs' `which` value, such as `best`."""
+        return Spread.of([entry.value(metric, which) for entry in self.finished])
 
     def left_out(self, metric: Metric) -> int:
         """Count the runs that have not finished, or have no finite value."""
         return len(self.entries) - self.spread(metric, "lowest").count
 
     def band(self, name: str) -> dict[int, Spread]:
-        """By step, at the steps that all its finished runs with this metric have logged."""
+        """Return the spread at each step that all its finished runs with this metric logged."""
         curves = [
             {
                 step: value
-                for step, value in zip(x.steps, x.values, strict=True)
+                for step, value in zip(curve.steps, curve.values, strict=True)
                 if math.isfinite(value)
             }
-            for each in self.finished
-            if (x := each.curves.get(name))
+            for entry in self.finished
+            if (curve := entry.curves.get(name))
         ]
         steps = sorted(set(curves[0]).intersection(*curves)) if curves else []
         shown = steps[:: -(len(steps) // _MOST_POINTS + 1)][::-1]
-        return {step: Spread.of([curve[step] for curve in curves]) for step in shown}
+        return {step: Spread.of([values[step] for values in curves]) for step in shown}
 
 
 def grouped(ranking: Ranking, over: Sequence[str], warn: Callable[[str], None]) -> list[Group]:
     """Return the groups: the best mean first, and those with no finished run last."""
-    known = {key for each in ranking.entries for key in flatten(each.run.config)}
+    known = {key for entry in ranking.entries for key in flatten(entry.run.config)}
     keys = [key if key in known or APP + key not in known else APP + key for key in over]
     for key in keys:
         if key not in known:
@@ -91,29 +91,34 @@ def grouped(ranking: Ranking, over: Sequence[str], warn: Callable[[str], None]) 
             )
     ignored = {*keys, *NOT_OF_THE_RESULT, *_following_in_app(keys, ranking.entries)}
     left = [key for key in ranking.setting_keys if not under(key, ignored)]
-    traits = [_traits(each, keys) for each in ranking.entries]
-    telling = [key for key in left if len({each.get(key) for each in traits}) > 1]
+    traits = [_traits(entry, keys) for entry in ranking.entries]
+    telling = [key for key in left if len({own.get(key) for own in traits}) > 1]
     members = defaultdict(list)
     for entry, own in zip(ranking.entries, traits, strict=True):
         members[tuple(map(own.get, telling))].append((entry, own))
     groups = [
-        Group({k: each[0][1][k].shown for k in telling if k in each[0][1]}, [x for x, _ in each])
-        for each in members.values()
+        Group(
+            {k: pairs[0][1][k].shown for k in telling if k in pairs[0][1]},
+            [entry for entry, _ in pairs],
+        )
+        for pairs in members.values()
     ]
     metric = ranking.metric
-    return sorted(groups, key=lambda x: (not x.finished, metric.order(x.spread(metric).mean)))
+    return sorted(
+        groups, key=lambda group: (not group.finished, metric.order(group.spread(metric).mean))
+    )
 
 
 @dataclass(frozen=True)
 class _Trait:
-    """A setting as it tells groups apart. Two secrets that are shown alike may differ."""
+    """A setting's value for grouping. Two secrets that are shown alike may differ."""
 
     exact: str
     shown: object = field(compare=False)
 
 
 def _traits(entry: Entry, over: Sequence[str]) -> dict[str, _Trait]:
-    """What is computed from a key in `over`, as arguments with the seed, counts by its formula."""
+    """Return a run's settings to group by. One derived from `over` counts by its formula."""
     run, values = entry.status.run, flatten(entry.run.config)
     traits = {key: _Trait(repr(values[key]), shown) for key, shown in entry.settings.items()}
     recipe = read_if_whole(run.launch_file, Recipe)
@@ -126,9 +131,15 @@ def _traits(entry: Entry, over: Sequence[str]) -> dict[str, _Trait]:
 
 
 def _following_in_app(over: Sequence[str], entries: Sequence[Entry]) -> set[str]:
-    """An application's formulas are not on record, but within a sweep what is not swept follows."""
-    swept = [each.status.identity.swept for each in entries]
-    if len({x.status.run.release_root() for x in entries}) > 1 or set(over) - swept[0].keys():
+    """Return the keys of a Hydra application that are taken to derive from `over`.
+
+    Its formulas are not recorded, but within one sweep a key that was not swept must be derived.
+    """
+    swept = [entry.status.identity.swept for entry in entries]
+    if (
+        len({entry.status.run.release_root() for entry in entries}) > 1
+        or set(over) - swept[0].keys()
+    ):
         return set()
-    chosen = {key for each in swept for key in each}
-    return {k for each in entries for k in each.settings if k.startswith(APP) and k not in chosen}
+    chosen = {key for keys in swept for key in keys}
+    return {k for entry in entries for k in entry.settings if k.startswith(APP) and k not in chosen}

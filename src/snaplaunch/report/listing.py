@@ -42,7 +42,7 @@ _MOST_TRIALS_SHOWN = 20  # of each sweep, when all runs are listed
 
 
 def as_json(status: Status, observer: Observer) -> dict[str, Any]:
-    """These names are public."""
+    """Return a run's record for `status --json`. The keys are public."""
     measured, forecast = last_measured(status), forecast_of(status, observer)
     spent = allocation(status, time.time())
     return {
@@ -55,7 +55,7 @@ def as_json(status: Status, observer: Observer) -> dict[str, Any]:
         "step": status.step,
         "max_steps": status.max_steps,
         "job_ids": status.job_ids,
-        "attempts": [_attempt_json(each) for each in status.history.attempts],
+        "attempts": [_attempt_json(attempt) for attempt in status.history.attempts],
         "failure": _failure_json(status.failure),
         "inexact": status.inexact,
         "caveats": status.caveats,
@@ -67,7 +67,8 @@ def as_json(status: Status, observer: Observer) -> dict[str, Any]:
         "steps_per_second": measured and measured.steps_per_second,
         "seconds_left": forecast and forecast.seconds_left,
         "links_short": forecast and forecast.links_short,
-        "seconds": {re.sub(r"\W", "_", name): x for name, x in spent.parts.items()} or None,
+        "seconds": {re.sub(r"\W", "_", name): seconds for name, seconds in spent.parts.items()}
+        or None,
         "gpu_hours": spent.gpu_hours,
         "metrics_lost_from": status.history.metrics_lost_from,
     }
@@ -93,7 +94,7 @@ def _failure_json(failure: Failure | None) -> dict[str, Any] | None:
 def overview(
     statuses: Sequence[Status], found: Sequence[Status], observer: Observer
 ) -> Iterator[str]:
-    """Single runs in one table, then each sweep in a table of the keys that differ in it.
+    """Yield a table of the single runs, then one for each sweep with the keys that differ.
 
     `statuses` are shown, and a sweep's heading counts all its trials among `found`.
     """
@@ -101,12 +102,14 @@ def overview(
     for status in found:
         whole[status.identity.name.rpartition("/")[0]].append(status)
     groups: dict[str, list[Status]] = defaultdict(list, {"": []})
-    for status in sorted(statuses, key=lambda each: each.identity.created):
+    for status in sorted(statuses, key=lambda status: status.identity.created):
         groups[status.identity.name.rpartition("/")[0]].append(status)
     singles = groups.pop("")
-    yield from table([{"RUN": each.identity.name, **_progress(each, observer)} for each in singles])
+    yield from table(
+        [{"RUN": status.identity.name, **_progress(status, observer)} for status in singles]
+    )
     for position, (sweep, trials) in enumerate(groups.items()):
-        states = Counter(each.state for each in whole[sweep])
+        states = Counter(trial.state for trial in whole[sweep])
         yield from [""] if singles or position else []
         tally = ", ".join(f"{number} {state}" for state, number in states.most_common())
         root, total = Run(trials[0].run.path.parents[1]), len(whole[sweep])
@@ -123,11 +126,11 @@ def overview(
 
 
 def _trial_table(trials: Sequence[Status], observer: Observer) -> Iterator[str]:
-    swept = [each.identity.swept for each in trials if not each.problem]
+    swept = [trial.identity.swept for trial in trials if not trial.problem]
     keys = [
         key
-        for key in {key: None for each in swept for key in each}
-        if len({repr(each.get(key)) for each in swept}) > 1
+        for key in {key: None for values in swept for key in values}
+        if len({repr(values.get(key)) for values in swept}) > 1
     ]
 
     def cell(status: Status, key: str) -> str:
@@ -138,11 +141,11 @@ def _trial_table(trials: Sequence[Status], observer: Observer) -> Iterator[str]:
     return table(
         [
             {
-                "TRIAL": each.run.path.name,
-                **{key: cell(each, key) for key in keys},
-                **_progress(each, observer),
+                "TRIAL": trial.run.path.name,
+                **{key: cell(trial, key) for key in keys},
+                **_progress(trial, observer),
             }
-            for each in trials
+            for trial in trials
         ]
     )
 
@@ -215,14 +218,18 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         return
     if status.identity.code_from:
         yield f"  code from {status.identity.code_from}"
-    yield from (f"  note: {each}" for each in status.notes)
+    yield from (f"  note: {note}" for note in status.notes)
     if why := why_ended(status):
         yield f"  {why}"
     elif status.identity.after:
         yield f"  follows {status.identity.after.path}"
     if status.identity.init_from:
         yield f"  started from {status.identity.init_from}"
-    changes = (" ".join(each.overrides) for each in status.history.submissions if each.overrides)
+    changes = (
+        " ".join(submission.overrides)
+        for submission in status.history.submissions
+        if submission.overrides
+    )
     yield from (f"  resumed with {line}" for line, _ in itertools.groupby(changes))
     if metrics := format_metrics(Output(status.run.output).latest_metrics()):
         yield f"  {metrics}"
@@ -243,7 +250,7 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield f"  {status.last.unsaved}"
     if status.state == State.FINISHED and (upload := unsent_upload(status.run)):
         yield f"  {upload} was not sent to W&B."
-    if troubled := [each for each in status.history.current_attempts if each.trouble]:
+    if troubled := [attempt for attempt in status.history.current_attempts if attempt.trouble]:
         when = "" if troubled[-1] == status.last else f"In attempt {troubled[-1].number}: "
         yield f"  {when}{troubled[-1].trouble}"
     elif status.state in LIVE and (full := _full_disk(status)):
@@ -260,7 +267,7 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
     yield from (f"  {line}" for line in next_steps([status], observer, named=True))
     if status.history.attempts:
         yield ""
-        yield from table([_attempt_row(each, status) for each in status.history.attempts])
+        yield from table([_attempt_row(attempt, status) for attempt in status.history.attempts])
     if status.failure:
         yield from ("", status.failure.explanation())
 

@@ -28,12 +28,14 @@ class LoadedRun:
     follow_ups: list[FollowUp] = field(repr=False, compare=False)
 
     def metrics(self, *, whole_history: bool = False) -> list[dict[str, Any]]:
-        """The rows of its history, as they are now. `whole_history` leads through `init_from`."""
+        """Read its metric rows afresh. `whole_history` adds those from before `init_from`."""
         return list(self.rows(whole_history=whole_history))
 
     def summary(self) -> dict[str, Any]:
         """One flat row: its name, state, step and settings, and the last value of each metric."""
-        last = _latest(self.rows()) | {name: each.value for name, each in self.objectives.items()}
+        last = _latest(self.rows()) | {
+            name: objective.value for name, objective in self.objectives.items()
+        }
         for follow_up in self.follow_ups:
             last |= _latest(follow_up.rows())
         step = self.configured.status.step
@@ -45,10 +47,13 @@ class LoadedRun:
 
     @cached_property
     def objectives(self) -> dict[str, Objective]:
-        """What it returned to a search, under names that it has not logged."""
+        """The values that it returned to a search. A name that it also logged gets a prefix."""
         found = objectives_of(Run(self.path))
         logged = _latest(self.rows()) if found else {}
-        return {f"returned:{name}" if name in logged else name: x for name, x in found.items()}
+        return {
+            f"returned:{name}" if name in logged else name: objective
+            for name, objective in found.items()
+        }
 
     def rows(self, *, whole_history: bool = False) -> Iterator[Row]:
         run = Run(self.path)

@@ -1,4 +1,4 @@
-"""Which runs a command or a notebook is about."""
+"""Find the runs that a command or a notebook names."""
 
 import glob
 import os
@@ -22,7 +22,7 @@ class Lookup:
         self._typed_dir = experiments_dir
         self.observer = Observer()
         self._overrides = [w for w in words if re.match(r"\+*[\w.]+=", w) and not os.path.exists(w)]
-        # A run's name may hold `=` too. Look for it wherever one of these words says that runs are.
+        # A run's name may hold `=` too, so search each folder that one of these words selects.
         folders = {self._folder([word], strict=False) for word in self._overrides}
         self._overrides = [
             word for word in self._overrides if not any(catalog.knows(word, f) for f in folders)
@@ -55,7 +55,9 @@ class Lookup:
         """The named runs and sweeps, or all of them. A folder of runs stands for its runs."""
         if not self.references:
             return catalog.entries(self.experiments_dir)
-        return list(dict.fromkeys(run for each in self.references for run in self._find(each)))
+        return list(
+            dict.fromkeys(run for reference in self.references for run in self._find(reference))
+        )
 
     def _find(self, reference: str) -> list[Run]:
         path = Path(reference).expanduser().resolve()
@@ -84,7 +86,7 @@ class Lookup:
 
     def single_runs(self, verb: str, most: int) -> list[Status]:
         self.named(verb)
-        runs = [run for each in self.references for run in self._find(each)]
+        runs = [run for reference in self.references for run in self._find(reference)]
         if len(runs) > most:
             raise Refusal(f"Name at most {most} to {verb}, not {len(runs)}.")
         for run in runs:

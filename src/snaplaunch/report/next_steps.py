@@ -23,14 +23,14 @@ _NO_TRACE = (
 
 
 def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -> Iterator[str]:
-    """Jobs that were left behind are always told of, and the rest for runs that were `named`."""
+    """Yield advice: on leftover jobs always, and on the rest only if the runs were `named`."""
     by_entry: dict[Run, list[Status]] = defaultdict(list)
     for status in statuses:
         is_trial = "/" in status.identity.name
         by_entry[Run(status.run.path.parent.parent) if is_trial else status.run].append(status)
     for entry, known in by_entry.items():
         subject = known[0].run if len(known) == 1 else entry
-        states = {each.state for each in known if not each.problem}
+        states = {status.state for status in known if not status.problem}
         name = subject.path.name
         if not_ours := advice.if_not_ours(subject):
             if named and states - {State.FINISHED}:
@@ -43,10 +43,10 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
                 yield f"{left} Put that right and go on with: {advice.resume(subject)}"
             else:
                 yield f"{left} Clear up with: {advice.command('cancel', subject)}"
-        elif held := [job for each in known for job in held_jobs(each, observer)]:
+        elif held := [job for status in known for job in held_jobs(status, observer)]:
             cause = f"{name} waits for ever, with {count(len(held), 'job')} held."
             yield f"{cause} Release with: {advice.resume(subject)}"
-        elif named and (damaged := [each.run for each in known if each.is_damaged]):
+        elif named and (damaged := [status.run for status in known if status.is_damaged]):
             yield f"{damaged[0].path.name} is damaged. {advice.after_damage(damaged[0])}"
         elif named and State.UNKNOWN in states:
             command = advice.command("cancel --force", subject)
@@ -55,11 +55,11 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
             any(map(_can_go_on, known))
             or (len(known) == 1 and states & {State.CANCELLED, State.PRUNED})
         ):
-            if any(_has_left_no_trace(each, observer) for each in known):
+            if any(_has_left_no_trace(status, observer) for status in known):
                 yield _NO_TRACE
             if any(map(_starts_over, known)):
                 yield advice.SCRIPT_STARTS_OVER
-            yield f"Continue it with: {advice.resume(subject)}{_profile_to_mend(known[0])}"
+            yield f"Continue it with: {advice.resume(subject)}{_profile_override(known[0])}"
 
 
 def _can_go_on(status: Status) -> bool:
@@ -69,8 +69,8 @@ def _can_go_on(status: Status) -> bool:
     return status.state == State.INTERRUPTED
 
 
-def _profile_to_mend(status: Status) -> str:
-    """A resume reads a profile again only if it is named, and that is where one mends a set-up."""
+def _profile_override(status: Status) -> str:
+    """Return ` env=NAME` after a set-up failure: a resume rereads only a profile it names."""
     is_of_set_up = status.failure and status.failure.kind == FailureKind.SETUP
     recipe = read_if_whole(status.run.launch_file, Recipe) if is_of_set_up else None
     name = value_of("env", recipe.overrides) if recipe else None

@@ -26,7 +26,7 @@ def objectives_of(run: Run) -> dict[str, Objective]:
     except (OSError, ValueError):
         return {}
     values = returned if isinstance(returned, list) else [returned]
-    if not all(type(each) in (int, float) for each in values):
+    if not all(type(value) in (int, float) for value in values):
         return {}
     modes = dict(enumerate(_modes(run)))
     return {
@@ -43,4 +43,6 @@ def _modes(run: Run) -> list[Mode | None]:
         told = lookup(read_frozen(run.output / ".hydra" / "hydra.yaml"), "hydra.sweeper.direction")
     except Refusal:
         return []
-    return [_MODES.get(str(each)) for each in (told if isinstance(told, list) else [told])]
+    return [
+        _MODES.get(str(direction)) for direction in (told if isinstance(told, list) else [told])
+    ]

@@ -32,7 +32,7 @@ class Metric:
 
     @property
     def columns(self) -> dict[str, str]:
-        """The titles of its columns, and the value of a run that each one holds."""
+        """Map each of its column titles to the value shown there, such as `best`."""
         if self.mode:
             return {str(self): "best"}
         return {f"{self.name} ({which})": which for which in ("lowest", "highest")}
@@ -69,7 +69,7 @@ class Entry:
 class Ranking:
     metrics: list[Metric]  # the first one ranks
     entries: list[Entry]  # the best first, and those without the metric last
-    evaluations: dict[str, str]  # the follow-up behind each column that needs telling from others
+    evaluations: dict[str, str]  # the source of each column whose name several follow-ups log
 
     @property
     def metric(self) -> Metric:
@@ -77,7 +77,7 @@ class Ranking:
 
     @property
     def setting_keys(self) -> list[str]:
-        return list({key: None for each in self.entries for key in each.settings})
+        return list({key: None for entry in self.entries for key in entry.settings})
 
     def results(self, entry: Entry) -> dict[str, float | None]:
         """Return a run's numbers by column: the metrics, its objective and its follow-ups'."""
@@ -89,12 +89,14 @@ class Ranking:
 
     @cached_property
     def _added(self) -> list[str]:
-        names = {name: None for x in self.entries for name in (*x.objectives, *x.follow_ups)}
-        return [name for name in names if name not in (each.name for each in self.metrics)]
+        names = {
+            name: None for entry in self.entries for name in (*entry.objectives, *entry.follow_ups)
+        }
+        return [name for name in names if name not in (metric.name for metric in self.metrics)]
 
     @property
     def notes(self) -> list[str]:
-        """What a reader must know about the columns."""
+        """The footnotes that explain the columns."""
         notes = [f"{name} is from {source}." for name, source in self.evaluations.items()]
         if self.metric.mode is None:
             notes.append(
@@ -105,8 +107,8 @@ class Ranking:
 
     @property
     def short_names(self) -> list[str]:
-        """Trials of one sweep need not repeat its name."""
-        names = [each.status.identity.name for each in self.entries]
+        """The runs' names, without the sweep's name if all are trials of one sweep."""
+        names = [entry.status.identity.name for entry in self.entries]
         one_sweep = len({name.rpartition("/")[0] for name in names}) == 1
         return [name.rpartition("/")[2] if one_sweep else name for name in names]
 
@@ -119,33 +121,52 @@ def rank(
     whole_history: bool = False,
     thins: bool = True,
 ) -> Ranking:
-    """`mode` is for the first of `names`. With none, a metric is chosen."""
+    """Rank runs by the first of `names`, in direction `mode`. With no names, choose a metric."""
     buckets = max(100, min(1000, _POINTS_IN_ALL // len(runs))) if thins else None
     entries = _entries(runs, buckets, whole_history)
-    logged = list({name: None for each in entries for name in each.curves})
-    for name in (each for each in names if each not in logged):
+    logged = list({name: None for entry in entries for name in entry.curves})
+    for name in (name for name in names if name not in logged):
         known = f"They have: {', '.join(logged) or 'none yet'}."
         raise Refusal(f"None of these runs has logged {name}.", did_you_mean(name, logged), known)
-    monitored = (str(lookup(each.run.config, "training.monitor")) for each in entries)
-    searched = (name for run in runs for name, each in run.objectives.items() if each.mode)
-    usual = next((x for x in (*searched, *monitored) if x in logged), None)
+    monitored = (str(lookup(entry.run.config, "training.monitor")) for entry in entries)
+    searched = (
+        name for run in runs for name, objective in run.objectives.items() if objective.mode
+    )
+    usual = next((name for name in (*searched, *monitored) if name in logged), None)
     first, *others = names or [usual or metric_names.preferred(logged) or "val/loss"]
     metrics = [Metric(name, _mode(name, runs)) for name in dict.fromkeys([first, *others])]
     metrics[0] = Metric(first, mode or metrics[0].mode)
-    entries.sort(key=lambda each: metrics[0].order(each.best(metrics[0])))
-    later = [each for run in runs for each in run.follow_ups]
-    contested = {name for each in later for name, title in each.columns.items() if title != name}
-    evaluations = {n: x.label for x in later for n in x.columns.values() if n in contested}
+    entries.sort(key=lambda entry: metrics[0].order(entry.best(metrics[0])))
+    later = [follow_up for run in runs for follow_up in run.follow_ups]
+    contested = {
+        name for follow_up in later for name, title in follow_up.columns.items() if title != name
+    }
+    evaluations = {
+        name: follow_up.label
+        for follow_up in later
+        for name in follow_up.columns.values()
+        if name in contested
+    }
     return Ranking(metrics, entries, evaluations)
 
 
 def _mode(name: str, runs: Sequence[LoadedRun]) -> str | None:
     """Return the direction that the runs have stored, or else the name's. None if they differ."""
-    logged_as = {title: own for x in runs for y in x.follow_ups for own, title in y.columns.items()}
+    logged_as = {
+        title: own
+        for run in runs
+        for follow_up in run.follow_ups
+        for own, title in follow_up.columns.items()
+    }
     configs = [(Run(run.path), run.config) for run in runs if name not in logged_as]
-    configs += [(y.run, y.config) for x in runs for y in x.follow_ups if name in y.columns.values()]
+    configs += [
+        (follow_up.run, follow_up.config)
+        for run in runs
+        for follow_up in run.follow_ups
+        if name in follow_up.columns.values()
+    ]
     own = logged_as.get(name, name)
-    stored = {stored_mode(*each) for each in configs if lookup(each[1], "training.monitor") == own}
+    stored = {stored_mode(*pair) for pair in configs if lookup(pair[1], "training.monitor") == own}
     stored |= {run.objectives[name].mode for run in runs if name in run.objectives}
     stored -= {None}
     if len(stored) > 1:
@@ -154,15 +175,19 @@ def _mode(name: str, runs: Sequence[LoadedRun]) -> str | None:
 
 
 def _entries(runs: Sequence[LoadedRun], buckets: int | None, whole_history: bool) -> list[Entry]:
-    """A follow-up that only adds metrics to a run among these gets no entry of its own."""
-    absorbed = {each.run for run in runs for each in run.follow_ups if each.only_adds}
+    """Read each run's curves. A follow-up that only adds metrics is merged into its parent."""
+    absorbed = {
+        follow_up.run for run in runs for follow_up in run.follow_ups if follow_up.only_adds
+    }
     shown = [run for run in runs if Run(run.path.resolve()) not in absorbed]
     entries = []
-    for run, settings in zip(shown, differing_settings([x.configured for x in shown]), strict=True):
+    for run, settings in zip(
+        shown, differing_settings([run.configured for run in shown]), strict=True
+    ):
         added: dict[str, Curve] = {}
         for follow_up in run.follow_ups:
             added |= read_curves(follow_up.rows(), buckets)
-        returned = {name: each.value for name, each in run.objectives.items()}
+        returned = {name: objective.value for name, objective in run.objectives.items()}
         curves = read_curves([{"step": run.configured.status.step, **returned}], None)
         curves = read_curves(run.rows(whole_history=whole_history), buckets) | curves | added
         later = {name: curve.last for name, curve in added.items()}

@@ -18,7 +18,7 @@ NOT_OF_THE_RESULT = (
     *("slurm", "executor", "job_sequence_length", "sbatch_args", "srun_args", "use_qos"),
     *("signal_lead_seconds", "logger", "tracker", "config_file", "env.freeze_packages"),
 )
-"""These say how a run was scheduled and watched, and do not make it another experiment."""
+"""Keys that say how a run was scheduled and watched, and do not make it another experiment."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class Configured:
 
 def differing_settings(runs: Sequence[Configured]) -> list[Tree]:
     """For each run, its values of the keys that are not the same in all."""
-    flat = [flatten(each.config) for each in runs]
-    readable = [each for each in flat if each]
+    flat = [flatten(run.config) for run in runs]
+    readable = [values for values in flat if values]
     keys = [
         key
-        for key in {key: None for each in readable for key in each}
-        if key not in NAMING and len({repr(each.get(key)) for each in readable}) > 1
+        for key in {key: None for values in readable for key in values}
+        if key not in NAMING and len({repr(values.get(key)) for values in readable}) > 1
     ]
     return [
         {key: run.mask.value(key, values[key]) for key in keys if key in values}
@@ -52,20 +52,22 @@ def differing_settings(runs: Sequence[Configured]) -> list[Tree]:
 
 
 def as_cells(settings: Sequence[Tree]) -> list[dict[str, str]]:
-    """The settings of several runs as text. Of long arguments, only the words that differ."""
-    keys = {key: None for each in settings for key in each}
-    cells = [{key: show(each[key]) if key in each else "" for key in keys} for each in settings]
-    if any(len(each.get("script_args", "")) > _LONG for each in cells):
-        options = [_options(each.get("script_args", [])) for each in settings]
+    """Format the runs' settings. Long `script_args` are cut to the words that differ."""
+    keys = {key: None for values in settings for key in values}
+    cells = [
+        {key: show(values[key]) if key in values else "" for key in keys} for values in settings
+    ]
+    if any(len(row.get("script_args", "")) > _LONG for row in cells):
+        options = [_options(values.get("script_args", [])) for values in settings]
         shared = set(options[0]).intersection(*options)
         short = [" ".join(word for word in own if word not in shared) for own in options]
-        if len(set(short)) == len({each["script_args"] for each in cells}):  # not only their order
-            cells = [each | {"script_args": text} for each, text in zip(cells, short, strict=True)]
+        if len(set(short)) == len({row["script_args"] for row in cells}):  # not only their order
+            cells = [row | {"script_args": text} for row, text in zip(cells, short, strict=True)]
     return cells
 
 
 def _options(arguments: object) -> list[str]:
-    """The words, with each option joined to the value after it."""
+    """Split arguments into words, with each option joined to the value after it."""
     words = list(map(show, arguments)) if isinstance(arguments, list) else str(arguments).split()
     options: list[str] = []
     for before, word in zip(["", *words], words, strict=False):

@@ -8,7 +8,7 @@ from snaplaunch.common.wording import printable
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> Iterator[str]:
-    """A column for each key, leaving out those that are empty throughout."""
+    """Yield a table's lines, with a column for each key that is not empty in every row."""
     titles = [
         key
         for key in {key: None for row in rows for key in row}

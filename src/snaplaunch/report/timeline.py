@@ -20,13 +20,15 @@ class Span:
 
 
 def spans(status: Status, now: float) -> Iterator[Span]:
-    """An attempt that did not finish is followed by a span that says why, however short."""
+    """Yield the run's phases. An unfinished attempt ends in a span that says why."""
     history = status.history
     for submission, following in zip(
         history.submissions, [*history.submissions[1:], None], strict=False
     ):
         free_since = submission.time
-        attempts = [each for each in history.attempts if each.submission == submission.number]
+        attempts = [
+            attempt for attempt in history.attempts if attempt.submission == submission.number
+        ]
         for attempt in attempts:
             end = status.end_of(attempt, now)
             began = attempt.training_since or (end if attempt.max_steps else attempt.started)

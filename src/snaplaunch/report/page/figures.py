@@ -34,7 +34,7 @@ def colour(position: int) -> str:
 
 
 def _text(text: str) -> str:
-    """Plotly reads its labels as HTML."""
+    """Escape a label, since Plotly reads it as HTML."""
     return html.escape(text, quote=False)
 
 
@@ -45,7 +45,7 @@ def _figure(title: str, data: list[Any], height: int = 300, **layout: Any) -> Fi
 
 
 def _axis(title: str, values: Sequence[Any]) -> dict[str, Any]:
-    numbers = [each for each in values if type(each) in (int, float)]
+    numbers = [value for value in values if type(value) in (int, float)]
     kind = "linear" if len(numbers) == len(values) else "category"
     if kind == "linear" and numbers and min(numbers) > 0 and max(numbers) >= 30 * min(numbers):
         kind = "log"
@@ -58,18 +58,18 @@ def _axis(title: str, values: Sequence[Any]) -> dict[str, Any]:
 
 
 def run_colours(ranking: Ranking, groups: Sequence[Group]) -> list[str]:
-    """A run has the colour of its group, if there are groups."""
-    places = {id(each): at for at, group in enumerate(groups) for each in group.entries}
-    return [colour(places.get(id(each), at)) for at, each in enumerate(ranking.entries)]
+    """Return each run's colour, which is its group's if there are groups."""
+    places = {id(entry): at for at, group in enumerate(groups) for entry in group.entries}
+    return [colour(places.get(id(entry), at)) for at, entry in enumerate(ranking.entries)]
 
 
 def curve_figures(ranking: Ranking, groups: Sequence[Group]) -> Iterator[Figure]:
-    logged = {name: None for each in ranking.entries for name in each.curves}
-    asked = [each.name for each in ranking.metrics if each.name in logged]
+    logged = {name: None for entry in ranking.entries for name in entry.curves}
+    asked = [metric.name for metric in ranking.metrics if metric.name in logged]
     for metric in dict.fromkeys([*asked, *logged]):
         traces = list(_bands(groups, metric) if groups else _lines(ranking, metric))
         peaks = [
-            abs(y) for each in traces if "fill" not in each for y in each["y"] if y is not None
+            abs(y) for trace in traces if "fill" not in trace for y in trace["y"] if y is not None
         ]
         yield _figure(
             f"{metric}: mean and standard deviation" if groups else metric,
@@ -91,17 +91,20 @@ def _line(name: str, steps: Sequence[int], values: Iterable[float], shade: str) 
 
 
 def _lines(ranking: Ranking, metric: str) -> Iterator[Figure]:
-    for at, (name, each) in enumerate(zip(ranking.short_names, ranking.entries, strict=True)):
-        if curve := each.curves.get(metric):
+    for at, (name, entry) in enumerate(zip(ranking.short_names, ranking.entries, strict=True)):
+        if curve := entry.curves.get(metric):
             line = _line(name, curve.steps, curve.values, colour(at))
-            yield line | ({"opacity": 0.4} if each.status.state == State.PRUNED else {})
+            yield line | ({"opacity": 0.4} if entry.status.state == State.PRUNED else {})
 
 
 def _bands(groups: Sequence[Group], metric: str) -> Iterator[Figure]:
     for at, group in enumerate(groups):
         if not (band := group.band(metric)):
             continue
-        steps, spreads = list(band), [(each.mean or 0, each.std or 0) for each in band.values()]
+        steps, spreads = (
+            list(band),
+            [(spread.mean or 0, spread.std or 0) for spread in band.values()],
+        )
         line = _line(group.label, steps, (mean for mean, _ in spreads), colour(at))
         if len(steps) == 1:  # a band would have no width
             yield line | {"error_y": {"array": [std for _, std in spreads]}}
@@ -122,14 +125,14 @@ def _bands(groups: Sequence[Group], metric: str) -> Iterator[Figure]:
 
 
 def setting_figures(ranking: Ranking, shades: Sequence[str]) -> Iterator[Figure]:
-    cells = as_cells([each.settings for each in ranking.entries])
+    cells = as_cells([entry.settings for entry in ranking.entries])
     runs = list(zip(ranking.entries, cells, ranking.short_names, shades, strict=True))
     which, lead = ("best", "") if ranking.metric.mode else ("last", "last ")
     for key in ranking.setting_keys:
         points = [
-            (each.settings[key], _text(own[key]), best, _text(name), shade, _symbol(each.status))
-            for each, own, name, shade in runs
-            if key in each.settings and (best := each.value(ranking.metric, which)) is not None
+            (entry.settings[key], _text(own[key]), best, _text(name), shade, _symbol(entry.status))
+            for entry, own, name, shade in runs
+            if key in entry.settings and (best := entry.value(ranking.metric, which)) is not None
         ]
         if len({repr(point[0]) for point in points}) < 2:
             continue
@@ -165,7 +168,7 @@ def timeline_figure(ranking: Ranking, now: float) -> Figure:
     ]
     traces: list[Any] = []
     for kind, shade in _SPAN_COLOURS.items():
-        if not (chosen := [each for each in found if each[1].kind == kind]):
+        if not (chosen := [item for item in found if item[1].kind == kind]):
             continue
         rows, own, texts = zip(*chosen, strict=True)
         starts = [datetime.fromtimestamp(span.start).isoformat() for span in own]

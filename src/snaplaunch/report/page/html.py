@@ -39,8 +39,10 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
     )
     now, keys = time.time(), ranking.setting_keys
     named = list(zip(ranking.short_names, ranking.entries, strict=True))
-    has_gpus = any(each.gpus for entry in ranking.entries for each in entry.status.history.attempts)
-    settings = as_cells([each.settings for each in ranking.entries])
+    has_gpus = any(
+        attempt.gpus for entry in ranking.entries for attempt in entry.status.history.attempts
+    )
+    settings = as_cells([entry.settings for entry in ranking.entries])
     colours = figures.run_colours(ranking, groups)
     coloured = list(
         zip(
@@ -56,7 +58,7 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
         ranking=ranking,
         keys=keys,
         has_gpus=has_gpus,
-        has_notes=any(each.status.notes for each in ranking.entries),
+        has_notes=any(entry.status.notes for entry in ranking.entries),
         titles=list(ranking.results(ranking.entries[0])),
         groups=[(colour, row) for group, colour, row in coloured if group.finished],
         unfinished=[(colour, row) for group, colour, row in coloured if not group.finished],
@@ -82,7 +84,7 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
 def _row(
     name: str, entry: Entry, ranking: Ranking, settings: dict[str, str], now: float, has_gpus: bool
 ) -> dict[str, Any]:
-    """Each cell is its text, and the number that it sorts by if it has one."""
+    """Return a run's table row. A cell is its text, and the number to sort by if it has one."""
     status, share = entry.status, kept_share(entry.status, now)
     measured = last_measured(status)
     numbers = {key: value for key, value in entry.settings.items() if type(value) in (int, float)}
@@ -95,7 +97,9 @@ def _row(
         (speed_text(measured), measured and measured.steps_per_second),
     ]
     if has_gpus:
-        gpus = next((each.gpus for each in reversed(status.history.attempts) if each.gpus), None)
+        gpus = next(
+            (attempt.gpus for attempt in reversed(status.history.attempts) if attempt.gpus), None
+        )
         use, memory = gpu_texts(gpus)
         cells += [(use, gpus and gpus.use), (memory, gpus and gpus.peak_memory)]
     state = {"state": status.state, "state_text": state_text(status), "why": why_ended(status)}
@@ -108,7 +112,8 @@ def _failures(name: str, entry: Entry) -> list[dict[str, Any]]:
     if status.problem:
         return [{"run": name, "headline": status.problem, "advice": "", "text": "", "open": True}]
     failures = [
-        (f"{name}, attempt {each.number}", each.failure) for each in status.history.attempts
+        (f"{name}, attempt {attempt.number}", attempt.failure)
+        for attempt in status.history.attempts
     ]
     return [
         {
