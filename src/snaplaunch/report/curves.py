@@ -3,10 +3,12 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from snaplaunch.runs.output import Row
+
+_PLOTTED = (float, int, type(None))  # None was logged for a value that was not finite
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,22 @@ class Curve:
             return self
         kept = {0, total - 1}
         for bucket in range(buckets):
-            indices = range(bucket * total // buckets, (bucket + 1) * total // buckets)
-            finite = [at for at in indices if not math.isnan(values[at])]
-            kept.update(pick(finite, key=values.__getitem__) for pick in (min, max) if finite)
-            if len(finite) < len(indices):
-                kept.add(next(at for at in indices if math.isnan(values[at])))
+            start, end = bucket * total // buckets, (bucket + 1) * total // buckets
+            kept.update(start + at for at in _notable(values[start:end].tolist()))
         order = sorted(kept)
         return Curve(
             array("q", (self.steps[at] for at in order)), array("d", (values[at] for at in order))
         )
+
+
+def _notable(values: list[float]) -> Iterator[int]:
+    """Yield the positions of the lowest, the highest and the first missing value."""
+    finite = list(filter(math.isfinite, values))
+    if finite:
+        yield values.index(min(finite))
+        yield values.index(max(finite))
+    if len(finite) < len(values):
+        yield next(at for at, value in enumerate(values) if math.isnan(value))
 
 
 def read_curves(rows: Iterable[Row], buckets: int | None) -> dict[str, Curve]:
@@ -45,7 +54,7 @@ def read_curves(rows: Iterable[Row], buckets: int | None) -> dict[str, Curve]:
     for row in rows:
         step = row["step"]
         for name, value in row.items():
-            if name != "step" and (value is None or isinstance(value, int | float)):
+            if name != "step" and isinstance(value, _PLOTTED):
                 curve = curves[name]
                 curve.steps.append(step)
                 curve.values.append(

@@ -9,6 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ MANIFEST_FILE = "manifest.json"
 _STEP = re.compile(r"(?:new-)?step_(0|[1-9]\d*)")
 _SET_ASIDE = re.compile(r"(damaged|superseded)-\d+-(new-)?step_\d+")
 _SAMPLE = 1 << 16
+_BATCH_BYTES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,17 @@ def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[Row]:
     with file:
         if last_bytes:
             file.seek(max(0, file.seek(0, 2) - last_bytes))
-        yield from filter(None, map(parse_row, file))
+        while lines := file.readlines(_BATCH_BYTES):
+            yield from _parse_rows(lines)
+
+
+def _parse_rows(lines: list[bytes]) -> Iterator[Row]:
+    """Parse the lines as one JSON list, which is faster, or one by one if any is torn."""
+    with suppress(ValueError):
+        rows = json.loads(b"[" + b",".join(lines) + b"]")
+        if len(rows) == len(lines) and lines[-1].endswith(b"\n"):
+            return filter(_is_row, rows)
+    return filter(None, map(parse_row, lines))
 
 
 def parse_row(line: bytes) -> Row | None:
@@ -168,8 +180,11 @@ def parse_row(line: bytes) -> Row | None:
         row = json.loads(line)
     except ValueError:
         return None
-    whole = line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int)
-    return row if whole else None
+    return row if line.endswith(b"\n") and _is_row(row) else None
+
+
+def _is_row(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("step"), int)
 
 
 def format_metrics(row: Row) -> str:
