@@ -71,7 +71,7 @@ def load(statuses: Sequence[Status]) -> list[LoadedRun]:
             config=run.config,
             settings=settings,
             configured=run,
-            follow_ups=follow_ups.get(Run(run.status.run.path.resolve()), []),
+            follow_ups=follow_ups.get(Run(run.status.run.path.resolve()), []) if follow_ups else [],
         )
         for run, settings in zip(runs, differing_settings(runs), strict=True)
     ]

@@ -179,11 +179,12 @@ def _entries(runs: Sequence[LoadedRun], buckets: int | None, whole_history: bool
     absorbed = {
         follow_up.run for run in runs for follow_up in run.follow_ups if follow_up.only_adds
     }
-    shown = [run for run in runs if Run(run.path.resolve()) not in absorbed]
+    shown, differing = runs, [run.settings for run in runs]
+    if absorbed:
+        shown = [run for run in runs if Run(run.path.resolve()) not in absorbed]
+        differing = differing_settings([run.configured for run in shown])
     entries = []
-    for run, settings in zip(
-        shown, differing_settings([run.configured for run in shown]), strict=True
-    ):
+    for run, settings in zip(shown, differing, strict=True):
         added: dict[str, Curve] = {}
         for follow_up in run.follow_ups:
             added |= read_curves(follow_up.rows(), buckets)

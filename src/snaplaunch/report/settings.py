@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
@@ -25,7 +26,6 @@ NOT_OF_THE_RESULT = (
 class Configured:
     status: Status
     config: Tree  # empty if it cannot be read
-    mask: Mask
 
     @classmethod
     def of(cls, status: Status) -> "Configured":
@@ -33,7 +33,19 @@ class Configured:
             config = shown_config(status)
         except Refusal:
             config = {}
-        return cls(status, config, Mask.of(config, status.masked, recorded_secrets(status)))
+        return cls(status, config)
+
+    @cached_property
+    def mask(self) -> Mask:
+        return Mask.of(self.config, self.status.masked, recorded_secrets(self.status))
+
+    def shown(self, key: str, value: object) -> object:
+        """Return a setting with its secrets masked.
+
+        Collecting a run's secrets is slow, and a number outside `env` is masked by its key alone.
+        """
+        by_key_alone = isinstance(value, int | float) and not key.startswith("env.")
+        return (Mask(self.status.masked) if by_key_alone else self.mask).value(key, value)
 
 
 def differing_settings(runs: Sequence[Configured]) -> list[Tree]:
@@ -46,7 +58,7 @@ def differing_settings(runs: Sequence[Configured]) -> list[Tree]:
         if key not in NAMING and len({repr(values.get(key)) for values in readable}) > 1
     ]
     return [
-        {key: run.mask.value(key, values[key]) for key in keys if key in values}
+        {key: run.shown(key, values[key]) for key in keys if key in values}
         for run, values in zip(runs, flat, strict=True)
     ]
 
