@@ -4,13 +4,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import launching, packages, pruning, scaling, sharding, training
+from benchmarks import comparing, launching, packages, pruning, scaling, sharding, training
 from benchmarks.measuring import Bench
 from tests.cluster import Cluster, obstacle
 
 CASES = {
     x.__name__: x
-    for each in (launching, packages, training, sharding, scaling, pruning)
+    for each in (launching, packages, training, sharding, scaling, pruning, comparing)
     for x in each.CASES
 }
 
