@@ -27,7 +27,7 @@ def test_polls_back_off_until_there_is_a_change(monkeypatch):
     polls, times = backoff.Backoff(1, 10), []
     for clock.now in range(200):
         if clock.now == 150:
-            polls.quicken()
+            polls.reset()
         if polls.is_due():
             times.append(clock.now)
     assert times[:3] == [0, 1, 2]

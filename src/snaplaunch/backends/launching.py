@@ -17,7 +17,7 @@ from snaplaunch.launcher.writing import check_replaceable, remove_leftovers, wri
 from snaplaunch.runs import catalog
 from snaplaunch.runs.spec import Clone
 from snaplaunch.runs.state import status_of
-from snaplaunch.slurm import unsettled
+from snaplaunch.slurm import leftovers
 from snaplaunch.slurm.observer import Observer
 
 
@@ -102,9 +102,9 @@ def _clean_up_jobs(plan: Plan) -> Iterator[str]:
     """Cancel stray jobs of the plan's folder and release its held jobs. Yield what was done."""
     observer = Observer()
     known = [status_of(run, observer) for run in catalog.runs_in(plan.root)]
-    if strays := unsettled.stray_jobs(plan.root, known, observer, on_slurm=plan.on_slurm):
-        unsettled.cancel(strays)
+    if strays := leftovers.stray_jobs(plan.root, known, observer, on_slurm=plan.on_slurm):
+        leftovers.cancel(strays)
         yield f"Cancelled {count(len(strays), 'job')} that an earlier command had left behind."
     if plan.held_jobs:
-        unsettled.release(plan.held_jobs)
+        leftovers.release(plan.held_jobs)
         yield f"Released {count(len(plan.held_jobs), 'held job')}."

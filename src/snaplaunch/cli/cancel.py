@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> int:
         say("It was neither running nor queued.")
     states = {status.state for status in result.stopped}
     if State.QUEUED in states:
-        say("It is still queued. Mend the cause above, and cancel again.")
+        say("It is still queued. Fix the cause above, and cancel again.")
     elif states & set(LIVE):
         say(
             "It was asked to stop, but has not been seen to. To end it without a save, add --force."

@@ -7,14 +7,14 @@ class Backoff:
     """Poll with back-off, and start again after a change."""
 
     def __init__(self, shortest: float, longest: float, share: float = 0.2) -> None:
-        """Each pause is `share` of the time since the last `quicken`, within the two bounds."""
+        """Each pause is `share` of the time since the last `reset`, within the two bounds."""
         self._share = share
         self._shortest, self._longest = min(shortest, longest), longest
         self._news = time.monotonic()
         self._last = self._news - longest
         self._pause = self._shortest
 
-    def quicken(self) -> None:
+    def reset(self) -> None:
         self._news, self._pause = time.monotonic(), self._shortest
 
     def is_due(self) -> bool:

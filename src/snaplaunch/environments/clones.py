@@ -33,7 +33,7 @@ from snaplaunch.common.wording import count, os_error, size, some
 from snaplaunch.environments import probe
 from snaplaunch.environments.listing import Listing, stamp, time_in
 from snaplaunch.runs.spec import Clone, JobSpec
-from snaplaunch.runs.variables import SEAL_PATH
+from snaplaunch.runs.variables import IMPORT_GUARD_PATH
 
 STORE = ".snaplaunch-packages"
 _RECORD = ".snaplaunch/files.json"  # the clone's own files
@@ -43,7 +43,8 @@ _NOT_CLONED = {"envs", "pkgs", ".lock", ".snaplaunch"}  # conda keeps other envi
 _WRITTEN_IN_PLACE = re.compile(r"bin/[^/]+|pyvenv\.cfg|conda-meta/history|.*\.pth")
 # A .pth line that finds the import guard if a script replaced PYTHONPATH, or `-I` or `-E` hides it.
 _FIND_IMPORT_GUARD = (
-    f"import os, sys; sys.path[:0] = sorted({{*os.environ.get({SEAL_PATH!r}, '').split(':')}}"
+    "import os, sys; "
+    f"sys.path[:0] = sorted({{*os.environ.get({IMPORT_GUARD_PATH!r}, '').split(':')}}"
     " - {'', *sys.path}, reverse=True)\n"
 )
 # Files that may be loaded.

@@ -75,7 +75,7 @@ def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) ->
     if "SLURM_SUBMIT_DIR" in environment:
         environment["SLURM_SUBMIT_DIR"] = str(run.path)
     environment = in_clone(spec, environment | spec.variables)
-    return environment | seal_variables(run, environment)
+    return environment | import_guard_variables(run, environment)
 
 
 def public_variables(run: Run) -> dict[str, str]:
@@ -192,7 +192,7 @@ def _as_torchrun(run: Run, layout: Layout, local_rank: int, address: Address) ->
     return {name: str(value) for name, value in values.items()}
 
 
-def seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
+def import_guard_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
     imports = read_release(run).imports
     root, tree = run.release_root(), run.tree_root()
 
@@ -210,7 +210,7 @@ def seal_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:
     ours = [str(root.own_code / "snaplaunch" / "release" / "seal"), str(root.own_code)]
     theirs = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
     return {
-        variables.SEAL: json.dumps(rules),
-        variables.SEAL_PATH: os.pathsep.join(ours),
+        variables.IMPORT_GUARD: json.dumps(rules),
+        variables.IMPORT_GUARD_PATH: os.pathsep.join(ours),
         "PYTHONPATH": os.pathsep.join([*ours, *theirs]),
     }

@@ -66,7 +66,7 @@ class Exchange(AttemptFolder):
             self._messages[name] = json.loads(encode_record(record))
         return record
 
-    def beat(self, name: str, record: Any = None) -> None:
+    def write_file(self, name: str, record: Any = None) -> None:
         if self._write(name, record) and name.startswith(_RECORDS):
             if self._messages.pop(name, None):
                 self._send_message(name, None)

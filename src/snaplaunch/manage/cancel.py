@@ -19,7 +19,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Outcome
 from snaplaunch.runs.lock import seize
 from snaplaunch.runs.state import LIVE, State, Status, status_of
-from snaplaunch.slurm import bad_nodes, follow_ups, unsettled
+from snaplaunch.slurm import bad_nodes, follow_ups, leftovers
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.observer import Observer
 
@@ -115,12 +115,12 @@ def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:
     jobs = [
         job
         for entry, known in by_entry.items()
-        for job in unsettled.stray_jobs(entry, known, observer)
+        for job in leftovers.stray_jobs(entry, known, observer)
     ]
     # Its records name no job.
     for damaged in (status for status in statuses if status.problem and force):
         jobs += observer.jobs_in(damaged.run, os.getuid(), Slurm())
-    unsettled.cancel(jobs)
+    leftovers.cancel(jobs)
     return len(jobs)
 
 

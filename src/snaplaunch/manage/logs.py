@@ -29,14 +29,14 @@ def read_logs(run: Run, follow: bool) -> Iterator[bytes]:
                         gap = "\n" if shown else ""
                         yield f"{gap}==> {log.name} <==\n".encode()
                     shown = log
-                    reads.quicken()
+                    reads.reset()
                     yield block
                 offsets[log] = file.tell()
         if not follow:
             return
         if history != known:  # an attempt has begun or ended
             known = history
-            status_polls.quicken()
+            status_polls.reset()
         is_on_slurm = history.submissions and history.submission.job_ids
         if status_polls.is_due() or not is_on_slurm:
             status = status_now(run)

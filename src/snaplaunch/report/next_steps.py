@@ -13,8 +13,8 @@ from snaplaunch.runs.failures import FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Saves
 from snaplaunch.runs.state import State, Status
+from snaplaunch.slurm.leftovers import held_jobs, stray_jobs
 from snaplaunch.slurm.observer import Observer
-from snaplaunch.slurm.unsettled import held_jobs, stray_jobs
 
 _NO_TRACE = (
     "Its jobs left no log, and Slurm has forgotten them. Unless they were cancelled, the nodes "

@@ -117,19 +117,19 @@ class AttemptFolder:
     def read(self, name: str, cls: type[T]) -> T | None:
         return read_if_whole(self.path / name, cls)
 
-    def beat(self, name: str, record: Any = None) -> None:
+    def write_file(self, name: str, record: Any = None) -> None:
         with suppress(OSError):
             write_record(self.path / name, record, durable=False)
 
     def flag(self, name: str) -> None:
         """Set the flag `abort` (end all ranks), `hang` (dump stacks first) or `kill` (at once)."""
         if name not in self.names():
-            self.beat(name)
+            self.write_file(name)
 
     def request_stop(self, stop: Stop) -> None:
         name = "warning.json" if stop.is_warning else "stop.json"
         if name not in self.names():
-            self.beat(name, stop)
+            self.write_file(name, stop)
 
     def is_stopping(self) -> bool:
         return bool(self.names() & {"warning.json", "stop.json"})

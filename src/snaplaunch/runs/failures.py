@@ -46,7 +46,7 @@ ADVICE = {
     "resume with a higher recovery.hang_seconds.",
     FailureKind.NODE: "A process or a node was lost. "
     "Resume, with sbatch_args.exclude if one host recurs.",
-    FailureKind.SETUP: "Mend the environment (interpreter, packages, paths, disk space), "
+    FailureKind.SETUP: "Fix the environment (interpreter, packages, paths, disk space), "
     "then resume, with other values of the env.* keys or dataset.path if need be.",
     FailureKind.MISMATCH: "Put back what has changed, and resume. To go on with it as it is now, "
     "resume with training.on_mismatch=continue, which marks the run as inexact.",

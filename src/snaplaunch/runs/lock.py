@@ -31,7 +31,7 @@ class Locked(Refusal):
             super().__init__(f"It is in use by {who}.")
         else:
             super().__init__(
-                f"It is claimed by {who}, and there is no proof that this has ended.",
+                f"It is locked by {who}, and there is no proof that this has ended.",
                 "If you know that it has, free the run with `snaplaunch cancel --force`.",
             )
 

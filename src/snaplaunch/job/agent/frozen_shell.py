@@ -7,7 +7,7 @@ from pathlib import Path
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.variables import SEAL_PATH
+from snaplaunch.runs.variables import IMPORT_GUARD_PATH
 
 _LIVE, _TREE, _TEXT = "_SNAPLAUNCH_LIVE", "_SNAPLAUNCH_TREE", "_SNAPLAUNCH_TEXT"
 # After the shell's own `cd`, move on from a folder of the checkout to its frozen copy. The folders
@@ -40,7 +40,7 @@ def kept_in_release(run: Run, spec: JobSpec) -> tuple[list[str], dict[str, str]]
         variables[f"BASH_FUNC_{name}%%"] = _function(name, "builtin")
     text = os.fsdecode((tree / spec.script.folder / spec.arguments[0]).read_bytes())
     moved = _with_frozen_files(text, Path(release.project), tree, {*release.hashes})
-    moved = _SETS_PYTHONPATH.sub(rf"\1${{{SEAL_PATH}}}:", moved)
+    moved = _SETS_PYTHONPATH.sub(rf"\1${{{IMPORT_GUARD_PATH}}}:", moved)
     names = {os.path.basename(word) for word in shell}
     if moved == text and ("bash" in names or "cd " not in text):
         return spec.command, variables

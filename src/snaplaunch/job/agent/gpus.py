@@ -69,7 +69,7 @@ class GpuMeter:
         if is_training and not self._is_training:
             self._is_training = True
             self._counts.clear()
-            self._pace.quicken()
+            self._pace.reset()
         for now in self._readings():
             gpu = self._gpus.get(now.uuid) or Gpu(now.uuid, 0, now.memory, 0, now.total_memory)
             count = self._counts[now.uuid] = self._counts.get(now.uuid, 0) + 1

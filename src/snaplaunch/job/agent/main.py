@@ -215,7 +215,7 @@ class Agent:
         peers = [*os.environ[variables.HOSTS].split(), os.getenv("SLURM_LAUNCH_NODE_IPADDR", "")]
         route = route_to(filter(None, peers[1:] if self.layout.node == 0 else peers))
         self.interface = route.interface
-        self.folder.beat(record_name("ready", self.layout.node), Address(route.host, port))
+        self.folder.write_file(record_name("ready", self.layout.node), Address(route.host, port))
         everyone = [record_name("ready", node) for node in range(self.layout.nodes)]
         while not (
             self.folder.names() >= set(everyone)
@@ -369,7 +369,7 @@ class Agent:
         condition = [view.condition for view in views], bool(self.metrics.steps)
         if is_news := condition != self.reported:
             self.reported = condition
-            self.reports.quicken()
+            self.reports.reset()
         if self.reports.is_due() or is_news:
             self._report()
         if is_news:
@@ -382,7 +382,7 @@ class Agent:
         for rank in self.ranks if ended else ():
             name = record_name("rank", rank.number)
             if (record := rank.record()) and name not in self.folder.names():
-                self.folder.beat(name, record)
+                self.folder.write_file(name, record)
         report = NodeRecord(
             node=self.layout.node,
             host=hostname(),
@@ -399,4 +399,4 @@ class Agent:
             gpus=self.meter.gpus,
             storage_fault=self.folder.recent_fault,
         )
-        self.folder.beat(record_name("node", report.node), report)
+        self.folder.write_file(record_name("node", report.node), report)

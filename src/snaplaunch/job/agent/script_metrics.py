@@ -203,7 +203,7 @@ class ScriptMetrics:
     def close(self, outcome: Outcome, may_wait: Callable[[], bool]) -> None:
         """Flush and close. `may_wait` sends a heartbeat, and returns False once asked to stop."""
         self.pump()
-        if self._spec.slurm:  # a job waits for room, as it does for its last checkpoint
+        if self._spec.slurm:  # nobody watches a job, so it waits for room
             deadline = time.monotonic() + SECONDS
             while self.unwritten_from is not None and time.monotonic() < deadline and may_wait():
                 time.sleep(_RETRY_SECONDS)

@@ -92,7 +92,7 @@ def _start(arguments: argparse.Namespace, signals: list[int]) -> int:
         return 2 if isinstance(error, Refusal) else 1
     except OSError as error:
         print(f"snaplaunch: {wording.os_error(error, run.path)}", file=sys.stderr)
-        print(f"Mend that, then: {advice.resume(run)}", file=sys.stderr)
+        print(f"Fix that, then: {advice.resume(run)}", file=sys.stderr)
         return 1
 
 

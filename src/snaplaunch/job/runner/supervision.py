@@ -76,7 +76,7 @@ class Supervisor:
         # Locally, a launch could put another run at this path within a fraction of a second.
         checks = Backoff(2, 2) if use_srun else Backoff(0.1, 0.1)
         reports = report_pace(self.spec, use_srun)
-        self.folder.on_news = reports.quicken
+        self.folder.on_news = reports.reset
         last_check = time.monotonic()
         try:
             while agents.poll() is None:

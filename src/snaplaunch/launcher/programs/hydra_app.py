@@ -20,7 +20,7 @@ from snaplaunch.config.resolve import literal, masked_keys
 from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, under
 from snaplaunch.environments import containers
 from snaplaunch.environments.packages import Interpreter
-from snaplaunch.job.environment import seal_variables
+from snaplaunch.job.environment import import_guard_variables
 from snaplaunch.launcher import Warn
 from snaplaunch.launcher.programs import app_values
 from snaplaunch.launcher.programs.application import Application
@@ -107,7 +107,7 @@ class HydraApp(Script):
         environment, folder = self._environment(source, lambda _: None), source.top / program.folder
         if isinstance(source, FrozenRelease):
             seen = given if interpreter.container else environment | given
-            given |= seal_variables(Run(source.top), seen)
+            given |= import_guard_variables(Run(source.top), seen)
         if container := interpreter.container:
             containers.check_installed(environment, at_launch=True)
             shown = [source.top, *source.added, Path(settings.dataset.path or source.top)]

@@ -37,8 +37,8 @@ from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import LIVE, State, Status, status_of
 from snaplaunch.slurm.bad_nodes import excluded_nodes
+from snaplaunch.slurm.leftovers import held_jobs
 from snaplaunch.slurm.observer import Observer
-from snaplaunch.slurm.unsettled import held_jobs
 
 T = TypeVar("T")
 

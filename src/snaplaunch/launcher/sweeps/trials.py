@@ -38,8 +38,8 @@ from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Identity
 from snaplaunch.runs.state import LIVE, State, status_of
+from snaplaunch.slurm.leftovers import held_jobs
 from snaplaunch.slurm.observer import Observer
-from snaplaunch.slurm.unsettled import held_jobs
 
 _FREEZE = "env.freeze_packages"
 _MOST_JOBS = 50_000

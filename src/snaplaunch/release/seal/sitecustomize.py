@@ -22,7 +22,7 @@ def _within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-class Seal:
+class ImportGuard:
     """A meta path finder that asks the others, and redirects modules found in a live checkout."""
 
     def __init__(self, frozen: dict[str, str], exempt: list[str]) -> None:
@@ -71,7 +71,7 @@ class Seal:
 
 def _install(rules: dict[str, Any]) -> None:
     prefixes = [os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)]
-    guard = Seal(rules["frozen"], [*rules["exempt"], *prefixes])
+    guard = ImportGuard(rules["frozen"], [*rules["exempt"], *prefixes])
     sys.path[:] = [entry and (guard.frozen_twin(entry) or entry) for entry in sys.path]
     libraries = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
     position = next(libraries, len(sys.path))
@@ -84,7 +84,7 @@ def _install(rules: dict[str, Any]) -> None:
     faulthandler.register(signal.SIGURG, file=2, all_threads=True)
 
 
-def _guard_rank(guard: Seal, rules: dict[str, Any]) -> None:
+def _guard_rank(guard: ImportGuard, rules: dict[str, Any]) -> None:
     from snaplaunch.release.seal import overwrites
     from snaplaunch.release.seal.libraries import Libraries
     from snaplaunch.release.seal.live_files import LiveFiles
