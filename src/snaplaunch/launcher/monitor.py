@@ -65,4 +65,5 @@ def no_direction(metric: str, use: str) -> Refusal:
 
 
 def _with_mode(config: Config, mode: Mode | None) -> Config:
-    return replace(config, tree=merged(config.tree, {"training": {"monitor_mode": mode}}))
+    training = config.tree["training"] | {"monitor_mode": mode}
+    return replace(config, tree=config.tree | {"training": training})
