@@ -55,7 +55,7 @@ class FitState(ABC):
     def __init__(self, rank: AdaptedRank) -> None:
         self._rank, self._team = rank, Team()
         self.loaders = Loaders(rank.settings.is_fast, rank.caveat)
-        self.saved: State | None = None  # the checkpoint, from `open` until `restore`
+        self.saved: State | None = None  # the checkpoint, from `open` until `begin`
         self._own: State = {}  # this rank's part of that
         self._snapshotter = Snapshotter()
         self._arrivals: dict[str, None] = {}  # parameters, in the order of their first gradients
@@ -102,7 +102,7 @@ class FitState(ABC):
         self.load_weights(untrusted.read(origin.path / STATE_FILE))
 
     def open(self, origin: ResumePoint, team: Team) -> None:
-        """Read the checkpoint that `restore` will apply."""
+        """Read the checkpoint that `begin` will restore."""
         state = pickled.read(origin.path / STATE_FILE)
         ours = state.pop(_OURS)
         parts = ours.pop("ranks")
@@ -129,11 +129,11 @@ class FitState(ABC):
         the model, and an optimizer's state to the GPU.
         """
         is_on_gpu = self.device().type != "cpu"
-        is_copied = key == self.weights_key or (key == self.optimizers_key and is_on_gpu)
+        stays_mapped = key == self.weights_key or (key == self.optimizers_key and is_on_gpu)
         parts = pickled.Pickled(value)
         return parts.rebuilt(
             {
-                number: tensor if is_copied and tensor.ndim else tensor.clone()
+                number: tensor if stays_mapped and tensor.ndim else tensor.clone()
                 for number, tensor in parts.tensors.items()
             }
         )

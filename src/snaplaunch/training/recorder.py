@@ -58,10 +58,9 @@ class Recorder:
             origin = Origin.initial(run.init, group, settings.init_weights_only)
         self._last_layout = origin.manifest
         self.resumed = origin.is_own
-        self._start_step = origin.manifest.step if origin.manifest else 0
         self.resumed_at_end = bool(origin.manifest and origin.manifest.final)
         self.registry = Registry(origin, group, self.warn)
-        client.start_step = client.step = self._start_step
+        client.start_step = client.step = origin.manifest.step if origin.manifest else 0
         every = training.checkpoint_every if checkpoint_every is None else checkpoint_every
         policy = Policy(
             training.checkpoint_minutes, every, training.milestone_every, training.keep_checkpoints
@@ -72,7 +71,7 @@ class Recorder:
         self.metrics: MetricLog | None = None
         self._trackers: Trackers | None = None
         if group.rank == 0:
-            kept = self._start_step if self.resumed else None
+            kept = client.step if self.resumed else None
             self.metrics = MetricLog(self.output, kept)
             if run and settings.logger:
                 self._trackers = Trackers(
