@@ -1,10 +1,10 @@
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.backends.test_chain import wrap
 from tests.chaos import FAULTS, PASSING, campaign
 from tests.cluster import obstacle
 from tests.harness import PLAIN, ROOT
@@ -32,11 +32,7 @@ def test_commands_survive_a_sample_of_their_interruptions(need):
 def test_an_outage_just_before_srun_starts_no_rank_until_the_controller_is_back(project, new_site):
     cluster = new_site(MessageTimeout=3)
     wait = "touch $TOY_CONTROL/gate; while [ ! -e $TOY_CONTROL/go ]; do sleep 0.1; done"
-    gate = project.control / "bin" / "srun"
-    gate.parent.mkdir()
-    gate.write_text(f'#!/bin/sh\n{wait}\nexec {shutil.which("srun")} "$@"\n')
-    gate.chmod(0o755)
-    project.env["PATH"] = f"{gate.parent}:{project.env['PATH']}"
+    project.env |= wrap(project, "srun", wait)
     project.launch(PLAIN, "slurm=true", "recovery.restart_scripts=true")
     run = project.run()
     run.wait_for((project.control / "gate").exists, "it calls srun")
