@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import snaplaunch
-from snaplaunch.report.settings import as_cells
+from snaplaunch.report.cells import as_cells
 from snaplaunch.runs.metrics.metric_names import mode_of, preferred
 from tests.harness import PLAIN, Project
 

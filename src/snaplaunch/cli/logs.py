@@ -8,7 +8,7 @@ from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.wording import say
 from snaplaunch.config.masking import callers_secrets
 from snaplaunch.manage.logs import read_logs, without_secrets
-from snaplaunch.report.settings import Configured
+from snaplaunch.report.loaded import load_one
 from snaplaunch.runs.state import LIVE
 
 
@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
     if not shown.run.logs():
         yet = " yet" if shown.state in LIVE else ""
         say(f"{shown.identity.name} is {shown.state}, and has no log{yet}.", to_stderr=True)
-    mask = replace(Configured.of(shown).mask | callers_secrets(), spared=str(shown.run.path))
+    mask = replace(load_one(shown).mask | callers_secrets(), spared=str(shown.run.path))
     for block in without_secrets(read_logs(shown.run, arguments.follow), mask):
         sys.stdout.buffer.write(block)
         sys.stdout.buffer.flush()

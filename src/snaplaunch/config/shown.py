@@ -8,6 +8,12 @@ from snaplaunch.runs.state import Status
 NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_dir")
 """Keys that differ between any two runs, and add nothing to the runs' names."""
 
+NOT_OF_THE_RESULT = (
+    *("slurm", "executor", "job_sequence_length", "sbatch_args", "srun_args", "use_qos"),
+    *("signal_lead_seconds", "logger", "tracker", "config_file", "env.freeze_packages"),
+)
+"""Keys that say how a run was scheduled and watched, and do not make it another experiment."""
+
 
 def shown_config(status: Status) -> Tree:
     """Return a run's config, with a Hydra application's config in place of its arguments."""

@@ -2,15 +2,15 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from snaplaunch.common.wording import printable, show
-from snaplaunch.report.cells import marks_explained, note_text, state_text, step_text
-from snaplaunch.report.groups import Group
-from snaplaunch.report.ranking import Entry, Metric, Ranking
-from snaplaunch.report.settings import as_cells
+from snaplaunch.report.cells import as_cells, marks_explained, note_text, state_text, step_text
+from snaplaunch.report.groups import Group, Spread
+from snaplaunch.report.loaded import LoadedRun
+from snaplaunch.report.ranking import Metric, Ranking
 from snaplaunch.report.tables import number, table
 
 Record = dict[str, Any]
@@ -19,24 +19,22 @@ _LAST_COLUMNS = ("left_out", "metrics_lost")
 
 
 def runs_table(ranking: Ranking) -> Iterator[str]:
-    cells = as_cells([entry.settings for entry in ranking.entries])
+    cells = as_cells([run.settings for run in ranking.runs])
     yield from table(
         [
             {
                 "RUN": name,
-                **{title: number(value) for title, value in ranking.results(entry).items()},
+                **{title: number(value) for title, value in ranking.results(run).items()},
                 **settings,
-                "STATE": state_text(entry.status),
-                "STEP": step_text(entry.status),
-                "NOTE": note_text(entry.status.notes),
+                "STATE": state_text(run.status),
+                "STEP": step_text(run.status),
+                "NOTE": note_text(run.status.notes),
             }
-            for name, entry, settings in zip(
-                ranking.short_names, ranking.entries, cells, strict=True
-            )
+            for name, run, settings in zip(ranking.short_names, ranking.runs, cells, strict=True)
         ]
     )
     yield from ranking.notes
-    yield from marks_explained(entry.status for entry in ranking.entries)
+    yield from marks_explained(run.status for run in ranking.runs)
 
 
 def group_rows(ranking: Ranking, groups: Sequence[Group]) -> list[dict[str, str]]:
@@ -51,7 +49,7 @@ def group_rows(ranking: Ranking, groups: Sequence[Group]) -> list[dict[str, str]
                 spread = group.spread(metric, which)
                 row[f"MEAN {title}"] = number(spread.mean)
                 row[f"{of}STD" if metric.mode else f"{of}STD ({which})"] = number(spread.std)
-            row[f"{of}COUNT"] = str(len(group.entries) - group.left_out(metric))
+            row[f"{of}COUNT"] = str(len(group.runs) - group.left_out(metric))
         row["LEFT OUT"] = str(group.left_out(ranking.metric) or "")
         figures = row if group.finished else {}
         rows.append({**figures, **settings, "STATES": group.states})
@@ -67,56 +65,49 @@ def groups_table(ranking: Ranking, groups: Sequence[Group]) -> Iterator[str]:
         yield from ("", "No run has finished in:") if ranked else ("No run has finished in:",)
         yield from table(rows[ranked:])
     yield from ranking.notes
-    yield from marks_explained(entry.status for entry in ranking.entries)
+    yield from marks_explained(run.status for run in ranking.runs)
 
 
-def _unranked(metric: Metric, value: Callable[[Metric, str], float | None]) -> Record:
+def _unranked(metric: Metric, runs: Sequence[LoadedRun]) -> Record:
     """Return the fields that stand in for the best value of a metric with no direction."""
-    return (
-        {}
-        if metric.mode
-        else {which: value(metric, which) for which in ("lowest", "highest", "last")}
-    )
+    kinds = () if metric.mode else ("lowest", "highest", "last")
+    return {which: Spread.of([metric.value(run, which) for run in runs]).mean for which in kinds}
 
 
-def _lost(entries: Sequence[Entry]) -> Record:
+def _lost(runs: Sequence[LoadedRun]) -> Record:
     """Return the field that marks a figure of incomplete metrics, if it applies."""
-    is_lost = any(entry.status.history.metrics_lost_from is not None for entry in entries)
+    is_lost = any(run.status.history.metrics_lost_from is not None for run in runs)
     return {"metrics_lost": True} if is_lost else {}
-
-
-def _means(group: Group) -> Callable[[Metric, str], float | None]:
-    return lambda metric, which: group.spread(metric, which).mean
 
 
 def run_records(ranking: Ranking) -> list[Record]:
     """Return a record for each run, for JSON and CSV. The keys are public."""
     return [
         {
-            "name": entry.status.identity.name,
-            "path": str(entry.status.run.path),
-            "state": entry.status.state,
-            "step": entry.status.step,
+            "name": run.name,
+            "path": str(run.path),
+            "state": run.status.state,
+            "step": run.status.step,
             "metric": ranking.metric.name,
-            "best": entry.best(ranking.metric),
-            "last": entry.last(ranking.metric),
-            "settings": entry.settings,
+            "best": ranking.metric.value(run, "best"),
+            "last": ranking.metric.value(run, "last"),
+            "settings": run.settings,
             "mode": ranking.metric.mode,
             "others": {
                 metric.name: {
                     "mode": metric.mode,
-                    "best": entry.best(metric),
-                    "last": entry.last(metric),
-                    **_unranked(metric, entry.value),
+                    "best": metric.value(run, "best"),
+                    "last": metric.value(run, "last"),
+                    **_unranked(metric, [run]),
                 }
                 for metric in ranking.metrics[1:]
             },
-            "follow_ups": entry.follow_ups,
-            "objectives": entry.objectives,
-            **_unranked(ranking.metric, entry.value),
-            **_lost([entry]),
+            "follow_ups": run.evaluated,
+            "objectives": run.returned,
+            **_unranked(ranking.metric, [run]),
+            **_lost([run]),
         }
-        for entry in ranking.entries
+        for run in ranking.runs
     ]
 
 
@@ -124,19 +115,19 @@ def group_records(ranking: Ranking, groups: Sequence[Group]) -> list[Record]:
     """Return a record for each group, for JSON and CSV. The keys are public."""
     return [
         {
-            "runs": [entry.status.identity.name for entry in group.entries],
-            "states": [entry.status.state for entry in group.entries],
+            "runs": [run.name for run in group.runs],
+            "states": [run.status.state for run in group.runs],
             "metric": ranking.metric.name,
             **asdict(group.spread(ranking.metric)),
             "settings": group.settings,
             "mode": ranking.metric.mode,
             "others": {
                 metric.name: {"mode": metric.mode, **asdict(group.spread(metric))}
-                | _unranked(metric, _means(group))
+                | _unranked(metric, group.finished)
                 for metric in ranking.metrics[1:]
             },
             "left_out": group.left_out(ranking.metric),
-            **_unranked(ranking.metric, _means(group)),
+            **_unranked(ranking.metric, group.finished),
             **_lost(group.finished),
         }
         for group in groups

@@ -7,14 +7,14 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
-from snaplaunch.config.shown import NAMING
+from snaplaunch.config.shown import NAMING, NOT_OF_THE_RESULT
 from snaplaunch.config.tree import ABSENT, Tree, flatten, under
 from snaplaunch.release.manifest import file_hash
-from snaplaunch.report.settings import NOT_OF_THE_RESULT, Configured
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import follow_ups_in
 from snaplaunch.runs.history import History, Outcome
 from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.state import Status
 
 _IGNORED = (*NAMING, *NOT_OF_THE_RESULT, "git_hash", "recovery")
 _INHERITED = "(as its parent)"
@@ -84,14 +84,14 @@ class _Evaluation:
         return [procedure for _, procedure in zip(range(8), self.members.values(), strict=False)]
 
 
-def follow_ups_of(runs: Sequence[Configured]) -> dict[Run, list[FollowUp]]:
+def follow_ups_of(statuses: Sequence[Status]) -> dict[Run, list[FollowUp]]:
     """Return the follow-ups of these runs, by each parent's resolved folder.
 
     The newest evaluation to log a name gets it as its column, unless one of the runs has logged it
     itself. Any other column is called LABEL:NAME.
     """
-    parents = {Run(run.status.run.path.resolve()): run.status.history for run in runs}
-    homes = {run.status.run.release_root().path.parent for run in runs}
+    parents = {Run(status.run.path.resolve()): status.history for status in statuses}
+    homes = {status.run.release_root().path.parent for status in statuses}
     pairs = [
         (run, parent)
         for home in homes

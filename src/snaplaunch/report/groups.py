@@ -12,10 +12,11 @@ from snaplaunch.common.wording import show, some
 from snaplaunch.config.compose import Recipe
 from snaplaunch.config.overrides import APP
 from snaplaunch.config.resolve import followers
+from snaplaunch.config.shown import NOT_OF_THE_RESULT
 from snaplaunch.config.tree import Tree, flatten, under
 from snaplaunch.report.cells import state_text
-from snaplaunch.report.ranking import Entry, Metric, Ranking
-from snaplaunch.report.settings import NOT_OF_THE_RESULT
+from snaplaunch.report.loaded import LoadedRun
+from snaplaunch.report.ranking import Metric, Ranking
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import State
 
@@ -38,7 +39,7 @@ class Spread:
 @dataclass(frozen=True)
 class Group:
     settings: Tree
-    entries: list[Entry]
+    runs: list[LoadedRun]
 
     @property
     def label(self) -> str:
@@ -46,21 +47,21 @@ class Group:
 
     @property
     def states(self) -> str:
-        tally = Counter(state_text(entry.status) for entry in self.entries)
+        tally = Counter(state_text(run.status) for run in self.runs)
         return ", ".join(f"{number} {state}" for state, number in tally.most_common())
 
     @property
-    def finished(self) -> list[Entry]:
+    def finished(self) -> list[LoadedRun]:
         """The runs that count in the statistics. One that stopped early would drag them down."""
-        return [entry for entry in self.entries if entry.status.state == State.FINISHED]
+        return [run for run in self.runs if run.status.state == State.FINISHED]
 
     def spread(self, metric: Metric, which: str = "best") -> Spread:
         """Return the mean and deviation of the finished runs' `which` value, such as `best`."""
-        return Spread.of([entry.value(metric, which) for entry in self.finished])
+        return Spread.of([metric.value(run, which) for run in self.finished])
 
     def left_out(self, metric: Metric) -> int:
         """Count the runs that have not finished, or have no finite value."""
-        return len(self.entries) - self.spread(metric, "lowest").count
+        return len(self.runs) - self.spread(metric, "lowest").count
 
     def band(self, name: str) -> dict[int, Spread]:
         """Return the spread at each step that all its finished runs with this metric logged."""
@@ -70,8 +71,8 @@ class Group:
                 for step, value in zip(curve.steps, curve.values, strict=True)
                 if math.isfinite(value)
             }
-            for entry in self.finished
-            if (curve := entry.curves.get(name))
+            for run in self.finished
+            if (curve := run.curves.get(name))
         ]
         steps = sorted(set(curves[0]).intersection(*curves)) if curves else []
         shown = steps[:: -(len(steps) // _MOST_POINTS + 1)][::-1]
@@ -80,7 +81,7 @@ class Group:
 
 def grouped(ranking: Ranking, over: Sequence[str], warn: Callable[[str], None]) -> list[Group]:
     """Return the groups: the best mean first, and those with no finished run last."""
-    known = {key for entry in ranking.entries for key in flatten(entry.run.config)}
+    known = {key for run in ranking.runs for key in flatten(run.config)}
     keys = [key if key in known or APP + key not in known else APP + key for key in over]
     for key in keys:
         if key not in known:
@@ -89,17 +90,17 @@ def grouped(ranking: Ranking, over: Sequence[str], warn: Callable[[str], None]) 
             warn(
                 f"{key} is the same in all these runs. They differ in {some(ranking.setting_keys)}."
             )
-    ignored = {*keys, *NOT_OF_THE_RESULT, *_following_in_app(keys, ranking.entries)}
+    ignored = {*keys, *NOT_OF_THE_RESULT, *_following_in_app(keys, ranking.runs)}
     left = [key for key in ranking.setting_keys if not under(key, ignored)]
-    traits = [_traits(entry, keys) for entry in ranking.entries]
+    traits = [_traits(run, keys) for run in ranking.runs]
     telling = [key for key in left if len({own.get(key) for own in traits}) > 1]
     members = defaultdict(list)
-    for entry, own in zip(ranking.entries, traits, strict=True):
-        members[tuple(map(own.get, telling))].append((entry, own))
+    for run, own in zip(ranking.runs, traits, strict=True):
+        members[tuple(map(own.get, telling))].append((run, own))
     groups = [
         Group(
             {k: pairs[0][1][k].shown for k in telling if k in pairs[0][1]},
-            [entry for entry, _ in pairs],
+            [run for run, _ in pairs],
         )
         for pairs in members.values()
     ]
@@ -117,29 +118,26 @@ class _Trait:
     shown: object = field(compare=False)
 
 
-def _traits(entry: Entry, over: Sequence[str]) -> dict[str, _Trait]:
+def _traits(run: LoadedRun, over: Sequence[str]) -> dict[str, _Trait]:
     """Return a run's settings to group by. One derived from `over` counts by its formula."""
-    run, values = entry.status.run, flatten(entry.run.config)
-    traits = {key: _Trait(repr(values[key]), shown) for key, shown in entry.settings.items()}
-    recipe = read_if_whole(run.launch_file, Recipe)
+    folder, values = run.status.run, flatten(run.config)
+    traits = {key: _Trait(repr(values[key]), shown) for key, shown in run.settings.items()}
+    recipe = read_if_whole(folder.launch_file, Recipe)
     formulas = flatten(recipe.raw) if recipe else {}
     for key in followers(formulas, set(formulas), set(over)) & traits.keys():
-        spec = read_if_whole(run.spec_file, JobSpec) if key in entry.status.masked else None
+        spec = read_if_whole(folder.spec_file, JobSpec) if key in run.status.masked else None
         exact = repr((formulas[key], spec and spec.secrets))
-        traits[key] = _Trait(exact, entry.run.mask.value(key, formulas[key]))
+        traits[key] = _Trait(exact, run.mask.value(key, formulas[key]))
     return traits
 
 
-def _following_in_app(over: Sequence[str], entries: Sequence[Entry]) -> set[str]:
+def _following_in_app(over: Sequence[str], runs: Sequence[LoadedRun]) -> set[str]:
     """Return the keys of a Hydra application that are taken to derive from `over`.
 
     Its formulas are not recorded, but within one sweep a key that was not swept must be derived.
     """
-    swept = [entry.status.identity.swept for entry in entries]
-    if (
-        len({entry.status.run.release_root() for entry in entries}) > 1
-        or set(over) - swept[0].keys()
-    ):
+    swept = [run.status.identity.swept for run in runs]
+    if len({run.status.run.release_root() for run in runs}) > 1 or set(over) - swept[0].keys():
         return set()
     chosen = {key for keys in swept for key in keys}
-    return {k for entry in entries for k in entry.settings if k.startswith(APP) and k not in chosen}
+    return {k for run in runs for k in run.settings if k.startswith(APP) and k not in chosen}

@@ -1,45 +1,47 @@
-"""Runs with their settings and metrics, as `load_runs`, `compare` and `report` have them."""
+"""A run with its settings and metrics, as `load_runs`, `compare` and `report` have it."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.config.masking import Mask, recorded_secrets
+from snaplaunch.config.shown import NAMING, shown_config
+from snaplaunch.config.tree import flatten
+from snaplaunch.report.curves import Curve, read_curves
 from snaplaunch.report.evaluations import FollowUp, follow_ups_of
 from snaplaunch.report.objectives import Objective, objectives_of
-from snaplaunch.report.settings import Configured, differing_settings
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output, Row
 from snaplaunch.runs.state import Status
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoadedRun:
     """`name`, `path`, `state`, `config`, `settings`, `metrics` and `summary` are public."""
 
     name: str
     path: Path = field(repr=False)
     state: str
-    config: dict[str, Any] = field(repr=False)  # nested, as in experiment_config.yaml
+    config: dict[str, Any] = field(repr=False)  # nested; empty if it cannot be read
     settings: dict[str, Any]  # the dotted keys that differ among the runs that were loaded with it
-    configured: Configured = field(repr=False, compare=False)
-    follow_ups: list[FollowUp] = field(repr=False, compare=False)
+    status: Status = field(repr=False, compare=False)
+    follow_ups: Sequence[FollowUp] = field(default=(), repr=False, compare=False)
+    curves: dict[str, Curve] = field(default_factory=dict, repr=False, compare=False)
 
     def metrics(self, *, whole_history: bool = False) -> list[dict[str, Any]]:
         """Read its metric rows afresh. `whole_history` adds those from before `init_from`."""
-        return list(self.rows(whole_history=whole_history))
+        return list(_rows(self, whole_history))
 
     def summary(self) -> dict[str, Any]:
         """One flat row: its name, state, step and settings, and the last value of each metric."""
-        last = _latest(self.rows()) | {
-            name: objective.value for name, objective in self.objectives.items()
-        }
+        last = _latest(_rows(self)) | self.returned
         for follow_up in self.follow_ups:
             last |= _latest(follow_up.rows())
-        step = self.configured.status.step
-        fields = {"name": self.name, "state": self.state, "step": step, **self.settings}
+        fields = {"name": self.name, "state": self.state, "step": self.status.step, **self.settings}
         return fields | {
             f"metrics.{name}" if name in fields else name: math.nan if value is None else value
             for name, value in last.items()
@@ -47,34 +49,80 @@ class LoadedRun:
 
     @cached_property
     def objectives(self) -> dict[str, Objective]:
-        """The values that it returned to a search. A name that it also logged gets a prefix."""
-        found = objectives_of(Run(self.path))
-        logged = _latest(self.rows()) if found else {}
+        """What it returned to a search. A name that it also logged gets a prefix."""
+        found = objectives_of(self.status.run)
+        logged = _latest(_rows(self)) if found else {}
         return {
             f"returned:{name}" if name in logged else name: objective
             for name, objective in found.items()
         }
 
-    def rows(self, *, whole_history: bool = False) -> Iterator[Row]:
-        run = Run(self.path)
-        return run.whole_history() if whole_history else Output(run.output).rows()
+    @property
+    def returned(self) -> dict[str, float | None]:
+        """The value of each objective."""
+        return {name: objective.value for name, objective in self.objectives.items()}
+
+    @property
+    def evaluated(self) -> dict[str, float | None]:
+        """The last value of each of its curves that comes from a follow-up."""
+        names = {name for follow_up in self.follow_ups for name in follow_up.columns.values()}
+        return {name: curve.last for name, curve in self.curves.items() if name in names}
+
+    @cached_property
+    def mask(self) -> Mask:
+        return Mask.of(self.config, self.status.masked, recorded_secrets(self.status))
+
+
+def load_one(status: Status) -> LoadedRun:
+    """Read a run's config, without comparing it with others."""
+    try:
+        config = shown_config(status)
+    except Refusal:
+        config = {}
+    return LoadedRun(status.identity.name, status.run.path, str(status.state), config, {}, status)
 
 
 def load(statuses: Sequence[Status]) -> list[LoadedRun]:
-    runs = [Configured.of(status) for status in statuses]
-    follow_ups = follow_ups_of(runs)
-    return [
-        LoadedRun(
-            name=run.status.identity.name,
-            path=run.status.run.path,
-            state=str(run.status.state),
-            config=run.config,
-            settings=settings,
-            configured=run,
-            follow_ups=follow_ups.get(Run(run.status.run.path.resolve()), []) if follow_ups else [],
-        )
-        for run, settings in zip(runs, differing_settings(runs), strict=True)
+    runs, follow_ups = list(map(load_one, statuses)), follow_ups_of(statuses)
+    for run in runs if follow_ups else ():
+        run.follow_ups = follow_ups.get(Run(run.path.resolve()), [])
+    return side_by_side(runs)
+
+
+def side_by_side(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
+    """Return the runs, each with its values of the keys that are not the same in all."""
+    flat = [flatten(run.config) for run in runs]
+    readable = [values for values in flat if values]
+    keys = [
+        key
+        for key in {key: None for values in readable for key in values}
+        if key not in NAMING and len({repr(values.get(key)) for values in readable}) > 1
     ]
+    return [
+        replace(
+            run, settings={key: _masked(run, key, values[key]) for key in keys if key in values}
+        )
+        for run, values in zip(runs, flat, strict=True)
+    ]
+
+
+def _masked(run: LoadedRun, key: str, value: object) -> object:
+    """Mask a setting. Collecting secrets is slow, so a number outside `env` goes by its key."""
+    by_key_alone = isinstance(value, int | float) and not key.startswith("env.")
+    return (Mask(run.status.masked) if by_key_alone else run.mask).value(key, value)
+
+
+def add_curves(run: LoadedRun, buckets: int | None, whole_history: bool) -> None:
+    """Read the curves of a run's own metrics, of its objectives and of its follow-ups."""
+    run.curves = read_curves(_rows(run, whole_history), buckets)
+    run.curves |= read_curves([{"step": run.status.step, **run.returned}], None)
+    for follow_up in run.follow_ups:
+        run.curves |= read_curves(follow_up.rows(), buckets)
+
+
+def _rows(run: LoadedRun, whole_history: bool = False) -> Iterator[Row]:
+    folder = run.status.run
+    return folder.whole_history() if whole_history else Output(folder.output).rows()
 
 
 def _latest(rows: Iterable[Row]) -> Row:

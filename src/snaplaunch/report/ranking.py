@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from snaplaunch.common.errors import Refusal, did_you_mean
-from snaplaunch.config.tree import Tree, lookup
+from snaplaunch.config.tree import lookup
 from snaplaunch.launcher.monitor import stored_mode
-from snaplaunch.report.curves import Curve, read_curves
-from snaplaunch.report.loaded import LoadedRun
-from snaplaunch.report.settings import Configured, differing_settings
+from snaplaunch.report.curves import Curve
+from snaplaunch.report.loaded import LoadedRun, add_curves, side_by_side
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.metrics import metric_names
-from snaplaunch.runs.state import Status
 
 _POINTS_IN_ALL = 100_000  # buckets for one metric, shared among the runs
 
@@ -30,6 +28,14 @@ class Metric:
         """A key that sorts the best first, and no value last."""
         return math.inf if value is None else value if self.mode == "min" else -value
 
+    def value(self, run: LoadedRun, which: str) -> float | None:
+        """Return a run's `best`, `lowest`, `highest` or `last` value. A best needs a direction."""
+        curve = run.curves.get(self.name, Curve())
+        if which == "last":
+            return curve.last
+        mode = {"best": self.mode, "lowest": "min", "highest": "max"}[which]
+        return curve.best(mode) if mode else None
+
     @property
     def columns(self) -> dict[str, str]:
         """Map each of its column titles to the value shown there, such as `best`."""
@@ -39,36 +45,9 @@ class Metric:
 
 
 @dataclass(frozen=True)
-class Entry:
-    run: Configured
-    settings: Tree
-    curves: dict[str, Curve]
-    follow_ups: dict[str, float | None]  # the last value of each metric that comes from one
-    objectives: dict[str, float | None]  # what it returned to a search
-
-    @property
-    def status(self) -> Status:
-        return self.run.status
-
-    def value(self, metric: Metric, which: str) -> float | None:
-        """Return the `best`, `lowest`, `highest` or `last` value. A best needs a direction."""
-        curve = self.curves.get(metric.name, Curve())
-        if which == "last":
-            return curve.last
-        mode = {"best": metric.mode, "lowest": "min", "highest": "max"}[which]
-        return curve.best(mode) if mode else None
-
-    def best(self, metric: Metric) -> float | None:
-        return self.value(metric, "best")
-
-    def last(self, metric: Metric) -> float | None:
-        return self.value(metric, "last")
-
-
-@dataclass(frozen=True)
 class Ranking:
     metrics: list[Metric]  # the first one ranks
-    entries: list[Entry]  # the best first, and those without the metric last
+    runs: list[LoadedRun]  # the best first, and those without the metric last
     evaluations: dict[str, str]  # the source of each column whose name several follow-ups log
 
     @property
@@ -77,21 +56,19 @@ class Ranking:
 
     @property
     def setting_keys(self) -> list[str]:
-        return list({key: None for entry in self.entries for key in entry.settings})
+        return list({key: None for run in self.runs for key in run.settings})
 
-    def results(self, entry: Entry) -> dict[str, float | None]:
+    def results(self, run: LoadedRun) -> dict[str, float | None]:
         """Return a run's numbers by column: the metrics, its objective and its follow-ups'."""
         cells: dict[str, float | None] = {}
         for metric in self.metrics:
-            cells |= {title: entry.value(metric, which) for title, which in metric.columns.items()}
-            cells.setdefault("LAST", entry.last(metric))
-        return cells | {key: (entry.objectives | entry.follow_ups).get(key) for key in self._added}
+            cells |= {title: metric.value(run, which) for title, which in metric.columns.items()}
+            cells.setdefault("LAST", metric.value(run, "last"))
+        return cells | {key: (run.returned | run.evaluated).get(key) for key in self._added}
 
     @cached_property
     def _added(self) -> list[str]:
-        names = {
-            name: None for entry in self.entries for name in (*entry.objectives, *entry.follow_ups)
-        }
+        names = {name: None for run in self.runs for name in (*run.returned, *run.evaluated)}
         return [name for name in names if name not in (metric.name for metric in self.metrics)]
 
     @property
@@ -108,7 +85,7 @@ class Ranking:
     @property
     def short_names(self) -> list[str]:
         """The runs' names, without the sweep's name if all are trials of one sweep."""
-        names = [entry.status.identity.name for entry in self.entries]
+        names = [run.name for run in self.runs]
         one_sweep = len({name.rpartition("/")[0] for name in names}) == 1
         return [name.rpartition("/")[2] if one_sweep else name for name in names]
 
@@ -123,12 +100,14 @@ def rank(
 ) -> Ranking:
     """Rank runs by the first of `names`, in direction `mode`. With no names, choose a metric."""
     buckets = max(100, min(1000, _POINTS_IN_ALL // len(runs))) if thins else None
-    entries = _entries(runs, buckets, whole_history)
-    logged = list({name: None for entry in entries for name in entry.curves})
+    shown = _without_absorbed(runs)
+    for run in shown:
+        add_curves(run, buckets, whole_history)
+    logged = list({name: None for run in shown for name in run.curves})
     for name in (name for name in names if name not in logged):
         known = f"They have: {', '.join(logged) or 'none yet'}."
         raise Refusal(f"None of these runs has logged {name}.", did_you_mean(name, logged), known)
-    monitored = (str(lookup(entry.run.config, "training.monitor")) for entry in entries)
+    monitored = (str(lookup(run.config, "training.monitor")) for run in shown)
     searched = (
         name for run in runs for name, objective in run.objectives.items() if objective.mode
     )
@@ -136,7 +115,7 @@ def rank(
     first, *others = names or [usual or metric_names.preferred(logged) or "val/loss"]
     metrics = [Metric(name, _mode(name, runs)) for name in dict.fromkeys([first, *others])]
     metrics[0] = Metric(first, mode or metrics[0].mode)
-    entries.sort(key=lambda entry: metrics[0].order(entry.best(metrics[0])))
+    shown.sort(key=lambda run: metrics[0].order(metrics[0].value(run, "best")))
     later = [follow_up for run in runs for follow_up in run.follow_ups]
     contested = {
         name for follow_up in later for name, title in follow_up.columns.items() if title != name
@@ -147,7 +126,7 @@ def rank(
         for name in follow_up.columns.values()
         if name in contested
     }
-    return Ranking(metrics, entries, evaluations)
+    return Ranking(metrics, shown, evaluations)
 
 
 def _mode(name: str, runs: Sequence[LoadedRun]) -> str | None:
@@ -174,23 +153,11 @@ def _mode(name: str, runs: Sequence[LoadedRun]) -> str | None:
     return stored.pop() if stored else metric_names.mode_of(own)
 
 
-def _entries(runs: Sequence[LoadedRun], buckets: int | None, whole_history: bool) -> list[Entry]:
-    """Read each run's curves. A follow-up that only adds metrics is merged into its parent."""
+def _without_absorbed(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
+    """Drop the follow-ups that only add metrics, since their parents show those."""
     absorbed = {
         follow_up.run for run in runs for follow_up in run.follow_ups if follow_up.only_adds
     }
-    shown, differing = runs, [run.settings for run in runs]
-    if absorbed:
-        shown = [run for run in runs if Run(run.path.resolve()) not in absorbed]
-        differing = differing_settings([run.configured for run in shown])
-    entries = []
-    for run, settings in zip(shown, differing, strict=True):
-        added: dict[str, Curve] = {}
-        for follow_up in run.follow_ups:
-            added |= read_curves(follow_up.rows(), buckets)
-        returned = {name: objective.value for name, objective in run.objectives.items()}
-        curves = read_curves([{"step": run.configured.status.step, **returned}], None)
-        curves = read_curves(run.rows(whole_history=whole_history), buckets) | curves | added
-        later = {name: curve.last for name, curve in added.items()}
-        entries.append(Entry(run.configured, settings, curves, later, returned))
-    return entries
+    if not absorbed:
+        return list(runs)
+    return side_by_side([run for run in runs if Run(run.path.resolve()) not in absorbed])

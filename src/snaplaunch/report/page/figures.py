@@ -7,9 +7,9 @@ from datetime import datetime
 from typing import Any
 
 from snaplaunch.common.wording import duration
+from snaplaunch.report.cells import as_cells
 from snaplaunch.report.groups import Group
 from snaplaunch.report.ranking import Ranking
-from snaplaunch.report.settings import as_cells
 from snaplaunch.report.timeline import spans
 from snaplaunch.runs.state import State, Status
 
@@ -59,12 +59,12 @@ def _axis(title: str, values: Sequence[Any]) -> dict[str, Any]:
 
 def run_colours(ranking: Ranking, groups: Sequence[Group]) -> list[str]:
     """Return each run's colour, which is its group's if there are groups."""
-    places = {id(entry): at for at, group in enumerate(groups) for entry in group.entries}
-    return [colour(places.get(id(entry), at)) for at, entry in enumerate(ranking.entries)]
+    places = {id(run): at for at, group in enumerate(groups) for run in group.runs}
+    return [colour(places.get(id(run), at)) for at, run in enumerate(ranking.runs)]
 
 
 def curve_figures(ranking: Ranking, groups: Sequence[Group]) -> Iterator[Figure]:
-    logged = {name: None for entry in ranking.entries for name in entry.curves}
+    logged = {name: None for run in ranking.runs for name in run.curves}
     asked = [metric.name for metric in ranking.metrics if metric.name in logged]
     for metric in dict.fromkeys([*asked, *logged]):
         traces = list(_bands(groups, metric) if groups else _lines(ranking, metric))
@@ -91,10 +91,10 @@ def _line(name: str, steps: Sequence[int], values: Iterable[float], shade: str) 
 
 
 def _lines(ranking: Ranking, metric: str) -> Iterator[Figure]:
-    for at, (name, entry) in enumerate(zip(ranking.short_names, ranking.entries, strict=True)):
-        if curve := entry.curves.get(metric):
+    for at, (name, run) in enumerate(zip(ranking.short_names, ranking.runs, strict=True)):
+        if curve := run.curves.get(metric):
             line = _line(name, curve.steps, curve.values, colour(at))
-            yield line | ({"opacity": 0.4} if entry.status.state == State.PRUNED else {})
+            yield line | ({"opacity": 0.4} if run.status.state == State.PRUNED else {})
 
 
 def _bands(groups: Sequence[Group], metric: str) -> Iterator[Figure]:
@@ -125,14 +125,14 @@ def _bands(groups: Sequence[Group], metric: str) -> Iterator[Figure]:
 
 
 def setting_figures(ranking: Ranking, shades: Sequence[str]) -> Iterator[Figure]:
-    cells = as_cells([entry.settings for entry in ranking.entries])
-    runs = list(zip(ranking.entries, cells, ranking.short_names, shades, strict=True))
+    cells = as_cells([run.settings for run in ranking.runs])
+    runs = list(zip(ranking.runs, cells, ranking.short_names, shades, strict=True))
     which, lead = ("best", "") if ranking.metric.mode else ("last", "last ")
     for key in ranking.setting_keys:
         points = [
-            (entry.settings[key], _text(own[key]), best, _text(name), shade, _symbol(entry.status))
-            for entry, own, name, shade in runs
-            if key in entry.settings and (best := entry.value(ranking.metric, which)) is not None
+            (run.settings[key], _text(own[key]), best, _text(name), shade, _symbol(run.status))
+            for run, own, name, shade in runs
+            if key in run.settings and (best := ranking.metric.value(run, which)) is not None
         ]
         if len({repr(point[0]) for point in points}) < 2:
             continue
@@ -161,10 +161,10 @@ def timeline_figure(ranking: Ranking, now: float) -> Figure:
         (
             row,
             span,
-            _text(entry.run.mask.text(f"{span.kind} {duration(span.end - span.start)} {span.why}")),
+            _text(run.mask.text(f"{span.kind} {duration(span.end - span.start)} {span.why}")),
         )
-        for row, entry in enumerate(ranking.entries)
-        for span in spans(entry.status, now)
+        for row, run in enumerate(ranking.runs)
+        for span in spans(run.status, now)
     ]
     traces: list[Any] = []
     for kind, shade in _SPAN_COLOURS.items():

@@ -11,13 +11,13 @@ from plotly.offline import get_plotlyjs
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import publishing
-from snaplaunch.report.cells import gpu_texts, state_text, step_text, why_ended
+from snaplaunch.report.cells import as_cells, gpu_texts, state_text, step_text, why_ended
 from snaplaunch.report.comparison import group_rows
 from snaplaunch.report.forecast import last_measured, speed_text
 from snaplaunch.report.groups import Group
+from snaplaunch.report.loaded import LoadedRun
 from snaplaunch.report.page import figures
-from snaplaunch.report.ranking import Entry, Ranking
-from snaplaunch.report.settings import as_cells
+from snaplaunch.report.ranking import Ranking
 from snaplaunch.report.tables import number
 from snaplaunch.report.timeline import kept_share
 
@@ -38,11 +38,9 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
     now, keys = time.time(), ranking.setting_keys
-    named = list(zip(ranking.short_names, ranking.entries, strict=True))
-    has_gpus = any(
-        attempt.gpus for entry in ranking.entries for attempt in entry.status.history.attempts
-    )
-    settings = as_cells([entry.settings for entry in ranking.entries])
+    named = list(zip(ranking.short_names, ranking.runs, strict=True))
+    has_gpus = any(attempt.gpus for run in ranking.runs for attempt in run.status.history.attempts)
+    settings = as_cells([run.settings for run in ranking.runs])
     colours = figures.run_colours(ranking, groups)
     coloured = list(
         zip(
@@ -58,15 +56,15 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
         ranking=ranking,
         keys=keys,
         has_gpus=has_gpus,
-        has_notes=any(entry.status.notes for entry in ranking.entries),
-        titles=list(ranking.results(ranking.entries[0])),
+        has_notes=any(run.status.notes for run in ranking.runs),
+        titles=list(ranking.results(ranking.runs[0])),
         groups=[(colour, row) for group, colour, row in coloured if group.finished],
         unfinished=[(colour, row) for group, colour, row in coloured if not group.finished],
         rows=[
-            _row(name, entry, ranking, cells, now, has_gpus) | {"colour": colour}
-            for (name, entry), cells, colour in zip(named, settings, colours, strict=True)
+            _row(name, run, ranking, cells, now, has_gpus) | {"colour": colour}
+            for (name, run), cells, colour in zip(named, settings, colours, strict=True)
         ],
-        failures=[failure for name, entry in named for failure in _failures(name, entry)],
+        failures=[failure for name, run in named for failure in _failures(name, run)],
         curves=list(figures.curve_figures(ranking, groups)),
         settings=list(figures.setting_figures(ranking, colours)),
         timeline=figures.timeline_figure(ranking, now),
@@ -82,14 +80,19 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
 
 
 def _row(
-    name: str, entry: Entry, ranking: Ranking, settings: dict[str, str], now: float, has_gpus: bool
+    name: str,
+    run: LoadedRun,
+    ranking: Ranking,
+    settings: dict[str, str],
+    now: float,
+    has_gpus: bool,
 ) -> dict[str, Any]:
     """Return a run's table row. A cell is its text, and the number to sort by if it has one."""
-    status, share = entry.status, kept_share(entry.status, now)
+    status, share = run.status, kept_share(run.status, now)
     measured = last_measured(status)
-    numbers = {key: value for key, value in entry.settings.items() if type(value) in (int, float)}
+    numbers = {key: value for key, value in run.settings.items() if type(value) in (int, float)}
     cells: list[tuple[str, Any]] = [
-        *((number(value), value) for value in ranking.results(entry).values()),
+        *((number(value), value) for value in ranking.results(run).values()),
         *((text, numbers.get(key)) for key, text in settings.items()),
         (step_text(status), status.step),
         (str(len(status.history.attempts)), len(status.history.attempts)),
@@ -106,9 +109,9 @@ def _row(
     return {"name": name, "cells": cells, "note": "; ".join(status.notes), **state}
 
 
-def _failures(name: str, entry: Entry) -> list[dict[str, Any]]:
-    status = entry.status
-    hide = replace(entry.run.mask, spared=str(status.run.path)).text
+def _failures(name: str, run: LoadedRun) -> list[dict[str, Any]]:
+    status = run.status
+    hide = replace(run.mask, spared=str(status.run.path)).text
     if status.problem:
         return [{"run": name, "headline": status.problem, "advice": "", "text": "", "open": True}]
     failures = [
