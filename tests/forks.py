@@ -24,6 +24,11 @@ import zlib
 from pathlib import Path
 
 COMMAND, TORCH, FRAMEWORKS = "command", "torch", "frameworks"
+_FRAMEWORKS = (
+    "lightning",
+    "transformers.trainer",
+    "tensorboard.compat.tensorflow_stub",
+)
 _SHOW_EXEC = r'exec() { printf "%s\0" "$@"; exit; }; source "$0" "$@"'
 
 
@@ -87,7 +92,8 @@ def _serve(kind):
     gc.disable()
     for module in pkgutil.iter_modules(importlib.import_module("snaplaunch.cli").__path__):
         importlib.import_module(f"snaplaunch.cli.{module.name}")
-    for name in ("lightning", "transformers.trainer") if kind == FRAMEWORKS else ():
+    _warm_up_hydra()
+    for name in _FRAMEWORKS if kind == FRAMEWORKS else ():
         importlib.import_module(name)
     if kind != COMMAND:
         for name in ("numpy.random", "safetensors.torch", "torch._dynamo"):
@@ -103,6 +109,18 @@ def _serve(kind):
                 os._exit(0)
         for descriptor in message[1]:
             os.close(descriptor)
+
+
+def _warm_up_hydra():
+    """Have Hydra scan for its plugins, and its two parsers fill their tables."""
+    import git  # noqa: F401
+    import hydra
+    from omegaconf import OmegaConf
+
+    with hydra.initialize(version_base=None):
+        config = hydra.compose(overrides=["+a.b=1e-3", "+c='x y'", "+d=[x.py,true]", "+e=${a.b}_x"])
+    config.c = "${oc.env:NONE,null}/${oc.select:a.b,${e}}"
+    OmegaConf.resolve(config)
 
 
 def _start_and_report(name, arguments, cwd, env, replies, *streams):
