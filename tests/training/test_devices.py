@@ -23,7 +23,7 @@ from snaplaunch.tasks.gpt import GPT
 from snaplaunch.training import diagnosis
 from snaplaunch.training.builtin import evaluation
 from snaplaunch.training.builtin.reduction import Reduced
-from snaplaunch.training.data.batches import Source, load, to_device
+from snaplaunch.training.data.batches import BatchMaker, load, to_device
 from snaplaunch.training.origin import Origin
 from snaplaunch.training.registry import Registry
 from tests.harness import PLAIN
@@ -256,7 +256,7 @@ def test_a_batch_with_an_expanded_tensor_is_pinned(monkeypatch, workers):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
-    source = Source([5, 6], 0, collate=with_positions)
+    source = BatchMaker([5, 6], 0, collate=with_positions)
     (batch,) = load(source, lambda: [([0, 1], [0, 0])], workers, torch.device("cuda"))
     assert (batch["x"].tolist(), batch["positions"].tolist()) == ([5, 6], [[0, 1, 2]] * 2)
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from snaplaunch.checkpoints.snapshot import Snapshotter
 from snaplaunch.ranks import seeding
-from snaplaunch.training.data.batches import Source, load, to_device
+from snaplaunch.training.data.batches import BatchMaker, load, to_device
 from tests.harness import FRAMEWORK_SCRIPTS
 from tests.training.test_devices import with_positions
 
@@ -221,7 +221,7 @@ def test_lightning_finds_only_the_runs_own_gpu(project):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_batch_with_an_expanded_tensor_reaches_the_gpu(workers):
     need_gpus(1)
-    source = Source([5, 6], 0, collate=with_positions)
+    source = BatchMaker([5, 6], 0, collate=with_positions)
     (batch,) = load(source, lambda: [([0, 1], [0, 0])], workers, torch.device("cuda"))
     assert (batch["positions"].is_cuda, batch["positions"].tolist()) == (True, [[0, 1, 2]] * 2)
 
@@ -237,7 +237,7 @@ def test_pinned_buffers_take_about_the_size_of_the_state():
 
 def test_training_goes_on_after_pinning_has_failed(monkeypatch):
     need_gpus(1)
-    monkeypatch.setattr("snaplaunch.checkpoints.pinning._FOR_EVERY_GPU", 1 << 20)  # no such flag
+    monkeypatch.setattr("snaplaunch.checkpoints.snapshot._FOR_EVERY_GPU", 1 << 20)  # no such flag
     weight = torch.ones(1 << 20, device="cuda")
     copy = Snapshotter().copy(weight, (), {})
     assert (copy.is_pinned(), copy.min().item(), (weight + 1).max().item()) == (False, 1, 2)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 from snaplaunch.ranks import seeding
-from snaplaunch.training.data.batches import Batches, Source
+from snaplaunch.training.data.batches import Batches, BatchMaker
 from snaplaunch.training.data.order import SampleOrder
 
 sizes, seeds = st.integers(1, 300), st.integers(0, 2**40)
@@ -39,7 +39,7 @@ def test_epochs_and_seeds_differ_and_a_huge_set_costs_nothing():
 @settings(max_examples=40)
 @given(sizes, seeds, st.lists(st.sampled_from([1, 2, 3, 6]), min_size=1, max_size=5))
 def test_augmented_batches_ignore_restarts_on_other_numbers_of_ranks(size, seed, layouts):
-    source = Source(range(size), seed, augment=lambda index: index + torch.rand(()).double())
+    source = BatchMaker(range(size), seed, augment=lambda index: index + torch.rand(()).double())
 
     def stream(rank, ranks):
         return Batches(
@@ -81,7 +81,7 @@ class Draws:
 def test_samples_are_seeded_however_rarely_they_need_it(draw, when):
     lazy, seeded = Draws(draw, when), Draws(draw, when)
     seeded.deterministic = False
-    lazy, seeded = Source(lazy, 1), Source(seeded, 1)
+    lazy, seeded = BatchMaker(lazy, 1), BatchMaker(seeded, 1)
     for start in (0, 4, 8, 0):
         request = (range(start, start + 4), [0] * 4)
         seeding.seed_all(start)
@@ -94,7 +94,7 @@ def test_samples_are_seeded_however_rarely_they_need_it(draw, when):
 @pytest.mark.parametrize(("collate", "count"), [(None, 0), (default_collate, 6)])
 def test_a_known_data_set_is_seeded_only_for_a_collate_of_the_users(monkeypatch, collate, count):
     parts = [TensorDataset(torch.arange(4)), [(torch.tensor(4),), (torch.tensor(5),)]]
-    source, seeds = Source(Subset(ConcatDataset(parts), range(6)), 1, collate=collate), []
+    source, seeds = BatchMaker(Subset(ConcatDataset(parts), range(6)), 1, collate=collate), []
     monkeypatch.setattr(seeding, "seed_all", seeds.append)
     batches = [source[[index, index + 1], [0, 0]][0].tolist() for index in (0, 2, 4)]
     assert (batches, len(seeds)) == ([[0, 1], [2, 3], [4, 5]], count)
@@ -106,7 +106,7 @@ def test_a_gaussian_that_a_generator_holds_back_counts_as_its_state(draw, earlie
     def batch_and_next_draw(promise):
         dataset = Draws(draw, 11)
         dataset.deterministic = promise
-        source = Source(dataset, 1)
+        source = BatchMaker(dataset, 1)
         source[[0], [0]]
         seeding.seed_all(0)
         for _ in range(earlier_draws):

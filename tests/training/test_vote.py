@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from snaplaunch.ranks import vote
+from snaplaunch.ranks import checkpointer
 from snaplaunch.ranks.group import Peers
 from tests.training.sessions import on_ranks
 
@@ -29,7 +29,7 @@ def votes(monkeypatch):
     `asks` gives the ballots. A pace may be a function of the step.
     """
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(vote, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def votes(paces, asks, steps=200):
         cast, blocked = [[] for _ in paces], set()
@@ -43,7 +43,7 @@ def votes(monkeypatch):
 
             clock.now, results = 0, {}
             group = SimpleNamespace(size=len(paces), start_exchange=start_exchange)
-            voter = vote.Vote(group)
+            voter = checkpointer.Vote(group)
             for step in range(1, steps + 1):
                 clock.now += paces[rank](step) if callable(paces[rank]) else paces[rank]
                 results[step] = voter.vote(*asks(rank, step))
@@ -122,8 +122,8 @@ def vote_over_gloo(folder):
     peers = Peers(timeout=60)
     for long_on, stops_at in (((), 31), ((0, 1, 2), 30), ((2,), 31)):
         clock = mock.Mock(return_value=0)
-        with mock.patch.object(vote, "time", SimpleNamespace(monotonic=clock)):
-            voter = vote.Vote(peers)
+        with mock.patch.object(checkpointer, "time", SimpleNamespace(monotonic=clock)):
+            voter = checkpointer.Vote(peers)
             for step in range(1, 40):
                 peers.barrier()  # the step's own traffic
                 clock.return_value += 600 if step == 30 and peers.rank in long_on else USUAL

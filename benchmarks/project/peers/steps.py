@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from snaplaunch import Session
 from snaplaunch.config.files import read_frozen
-from snaplaunch.ranks import vote
+from snaplaunch.ranks import checkpointer
 from snaplaunch.training.builtin import parts
 from snaplaunch.training.builtin.loop import Trainer
 
@@ -145,7 +145,7 @@ def by_step() -> dict[str, list[float]]:
         theirs.append(ends[-1] - start)
 
     # The ranks vote by the clock, which must stand still during the other loop's steps.
-    vote.time = SimpleNamespace(monotonic=lambda: time.monotonic() - sum(theirs))
+    checkpointer.time = SimpleNamespace(monotonic=lambda: time.monotonic() - sum(theirs))
     with built_in_loop() as trainer:
         trainer.optimizer.register_step_post_hook(take_turn)
         trainer.run()

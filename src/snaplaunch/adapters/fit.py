@@ -222,7 +222,7 @@ class Fit(ABC):
     def pass_over(self) -> None:
         """Restore the state in which an earlier attempt ended this call, and train no step."""
         self.rank.say("this training had ended in an earlier attempt, and is not repeated.")
-        self.state.begin(self._peers, None)
+        self.state.restore_end(self._peers)
         self._count_steps()
         self.rank.beat(busy=True)
 

@@ -6,7 +6,7 @@ place in the data, and the order of DDP's buckets.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -143,28 +143,33 @@ class FitState(ABC):
         assert self.saved
         return int(self.saved[_OURS]["step"])
 
-    def begin(self, team: Team, batches: Iterator[Any] | None) -> None:
+    def begin(self, team: Team, batches: Iterator[Any]) -> None:
         """Note the state that set-up has built, and then restore the checkpoint if one is open.
 
-        `batches` is the framework's iterator, or None if the checkpoint is of the call's end.
+        `batches` is the framework's iterator over the epoch.
         """
+        self._note_set_up(team)
+        if self.saved:
+            self.loaders.catch_up(batches)
+            self._restore(had_ended=False)
+        self._watch_gradients()
+        # A parameter may hold infinities by design, as a mask does.
+        self._finite = [
+            name
+            for name, parameter in self.model().named_parameters()
+            if nn.parameter.is_lazy(parameter) or _is_finite_here(parameter)
+        ]
+
+    def restore_end(self, team: Team) -> None:
+        """Restore the open checkpoint, which is of the call's end, in place of `begin`."""
+        self._note_set_up(team)
+        self._restore(had_ended=True)
+
+    def _note_set_up(self, team: Team) -> None:
         self._team = team
         modules = {f"model.{name}": module for name, module in self.model().named_modules()}
         self._attributes = Attributes(modules | self.helpers(), self.spared)
         self._first_schedulers = self.schedulers_state()
-        if self.saved:
-            if batches is not None:
-                self.loaders.catch_up(batches)
-            self._restore(had_ended=batches is None)
-        if batches is not None:
-            self._watch_gradients()
-            # A parameter may hold infinities by design, as a mask does.
-            parameters = self.model().named_parameters()
-            self._finite = [
-                name
-                for name, parameter in parameters
-                if nn.parameter.is_lazy(parameter) or _is_finite_here(parameter)
-            ]
 
     def _restore(self, had_ended: bool) -> None:
         assert self.saved
@@ -190,14 +195,15 @@ class FitState(ABC):
             as_stored(self._own_part(final=False), (_OURS,), {})
             if not self._rank.is_first:
                 return []
-            _refuse_unpicklable(shared)
-            return list(self._snapshotter.reserve(pickled.Pickled(shared).tensors, (), True))
+            with _naming_what_fails_to_pickle(shared):
+                parts = pickled.Pickled(shared)
+                parts.rebuilt(parts.tensors)
+            return list(self._snapshotter.reserve(parts.tensors, (), True))
 
     def snapshot(self, manifest: Manifest) -> Snapshot | None:
-        with generators_restored(with_gpu=True):
-            generators = Generators.now(with_gpu=True).as_dict()
+        with generators_restored(with_gpu=True) as generators:
             shared = self._shared()
-            own = self._own_part(manifest.final) | {"generators": generators}
+            own = self._own_part(manifest.final) | {"generators": generators.as_dict()}
             parts = self._team.gather(self._snapshotter.copy(own, (_OURS,), {}))
             if len(set(self._team.gather(weights_digest(self.model())))) > 1:
                 self._rank.caveat(
@@ -215,11 +221,8 @@ class FitState(ABC):
         )
 
     def _copied(self, shared: State) -> State:
-        try:
+        with _naming_what_fails_to_pickle(shared):
             parts = pickled.Pickled(shared)
-        except Exception:
-            _refuse_unpicklable(shared)
-            raise
         state: State = parts.rebuilt(self._snapshotter.copy(parts.tensors, (), {}))
         return state
 
@@ -293,12 +296,15 @@ def _is_finite_here(parameter: nn.Parameter) -> bool:
     return is_plain and parameter.element_size() > 1 and is_finite(parameter.detach())
 
 
-def _refuse_unpicklable(shared: State) -> None:
-    if culprit := pickled.unpicklable(shared):
+@contextmanager
+def _naming_what_fails_to_pickle(shared: State) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
         raise TypeError(
-            f"Cannot checkpoint {culprit}. Leave it out of the trainer's state, or launch with "
-            "script_adapter=null to train without our checkpoints."
-        )
+            f"Cannot checkpoint {pickled.unpicklable(shared) or error}. Leave it out of the "
+            "trainer's state, or launch with script_adapter=null to train without our checkpoints."
+        ) from error
 
 
 def _regroup(optimizer: Optimizer, groups: list[list[Any]], parameters: State) -> None:

@@ -34,7 +34,7 @@ from snaplaunch.checkpoints.encoding import with_items
 from snaplaunch.checkpoints.manifest import REST_FILE, SHARDED, Checksum, Manifest
 from snaplaunch.checkpoints.shards import WAS_ON_GPU, Region, Shard, Unread
 from snaplaunch.checkpoints.snapshot import SHARD_KEY
-from snaplaunch.checkpoints.summing import summed
+from snaplaunch.checkpoints.store import summed
 from snaplaunch.checkpoints.team import Team
 
 
@@ -47,7 +47,7 @@ def write(
     writer = FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
     writer.fs = files
     try:
-        save({}, storage_writer=writer, planner=_Saving(shards), process_group=team.channel)
+        save({}, storage_writer=writer, planner=_Saving(shards), process_group=team.gloo)
     except CheckpointException as error:  # every rank has it, and it is no `Exception`
         cause, _ = error.failures.get(team.rank) or error.failures[min(error.failures)]
         raise cause from None

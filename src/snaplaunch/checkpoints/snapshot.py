@@ -1,16 +1,20 @@
 """Copy state so that it can be written while training goes on."""
 
+import mmap
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
 from snaplaunch.checkpoints.encoding import Encoder, Factories, Place
-from snaplaunch.checkpoints.pinning import host_buffer
 from snaplaunch.checkpoints.shards import WAS_ON_GPU, Shard, dims_of, is_sharded, local, region_of
 
 SHARD_KEY = "__shard__"
+_SMALLEST = 1 << 20  # bytes; pinning less gains little, and a process may have only so many maps
+_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
 class Snapshotter:
@@ -99,3 +103,32 @@ class Snapshotter:
 
 def _is_ordinary(value: Any) -> bool:
     return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
+
+
+def host_buffer(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an empty CPU tensor like this one, pinned if that is worthwhile and possible.
+
+    torch's `pin_memory=True` would round the size up to a power of two, and never free it.
+    """
+    if not tensor.is_cuda or tensor.is_quantized or tensor.nbytes < _SMALLEST:
+        return torch.empty_like(tensor, device="cpu")
+    memory = mmap.mmap(-1, tensor.nbytes)  # whole pages, which no other buffer shares
+    buffer = torch.frombuffer(memory, dtype=torch.uint8).view(tensor.dtype)
+    if _pin(buffer, tensor.device):
+        weakref.finalize(memory, _unpin, buffer.data_ptr(), tensor.device).atexit = False
+    return buffer.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+
+
+def _pin(buffer: torch.Tensor, device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        runtime = torch.cuda.cudart()
+        error = int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _FOR_EVERY_GPU))
+        if error:
+            with suppress(RuntimeError):  # CUDA keeps the error for the next kernel to report
+                torch.ones(1, device=device)
+    return not error
+
+
+def _unpin(address: int, device: torch.device) -> None:
+    with torch.cuda.device(device):  # or another thread would open a context on the first GPU
+        torch.cuda.cudart().cudaHostUnregister(address)

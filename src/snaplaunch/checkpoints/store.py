@@ -2,18 +2,19 @@
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Checksum, Manifest, damage
-from snaplaunch.checkpoints.summing import summed
 from snaplaunch.checkpoints.team import Team
 from snaplaunch.common.records import (
     Unreadable,
@@ -197,3 +198,37 @@ def _is_final(checkpoint: Path) -> bool:
 def is_finite(tensor: torch.Tensor) -> bool:
     """Whether all values are finite. The sum nearly always tells, and needs no memory."""
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+class _Summing:
+    """A file wrapper that keeps the size and CRC-32 of what is written to it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
+        self.size = self.crc32 = 0
+        self.flush, self.tell, self.close = file.flush, file.tell, file.close
+
+    def write(self, data: bytes) -> int:
+        try:
+            written = self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+        self.size, self.crc32 = self.size + written, zlib.crc32(data, self.crc32)
+        return written
+
+
+@contextmanager
+def summed(path: Path, checksums: dict[str, Checksum]) -> Iterator[Any]:
+    """Open a file for torch to write. Then sync it, and add its checksum under its name."""
+    with path.open("wb") as file:
+        summing = _Summing(file)
+        try:
+            yield summing
+        except RuntimeError:
+            if summing.error:  # torch would report a full disk as "unexpected pos"
+                raise summing.error from None
+            raise
+    sync(path)
+    checksums[path.name] = Checksum(summing.size, summing.crc32)

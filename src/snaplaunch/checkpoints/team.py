@@ -14,16 +14,16 @@ T = TypeVar("T")
 class Team:
     """The ranks of a gloo group, or this process alone without one. Every method is collective."""
 
-    def __init__(self, channel: Any = None) -> None:
-        self.channel = channel
-        self.rank: int = 0 if channel is None else channel.rank()
-        self.size: int = 1 if channel is None else channel.size()
+    def __init__(self, gloo: Any = None) -> None:
+        self.gloo = gloo
+        self.rank: int = 0 if gloo is None else gloo.rank()
+        self.size: int = 1 if gloo is None else gloo.size()
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.channel)
+            dist.all_gather_object(values, value, group=self.gloo)
         return values
 
     def on_each(self, action: Callable[[], T]) -> list[T]:

@@ -20,32 +20,32 @@ from snaplaunch.slurm.commands import Slurm
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     local_rank: int = 0
     size: int = 1
 
 
-def place_from(environment: Mapping[str, str]) -> Place:
+def place_from(environment: Mapping[str, str]) -> RankInfo:
     """Read the rank and world size from torchrun's variables, which our agent sets, or srun's."""
     for names in (
         ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
         ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS"),  # the last is set by srun alone
     ):
         if all(name in environment for name in names):
-            return Place(*(int(environment[name]) for name in names))
-    return Place()
+            return RankInfo(*(int(environment[name]) for name in names))
+    return RankInfo()
 
 
 class Peers(Team):
-    """The ranks of an existing process group, with a gloo group of their own as `channel`."""
+    """The ranks of an existing process group, with a gloo group of their own as `gloo`."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timedelta(seconds=timeout)
         is_shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        super().__init__(self.new_channel() if is_shared else None)
+        super().__init__(self.new_gloo_group() if is_shared else None)
 
-    def new_channel(self) -> Any:
+    def new_gloo_group(self) -> Any:
         return dist.new_group(backend="gloo", timeout=self.timeout)
 
     def highest(self, *values: int) -> list[int]:
@@ -53,14 +53,14 @@ class Peers(Team):
         if self.size == 1:
             return list(values)
         numbers = torch.tensor(values, dtype=torch.int32, device="cpu")
-        dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self.channel)
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self.gloo)
         return numbers.tolist()
 
     def mean(self, value: float) -> float:
         if self.size == 1:
             return value
         total = torch.tensor(value, dtype=torch.float64, device="cpu")
-        dist.all_reduce(total, group=self.channel)
+        dist.all_reduce(total, group=self.gloo)
         return total.item() / self.size
 
     def start_exchange(self, *values: float) -> Callable[[], list[list[float]]]:
@@ -70,7 +70,7 @@ class Peers(Team):
         """
         mine = torch.tensor([values] * self.size, dtype=torch.float64, device="cpu")
         theirs = torch.empty_like(mine)
-        work = dist.all_to_all_single(theirs, mine, group=self.channel, async_op=True)
+        work = dist.all_to_all_single(theirs, mine, group=self.gloo, async_op=True)
 
         def wait() -> list[list[float]]:
             work.wait()

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from snaplaunch.ranks import loader_workers
+from snaplaunch.ranks import workers
 from snaplaunch.ranks.attributes import Attributes, Saved
 from snaplaunch.ranks.patching import Call, wrapping
 from snaplaunch.ranks.seeding import Generators, generators_restored
@@ -159,13 +159,13 @@ class Loaders:
                 self._to_warm.remove(_likeness(loader))
                 _warm(loader)
         if not (is_ours and self._unloaded) or isinstance(loader.dataset, IterableDataset):
-            return loader_workers.start(original, loader)
+            return workers.start_own(original, loader)
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = vars(loader)[name]
         vars(loader)[name] = _Skipping(sampler, lambda: self._unloaded)
         try:
             forget_workers(loader)
-            loaded = loader_workers.start(original, loader)
+            loaded = workers.start_own(original, loader)
         finally:
             vars(loader)[name] = sampler
         return itertools.chain(itertools.repeat(None, self._unloaded), loaded)

@@ -83,9 +83,9 @@ class Generators:
 
 
 @contextmanager
-def generators_restored(*, with_gpu: bool = False) -> Iterator[None]:
+def generators_restored(*, with_gpu: bool = False) -> Iterator[Generators]:
     before = Generators.now(with_gpu=with_gpu)
     try:
-        yield
+        yield before
     finally:
         before.restore()

@@ -4,8 +4,10 @@ A worker that died of it would make its rank raise, perhaps in the middle of the
 The price is that they must be ended explicitly, since Python's own clean-up relies on SIGTERM.
 """
 
+import atexit
 import multiprocessing
 import signal
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.synchronize import Semaphore
@@ -14,9 +16,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from snaplaunch.client import STOP_SIGNALS
-from snaplaunch.ranks.torch_private import end_workers
+from snaplaunch.ranks.patching import Call
+from snaplaunch.ranks.seeding import Generators
+from snaplaunch.ranks.torch_private import end_workers, forget_workers, iterator_of
 
 _START_SECONDS = 3
+_iterators: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -69,3 +75,34 @@ def _iterate(
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         loader.worker_init_fn = own
+
+
+def start_own(iterate: Call, loader: DataLoader[Any]) -> Iterator[Any]:
+    """Start the workers of a script's own loader. `iterate` is its original `__iter__`."""
+    if not loader.num_workers or iterator_of(loader) is not None:
+        iterator: Iterator[Any] = iterate(loader)
+        return iterator
+    generators, own = Generators.now(), loader.generator and loader.generator.get_state()
+
+    def afresh() -> DataLoader[Any]:
+        forget_workers(loader)
+        generators.restore()
+        if loader.generator:
+            loader.generator.set_state(own)
+        return loader
+
+    others = set(multiprocessing.active_children())
+    iterator = start(afresh, iterate)
+    _iterators.add(iterator)
+    _workers.update(set(multiprocessing.active_children()) - others)
+    atexit.unregister(_end_workers)
+    atexit.register(_end_workers)  # the last to register is the first to run
+    return iterator
+
+
+def _end_workers() -> None:
+    """Kill the workers at exit. Python would send them SIGTERM, and then wait for ever."""
+    for iterator in list(_iterators):
+        end_workers(iterator)
+    for worker in list(_workers):
+        worker.kill()

@@ -27,7 +27,7 @@ from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.metrics.training_names import TrainingNames
 from snaplaunch.training import diagnosis
 from snaplaunch.training.context import RankContext
-from snaplaunch.training.data.batches import Batches, Source
+from snaplaunch.training.data.batches import Batches, BatchMaker
 from snaplaunch.training.parallel.blocks import Names
 from snaplaunch.training.parallel.strategies import Models
 from snaplaunch.training.recorder import Recorder
@@ -144,8 +144,8 @@ class Session:
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> Iterator[Any]:
         """Return endless shuffled batches on the device. `batch_size` counts all ranks' samples."""
-        source = Source(dataset, self._seed + (len(self._streams) << 32), augment, collate)
-        stream = Batches(source, batch_size, num_workers, self.group, self.recorder.warn)
+        maker = BatchMaker(dataset, self._seed + (len(self._streams) << 32), augment, collate)
+        stream = Batches(maker, batch_size, num_workers, self.group, self.recorder.warn)
         self.recorder.registry.add(f"batches/{len(self._streams)}", stream, per_rank=False)
         self._streams.append(stream)
         self._cleanup.callback(stream.close)

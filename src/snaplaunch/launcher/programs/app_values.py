@@ -1,7 +1,7 @@
 """Record what a Hydra application's config read at launch, so that every attempt sees the same.
 
 training_cmd.sh sets the variables again, so the run's setup commands and the application can still
-change them. `adapters/resolvers.py` replays the results of resolvers.
+change them. `adapters/hydra_app.py` replays the results of resolvers.
 """
 
 import json

@@ -24,12 +24,12 @@ def evaluate(
     session: Session,
     model: nn.Module,
     objective: Objective,
-    source: batches.Source,
+    maker: batches.BatchMaker,
     batch_size: int,
     num_workers: int,
 ) -> dict[str, float]:
     """Return each score of the whole set, with every sample counted once. A stop cuts it short."""
-    size, ranks = len(source.dataset), session.world_size
+    size, ranks = len(maker.dataset), session.world_size
     if ranks > 1:
         take_first_ranks_buffers(model)  # judge the model that will be saved
     for metric in objective.set_metrics.values():
@@ -37,7 +37,7 @@ def evaluate(
     own = [metric for metric in objective.set_metrics.values() if not metric.needs_all_outputs]
     shared = [metric for metric in objective.set_metrics.values() if metric.needs_all_outputs]
 
-    seeding.seed_all(seeding.mix(seeding.VALIDATION, source.seed, session.rank), session.device)
+    seeding.seed_all(seeding.mix(seeding.VALIDATION, maker.seed, session.rank), session.device)
     mine = range(session.rank, size, ranks)
     rounds = range(0, math.ceil(size / ranks), batch_size)  # the last may be empty on some ranks
     chunks = [mine[start : start + batch_size] for start in rounds]
@@ -50,7 +50,7 @@ def evaluate(
     model.eval()
     with (
         torch.no_grad(),
-        closing(batches.load(source, lambda: requests, num_workers, session.device)) as stream,
+        closing(batches.load(maker, lambda: requests, num_workers, session.device)) as stream,
     ):
         for chunk in chunks:
             if shared or is_sharded:  # the ranks move in step, and must leave together

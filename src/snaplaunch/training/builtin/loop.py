@@ -1,5 +1,6 @@
 """The built-in training loop."""
 
+import math
 import os
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,18 +12,20 @@ from torch import nn
 from snaplaunch.config.schema import Training, typed
 from snaplaunch.ranks.ddp import is_of_shards
 from snaplaunch.runs import variables
-from snaplaunch.runs.failures import MetricError
+from snaplaunch.runs.failures import DivergedError, MetricError
 from snaplaunch.runs.metrics.metric_names import mode_of
-from snaplaunch.training.builtin import batch_norm, parts
+from snaplaunch.training.builtin import parts
 from snaplaunch.training.builtin.evaluation import Monitor, evaluate
-from snaplaunch.training.builtin.losses import LossWatch
 from snaplaunch.training.builtin.objective import TYPES, Objective
 from snaplaunch.training.builtin.reduction import Accumulation
 from snaplaunch.training.data import datasets
-from snaplaunch.training.data.batches import Source
+from snaplaunch.training.data.batches import BatchMaker
 from snaplaunch.training.diagnosis import DATA, METRIC, MODEL, OTHER, SETUP, TRAINING
 from snaplaunch.training.parallel import meta
 from snaplaunch.training.session import Session
+
+_LONGEST_UNREAD = 50
+_OVERFLOWS_IN_A_ROW = 10  # fp16's scaler skips such steps, so a few are no divergence
 
 
 def train(session: Session) -> None:
@@ -81,7 +84,7 @@ class Trainer:
         with meta.matrices_on_meta() if settings.build_on_meta else nullcontext():
             self.model = parts.build_model(session.config["model"], self.data.train)
         if settings.sync_batch_norm and session.device.type == "cuda" and session.world_size > 1:
-            batch_norm.synchronize(self.model, self.warn)
+            parts.synchronize_batch_norm(self.model, self.warn)
         options: dict[str, Any] = {"find_unused_parameters": settings.find_unused_parameters}
         if settings.strategy != "ddp" and settings.precision in TYPES:
             from snaplaunch.training.parallel.sharding import in_precision
@@ -186,11 +189,11 @@ class Trainer:
         self.losses.read(step)
         with DATA:
             collate = self.objective.weighing(datasets.collate_of(dataset, self.warn))
-        source = Source(dataset, settings.seed, collate=collate)
+        maker = BatchMaker(dataset, settings.seed, collate=collate)
         with session.busy():
             with METRIC:
                 size, workers = self.micro_batch, settings.num_workers
-                scores = evaluate(session, self.model, self.objective, source, size, workers)
+                scores = evaluate(session, self.model, self.objective, maker, size, workers)
             if metrics := session.recorder.metrics:  # one that is redone replaces its own values
                 metrics.add(step, scores)
             if settings.monitor not in scores:
@@ -201,3 +204,31 @@ class Trainer:
             self.schedule.after_validation(scores[settings.monitor])
             if self.monitor.update(step, scores[settings.monitor], _direction(settings)):
                 session.save_weights(self.model, "best")
+
+
+class LossWatch:
+    def __init__(self, precision: str) -> None:
+        self._tolerance = _OVERFLOWS_IN_A_ROW if precision == "fp16" else 1
+        self._unread: list[torch.Tensor] = []
+        self._bad_in_a_row = 0
+        self._latest = math.nan
+
+    def add(self, step: int, loss: torch.Tensor) -> None:
+        self._unread.append(loss)
+        if loss.is_cpu or len(self._unread) >= _LONGEST_UNREAD:
+            self.read(step)
+
+    def read(self, step: int) -> float:
+        """Check all unread losses for divergence, and return the latest."""
+        unread, self._unread = self._unread, []
+        values = (
+            torch.stack(unread).flatten().tolist()
+            if len(unread) > 1
+            else [loss.item() for loss in unread]
+        )
+        for at, value in enumerate(values, start=step - len(values) + 1):
+            self._latest = value
+            self._bad_in_a_row = 0 if math.isfinite(value) else self._bad_in_a_row + 1
+            if self._bad_in_a_row >= self._tolerance:
+                raise DivergedError(f"the loss is {value} at step {at}")
+        return self._latest

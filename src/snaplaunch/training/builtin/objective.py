@@ -14,10 +14,47 @@ from snaplaunch.config.schema import Target, Training
 from snaplaunch.runs.failures import DataError
 from snaplaunch.training.builtin.parts import build_function
 from snaplaunch.training.builtin.reduction import Reduced, TargetWeight
-from snaplaunch.training.builtin.set_metrics import SetMetric
 from snaplaunch.training.diagnosis import METRIC, MODEL, TRAINING
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class SetMetric:
+    """Runs such a metric through one validation after another.
+
+    Those of torchmetrics add up the ranks' states by themselves. There is no common way to do that
+    for the others, so each rank's copy has to be shown the outputs of all ranks.
+    """
+
+    def __init__(self, metric: Any, rebuild: Callable[[], Any], device: torch.device) -> None:
+        self._metric, self._rebuild, self._device = metric, rebuild, device
+        self.needs_all_outputs = True
+
+    def begin(self, every_rank_has_samples: bool) -> None:
+        """Reset the metric for a new validation."""
+        if hasattr(self._metric, "reset"):
+            self._metric.reset()
+        else:
+            self._metric = self._rebuild()
+        metric = self._metric
+        if hasattr(metric, "to"):
+            metric.to(self._device)
+        parts: list[Any] = list(metric.modules()) if isinstance(metric, nn.Module) else []
+        syncing = [part for part in parts if hasattr(part, "sync_on_compute")]
+        syncs_itself = hasattr(metric, "sync_on_compute") and all(
+            part.sync_on_compute for part in syncing
+        )
+        self.needs_all_outputs = not (syncs_itself and every_rank_has_samples)
+        if self.needs_all_outputs:
+            for part in syncing:  # or each sample would count once for every rank
+                part.distributed_available_fn = lambda: False
+
+    def update(self, output: Any, target: Any) -> None:
+        self._metric.update(output, target)
+
+    def compute(self) -> float:
+        """Return the metric's value. All ranks call this."""
+        return float(self._metric.compute())
 
 
 @dataclass(frozen=True)

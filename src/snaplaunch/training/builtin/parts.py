@@ -14,7 +14,10 @@ from torch.optim.lr_scheduler import ChainedScheduler, ReduceLROnPlateau, Sequen
 from snaplaunch.config.instantiate import build
 from snaplaunch.config.schema import Training
 from snaplaunch.config.tree import Tree, is_target
+from snaplaunch.ranks.torch_private import is_batch_norm, use_sync_forward
 from snaplaunch.training.data import datasets
+
+_TORCHS_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
@@ -100,3 +103,22 @@ class Schedule:
     def after_validation(self, monitored: float) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(monitored)
+
+
+def synchronize_batch_norm(model: nn.Module, warn: Callable[[str], None]) -> None:
+    """Make torch's own BatchNorm layers compute as SyncBatchNorm, and name those that are left.
+
+    Each layer keeps its class, so code that sorts layers by type, as for weight decay, gives the
+    same result on any number of GPUs. torch's converter would also drop a subclass's `forward`.
+    """
+    left: dict[str, list[str]] = {}
+    for name, layer in model.named_modules():
+        if type(layer) in _TORCHS_BATCH_NORMS:
+            use_sync_forward(layer)
+        elif is_batch_norm(layer) and not isinstance(layer, nn.SyncBatchNorm):
+            left.setdefault(type(layer).__name__, []).append(name or "the model")
+    for kind, names in left.items():
+        warn(
+            f"training.sync_batch_norm converts only BatchNorm1d, 2d and 3d, so {kind} "
+            f"({', '.join(names)}) uses the statistics of each rank's own samples."
+        )

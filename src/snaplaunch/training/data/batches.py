@@ -35,7 +35,7 @@ Request = tuple[Sequence[int], Sequence[int]]  # the indices of a batch, and the
 
 
 @dataclass
-class Source:
+class BatchMaker:
     """Makes a batch on request, as if every sample were made under its own seed."""
 
     dataset: Any
@@ -82,7 +82,7 @@ class Source:
 
 
 def load(
-    source: Source,
+    maker: BatchMaker,
     requests: Callable[[], Iterable[Request]],
     num_workers: int,
     device: torch.device,
@@ -96,12 +96,12 @@ def load(
     # No variable here holds a batch, so that it is freed when the script lets go of it.
     if num_workers == 0:
         for request in requests():
-            yield place(source[request])
+            yield place(maker[request])
         return
 
     def make_loader() -> DataLoader[Any]:
         return DataLoader(
-            source,  # type: ignore[arg-type]
+            maker,  # type: ignore[arg-type]
             sampler=requests(),
             batch_size=None,
             collate_fn=_Loaded,
@@ -169,17 +169,17 @@ class Batches(Iterator[Any]):
 
     def __init__(
         self,
-        source: Source,
+        maker: BatchMaker,
         batch_size: int,
         num_workers: int,
         group: Group,
         warn: Callable[[str], None] = warnings.warn,
     ) -> None:
-        if len(source.dataset) == 0:
+        if len(maker.dataset) == 0:
             raise DataError("The training set is empty.")
         if batch_size < 1 or batch_size % group.size:
             raise ValueError(f"Cannot split batch_size={batch_size} across {group.size} ranks.")
-        self._source, self._batch_size, self._group = source, batch_size, group
+        self._maker, self._batch_size, self._group = maker, batch_size, group
         self._num_workers, self._warn = num_workers, warn
         self._position = self._stream_position = 0
         self._stream = self._load_from(0)
@@ -188,11 +188,11 @@ class Batches(Iterator[Any]):
 
     def _load_from(self, position: int) -> Generator[Any, None, None]:
         requests = partial(self._requests, position)
-        return load(self._source, requests, self._num_workers, self._group.device)
+        return load(self._maker, requests, self._num_workers, self._group.device)
 
     def _requests(self, position: int) -> Iterator[Request]:
-        size, share = len(self._source.dataset), self._batch_size // self._group.size
-        order = SampleOrder(size, self._source.seed)
+        size, share = len(self._maker.dataset), self._batch_size // self._group.size
+        order = SampleOrder(size, self._maker.seed)
         for start in itertools.count(position + self._group.rank * share, self._batch_size):
             yield order.indices(start, share), [at // size for at in range(start, start + share)]
 

@@ -1,7 +1,4 @@
-"""Replay in a Hydra application the time and the resolver results recorded at its launch.
-
-This file must stay valid for Python 3.8.
-"""
+"""The hooks in a Hydra application. This file must stay valid for Python 3.8."""
 
 from __future__ import annotations
 
@@ -16,8 +13,31 @@ from snaplaunch.runs import variables
 ANSWERS = ".snaplaunch/app_answers.json"  # in the run folder of a Hydra application
 
 
-def adapt(module: Any) -> None:
-    """Patch OmegaConf's private resolver call, since it has no public hook."""
+def keep_result(module: Any) -> None:
+    """Keep what the application's function returns, for a sweeper that is waiting for it."""
+    theirs, path = module.run_job, os.environ.get(variables.RETURN_VALUE)
+
+    @functools.wraps(theirs)
+    def run_job(*args: Any, **options: Any) -> Any:
+        result = theirs(*args, **options)
+        if path and os.environ.get("RANK") == "0" and result.status.name == "COMPLETED":
+            with open(path, "w") as file:
+                json.dump(result.return_value, file, default=_plain, skipkeys=True)
+        return result
+
+    if path:
+        module.run_job = run_job
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def replay_resolvers(module: Any) -> None:
+    """Give the time and the resolver results that were recorded at the launch.
+
+    This patches a private method, since OmegaConf has no public hook.
+    """
     try:
         with open(os.path.join(os.environ[variables.RUN_DIR], ANSWERS)) as file:
             kept = json.load(file)
