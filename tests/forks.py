@@ -20,15 +20,12 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import zlib
 from pathlib import Path
 
 COMMAND, TORCH, FRAMEWORKS = "command", "torch", "frameworks"
-_FRAMEWORKS = (
-    "lightning",
-    "transformers.trainer",
-    "tensorboard.compat.tensorflow_stub",
-)
+_FRAMEWORKS = ("lightning", "transformers.trainer", "tensorboard.compat.tensorflow_stub")
 _SHOW_EXEC = r'exec() { printf "%s\0" "$@"; exit; }; source "$0" "$@"'
 
 
@@ -38,7 +35,7 @@ def process_name(key):
 
 
 class Fork:
-    """As much of `subprocess.Popen` as the tests use, for `python *arguments`."""
+    """As much of `subprocess.Popen` as tests use, for `python *arguments` or a run's script."""
 
     def __init__(self, server, key, arguments, cwd, env, stdout, stderr):
         request = [process_name(key), arguments, str(cwd), {k: str(v) for k, v in env.items()}]
@@ -92,7 +89,7 @@ def _serve(kind):
     gc.disable()
     for module in pkgutil.iter_modules(importlib.import_module("snaplaunch.cli").__path__):
         importlib.import_module(f"snaplaunch.cli.{module.name}")
-    _warm_up_hydra()
+    warm_up()
     for name in _FRAMEWORKS if kind == FRAMEWORKS else ():
         importlib.import_module(name)
     if kind != COMMAND:
@@ -111,12 +108,18 @@ def _serve(kind):
             os.close(descriptor)
 
 
-def _warm_up_hydra():
-    """Have Hydra scan for its plugins, and its two parsers fill their tables."""
+def warm_up():
+    """Do once what every launch would: compile our code, and start Hydra and its two parsers."""
     import git  # noqa: F401
     import hydra
     from omegaconf import OmegaConf
 
+    from snaplaunch.release import own_code
+    from snaplaunch.runs.folder import Run
+
+    own_code._compiled = functools.cache(own_code._compiled)
+    with tempfile.TemporaryDirectory() as folder:
+        own_code.freeze_own_code(Run(Path(folder)))
     with hydra.initialize(version_base=None):
         config = hydra.compose(overrides=["+a.b=1e-3", "+c='x y'", "+d=[x.py,true]", "+e=${a.b}_x"])
     config.c = "${oc.env:NONE,null}/${oc.select:a.b,${e}}"
@@ -134,6 +137,8 @@ def _start_and_report(name, arguments, cwd, env, replies, *streams):
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
     os.write(replies, b"%d" % os.getpid())
+    if arguments[0] == "bash":
+        _exec_in_place("bash", arguments, env)
     _become_python(arguments, env)
 
 

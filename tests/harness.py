@@ -262,6 +262,15 @@ class RunFolder:
     def log(self):
         return "".join(path.read_text() for path in sorted(self.path.glob("*.log")))
 
+    def train_on(self):
+        """Run its training_cmd.sh, which resumes it at half the cost of a launch."""
+        project, command = self.project, ["bash", str(self.path / "training_cmd.sh")]
+        with tempfile.TemporaryFile("a+") as out:
+            streams = project.path, project.env, out, out
+            status = forks.Fork(project.server, project.control, command, *streams).wait()
+            out.seek(0)
+            return Result(status, out.read(), "")
+
     @property
     def trials(self):
         return [RunFolder(self.project, path) for path in sorted(self.path.glob("trials/[!.]*"))]

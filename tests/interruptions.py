@@ -27,7 +27,7 @@ from pathlib import Path
 
 from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import read_request
-from tests import faults
+from tests import faults, forks
 from tests.cluster import new_cluster, obstacle, wait_until
 from tests.harness import Project, isolate
 
@@ -218,6 +218,7 @@ def _warm_up(top):
     os.chdir(stage.project.path)
     make_plan(read_request(stage.launch[1:], multirun=False))
     os.chdir(before)
+    forks.warm_up()
     for name in _WARM:
         import_module(name)
 

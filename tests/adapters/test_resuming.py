@@ -15,13 +15,13 @@ both = pytest.mark.parametrize("script", [LIT, HF])
 def stop_and_go(project, lines, batches):
     """Train to the end, with a stop after so many batches of each attempt."""
     project.set("stop_after", batches)
+    result, run = project.launch(*lines, code=143), project.run()
     for _ in range(20):
-        result = project.launch(*lines, "resume=latest", code=None)
-        if result.code != 143:
-            break
         assert "after training" not in result.text
+        if (result := run.train_on()).code != 143:
+            break
     assert result.code == 0, result.text
-    return project.run()
+    return run
 
 
 CASES = {

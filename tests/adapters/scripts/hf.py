@@ -1,5 +1,8 @@
 """A script for the Trainer of transformers, with no checkpoint code."""
 
+import task  # noqa: F401 (first, since it makes the other imports faster)
+
+# isort: split
 import transformers
 from task import RANKS, Net, Points, Stream, after_training, option
 from transformers import EarlyStoppingCallback, Trainer, TrainingArguments

@@ -2,6 +2,9 @@
 
 import os
 
+import task  # noqa: F401 (first, since it makes the other imports faster)
+
+# isort: split
 import lightning
 import torch
 import torchmetrics
