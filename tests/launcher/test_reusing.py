@@ -204,7 +204,9 @@ def test_a_scripts_arguments_add_up_and_its_own_checkpoints_stay_behind(project)
     assert project.run("rerun").seen[0]["argv"] == ["-a", "--seed=2"]
     project.launch(base, "script_args=new", "exp_suffix=new")
     assert project.run("new").seen[0]["argv"] == ["new"]
-    assert "seems not to reach" in project.launch(base, "training.seed=2", "print_only=true").err
+    assert (
+        "arguments stay the same" in project.launch(base, "training.seed=2", "print_only=true").err
+    )
 
 
 def test_a_hydra_application_hands_its_overrides_on(project):

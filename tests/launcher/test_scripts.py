@@ -1,4 +1,5 @@
 import shlex
+import shutil
 import signal
 
 import pytest
@@ -186,14 +187,32 @@ def test_what_follows_two_dashes_goes_to_the_script_as_it_is(project, given):
     assert "Name one with script=" in project.refused("--", "word")
 
 
+CHAIN = ("slurm=true", "job_sequence_length=2", "print_only=true")
+OWN_CHECKPOINTS = ("script_checkpoint=out/*.pt", "script_resume_args={checkpoint}")
+
+
 @pytest.mark.parametrize(
-    "text", ["import torch, lightning as L\nL.Trainer()", "from base import *\nL.Trainer()"]
+    ("lines", "note"),
+    [
+        ((PLAIN, *CHAIN), "Each link runs the script from its top"),
+        ((PLAIN, "slurm=true", "executor=submitit", "print_only=true"), "from its top"),
+        ((PLAIN, "init_from=toy.py"), "must read $SNAPLAUNCH_INIT_FROM"),
+        (("script=job.sh",), "needs no srun or torchrun"),
+        (("script=job.sh", "--", "x"), 'pass any arguments on with "$@"'),
+        ((PLAIN, "slurm=true", "print_only=true"), None),
+        ((PLAIN, *CHAIN, "init_from=toy.py", *OWN_CHECKPOINTS), None),
+        (CHAIN, None),
+    ],
 )
-def test_a_framework_is_recognised_however_it_is_imported(project, plan, text):
-    project.write("base.py", "import lightning as L")
-    project.write("train.py", text)
-    project.commit()
-    assert (
-        plan("script=train.py", "slurm=true", "job_sequence_length=2", "print_only=true").warnings
-        == []
-    )
+def test_a_launch_says_what_it_leaves_to_the_script(project, plan, lines, note):
+    project.write("job.sh", "python plain.py")
+    planned = plan(*lines)
+    assert [note in text for text in planned.notes] == ([True] if note else [])
+    assert planned.warnings == []
+
+
+def test_a_key_that_reaches_no_argument_is_named_with_the_form_that_does(project, plan):
+    shutil.rmtree(project.path / "configs")
+    (note,) = plan(PLAIN, "training.lr=3", "training.checkpoint_every=2").notes
+    passed = plan(PLAIN, *shlex.split(note.rpartition("like this: ")[2]))
+    assert (arguments(passed), passed.notes) == (["plain.py", "training.lr=3"], [])

@@ -15,7 +15,7 @@ from snaplaunch.config.tree import Tree
 from snaplaunch.launcher import Warn, interpreters, monitor
 from snaplaunch.launcher.job_spec import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
-from snaplaunch.launcher.programs import continuing
+from snaplaunch.launcher.programs.script import check_no_checkpoint_yet
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.reuse.init_from import find_origin
 from snaplaunch.launcher.reuse.lineage import Lineage, check_later_origin, inherited_origin
@@ -35,7 +35,7 @@ def plan_new_run(request: Request, composition: Composition, warn: Warn) -> Plan
     source, release = request.source(config.settings, warn)
     requests = SlurmRequests(root.path, request.launch.print_only, warn)
     planned = RunPlanner(source, requests, request.lineage, warn).plan(composition.recipe, config)
-    warn_about_rerun(request.lineage, source, request.overrides, planned.spec, warn)
+    warn_about_rerun(request.lineage, request.overrides, planned.spec, warn)
     return Plan(root, request.launch, [planned], release)
 
 
@@ -75,7 +75,7 @@ class RunPlanner:
         warn_of_typos(config.tree, warn)
         warn_of_relative_paths(recipe.raw, config.tree, warn)
 
-        continuing.check(spec, self.source, warn)
+        check_no_checkpoint_yet(spec.script, self.source)
         if ours := sorted(settings.env.variables.keys() & _SET_FOR_EACH_RANK):
             warn(f"env.variables cannot change {', '.join(ours)}, which snaplaunch sets.")
         identity = Identity(
@@ -89,7 +89,6 @@ class RunPlanner:
         elif settings.init_from is not None:
             origin = inherited_origin(identity, settings) or find_origin(settings, self.source)
             job.entry_point.check_origin(origin, warn)
-            continuing.note_unused_origin(spec, self.source, origin, warn)
             identity = replace(identity, init_from=str(origin))
         output = None
         if storage := settings.env.symlink_output:

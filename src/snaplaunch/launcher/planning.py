@@ -13,6 +13,7 @@ from snaplaunch.launcher.interpreters import clones_to_repair
 from snaplaunch.launcher.new_run import plan_new_run
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.launcher.programs.application import Application
+from snaplaunch.launcher.programs.script import notes_on_script
 from snaplaunch.launcher.request import Request, unused_note
 from snaplaunch.launcher.reuse.resume import find_latest, plan_resumed_run
 from snaplaunch.launcher.reuse.waiting import behind_parents, waits_of
@@ -39,7 +40,7 @@ def make_plan(request: Request) -> Plan:
         plan = _plan_resume(request, run, warn) if run else _plan_new(request, warn)
     finally:
         Application.end_all()
-    plan = replace(plan, notes=[*notes, *plan.notes], mode=request.source_mode)
+    plan = replace(plan, notes=[*notes, *plan.notes, *request.notes], mode=request.source_mode)
     warnings += request.warnings
     if plan.runs and plan.launch.wait_for:
         waits, ended = waits_of(plan)
@@ -87,9 +88,12 @@ def _plan_new(request: Request, warn: Warn) -> Plan:
     plan = (plan_new_sweep if request.is_sweep else plan_new_run)(
         request, request.composition, warn
     )
+    notes = list(plan.notes)
+    for planned in plan.runs:
+        notes += notes_on_script(planned.spec, planned.config.settings.init_from is not None)
     foreign = request.composer.groups(request.composition.recipe.overrides).foreign_config
     if foreign and plan.runs[0].spec.built_in:
-        plan = replace(plan, notes=[*plan.notes, unused_note(foreign)])
+        notes.append(unused_note(foreign))
     is_typed = value_of("overwrite", request.overrides) is not None
     if plan.launch.overwrite and not is_typed and plan.replaces_a_run:
         warn("a config file has overwrite: true, so the existing run is replaced.")
@@ -97,4 +101,4 @@ def _plan_new(request: Request, warn: Warn) -> Plan:
         under(override.key, _SLURM_KEYS) for override in request.overrides
     ):
         warn("without slurm=true this trains here, and Slurm's options do nothing.")
-    return plan
+    return replace(plan, notes=notes)

@@ -19,7 +19,7 @@ from snaplaunch.launcher import Warn
 from snaplaunch.launcher.contents import warn_about
 from snaplaunch.launcher.programs import app_overrides
 from snaplaunch.launcher.programs.hydra_settings import follow_hydra_settings
-from snaplaunch.launcher.programs.script import lost_keys_advice
+from snaplaunch.launcher.programs.script import passing_advice
 from snaplaunch.launcher.reuse.inheritance import Inheritance
 from snaplaunch.launcher.reuse.lineage import Lineage, swept_in
 from snaplaunch.launcher.reuse.rerun import copy_of_release
@@ -88,6 +88,7 @@ class Request:
     launch: Launch
     composition: Composition | None  # without the swept values; None for `resume=RUN`
     is_sweep: bool
+    notes: list[str]
     warnings: list[str]
     inheritance: Inheritance | None = None
     lineage: Lineage = field(default_factory=Lineage)
@@ -142,6 +143,7 @@ def read_request(
     compose: _Compose = composer.compose
 
     composition = inheritance = None
+    notes: list[str] = []
     warnings: list[str] = []
     warn = warnings.append
     resume, code_from = value_of("resume", overrides), value_of("code_from", overrides)
@@ -155,7 +157,9 @@ def read_request(
         if composition.recipe.raw.get("hydra_app"):
             app_overrides.check_side(typed, composer)
     elif not is_named:
-        composition = _in_checkout(composer, overrides, typed, warn)
+        composition, advice = _in_checkout(composer, overrides, typed)
+        if advice:  # beside another Hydra application's configs, the keys are likely its own
+            (warnings if composer.groups(overrides).foreign_config else notes).append(advice)
         hydra = composition.recipe.hydra
         multirun = multirun or str(hydra["mode"]).endswith("MULTIRUN")
         plugins = {
@@ -211,6 +215,7 @@ def read_request(
         launch,
         composition,
         is_sweep,
+        notes,
         warnings,
         inheritance,
         lineage,
@@ -218,18 +223,21 @@ def read_request(
 
 
 def _in_checkout(
-    composer: Composer, overrides: list[Override], typed: list[Override], warn: Warn
-) -> Composition:
-    """Compose from the checkout's configs. `typed` holds the overrides and the swept keys."""
+    composer: Composer, overrides: list[Override], typed: list[Override]
+) -> tuple[Composition, str]:
+    """Compose from the checkout's configs. `typed` holds the overrides and the swept keys.
+
+    Also return advice on the keys that a script is not passed, if there are any.
+    """
     groups, advice = composer.groups(overrides), ""
+    may_pass_them_on = composer.theirs and not groups.foreign_config
     if value_of("hydra_app", overrides):
         app_overrides.check_side(typed, composer)
-    elif script := value_of("script", overrides):
-        advice = lost_keys_advice(str(script), typed, composer, groups)
-    if advice:
-        warn(advice)
+    elif (script := value_of("script", overrides)) and not may_pass_them_on:
+        keys = app_overrides.unpassed_keys(typed)
+        advice = passing_advice(str(script), keys, typed) if keys else ""
     try:
-        return composer.compose(overrides)
+        return composer.compose(overrides), advice
     except Refusal as refusal:
         note = unused_note(groups.foreign_config) if groups.foreign_config else ""
         raise Refusal(str(refusal), note, advice) from refusal

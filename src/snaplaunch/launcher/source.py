@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,8 +22,6 @@ from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.spec import JobSpec
-
-_NAMES_OF_CODE = re.compile(r"(?m)(?:^\s*(?:from|import)|\s-m) +([\w.]+)|\s([\w./-]+\.py)\b")
 
 
 @dataclass(frozen=True)
@@ -83,22 +80,6 @@ class Source(ABC):
         """Return where to read a typed path: below `top` if it is released, else as typed."""
         name = self.in_project(typed)
         return self.top / name if name and self.holds(name) else absolute(typed, self.cwd)
-
-    def code_behind(self, arguments: Sequence[str], folder: str) -> str:
-        """Return the source of a program, and of the project's files that it imports or names."""
-        start = self.top / folder
-        first = start / arguments[0]
-        roots = [first.parent, start, *import_roots(self.top)]
-        names = [arguments[1] if arguments[0] == "-m" else str(first)]
-        texts: dict[Path, str] = {}
-        for name in names:
-            module = name.strip(".").replace(".", "/")
-            forms = (name, f"{module}.py", f"{module}/__init__.py", f"{module}/__main__.py")
-            for path in (root / form for root in roots for form in forms):
-                if path not in texts and os.path.isfile(path):
-                    texts[path] = text = path.read_text("utf-8", "replace")
-                    names += ["".join(groups) for groups in _NAMES_OF_CODE.findall(text)]
-        return "\n".join(texts.values())
 
     def in_project(self, typed: str) -> str | None:
         path = absolute(typed, self.cwd)

@@ -15,7 +15,6 @@ from snaplaunch.common.wording import say
 from snaplaunch.config.overrides import Override, as_word
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.launcher.planning import make_plan
-from snaplaunch.launcher.programs import continuing
 from snaplaunch.launcher.request import Request, read_request
 from snaplaunch.launcher.writing import Undo
 from snaplaunch.manage.cancel import cancel_runs
@@ -47,13 +46,9 @@ def plan_rehearsal(
 
     plan = make_plan(request)
     (planned,) = plan.runs
-    source, _ = request.source(planned.config.settings, lambda _: None)
-    if not planned.spec.built_in and not continuing.seems_to_save_with_us(planned.spec, source):
-        warning = (
-            f"{planned.config.settings.program} seems to have no Session and no adapted Trainer. "
-            "Without one it cannot be stopped between two steps, and will run to its end."
-        )
-        plan = replace(plan, warnings=[*plan.warnings, warning])
+    if program := planned.config.settings.program:
+        note = f"If {program} has no Session and no adapted Trainer, it will run to its end."
+        plan = replace(plan, notes=[*plan.notes, note])
     planned = replace(planned, spec=replace(planned.spec, is_rehearsal=True))
     launch = replace(plan.launch, quiet=True)
     return replace(plan, runs=[planned], launch=launch)

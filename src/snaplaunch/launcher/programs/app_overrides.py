@@ -24,6 +24,7 @@ _FOR_SAVING = (
     "monitor",
     "monitor_mode",
     "num_workers",
+    "on_mismatch",
 )
 
 
@@ -80,21 +81,23 @@ def check_side(typed: Sequence[Override], composer: Composer) -> None:
     """Refuse keys before `--` that only the application could have a use for."""
     groups = composer.groups(typed)
     if composer.theirs and groups.file(groups.primary) and not groups.foreign_config:
-        # The project's configs extend ours, and may pass the keys on.
-        return
-    values = [override.value for override in typed]
-
-    def is_lost(override: Override) -> bool:
-        key = override.key
-        is_ours = key in schema.KEYS or under(key, (*schema.OPEN, *schema.CLOSED))
-        if key in ("model", "dataset") or under(key, ["training"]):
-            is_ours = key.removeprefix("training.") in _FOR_SAVING
-        return not (
-            is_ours or override.is_for_hydra or key.startswith(APP) or references(values, [key])
-        )
-
-    if lost := list(filter(is_lost, typed)):
+        return  # the project's configs extend ours, and may pass the keys on
+    if lost := unpassed_keys(typed):
         raise Refusal(
             f"{some([override.key for override in lost])} would not reach the application.",
             f"Put its overrides after --, like this: -- {shlex.join(map(str, lost))}",
         )
+
+
+def unpassed_keys(typed: Sequence[Override]) -> list[Override]:
+    """Return the overrides that snaplaunch ignores for a user's program, and that none reads."""
+    values = [override.value for override in typed]
+
+    def is_used(override: Override) -> bool:
+        key = override.key
+        is_ours = key in schema.KEYS or under(key, (*schema.OPEN, *schema.CLOSED))
+        if key in ("model", "dataset") or under(key, ["training"]):
+            is_ours = key.removeprefix("training.") in _FOR_SAVING
+        return is_ours or override.is_for_hydra or key.startswith(APP) or references(values, [key])
+
+    return [override for override in typed if not is_used(override)]

@@ -1,30 +1,31 @@
-"""A script as an entry point: find it in the release, and adapt the paths in its arguments."""
+"""A script as an entry point: find it in the release, and adapt the paths in its arguments.
 
+The launcher never guesses from a script's source what it will do. An attempt records that.
+"""
+
+import glob
 import json
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.wording import show, some
-from snaplaunch.config import schema
-from snaplaunch.config.compose import Composer, Config
-from snaplaunch.config.groups import Groups
+from snaplaunch.config.compose import Config
 from snaplaunch.config.overrides import Override, as_word, quoted, value_of
-from snaplaunch.config.resolve import absolute, references
-from snaplaunch.config.schema import as_list
-from snaplaunch.config.tree import under
+from snaplaunch.config.resolve import absolute
+from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.agent import shells
+from snaplaunch.job.script_checkpoints import PLACEHOLDER, has_wildcard
 from snaplaunch.launcher import Warn
-from snaplaunch.launcher.programs import continuing
 from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
 from snaplaunch.launcher.source import FrozenRelease, Source
-from snaplaunch.runs import advice, catalog
-from snaplaunch.runs.spec import AdapterSpec, ScriptSpec
+from snaplaunch.runs import advice, catalog, variables
+from snaplaunch.runs.spec import AdapterSpec, JobSpec, ScriptSpec
 
 _SHELL_ENDINGS = (".sh", ".bash")
 
@@ -49,18 +50,13 @@ class Script(EntryPoint):
         """Check nothing, since the packages that a script needs are unknown."""
 
     def check_origin(self, origin: Path, warn: Warn) -> None:
-        continuing.check_origin(self.config.settings, origin)
+        check_script_origin(self.config.settings, origin)
 
     def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
         return self.with_arguments(self.program(source, interpreter, warn), source, warn)
 
     def with_arguments(self, program: Start, source: Source, warn: Warn) -> Start:
         words = _words(self.config.settings.script_args)
-        has_arguments = words or self.config.settings.script_resume_args
-        if program.shell and has_arguments:
-            text = (source.top / program.folder / program.arguments[0]).read_bytes()
-            if not re.search(rb"\$\{?[@*#1-9]|getopts", text):
-                warn(f'{program.arguments[0]} ignores its arguments. Pass them on with "$@".')
         placed = [_for_release(word, source, program.folder) for word in words]
         # A Hydra application may name its runs after its overrides.
         if not self.config.settings.hydra_app:
@@ -107,7 +103,7 @@ class Script(EntryPoint):
         return ScriptSpec(
             folder=start.folder,
             shell=start.shell,
-            checkpoint=continuing.pattern(settings, start.folder),
+            checkpoint=_checkpoint_pattern(settings, start.folder),
             resume_arguments=_words(settings.script_resume_args),
             metrics=as_list(settings.script_metrics),
             loggers=as_list(settings.logger),
@@ -191,11 +187,6 @@ def _shell_of(path: Path, warn: Warn) -> list[str]:
         )
     if command and re.search(rb"(?m)^#SBATCH", text):
         warn(f"the #SBATCH lines of {path.name} do nothing here. Give them as sbatch_args.")
-    if command and (starter := re.search(rb"(?m)^[^#]*?\b(srun|torchrun|mpirun)\b", text)):
-        warn(
-            f"each rank runs all of {path.name}, so it needs no {starter[1].decode()}. Let it call "
-            "python itself, and set num_gpus or procs_per_node."
-        )
     return command
 
 
@@ -266,44 +257,71 @@ def _now_frozen(path: str) -> str:
     return f"{path} in script_args now means its frozen copy." if os.path.isabs(path) else ""
 
 
-def lost_keys_advice(
-    script: str, typed: Sequence[Override], composer: Composer, groups: Groups
-) -> str:
-    """Say how to pass keys that seem meant for a script's own Hydra config. This is a guess."""
-    if composer.theirs and not groups.foreign_config:  # the project's configs may pass them on
-        return ""
-    context, module = composer.context, f"{script.replace('.', '/')}.py"
-    files = [
-        context.cwd / script,
-        *(root / name for root in context.import_roots for name in (script, module)),
-    ]
-    text = b"".join(file.read_bytes() for file in files if os.path.isfile(file)).lower()
-    if b"snaplaunch" in text or b"experiment_config" in text:  # it reads the run's config
-        return ""
-    passed_on = [override.value for override in typed]
+def _checkpoint_pattern(settings: Settings, folder: str) -> str | None:
+    """Return `script_checkpoint`, made relative if it is inside the run, which may be moved."""
+    typed, run = settings.script_checkpoint, settings.project_release_dir
+    if typed and Path(typed).is_relative_to(run):
+        return os.path.relpath(typed, os.path.join(run, folder))
+    return os.path.expanduser(typed) if typed else None
 
-    def is_lost(override: Override) -> bool:
-        if override.key.partition("@")[0] in ("model", "dataset", "training", "experiment"):
-            if override.key == "experiment" and b"hydra" not in text:
-                return False
-            if groups.file(f"{override.key}/{str(override.value).partition(',')[0]}"):
-                return not references(passed_on, [override.key])
-        is_ours = override.key in schema.KEYS or under(override.key, (*schema.OPEN, "env"))
-        is_used = (
-            is_ours
-            and not under(override.key, ["training"])
-            and override.key not in ("model", "dataset")
+
+def check_script_origin(settings: Settings, origin: Path) -> None:
+    """Refuse an `init_from` that could not be put where the script looks."""
+    wanted = settings.script_checkpoint
+    if not wanted or PLACEHOLDER in str(as_list(settings.script_resume_args)):
+        return
+    folder, name = os.path.split(wanted)
+    if has_wildcard(folder) or (has_wildcard(name) and not origin.match(name)):
+        raise Refusal(
+            f"init_from: script_checkpoint={wanted} does not tell where to put {origin.name}.",
+            f"Pass it to the script with {PLACEHOLDER} in script_resume_args.",
         )
-        is_used = is_used or override.is_for_hydra or references(passed_on, [override.key])
-        return b"hydra.main" in text and not is_used
 
-    if not (lost := [override for override in typed if is_lost(override)]):
-        return ""
-    words = [*_words(value_of("script_args", typed) or []), *map(str, lost)]
+
+def check_no_checkpoint_yet(script: ScriptSpec, source: Source) -> None:
+    """Refuse a new run whose `script_checkpoint` matches a file already."""
+    if not script.checkpoint:
+        return
+    start = source.top / script.folder
+    for match in glob.iglob(script.checkpoint, root_dir=start, recursive=True):
+        path = start / match
+        if os.path.isabs(script.checkpoint) or source.holds(os.path.relpath(path, source.top)):
+            raise Refusal(
+                f"script_checkpoint already matches {path}, from which a new run would go on.",
+                "Have the script save somewhere else. To start from that file, move it and "
+                "name it in init_from.",
+            )
+
+
+def notes_on_script(spec: JobSpec, has_init_from: bool) -> Iterator[str]:
+    """Yield what a new run leaves to its script, and the launcher cannot check."""
+    if spec.script.shell:
+        yield (
+            f"Each rank runs all of {spec.arguments[0]}, so it needs no srun or torchrun. "
+            'It must pass any arguments on with "$@".'
+        )
+    if spec.built_in or spec.script.checkpoint:
+        return
+    if spec.slurm and (spec.slurm.max_links > 1 or spec.slurm.executor == "submitit"):
+        yield (
+            "Each link runs the script from its top. A Session or an adapted Trainer resumes by "
+            "itself. For any other script, set script_checkpoint and script_resume_args."
+        )
+    if has_init_from:
+        yield (
+            "A Session loads init_from, and an adapted Trainer does if it names a run or its "
+            f"checkpoint. Any other script must read ${variables.INIT_FROM}, or be given it "
+            "through script_checkpoint and script_resume_args."
+        )
+
+
+def passing_advice(script: str, keys: Sequence[Override], typed: Sequence[Override]) -> str:
+    """Say how to pass on `keys`, which are among the `typed` overrides and reach no argument."""
+    words = [*_words(value_of("script_args", typed) or []), *map(str, keys)]
     form = shlex.quote(quoted(f"script_args={shlex.join(words)}"))
     return (
-        f"{some([override.key for override in lost])} will not reach {script} "
-        "if it has its own config.\n"
-        f"To sweep and compare its keys, use hydra_app={script} and put them after --.\n"
-        f"Pass {'it' if len(lost) == 1 else 'them'} on like this: {form}"
+        f"{some([override.key for override in keys])} will not reach {script} unless it reads "
+        "the run's config, as a Session does.\n"
+        f"If it is a Hydra application, use hydra_app={script} and put its keys after --.\n"
+        f"Or pass {'it' if len(keys) == 1 else 'them'} on like this: {form}"
     )

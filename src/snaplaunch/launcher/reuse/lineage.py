@@ -13,7 +13,7 @@ from snaplaunch.config.overrides import APP, Override
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.tree import Tree, under
-from snaplaunch.launcher.programs import continuing
+from snaplaunch.launcher.programs.script import check_script_origin
 from snaplaunch.launcher.reuse.inheritance import PROGRAM_KEYS
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
@@ -96,7 +96,7 @@ def inherited_origin(identity: Identity, settings: Settings) -> Path | None:
 def check_later_origin(settings: Settings, parent: Parent) -> None:
     """Check an `init_from` that does not exist yet, as far as that is possible."""
     if settings.program:
-        continuing.check_origin(settings, Path(parent.path, parent.init or "."))
+        check_script_origin(settings, Path(parent.path, parent.init or "."))
         return
     steps = Run(Path(parent.path)).history().submission.max_steps or 0
     if (

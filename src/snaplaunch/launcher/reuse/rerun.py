@@ -1,6 +1,5 @@
 """`code_from`: plan the copy of the old release, and warn of what will differ."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from snaplaunch.launcher import Warn
 from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
 from snaplaunch.launcher.interpreters import packages_of
 from snaplaunch.launcher.reuse.lineage import Lineage
-from snaplaunch.launcher.source import FrozenRelease, Source
+from snaplaunch.launcher.source import FrozenRelease
 from snaplaunch.release.freeze import ReleaseCopy
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import catalog
@@ -52,9 +51,9 @@ def warn_of_broken_links(root: Run, links: Iterable[str], warn: Warn) -> None:
 
 
 def warn_about_rerun(
-    lineage: Lineage, source: Source, typed: Sequence[Override], planned: JobSpec, warn: Warn
+    lineage: Lineage, typed: Sequence[Override], planned: JobSpec, warn: Warn
 ) -> None:
-    """Warn about a script's rerun: a dropped `after_run`, or keys that it won't read."""
+    """Warn about a script's rerun: a dropped `after_run`, or keys that change no argument."""
     old = catalog.runs_in(lineage.code_from)[0] if lineage.code_from else None
     spec = old and read_if_whole(old.spec_file, JobSpec)
     if not old or not spec or planned.built_in or planned.arguments[:1] != spec.arguments[:1]:
@@ -67,6 +66,7 @@ def warn_about_rerun(
         if under(override.key, _OF_THE_LOOP) and not under(override.key, RESUMABLE)
     ]
     if keys and planned.arguments == spec.arguments:
-        text = source.code_behind(planned.arguments, planned.script.folder)
-        if not re.search(r"Session|SNAPLAUNCH_CONFIG|experiment_config", text):
-            warn(f"{some(keys)} seems not to reach the script. Give its own arguments after --.")
+        warn(
+            f"the script's arguments stay the same, so {some(keys)} reaches it only if it reads "
+            "the run's config, as a Session does. Give its own arguments after --."
+        )

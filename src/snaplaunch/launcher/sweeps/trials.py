@@ -24,7 +24,6 @@ from snaplaunch.launcher import Warn, monitor
 from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
 from snaplaunch.launcher.new_run import RunPlanner, check_folder
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
-from snaplaunch.launcher.programs import continuing
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.reuse.inheritance import SHARED
 from snaplaunch.launcher.reuse.lineage import Lineage
@@ -68,7 +67,7 @@ def plan_new_sweep(request: Request, composition: Composition, warn: Warn) -> Pl
     runs = _plan_new(root, named, sweep, RunPlanner(source, requests, lineage, warn))
     notes = pruning.note_about(runs)
     pruning.warn_about(runs, warn)
-    warn_about_rerun(lineage, source, request.overrides, runs[0].spec, warn)
+    warn_about_rerun(lineage, request.overrides, runs[0].spec, warn)
     commands = {_command_of(planned) for planned in runs}
     if not runs[0].spec.built_in and len(commands) < len(runs) and not lineage.after:
         warn(
@@ -230,7 +229,6 @@ def _plan_new(
     runs = [pruning.with_pruning(planned, sweep.sweep) for planned in runs]
     if sweep.sweep.prune:  # in grid order each trial may beat the last, and none be pruned
         random.Random(sweep.sweep.seed).shuffle(runs)
-    continuing.check_trials((planned.config.settings, planned.spec) for planned in runs)
     settings = [planned.config.settings for planned in runs]
     shared = {
         repr([trial.slurm, *(getattr(trial.env, key) for key in RELEASE_KEYS)])
