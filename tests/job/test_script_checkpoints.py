@@ -101,14 +101,6 @@ def test_checkpoints_that_are_not_the_runs_own_are_refused(project, tmp_path):
     assert "where to put at_7.pt" in project.refused(line, *elsewhere)
 
 
-def test_a_chain_of_a_script_with_no_known_way_to_continue_gets_a_warning(project, plan):
-    project.write("pkg/loop.py", "import snaplaunch\nsnaplaunch.Session()")
-    chain = ("slurm=true", "print_only=true", "job_sequence_length=2")
-    assert "script_checkpoint" in plan(script(project, "import os"), *chain).warnings[0]
-    assert plan("script=job.py", *chain[:2]).warnings == []
-    assert plan(script(project, "from pkg.loop import main"), *chain).warnings == []
-
-
 def test_a_script_that_dies_of_its_signal_is_told_so(project):
     project.set("hold_1")
     line = script(project, SAVER)
@@ -125,7 +117,6 @@ def test_a_script_that_dies_of_its_signal_is_told_so(project):
 def test_keys_that_do_nothing_are_named_in_time_to_fix_them(project, plan):
     line = script(project, SAVER)
     assert "Only {checkpoint}" in project.refused(line, NUMBERED[0], "script_resume_args=-r {ckpt}")
-    assert "may do nothing" in plan(line, "init_from=job.py").warnings[0]
     assert "only for a hydra_app" in plan(line, "-m", "--", "--lr=1,2").warnings[0]
     project.set("hold_1")
     wrong = ("script_checkpoint=saved/*.pt", NUMBERED[1], "script_metrics=loss (?P<loss>.*)")

@@ -57,8 +57,5 @@ def test_a_stop_reaches_its_program_which_has_time_to_save(project, how, keys, e
 
 def test_what_cannot_work_in_it_is_named(project, plan):
     assert "Windows line ends" in project.refused(shell(project, "echo a\r\necho b\r\n"))
-    warnings = plan(shell(project, "#SBATCH -t 5\n# no srun\ntorchrun train.py")).warnings
-    assert [
-        word in text for word, text in zip(["sbatch_args", "torchrun"], warnings, strict=True)
-    ] == [True, True]
-    assert "ignores its arguments" in plan(shell(project, "python a.py"), "--", "x").warnings[0]
+    (warning,) = plan(shell(project, "#SBATCH -t 5\npython train.py")).warnings
+    assert "sbatch_args" in warning

@@ -90,7 +90,7 @@ def test_it_is_one_short_job_on_slurm(project, cluster):
 
 def test_what_cannot_be_rehearsed_is_told_so(project):
     result = project.call("rehearse", PLAIN, code=1)
-    assert "will run to its end" in result.err
+    assert "will run to its end" in result.out
     assert "needs the built-in loop" in result.out
     assert "one value" in project.call("rehearse", "-m", "training.lr=1,2", code=2).err
     assert "fewer than 3" in project.call("rehearse", "training.max_steps=2", code=1).out
