@@ -61,7 +61,7 @@ def _freeze_packages(plan: Plan) -> None:
     damaged = {clone.path for clone in plan.damaged_clones}
     for clone in plan.clones:
         is_old = clones.exists(clone)
-        is_damaged = clone.path in damaged or (is_old and _is_damaged(clone))
+        is_damaged = clone.path in damaged or (is_old and _needs_repair(clone))
         if is_damaged:
             say(f"The frozen packages are damaged or gone, and are made again from {clone.prefix}.")
         elif not is_old:
@@ -76,8 +76,9 @@ def _freeze_packages(plan: Plan) -> None:
         clones.note_user(clone, plan.root.path)
 
 
-def _is_damaged(clone: Clone) -> bool:
-    return not clones.seems_whole(clone) and clones.can_be_made(clone)
+def _needs_repair(clone: Clone) -> bool:
+    damage = clones.damage(clone, quick=True)
+    return damage is not None and damage.is_repairable
 
 
 def _warn(text: str) -> None:

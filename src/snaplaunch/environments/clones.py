@@ -182,45 +182,66 @@ def usable(spec: JobSpec) -> JobSpec:
     )
 
 
-def can_be_made(clone: Clone) -> bool:
+def _can_be_made(clone: Clone) -> bool:
     """Whether the environment is still in the clone's state."""
     return Path(clone.path).name == _name_at_launch(Path(clone.prefix))
 
 
-def changes(clone: Clone) -> list[str] | None:
-    """Return the files that have changed since the run's launch, or None if the clone is gone."""
-    record = read_if_whole(Path(clone.path, _RECORD), _Stamps)
-    if record is None:
+@dataclass(frozen=True)
+class Damage:
+    """How a clone differs from what a run was launched with."""
+
+    clone: Clone
+    files: list[str]  # the changed and missing ones; empty if the whole clone is gone
+
+    def __str__(self) -> str:
+        if not self.files:
+            return f"The run's frozen packages are gone from {self.clone.path}."
+        return (
+            f"The frozen packages in {self.clone.path} are not as they were launched: "
+            f"{some(self.files)}."
+        )
+
+    @property
+    def is_repairable(self) -> bool:
+        """Whether `provide` can make the clone again, since the environment has not changed."""
+        return _can_be_made(self.clone)
+
+    def stops(self, spec: JobSpec) -> bool:
+        """Whether the run cannot train on the clone as it is."""
+        return not (self.files and spec.allow_changed_release)
+
+
+def damage(clone: Clone, *, quick: bool = False) -> Damage | None:
+    """Compare a clone's files with their record, and return None if it is fit for use.
+
+    With `quick`, skip that if none of its folders has changed since the last quick check.
+    """
+    top = Path(clone.path)
+    if quick and _has_unchanged_folders(top):
         return None
-    now = Listing(Path(clone.path), _NOT_CLONED).stamps
-    return [
+    if (record := read_if_whole(top / _RECORD, _Stamps)) is None:
+        return Damage(clone, [])
+    now = Listing(top, _NOT_CLONED).stamps
+    files = [
         f"{name} ({'changed' if name in now else 'missing'})"
         for name, was in record.stamps.items()
         if now.get(name) != was
         and not time_in(was) < time_in(now.get(name, "")) < clone.time
         and _INSTALLED.match(name)
     ]
+    if quick and not files:
+        with suppress(OSError):
+            os.utime(top / _SIGNS)
+    return Damage(clone, files) if files else None
 
 
-def seems_whole(clone: Clone) -> bool:
-    """Check the clone quickly. Its files are compared only if one of the folders has changed."""
-    top = Path(clone.path)
+def _has_unchanged_folders(top: Path) -> bool:
     with suppress(OSError, ValueError):
         checked, signs = (top / _SIGNS).stat().st_mtime_ns, json.loads((top / _SIGNS).read_bytes())
         folders = (name for name in signs["stamps"] if name.endswith("/"))
-        if all(os.stat(f"{top}/{name}").st_mtime_ns <= checked for name in folders):
-            return True
-    if is_whole := changes(clone) == []:
-        with suppress(OSError):
-            os.utime(top / _SIGNS)
-    return is_whole
-
-
-def problem(clone: Clone, found: list[str] | None) -> str:
-    """Describe the result of `changes` in a sentence."""
-    if found is None:
-        return f"The run's frozen packages are gone from {clone.path}."
-    return f"The frozen packages in {clone.path} are not as they were launched: {some(found)}."
+        return all(os.stat(f"{top}/{name}").st_mtime_ns <= checked for name in folders)
+    return False
 
 
 def provide(clone: Clone, warn: Callable[[str], None], *, anew: bool = False) -> None:
@@ -231,7 +252,7 @@ def provide(clone: Clone, warn: Callable[[str], None], *, anew: bool = False) ->
             _make(clone, warn)
         elif (target / _SIGNS).exists() and not _shows_no_change(target / _SIGNS, prefix):
             with suppress(OSError):  # such as after Python has added a folder for its cache
-                if _listing_at_launch.cache_info().currsize and can_be_made(clone):
+                if _listing_at_launch.cache_info().currsize and _can_be_made(clone):
                     _write_signs(_listing_at_launch(prefix), target)
         for folder in target.glob("lib/python*/site-packages"):
             with suppress(OSError), (folder / "_snaplaunch_seal.pth").open("x") as file:
@@ -261,7 +282,7 @@ def _make(clone: Clone, warn: Callable[[str], None]) -> None:
         write_record(draft / _RECORD, _Stamps(stamps))
         if not cloner.is_copying:
             _write_signs(listing, draft)
-        if target.exists() and changes(clone) != []:
+        if target.exists() and damage(clone):
             target.rename(damaged)
         try:
             draft.rename(target)

@@ -166,19 +166,17 @@ def probed(interpreter: Interpreter, env: Env) -> Interpreter:
 def clones_to_repair(specs: Iterable[JobSpec]) -> list[Clone]:
     """Return the runs' damaged clones that can be rebuilt. Refuse if a needed one cannot be."""
     repairable = []
-    for clone, may_differ in {
-        (spec.clone, spec.allow_changed_release) for spec in specs if spec.clone
-    }:
-        changes = clones.changes(clone)
-        if changes != [] and clones.can_be_made(clone):
-            repairable.append(clone)
-        elif changes is None or (changes and not may_differ):
+    for spec in {(spec.clone, spec.allow_changed_release): spec for spec in specs}.values():
+        if not (damage := spec.clone and clones.damage(spec.clone)):
+            continue
+        if damage.is_repairable:
+            repairable.append(damage.clone)
+        elif damage.stops(spec):
+            as_they_are = "To go on with them as they are, add allow_changed_release=true."
             raise Refusal(
-                clones.problem(clone, changes),
-                f"{clone.prefix} has changed since, so they cannot be frozen again. To go on with "
-                "what that holds now, add env.freeze_packages=false.",
-                "To go on with them as they are, add allow_changed_release=true."
-                if changes
-                else "",
+                str(damage),
+                f"{damage.clone.prefix} has changed since, so they cannot be frozen again. "
+                "To go on with what that holds now, add env.freeze_packages=false.",
+                as_they_are if damage.files else "",
             )
     return repairable

@@ -103,11 +103,9 @@ def _problems(readers: Iterable[Callable[[], object]]) -> list[str]:
 def _packages(root: Run, runs: list[Run]) -> Findings:
     specs = filter(None, (read_if_whole(run.spec_file, JobSpec) for run in runs))
     used = {spec.clone for spec in map(clones.usable, specs) if spec.clone}
-    frozen = {clone: clones.changes(clone) for clone in used}
-    if not frozen:
+    if not used:
         return Findings(True, _live_packages(root))
-    lines = [clones.problem(clone, found) for clone, found in frozen.items() if found != []]
-    if lines:
+    if lines := [str(damage) for damage in map(clones.damage, used) if damage]:
         way_on = "The next resume or `snaplaunch exec` freezes them again, or says how to go on."
         return Findings(False, [*lines, way_on])
     return Findings(True, ["The frozen packages are intact, by each file's size and time."])
