@@ -82,10 +82,10 @@ def _with_usable_packages(
     """Rebuild damaged frozen packages if possible. If not, refuse, or with `as_is` go on."""
     if _INSTALLS.search(" ".join(words)):
         raise Refusal("That would change the frozen packages, which other runs may share.")
-    if (changes := clones.changes(clone)) == []:
+    if (damage := clones.damage(clone)) is None:
         return settings
-    problem = clones.problem(clone, changes)
-    if clones.can_be_made(clone):
+    problem, changes = str(damage), damage.files
+    if damage.is_repairable:
         warn(f"{problem} They are made again from {clone.prefix}.")
         clones.provide(clone, warn, anew=True)
         return settings

@@ -43,15 +43,15 @@ def _check_frozen(run: Run, spec: JobSpec, is_first: bool) -> Iterator[str]:
     is_fresh = spec.clone and time.time() < spec.clone.time + _JUST_LAUNCHED and is_first
     if spec.clone is None or (is_fresh and clones.exists(spec.clone)):
         return
-    changes = clones.changes(spec.clone)
-    if changes is None or (changes and not spec.allow_changed_release):
+    damage = clones.damage(spec.clone)
+    if damage and damage.stops(spec):
         raise Refusal(
-            clones.problem(spec.clone, changes),
+            str(damage),
             f"A resume freezes them again, if {spec.clone.prefix} is as it was at the launch. To "
             "go on with what that holds now, resume with env.freeze_packages=false.",
         )
-    if changes:
-        yield clones.problem(spec.clone, changes)
+    if damage:
+        yield str(damage)
 
 
 def check_release(run: Run) -> None:
