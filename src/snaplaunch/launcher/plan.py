@@ -80,6 +80,11 @@ class Waits:
     runs: list[Run] = field(default_factory=list)
     job_ids: list[str] = field(default_factory=list)  # Slurm waits for these, as dependencies
 
+    def __add__(self, other: "Waits") -> "Waits":
+        return Waits(
+            self.processes + other.processes, self.runs + other.runs, self.job_ids + other.job_ids
+        )
+
     @property
     def names(self) -> list[str]:
         """The names of the processes and runs that the launcher itself must wait for."""

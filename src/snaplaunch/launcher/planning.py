@@ -16,7 +16,7 @@ from snaplaunch.launcher.programs.application import Application
 from snaplaunch.launcher.programs.script import notes_on_script
 from snaplaunch.launcher.request import Request, unused_note
 from snaplaunch.launcher.reuse.resume import find_latest, plan_resumed_run
-from snaplaunch.launcher.reuse.waiting import behind_parents, waits_of
+from snaplaunch.launcher.reuse.waiting import with_waits
 from snaplaunch.launcher.sweeps.trials import plan_new_sweep, plan_resumed_sweep
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
@@ -42,10 +42,7 @@ def make_plan(request: Request) -> Plan:
         Application.end_all()
     plan = replace(plan, notes=[*notes, *plan.notes, *request.notes], mode=request.source_mode)
     warnings += request.warnings
-    if plan.runs and plan.launch.wait_for:
-        waits, ended = waits_of(plan)
-        plan = replace(plan, waits=waits, notes=[*plan.notes, *ended])
-    plan = behind_parents(plan)
+    plan = with_waits(plan)
     if plan.runs:
         plan = _checked(plan, request, warn)
     return replace(plan, warnings=warnings)

@@ -33,7 +33,7 @@ from snaplaunch.release.workdir import build_tree, link_to_sweep
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.lock import Lock
-from snaplaunch.runs.state import LIVE, State, status_of
+from snaplaunch.runs.state import State, status_of
 from snaplaunch.slurm.observer import Observer, lock_run
 
 _LOCK_TIMEOUT = 5  # seconds to wait for a runner that has ended to release its lock
@@ -298,7 +298,7 @@ def check_replaceable(plan: Plan) -> None:
     if not root.meta.is_dir():
         raise Refusal(f"{root.path} exists and is not a run. Move it, or choose another name.")
     for status in (status_of(run, observer) for run in catalog.runs_in(root)):
-        if status.state in LIVE and not status.problem:
+        if status.is_live:
             cancel = "cancel --force" if status.state == State.UNKNOWN else "cancel"
             raise Refusal(
                 f"{status.run.path} already exists, and is {status.whereabouts}.",

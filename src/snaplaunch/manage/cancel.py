@@ -18,10 +18,11 @@ from snaplaunch.runs.attempts import CANCELLED
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Outcome
 from snaplaunch.runs.lock import seize
-from snaplaunch.runs.state import LIVE, State, Status, status_of
+from snaplaunch.runs.state import State, Status, status_of
 from snaplaunch.slurm import bad_nodes, follow_ups, leftovers
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.watch import watch
 
 _SAVE_TIMEOUT = {State.RUNNING: 300, State.UNKNOWN: 15}  # seconds to wait for a run to save
 
@@ -39,7 +40,7 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
         raise Refusal(f"Cannot cancel {closed[0].path}, because you may not write to it.")
     result, observer = Cancellation(), Observer()
     statuses = [status_of(run, observer) for run in runs]
-    live = [status for status in statuses if status.state in LIVE and not status.problem]
+    live = [status for status in statuses if status.is_live]
     to_cancel: dict[Slurm, list[str]] = defaultdict(list)
     for status in live:
         is_marked = _mark(status, result)
@@ -62,7 +63,7 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
         for run in runs:
             _free(run)
     else:
-        _wait(live)
+        _wait_until_saved([status.run for status in live if status.state in _SAVE_TIMEOUT])
     observer = Observer()
     result.stopped = [status_of(status.run, observer) for status in live]
     return result
@@ -124,15 +125,12 @@ def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:
     return len(jobs)
 
 
-def _wait(statuses: Sequence[Status]) -> None:
-    start, pause = time.monotonic(), 0.2
-    while statuses := [
-        s for s in statuses if time.monotonic() < start + _SAVE_TIMEOUT.get(s.state, 0)
-    ]:
-        time.sleep(pause)
-        pause = min(1.5 * pause, 5)
-        observer = Observer()
-        statuses = [status_of(status.run, observer) for status in statuses]
+def _wait_until_saved(runs: Sequence[Run]) -> None:
+    start = time.monotonic()
+    for poll in watch(runs):
+        waited = time.monotonic() - start
+        if all(waited >= _SAVE_TIMEOUT.get(status.state, 0) for status in poll.statuses):
+            return
 
 
 def _free(run: Run) -> None:

@@ -1,7 +1,6 @@
 """`snaplaunch logs`: a run's logs in order, across links."""
 
 import os
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,16 +9,18 @@ from snaplaunch.common.records import read_if_whole
 from snaplaunch.config.masking import Mask
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History
-from snaplaunch.runs.state import LIVE
-from snaplaunch.slurm.observer import status_now
+from snaplaunch.slurm.watch import watch
 
 
 def read_logs(run: Run, follow: bool) -> Iterator[bytes]:
     """Yield the run's logs in blocks. With `follow`, go on until the run has ended."""
     offsets: dict[Path, int] = {}
     shown: Path | None = None
-    reads, status_polls, known = Backoff(0.3, 3), Backoff(2, 60, share=2), None
-    while True:
+    reads = Backoff(0.3, 3)
+    # Each read comes after its poll, so the last one has the closing lines.
+    for is_last in (poll.all_ended for poll in watch([run])) if follow else [True]:
+        if not (reads.is_due() or is_last):
+            continue
         history = read_if_whole(run.history_file, History) or History()
         for log in _in_order(run, history):
             with log.open("rb") as file:
@@ -32,17 +33,8 @@ def read_logs(run: Run, follow: bool) -> Iterator[bytes]:
                     reads.reset()
                     yield block
                 offsets[log] = file.tell()
-        if not follow:
+        if is_last:
             return
-        if history != known:  # an attempt has begun or ended
-            known = history
-            status_polls.reset()
-        is_on_slurm = history.submissions and history.submission.job_ids
-        if status_polls.is_due() or not is_on_slurm:
-            status = status_now(run)
-            follow = status.state in LIVE and not status.problem
-        while not reads.is_due():  # after the end, read once more for the closing lines
-            time.sleep(0.05)
 
 
 def without_secrets(blocks: Iterable[bytes], mask: Mask) -> Iterator[bytes]:

@@ -18,9 +18,8 @@ from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import Request, read_request
 from snaplaunch.launcher.writing import Undo
 from snaplaunch.manage.cancel import cancel_runs
-from snaplaunch.runs.folder import Run
 from snaplaunch.slurm import options
-from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.watch import watch
 
 _MINUTES = 30
 _ATTEMPTS = ("unbroken", "unbroken again", "up to a stop", "resumed")
@@ -93,17 +92,19 @@ class Watched(Backend):
         return 0
 
     def _follow(self, plan: Plan, runner: "subprocess.Popen[bytes] | None") -> None:
+        """Print each attempt as it begins, until the runner or its job is gone.
+
+        The run's state cannot tell that: it may be `finished` after any of the four attempts.
+        """
         shown = 0
-        while runner.poll() is None if runner else _has_job(plan.root):
-            time.sleep(0.1 if runner else 2)
-            for name in _ATTEMPTS[shown : len(plan.root.history().attempts)]:
+        for poll in watch([plan.root]):
+            (status,) = poll.statuses
+            if status.problem:
+                raise Refusal(status.problem)
+            for name in _ATTEMPTS[shown : len(status.history.attempts)]:
                 shown += 1
                 say(f"  {shown} of {len(_ATTEMPTS)}: {name}")
-
-
-def _has_job(run: Run) -> bool:
-    """Whether the run's job may still exist.
-
-    It outlasts its last attempt by a moment, and still writes to the folder.
-    """
-    return Observer().has_jobs(run.history().submission) is not False
+            if runner and runner.poll() is not None:
+                return
+            if not runner and poll.observer.has_jobs(status.history.submission) is False:
+                return

@@ -96,6 +96,11 @@ class Status:
     why_cancelled: str = ""  # if it was not the user who did that
 
     @property
+    def is_live(self) -> bool:
+        """Whether the run may still train. One whose records cannot be read does not count."""
+        return self.state in LIVE and not self.problem
+
+    @property
     def last(self) -> Attempt | None:
         return self.history.attempts[-1] if self.history.attempts else None
 

@@ -27,8 +27,8 @@ from snaplaunch.launcher.programs import submitit_keys
 from snaplaunch.launcher.programs.hydra_app import FLAGS
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.state import LIVE, State, Status, status_of
-from snaplaunch.slurm.observer import Observer
+from snaplaunch.runs.state import State, Status
+from snaplaunch.slurm.watch import wait_until_ended
 
 _NOT_FOR_JOBS = ("hydra.launcher", "hydra.sweep", "hydra.mode")
 _PLACING = {"exp_suffix", "experiment_name", "project_release_dir", "overwrite"}
@@ -112,7 +112,7 @@ class HandOver:
                 self._sweep = Run(Path(yaml.safe_load(shown)["project_release_dir"]))
             self._launch(keys, fixed)
         trials = [Run(self._sweep.trials / trial_name({"series": name})) for name in names]
-        return list(map(_result, jobs, _when_ended(trials)))
+        return list(map(_result, jobs, wait_until_ended(trials)))
 
 
 def _app_key(word: str) -> tuple[str, Any]:
@@ -143,16 +143,6 @@ def _make_sweep_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if all(name == "multirun.yaml" or name.endswith(".log") for name in names_in(folder)):
         (folder / ".gitignore").write_text("*\n")
-
-
-def _when_ended(trials: Sequence[Run]) -> list[Status]:
-    pause = 0.2
-    while True:
-        observer = Observer()
-        statuses = [status_of(trial, observer) for trial in trials]
-        if not any(status.state in LIVE and not status.problem for status in statuses):
-            return statuses
-        time.sleep(pause := min(1.5 * pause, 30))
 
 
 def _result(job: Sequence[str], status: Status) -> JobReturn:
