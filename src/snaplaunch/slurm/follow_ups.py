@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from snaplaunch.common.backoff import Backoff
 from snaplaunch.common.records import Unreadable
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import mark_cancelled, obstacle, parent_of
-from snaplaunch.runs.state import State, status_of
+from snaplaunch.runs.state import State
 from snaplaunch.slurm.commands import Slurm, SlurmError
-from snaplaunch.slurm.observer import Observer
+from snaplaunch.slurm.watch import watch
 
 _STALE_SECONDS = 15  # for which a node may not see how a job on another has ended
 
@@ -43,14 +42,16 @@ def await_parent(run: Run, job_id: str | None, is_wanted: Callable[[], bool]) ->
     """Wait for the parent to finish. If it never will, cancel the run and return the reason."""
     after = run.identity().after
     assert after
-    submission, start, polls = run.history().submission, time.monotonic(), Backoff(1, 30)
+    submission, start, seen = run.history().submission, time.monotonic(), None
     slurm, is_requeued = Slurm(submission.cluster), False
-    while is_wanted():
-        if not polls.is_due():
-            time.sleep(0.2)
+    parent = parent_of(run)
+    for poll in watch([parent] if parent else []):
+        if not is_wanted():
+            break
+        if poll is seen:
             continue
-        parent, observer = parent_of(run), Observer()
-        status = parent and status_of(parent, observer)
+        seen, observer = poll, poll.observer
+        status = poll.statuses[0] if parent and parent_of(run) == parent else None
         if status and status.state == State.FINISHED:
             return None
         ending = obstacle(status) if status else "is gone"
