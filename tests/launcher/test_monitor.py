@@ -1,15 +1,14 @@
 """The direction of `training.monitor` is decided once, at launch, and never guessed."""
 
 import json
-import subprocess
 
 import pytest
 import yaml
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.launcher.monitor import stored_mode
-from snaplaunch.runs.folder import Run
-from tests.harness import PLAIN, ROOT
+from tests.harness import PLAIN
+from tests.runs.test_frozen_code import unpacked
 
 RISING = "import itertools\ncalls = itertools.count()\ndef value(*_): return next(calls)"
 PRUNING = (PLAIN, "-m", "+x=1,2", "sweep.prune=halving", "sweep.prune_steps=1")
@@ -32,9 +31,7 @@ def rising(project):
 @pytest.fixture
 def old(project):
     """A run of version 0.2, whose config holds the default of that time."""
-    (home := project.path / "experiments").mkdir()
-    subprocess.run(["tar", "-xzf", ROOT / "tests/fixtures/format_2.tar.gz"], cwd=home, check=True)
-    return Run(next(home.iterdir()))
+    return unpacked(project, "format_2")
 
 
 @pytest.mark.slow

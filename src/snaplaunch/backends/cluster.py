@@ -163,8 +163,7 @@ class Cluster(Backend):
                     ids, cluster=held.slurm.cluster, cluster_name=name
                 )
                 write_record(planned.run.history_file, history)
-        # Older frozen code cannot review bad nodes.
-        for planned in (planned for planned in batch.runs if planned.has_new_runner):
+        for planned in (planned for planned in batch.runs if planned.code.prepares):
             spec = planned.spec.slurm
             if spec and planned.exclude and planned.exclude != spec.sbatch_options.get("exclude"):
                 with suppress(SlurmError):

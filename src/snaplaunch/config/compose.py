@@ -60,7 +60,7 @@ class Recipe:
     cwd: str
     time: float
     configs: str | None = None  # the project's configs/ folder, relative to the project
-    given: list[str] | None = None  # our keys that a file or an override set; None before 0.3
+    given: list[str] = field(default_factory=list)  # our keys that a file or an override set
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Composition:
     def config(self) -> Config:
         check_names(self.recipe.raw)
         tree = resolve(self.node, self.recipe.hydra, self.context, raw=self.recipe.raw)
-        return Config.checked(tree, self.recipe.given or ())
+        return Config.checked(tree, self.recipe.given)
 
     def varied(self, overrides: Sequence[Override]) -> "Composition | None":
         """Return the composition for overrides that differ only in plain values, else None.

@@ -46,9 +46,7 @@ def resumed_config(
             assign(raw, key, written)
     if changes:
         composer.context.run_hooks()
-    given = recipe.given
-    if given is None:  # before 0.3, a key at its default value counted as not set
-        given = list(differences(defaults(), before))
+    given = [*recipe.given, *differences(defaults(), before)]
     tree = resolve(OmegaConf.create(raw), recipe.hydra, composer.context, kept)
     after = Config.checked(tree, given_keys([*given, *pinned], changes))
 

@@ -28,7 +28,7 @@ def training_command(planned: PlannedRun) -> str:
         app_variables=planned.config.settings.hydra_app and app_values.VARIABLES,
         other=variables.OTHER,
         commands=[command for block in blocks for command in commands_in(block)],
-        prepares=planned.has_new_runner,
+        prepares=planned.code.prepares,
     )
 
 

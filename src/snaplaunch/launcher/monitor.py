@@ -10,13 +10,9 @@ from typing import cast
 from omegaconf import DictConfig, OmegaConf
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.records import read_if_whole
-from snaplaunch.config.compose import Composition, Config, Recipe
-from snaplaunch.config.overrides import value_of
+from snaplaunch.config.compose import Composition, Config
 from snaplaunch.config.resolve import references
 from snaplaunch.config.tree import Tree, lookup, merged
-from snaplaunch.launcher.source import FrozenRelease, Source
-from snaplaunch.release.manifest import predates_0_3
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.metrics.metric_names import Mode, mode_of
 
@@ -33,28 +29,20 @@ def decided_config(composition: Composition) -> Config:
         return replace(composition, node=node, recipe=recipe).config()
     config = composition.config()
     training = config.settings.training
-    return _with_mode(config, training.monitor_mode or mode_of(training.monitor))
-
-
-def readable_by(source: Source, config: Config) -> Config:
-    """Replace a null mode with `min` for the frozen code of 0.1 or 0.2, which rejects null."""
-    if config.settings.training.monitor_mode or not isinstance(source, FrozenRelease):
-        return config
-    root = source.run.release_root()
-    gets_todays_code = source.released is not None and not root.archive.exists()
-    return config if gets_todays_code or not predates_0_3(root) else _with_mode(config, "min")
+    mode = training.monitor_mode or mode_of(training.monitor)
+    decided = config.tree["training"] | {"monitor_mode": mode}
+    return replace(config, tree=config.tree | {"training": decided})
 
 
 def stored_mode(run: Run, config: Tree) -> Mode | None:
-    """Return a run's direction. Under the code of 0.1 or 0.2, `min` counts only if it was set."""
+    """Return a run's direction, if it was chosen or its metric's name says it."""
     mode = lookup(config, MODE)
     if mode != "min":
         return "max" if mode == "max" else None
     by_name = mode_of(str(lookup(config, "training.monitor")))
-    if by_name == "min" or not predates_0_3(run):
-        return "min"
-    recipe = read_if_whole(run.launch_file, Recipe)
-    return "min" if recipe and value_of(MODE, [*recipe.from_file, *recipe.overrides]) else by_name
+    if by_name != "min" and run.frozen_code.may_be_default_mode(run.launch_file):
+        return by_name
+    return "min"
 
 
 def no_direction(metric: str, use: str) -> Refusal:
@@ -62,8 +50,3 @@ def no_direction(metric: str, use: str) -> Refusal:
         f"The name {metric} does not say whether low or high is good, and {use} goes by it.",
         f"Say which at launch: {MODE}=min or {MODE}=max",
     )
-
-
-def _with_mode(config: Config, mode: Mode | None) -> Config:
-    training = config.tree["training"] | {"monitor_mode": mode}
-    return replace(config, tree=config.tree | {"training": training})

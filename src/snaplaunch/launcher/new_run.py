@@ -62,6 +62,9 @@ class RunPlanner:
         settings, job, warn = config.settings, JobPlanner(config), self.warn
         run = Run(Path(settings.project_release_dir))
         job.check(resuming=False)
+        code = self.source.code
+        if settings.env.container:
+            code.check_settings({"env.container": settings.env.container}, self.source.top.name)
         interpreter = self.source.interpreter(settings, warn)
         job.check_interpreter(interpreter)
         start = job.entry_point.start(self.source, interpreter, warn)
@@ -98,8 +101,8 @@ class RunPlanner:
             on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[], folder=run.path
         )
         new = NewRun(identity, recipe, output, origin, start.app_config)
-        config = monitor.readable_by(self.source, config)
-        return PlannedRun(run, config, spec, history, new, variables=variables)
+        config = replace(config, tree=code.readable(config.tree))
+        return PlannedRun(run, config, spec, history, new, variables=variables, code=code)
 
 
 def check_folder(folder: Path, experiment_name: str) -> None:

@@ -19,6 +19,7 @@ from snaplaunch.launcher.interpreters import why_not_frozen
 from snaplaunch.release.freeze import Contents, ReleaseCopy
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
+from snaplaunch.runs.old_formats import TODAY, FrozenCode
 from snaplaunch.runs.spec import Clone, JobSpec
 from snaplaunch.slurm.commands import Job
 
@@ -47,7 +48,7 @@ class PlannedRun:
     links: dict[str, str | None] = field(default_factory=dict)  # symlinks to add, or to remove
     after_jobs: list[str] = field(default_factory=list)  # the jobs of its `after_run` parent
     rewrites_command: bool = False  # otherwise a resume keeps training_cmd.sh
-    has_new_runner: bool = True  # false in a release of version 0.1.0
+    code: FrozenCode = TODAY
 
     def is_current(self) -> bool:
         """Whether the run's folder still exists, with this submission as its latest."""

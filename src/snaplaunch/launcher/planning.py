@@ -58,8 +58,6 @@ def _checked(plan: Plan, request: Request, warn: Warn) -> Plan:
         if planned.spec.clone and planned.spec.clone.time < now
     ]
     plan = replace(plan, damaged_clones=clones_to_repair(older)) if older else plan
-    if any(planned.spec.container and not planned.has_new_runner for planned in plan.runs):
-        raise Refusal(f"The version of snaplaunch in {plan.root.path.name} lacks env.container.")
     stored = {name for planned in plan.runs for name in planned.variables}
     if secrets := sorted(filter(is_named_like_a_secret, stored)):
         warn(

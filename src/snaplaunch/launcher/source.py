@@ -21,6 +21,7 @@ from snaplaunch.release.freeze import ADDED, Contents, import_roots
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.old_formats import TODAY, FrozenCode
 from snaplaunch.runs.spec import JobSpec
 
 
@@ -36,6 +37,7 @@ class Source(ABC):
     top: Path  # where the files are now: the checkout or the release
     added: Sequence[Path]  # the folders of the release's other packages
     composer: Composer
+    code: FrozenCode  # the snaplaunch that a new run gets
 
     @abstractmethod
     def holds(self, name: str) -> bool:
@@ -100,7 +102,7 @@ class Checkout(Source):
         cwd = composer.context.cwd
         contents = contents_of(settings, packages_of(interpreter_of(settings, cwd)))
         root, added = contents.project.root, [tree.root for tree in contents.added.values()]
-        return cls(cwd, root, root, added, composer, contents)
+        return cls(cwd, root, root, added, composer, TODAY, contents)
 
     def holds(self, name: str) -> bool:
         return self.contents.project.holds(name)
@@ -143,7 +145,7 @@ class FrozenRelease(Source):
         hooks, roots = theirs and theirs / HOOKS, import_roots(top)
         context = Context(cwd, project, lambda _: release.commit, recipe.time, top, roots, hooks)
         added = list(top.glob(f"{ADDED}/*"))
-        return cls(cwd, project, top, added, Composer(ours, theirs, context), run)
+        return cls(cwd, project, top, added, Composer(ours, theirs, context), root.frozen_code, run)
 
     def holds(self, name: str) -> bool:
         return os.path.exists(self.top / name) and (not self.released or self.released.holds(name))

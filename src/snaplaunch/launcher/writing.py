@@ -145,7 +145,7 @@ def _write_resumed(plan: Plan, undo: Undo) -> None:
 def _add_trial(planned: PlannedRun, plan: Plan, undo: Undo) -> None:
     with _building(planned.run, undo) as draft:
         _join_sweep(planned, draft, plan.root)
-        if not planned.has_new_runner:
+        if not planned.code.prepares:
             build_tree(draft)
         _write_run(planned, draft, plan.mode, undo)
         _relink(planned, draft, undo)

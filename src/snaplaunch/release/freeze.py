@@ -67,7 +67,7 @@ class ReleaseCopy:
 
     def write(self, folder: Run) -> None:
         root, release = self.root, self.release
-        keeps_own_code = root.archive.exists()  # version 0.1.0 cannot run a new launch
+        keeps_own_code = root.frozen_code.is_reusable
         wanted = release.hashes if keeps_own_code else release.users_hashes
         names = [name for name in wanted if (root.path / name).is_file()]
         make_folders(folder.path, [*names, *release.symlinks], lambda name: _if_there(root, name))
@@ -82,7 +82,7 @@ class ReleaseCopy:
             (folder.path / name).symlink_to(target)
         hashes |= {} if keeps_own_code else freeze_own_code(folder)
         uncommitted = list(dict.fromkeys([*release.uncommitted, *changed]))
-        release = replace(release, hashes=hashes, uncommitted=uncommitted, prepares=True)
+        release = replace(release, hashes=hashes, uncommitted=uncommitted)
         release = release if keeps_own_code else replace(release, version=__version__)
         folder.release_file.write_text(encode_record(release))
         if self.packages:
@@ -128,7 +128,6 @@ def freeze(contents: Contents, folder: Run) -> None:
         imports,
         symlinks,
         own | hashes,
-        prepares=True,
         version=__version__,
     )
     folder.release_file.write_text(encode_record(release))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snaplaunch.common.records import read_if_whole, read_record
+from snaplaunch.common.records import read_record
 from snaplaunch.common.retrying import FAULTS
 from snaplaunch.runs.folder import META, Run
 
@@ -29,8 +29,7 @@ class Release:
     imports: Imports
     symlinks: dict[str, str]
     hashes: dict[str, str] = field(default_factory=dict)  # SHA-256, by path in the release
-    prepares: bool = False  # whether its runner has all that training_cmd.sh uses since 0.1.0
-    version: str | None = None  # of its frozen snaplaunch; recorded since 0.3.0
+    version: str | None = None  # of its frozen snaplaunch
 
     @property
     def users_hashes(self) -> dict[str, str]:
@@ -41,12 +40,6 @@ class Release:
 
 def read_release(run: Run) -> Release:
     return read_record(run.release_file, Release)
-
-
-def predates_0_3(run: Run) -> bool:
-    """Whether the snaplaunch that is frozen in a run or sweep is of version 0.1 or 0.2."""
-    release = read_if_whole(run.release_file, Release)
-    return release is None or release.version is None
 
 
 def file_hash(path: Path | str) -> str | None:

@@ -12,6 +12,7 @@ from snaplaunch.common.records import names_in, read_if_whole, read_record, writ
 from snaplaunch.common.retrying import FAULTS, NO_ROOM
 from snaplaunch.runs.attempts import AttemptFolder
 from snaplaunch.runs.history import History, Identity, Progress
+from snaplaunch.runs.old_formats import FrozenCode, frozen_code
 from snaplaunch.runs.output import Output, Row, read_rows
 from snaplaunch.runs.spec import JobSpec
 
@@ -97,8 +98,12 @@ class Run:
 
     @property
     def own_code(self) -> Path:
-        """Where snaplaunch is imported from. Runs of version 0.1.0 hold it unzipped."""
+        """Where snaplaunch is imported from: its zip file, or the folder if it is unzipped."""
         return self.archive if self.archive.exists() else self.code
+
+    @property
+    def frozen_code(self) -> FrozenCode:
+        return frozen_code(self.release_file, self.archive)
 
     @property
     def init_copy(self) -> Path | None:

@@ -17,6 +17,7 @@ from typing import Any
 from snaplaunch.common.records import names_in, sync
 from snaplaunch.common.retrying import FAULTS
 from snaplaunch.runs.metrics.mirror import OWN_FOLDER
+from snaplaunch.runs.old_formats import is_checkpoint_manifest
 
 Row = dict[str, Any]
 
@@ -47,7 +48,7 @@ class Output:
 
     @property
     def metrics(self) -> Path:
-        """The history to read. Before version 0.3 there was only the public file."""
+        """The history to read: our own file or, in a run that has none, the public one."""
         try:
             return self.own_metrics if self.own_metrics.exists() else self.public_metrics
         except PermissionError:  # a colleague's closed run, which has no rows for us
@@ -104,7 +105,7 @@ class Output:
         return sorted([*public, *self.own.glob("*.safetensors")])
 
     def has_written(self, weights: Path) -> bool:
-        """Whether a file of weights is ours. Before version 0.3 there was no record of that."""
+        """Whether a file of weights is ours. In a run that keeps no record of that, any may be."""
         if not self.own_metrics.exists():
             return weights.is_file() and bool(self.checkpoint_steps())
         record = self.own / "weights.txt"
@@ -126,13 +127,11 @@ class Output:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether a folder is a checkpoint of ours, whole or not. Older ones have only a manifest."""
+    """Whether a folder is a checkpoint of ours, whole or not."""
     try:
         if (folder / MARK).exists():
             return True
-        return {"format", "step", "ranks", "threads", "crc32"} <= {
-            *json.loads((folder / MANIFEST_FILE).read_bytes())
-        }
+        return is_checkpoint_manifest(json.loads((folder / MANIFEST_FILE).read_bytes()))
     except OSError as error:
         if error.errno in FAULTS:
             raise

@@ -28,7 +28,6 @@ from snaplaunch.launcher.programs.entry_point import Start
 from snaplaunch.launcher.programs.script import Script
 from snaplaunch.launcher.source import Checkout, FrozenRelease, Source
 from snaplaunch.release.freeze import import_roots
-from snaplaunch.release.manifest import predates_0_3
 from snaplaunch.release.own_code import shipped
 from snaplaunch.runs.folder import Run
 
@@ -64,7 +63,7 @@ class HydraApp(Script):
         if "hydra.run.dir" not in map(key_of, words):
             words.append(as_word("hydra.run.dir", literal(str(run.output))))
         time = source.composer.context.time
-        if isinstance(source, FrozenRelease) and not _replays_resolvers(source.run):
+        if not source.code.replays_resolvers:
             words = _with_time_written_out(words, reply["raw"], time)
 
         def frozen(word: str) -> str:
@@ -159,13 +158,8 @@ def params_of(reply: dict[str, Any]) -> dict[str, str]:
     return {key_of(key): f"{key}={show(value)}" for key, value in params.items()}
 
 
-def _replays_resolvers(run: Run) -> bool:
-    """Whether the run's frozen snaplaunch replays resolvers. 0.1.0 is replaced by today's."""
-    return not (run.release_root().archive.exists() and predates_0_3(run))
-
-
 def _with_time_written_out(words: list[str], raw: Tree, time: float) -> list[str]:
-    """Return overrides that give every attempt the launch's `${now:}`, under snaplaunch 0.2."""
+    """Return overrides that give every attempt the launch's `${now:}`, with no replay."""
 
     def pinned(text: str) -> str:
         return _NOW.sub(lambda match: datetime.fromtimestamp(time).strftime(match[1]), text)

@@ -114,7 +114,7 @@ class Inheritance:
             # Script_args has them.
             for_hydra = [override for override in for_hydra if override.key != ARGUMENTS]
         now = FrozenRelease.of(entry, replace(recipe, time=time.time()))
-        now = replace(now, released=_released(entry, config))
+        now = replace(now, code=now.code.in_a_copy, released=_released(entry, config))
         added = {
             key_of(word) for word in value_of(ARGUMENTS, for_hydra) or [] if word.startswith("+")
         }

@@ -39,8 +39,11 @@ def copy_of_release(source: FrozenRelease, old: Settings, new: Settings, warn: W
     if before and now and (changed := packages.differences(before, now)):
         warn(f"the packages are not those that {root.path.name} had: {some(changed)}.")
     warn_of_broken_links(root, release.symlinks, warn)
-    if not root.archive.exists():
-        warn(f"{root.path.name} is of snaplaunch 0.1.0, so its code gets today's snaplaunch.")
+    if not (code := root.frozen_code).is_reusable:
+        warn(
+            f"{root.path.name} is of snaplaunch {code.version}, "
+            "so its code gets today's snaplaunch."
+        )
     return ReleaseCopy(root, release, now, new.allow_changed_release)
 
 

@@ -16,7 +16,7 @@ from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import Override, value_of
 from snaplaunch.config.resume import profile_changes, resumed_config, typed_changes
 from snaplaunch.config.schema import LAUNCH_KEYS, SITE, defaults
-from snaplaunch.config.tree import differences, map_text, merged, under
+from snaplaunch.config.tree import differences, lookup, map_text, merged, under
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.runner.mismatches import needs_todays_packages
 from snaplaunch.job.runner.preflight import check_checkpoints, check_own_output, check_release
@@ -29,7 +29,7 @@ from snaplaunch.launcher.programs.entry_point import Start
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import FrozenRelease
-from snaplaunch.release.manifest import changed_files, predates_0_3, read_release
+from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.history import Identity
@@ -43,13 +43,6 @@ from snaplaunch.slurm.observer import Observer
 T = TypeVar("T")
 
 _MAX_STEPS = "training.max_steps"
-# Keys that a resume may change, and that version 0.1.0 does not have.
-_NEWER_KEYS = (
-    *("script_adapter", "script_checkpoint", "script_resume_args", "script_metrics"),
-    *("training.strategy", "training.activation_checkpointing"),
-    *("training.blocks", "training.build_on_meta"),
-    *("env.freeze_packages", "env.container", "env.container_args"),
-)
 
 
 def find_latest(request: Request, composition: Composition) -> tuple[Run | None, list[str]]:
@@ -270,7 +263,7 @@ class Resumption:
             variables={k: v for k, v in variables.items() if not old or v not in old.secrets},
             links=link_changes(run, Path(release.project), *linked),
             rewrites_command=script is None or self._touches("env.before_train_commands"),
-            has_new_runner=release.prepares,
+            code=self._source.code,
         )
 
     def _read_if_whole(self, read: Callable[[], T]) -> T | None:
@@ -291,15 +284,8 @@ class Resumption:
         places = [submission.folder for submission in self.status.history.submissions]
         check_own_output(run, [self._home, *places])
         JobPlanner(self.config).check(resuming=True)
-        unknown = [key for key in self.changed if key in _NEWER_KEYS]
-        unknown = [] if run.release_root().archive.exists() else unknown
-        if "env.freeze_packages" in self.changed and settings.env.freeze_packages == "auto":
-            unknown += ["env.freeze_packages=auto"] if predates_0_3(run) else []
-        if unknown:
-            raise Refusal(
-                f"The version of snaplaunch that is frozen in {run.path.name} lacks {unknown[0]}.",
-                "Resume it without that key, or launch a new run.",
-            )
+        changes = {key: lookup(self.config.tree, key) for key in self.changed}
+        self._source.code.check_settings(changes, run.path.name)
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
         if saved and "script_adapter" in self.changed and not settings.script_adapter:
             raise Refusal(f"Without its adapter, the script could not go on from step {saved}.")
@@ -332,7 +318,8 @@ class Resumption:
             follows_setup = False
         if old is None or follows_setup or self._touches(*interpreters.KEYS):
             return interpreters.interpreter_of(settings, self._cwd)
-        anew = needs_todays_packages(self.status.history.attempts) and not predates_0_3(self.run)
+        attempts = self.status.history.attempts
+        anew = self._source.code.checks_packages and needs_todays_packages(attempts)
         return interpreters.kept_interpreter(old, settings, self._cwd, self.notes.append, anew=anew)
 
     def _start(self, old: JobSpec | None, interpreter: Interpreter) -> Start:

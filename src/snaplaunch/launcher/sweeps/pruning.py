@@ -19,7 +19,7 @@ _SHARES = {"halving": (1 / 9, 1 / 3), "median": tuple(n / 10 for n in range(1, 8
 def with_pruning(planned: PlannedRun, sweep: Sweep) -> PlannedRun:
     rule = None
     if sweep.prune:
-        if not planned.has_new_runner:
+        if not planned.code.prunes:
             raise Refusal("The version of snaplaunch that is frozen in this sweep cannot prune.")
         settings = planned.config.settings
         steps = sorted(set(as_list(sweep.prune_steps))) or _usual_steps(sweep.prune, settings)
@@ -42,7 +42,7 @@ def _mode(planned: PlannedRun) -> Mode:
         mode = monitor.stored_mode(planned.run, planned.config.tree)
     elif lookup(planned.new.recipe.raw, monitor.MODE):
         mode = training.monitor_mode
-    else:  # the config may hold a `min` that is only there for old code to read
+    else:  # the config may hold a `min` that is only there for the frozen code to read
         mode = mode_of(training.monitor)
     if mode is None:
         raise monitor.no_direction(training.monitor, "sweep.prune")

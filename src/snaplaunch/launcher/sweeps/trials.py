@@ -19,7 +19,7 @@ from snaplaunch.config.resolve import literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
 from snaplaunch.config.sweeps import Axis, Point, points, read_axis, trial_name
-from snaplaunch.config.tree import under
+from snaplaunch.config.tree import lookup, under
 from snaplaunch.launcher import Warn, monitor
 from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
 from snaplaunch.launcher.new_run import RunPlanner, check_folder
@@ -36,11 +36,11 @@ from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Identity
+from snaplaunch.runs.old_formats import FrozenCode
 from snaplaunch.runs.state import LIVE, State, status_of
 from snaplaunch.slurm.leftovers import held_jobs
 from snaplaunch.slurm.observer import Observer
 
-_FREEZE = "env.freeze_packages"
 _MOST_JOBS = 50_000
 _SHARED = (*LAUNCH_KEYS, *SEARCH_KEYS, *SHARED, "experiments_dir", "project_release_dir")
 
@@ -91,7 +91,7 @@ def _command_of(planned: PlannedRun) -> str:
 
 def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
     """Plan a sweep's resume. Typed axes or a series limit it to the trials that they name."""
-    sweep = _updated(read_record(root.launch_file, SweepRecipe), request)
+    sweep = _updated(read_record(root.launch_file, SweepRecipe), request, root.frozen_code)
     source = FrozenRelease.of(root, sweep.base)
     existing = {trial.path.name: trial for trial in root.trial_runs()}
     named: dict[str, Point] = {}
@@ -131,7 +131,7 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
         for added in _plan_new(root, new, sweep, planner, len(root.trial_runs())):
             wanted, has = added.config.settings.env.symlinks_to_create, list(release.symlinks)
             links = link_changes(root, Path(release.project), has, [*has, *wanted])
-            runs.append(replace(added, has_new_runner=release.prepares, links=links))
+            runs.append(replace(added, links=links))
     if len({planned.spec.slurm is None for planned in runs}) > 1:
         raise Refusal(
             "Some of these trials last ran on Slurm, and some here.",
@@ -145,7 +145,7 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
     )
 
 
-def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
+def _updated(stored: SweepRecipe, request: Request, code: FrozenCode) -> SweepRecipe:
     """Apply the typed overrides to the stored recipe. Each existing trial checks them itself."""
     typed = {
         field.name: getattr(request.launch.sweep, field.name)
@@ -162,9 +162,11 @@ def _updated(stored: SweepRecipe, request: Request) -> SweepRecipe:
         new_overrides.append(Override(ARGUMENTS, list(dict.fromkeys([*before, *words]))))
     retyped = {override.key for override in new_overrides}
     kept = [override for override in stored.base.overrides if override.key not in retyped]
-    was_unfrozen = stored.base.raw["env"].get("freeze_packages") is False
-    if was_unfrozen and value_of(_FREEZE, [*kept, *new_overrides]) is None:
-        kept.append(Override(_FREEZE, False))  # 0.2's default; its runners cannot read `auto`
+    kept += [
+        Override(key, value)
+        for key, value in code.old_defaults.items()
+        if lookup(stored.base.raw, key) == value and value_of(key, [*kept, *new_overrides]) is None
+    ]
     return SweepRecipe(
         replace(stored.base, overrides=[*kept, *new_overrides]),
         [axis.line for axis in request.axes] or stored.axes,
