@@ -7,6 +7,12 @@ import signal
 
 import pytest
 
+from snaplaunch.config.overrides import Override
+from snaplaunch.config.shown import NAMING
+from snaplaunch.config.tree import differences
+from snaplaunch.launcher.request import read_request
+from snaplaunch.launcher.reuse.inheritance import Inheritance
+from snaplaunch.runs.folder import Run
 from tests.backends.test_chain import drain
 from tests.harness import PLAIN, RunFolder
 
@@ -235,3 +241,19 @@ def test_a_rerun_says_that_a_variable_has_changed_and_how_to_take_todays(project
     (advised,) = shlex.split(result.err.partition("For today's, add: ")[2].splitlines()[0])
     result = project.launch(again, advised, "exp_suffix=today", env={"ROOT": "new"})
     assert ("saw new" in result.out, "keeps" in result.err) == (True, False)
+
+
+def test_a_runs_settings_can_be_composed_on_todays_configs(project, plan):
+    project.launch(PLAIN, "training.seed=3", "+half=${training.batch_size}", "--", "-a")
+    run = project.run()
+    project.write("configs/model/net.yaml", "name: net\n_target_: toy.Net\nwidth: 1")
+    commit, typed = project.commit(), [Override("training.batch_size", 4)]
+    composer = read_request([], False).composer
+    inheritance = Inheritance.of(Run(run.path), composer, typed, [], pytest.fail)
+    changes = differences(run.config, inheritance.compose(typed).config().tree)
+    assert {key: new for key, (_, new) in changes.items() if key not in NAMING} == {
+        "training.batch_size": 4,
+        "half": 4,
+        "git_hash": commit,
+        "training.monitor_mode": None,  # which planning decides
+    }

@@ -17,9 +17,9 @@ from snaplaunch.launcher.job_spec import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
 from snaplaunch.launcher.programs.script import check_no_checkpoint_yet
 from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.reuse.code_from import warn_about_rerun
 from snaplaunch.launcher.reuse.init_from import find_origin
 from snaplaunch.launcher.reuse.lineage import Lineage, check_later_origin, inherited_origin
-from snaplaunch.launcher.reuse.rerun import warn_about_rerun
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import Source
 from snaplaunch.runs.folder import Run

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole
-from snaplaunch.config.compose import Composer, Composition, Config, Recipe, typed_launch
+from snaplaunch.config.compose import Composer, Composition, Recipe, typed_launch
 from snaplaunch.config.overrides import ARGUMENTS, Override, parse, quoting_advice, value_of
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch, Settings
@@ -20,9 +20,8 @@ from snaplaunch.launcher.contents import warn_about
 from snaplaunch.launcher.programs import app_overrides
 from snaplaunch.launcher.programs.hydra_settings import follow_hydra_settings
 from snaplaunch.launcher.programs.script import passing_advice
-from snaplaunch.launcher.reuse.inheritance import Inheritance
+from snaplaunch.launcher.reuse.code_from import CodeFrom
 from snaplaunch.launcher.reuse.lineage import Lineage, swept_in
-from snaplaunch.launcher.reuse.rerun import copy_of_release
 from snaplaunch.launcher.source import Checkout, Source
 from snaplaunch.release.freeze import Contents, ReleaseCopy, import_roots
 from snaplaunch.release.own_code import shipped
@@ -90,22 +89,21 @@ class Request:
     is_sweep: bool
     notes: list[str]
     warnings: list[str]
-    inheritance: Inheritance | None = None
+    code_from: CodeFrom | None = None
     lineage: Lineage = field(default_factory=Lineage)
 
     @property
     def composer(self) -> Composer:
         """The composer of the checkout's configs, or with `code_from` of the frozen ones."""
-        return (self.inheritance.source if self.inheritance else self.project).composer
+        return (self.code_from.source if self.code_from else self.project).composer
 
     def source(self, settings: Settings, warn: Warn) -> tuple[Source, Contents | ReleaseCopy]:
         """Return the source of a new run's files, and the release to make from them."""
-        if self.inheritance is None:
+        if self.code_from is None:
             checkout = Checkout.of(settings, self.composer)
             warn_about(checkout.contents, warn)
             return checkout, checkout.contents
-        frozen, old = self.inheritance.source, Config(self.inheritance.config).settings
-        return frozen, copy_of_release(frozen, old, settings, warn)
+        return self.code_from.source, self.code_from.release(settings, warn)
 
     @property
     def source_mode(self) -> int:
@@ -120,8 +118,8 @@ class Request:
         )
         files = [absolute(str(name), project.cwd) for name in named if name]
         files += project.configs.rglob("*.yaml") if project.configs else []
-        if self.inheritance:
-            files = [catalog.runs_in(self.inheritance.source.run)[0].config]
+        if self.code_from:
+            files = [catalog.runs_in(self.code_from.source.run)[0].config]
         mode = 0o777
         for file in filter(Path.is_file, files):
             readable = file.stat().st_mode & 0o044
@@ -142,17 +140,17 @@ def read_request(
     composer = project.composer
     compose: _Compose = composer.compose
 
-    composition = inheritance = None
+    composition = code_from = None
     notes: list[str] = []
     warnings: list[str] = []
     warn = warnings.append
-    resume, code_from = value_of("resume", overrides), value_of("code_from", overrides)
+    resume, old_name = value_of("resume", overrides), value_of("code_from", overrides)
     is_named = isinstance(resume, str) and resume != "latest"  # a named run has its own config
     typed = [*overrides, *(Override.of(*line.split("=", 1)) for line in swept)]
-    if code_from and not is_named:
-        entry = catalog.find(str(code_from), project.experiments_dir(overrides))
-        inheritance = Inheritance.of(entry, typed, words, project.cwd, warn)
-        composer, compose = inheritance.source.composer, inheritance.compose
+    if old_name and not is_named:
+        entry = catalog.find(str(old_name), project.experiments_dir(overrides))
+        code_from = CodeFrom.of(entry, typed, words, project.cwd, warn)
+        composer, compose = code_from.source.composer, code_from.compose
         composition = compose(overrides)
         if composition.recipe.raw.get("hydra_app"):
             app_overrides.check_side(typed, composer)
@@ -174,12 +172,12 @@ def read_request(
     series = read_series(absolute(launch.series, project.cwd)) if launch.series else Series()
     lineage = Lineage()
     if composition:
-        lineage = _lineage(launch, composition, inheritance)
-        series = _one_for_each_trial(series, composition, inheritance, lineage.after)
+        lineage = _lineage(launch, composition, code_from)
+        series = _one_for_each_trial(series, composition, code_from, lineage.after)
 
     if _is_hydra_app(composition, project, overrides, words):
         words, also_swept = app_overrides.split_sweeps(
-            words, None if inheritance else composition, multirun, launch.sweep.trials
+            words, None if code_from else composition, multirun, launch.sweep.trials
         )
         swept = [*swept, *also_swept]
     if words:
@@ -204,7 +202,7 @@ def read_request(
         # A sweep must not take the folder of the single run with the same settings.
         suffix = absolute(launch.series, project.cwd).stem if launch.series else "sweep"
         is_unnamed = composition.recipe.raw.get("exp_suffix") == "default"
-        named = [Override("exp_suffix", suffix)] if is_unnamed and not inheritance else []
+        named = [Override("exp_suffix", suffix)] if is_unnamed and not code_from else []
         composition = compose([*named, *series.common, *overrides])
         launch = composition.launch()
     return Request(
@@ -217,7 +215,7 @@ def read_request(
         is_sweep,
         notes,
         warnings,
-        inheritance,
+        code_from,
         lineage,
     )
 
@@ -243,24 +241,24 @@ def _in_checkout(
         raise Refusal(str(refusal), note, advice) from refusal
 
 
-def _lineage(launch: Launch, composition: Composition, inheritance: Inheritance | None) -> Lineage:
-    if launch.code_from and not inheritance:
+def _lineage(launch: Launch, composition: Composition, code_from: CodeFrom | None) -> Lineage:
+    if launch.code_from and not code_from:
         raise Refusal("code_from chooses the config files, so give it on the command line.")
-    code_from, after = inheritance.source.run if inheritance else None, None
+    old, after = code_from.source.run if code_from else None, None
     if launch.after_run:
         home = Path(composition.values("experiments_dir")["experiments_dir"])
         is_same = launch.after_run == launch.code_from
-        after = code_from if is_same else catalog.find(launch.after_run, home)
-    return Lineage.of(code_from, after)
+        after = old if is_same else catalog.find(launch.after_run, home)
+    return Lineage.of(old, after)
 
 
 def _one_for_each_trial(
-    series: Series, composition: Composition, inheritance: Inheritance | None, after: Run | None
+    series: Series, composition: Composition, code_from: CodeFrom | None, after: Run | None
 ) -> Series:
     """If `code_from` or `after_run` names a sweep, return a series of its trials."""
-    trials = inheritance.trials if inheritance else {}
+    trials = code_from.inheritance.trials if code_from else {}
     if after and after.trial_runs():
-        if inheritance and trials and inheritance.source.run != after:
+        if code_from and trials and code_from.source.run != after:
             raise Refusal("code_from and after_run name two sweeps. Let one of them be a run.")
         trials = trials or swept_in(after, composition.recipe.raw)
     if trials and series.experiments:

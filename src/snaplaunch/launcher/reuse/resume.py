@@ -8,15 +8,14 @@ from typing import TypeVar
 
 from snaplaunch.common.errors import Refusal, nearest
 from snaplaunch.common.paths import with_paths_moved
-from snaplaunch.common.records import Damaged, Unreadable, read_if_whole, read_record
+from snaplaunch.common.records import Damaged, Unreadable, read_if_whole
 from snaplaunch.common.wording import some
-from snaplaunch.config.compose import Composer, Composition, Config, Recipe
-from snaplaunch.config.files import read_frozen
+from snaplaunch.config.compose import Composer, Composition, Config
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.resume import profile_changes, resumed_config, typed_changes
-from snaplaunch.config.schema import LAUNCH_KEYS, SITE, defaults
-from snaplaunch.config.tree import differences, lookup, map_text, merged, under
+from snaplaunch.config.schema import LAUNCH_KEYS, SITE
+from snaplaunch.config.stored import StoredConfig, profile_changes, typed_changes
+from snaplaunch.config.tree import differences, lookup, map_text, under
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.runner.mismatches import needs_todays_packages
 from snaplaunch.job.runner.preflight import check_checkpoints, check_own_output, check_release
@@ -122,15 +121,14 @@ class Resumption:
         self.status, self.run = status, status.run
         self.notes: list[str] = []
         self._warn = warn
-        self._recipe = read_record(self.run.launch_file, Recipe)
-        frozen = read_frozen(self.run.config, whole=True)
-        self._home = frozen["project_release_dir"]
+        history = status.history
+        stored = StoredConfig.of(self.run, history)
+        self._recipe, self._home = stored.recipe, stored.tree["project_release_dir"]
         has_moved = os.path.realpath(self._home) != os.path.realpath(self.run.path)
         self._moves = {self._home: str(self.run.path)} if has_moved else {}
-        self._before = Config(map_text(frozen, self._moved))
+        stored = replace(stored, tree=map_text(stored.tree, self._moved))
+        self._before, pinned = Config(stored.tree), set(stored.pinned)
 
-        history = status.history
-        pinned = {key for submission in history.submissions for key in submission.keys}
         self._typed = [override for override in typed if not self._undoes_extension(override)]
         if value_of("resume", typed) in ("latest", True, None):
             self._typed = [
@@ -149,11 +147,10 @@ class Resumption:
             *from_profile,
             *typed_changes(self._typed, self._recipe, composer),
         ]
-        self.config = resumed_config(
-            self._before.tree, self._recipe, self._changes, pinned, composer
-        )
-        self.changed = list(differences(merged(defaults(), self._before.tree), self.config.tree))
-        self.changed = [key for key in self.changed if not under(key, LAUNCH_KEYS)]
+        self.config = stored.resumed(self._changes, composer)
+        self.changed = [
+            key for key in differences(stored.tree, self.config.tree) if not under(key, LAUNCH_KEYS)
+        ]
         if reread := [
             key for key in self.changed if under(key, [override.key for override in from_profile])
         ]:

@@ -18,6 +18,7 @@ from snaplaunch.config.overrides import APP, ARGUMENTS, SEARCH_KEYS, Override, v
 from snaplaunch.config.resolve import literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
 from snaplaunch.config.series import Series
+from snaplaunch.config.stored import merged_app_words, not_retyped
 from snaplaunch.config.sweeps import Axis, Point, points, read_axis, trial_name
 from snaplaunch.config.tree import lookup, under
 from snaplaunch.launcher import Warn, monitor
@@ -25,9 +26,9 @@ from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
 from snaplaunch.launcher.new_run import RunPlanner, check_folder
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
 from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.reuse.code_from import warn_about_rerun
 from snaplaunch.launcher.reuse.inheritance import SHARED
 from snaplaunch.launcher.reuse.lineage import Lineage
-from snaplaunch.launcher.reuse.rerun import warn_about_rerun
 from snaplaunch.launcher.reuse.resume import Resumption, checkout_note
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.source import FrozenRelease
@@ -159,9 +160,9 @@ def _updated(stored: SweepRecipe, request: Request, code: FrozenCode) -> SweepRe
     new_overrides = [override for override in request.overrides if not under(override.key, ours)]
     if stored.base.raw.get("hydra_app") and (words := value_of(ARGUMENTS, new_overrides)):
         before = value_of(ARGUMENTS, stored.base.overrides) or []
-        new_overrides.append(Override(ARGUMENTS, list(dict.fromkeys([*before, *words]))))
-    retyped = {override.key for override in new_overrides}
-    kept = [override for override in stored.base.overrides if override.key not in retyped]
+        new_overrides = [override for override in new_overrides if override.key != ARGUMENTS]
+        new_overrides.append(Override(ARGUMENTS, merged_app_words(before, words, ())))
+    kept = not_retyped(stored.base.overrides, new_overrides)
     kept += [
         Override(key, value)
         for key, value in code.old_defaults.items()
