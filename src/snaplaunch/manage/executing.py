@@ -21,7 +21,7 @@ from snaplaunch.job import environment as environments
 from snaplaunch.job.runner import mismatches, preflight
 from snaplaunch.launcher.command import commands_in
 from snaplaunch.launcher.interpreters import kept_interpreter
-from snaplaunch.launcher.reuse.rerun import warn_of_broken_links
+from snaplaunch.launcher.reuse.code_from import warn_of_broken_links
 from snaplaunch.release import workdir
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import variables
