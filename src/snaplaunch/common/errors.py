@@ -1,6 +1,9 @@
-"""The error for a request that cannot be met, and suggestions for a mistyped name."""
+"""Refusals, warnings, and suggestions for a mistyped name."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+Warn = Callable[[str], None]
+"""Reports one warning."""
 
 
 class Refusal(Exception):
