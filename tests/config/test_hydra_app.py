@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.launcher.programs import submitit_keys
+from snaplaunch.launcher.programs.hydra_settings import from_submitit
 from tests.backends.test_chain import drain
 from tests.harness import Project
 
@@ -323,7 +323,7 @@ def test_another_sweeper_gets_each_jobs_return_value(project, request, place):
 def test_submitits_keys_mean_the_same_resources():
     given = {"tasks_per_node": 4, "cpus_per_task": 3, "gres": "gpu:a100:4", "mem_gb": 1.5}
     more = {"max_num_timeout": 2, "additional_parameters": {"mail-type": "END"}, "qos": None}
-    assert submitit_keys.translated(given | more) == {
+    assert from_submitit(given | more) == {
         "procs_per_node": 4,
         "num_gpus": 4,
         "sbatch_args.gres": "gpu:a100:4",

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.launcher.monitor import stored_mode
+from snaplaunch.config.monitor import stored_mode
 from tests.harness import PLAIN
 from tests.runs.test_frozen_code import unpacked
 

@@ -12,7 +12,7 @@ from snaplaunch.common.terminal import Terminal, agrees, is_interactive
 from snaplaunch.common.wording import count, say
 from snaplaunch.environments import clones
 from snaplaunch.launcher.plan import Plan
-from snaplaunch.launcher.reuse.waiting import wait
+from snaplaunch.launcher.waiting import wait
 from snaplaunch.launcher.writing import check_replaceable, remove_leftovers, written
 from snaplaunch.runs import catalog
 from snaplaunch.runs.spec import Clone

@@ -20,7 +20,7 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import alternatives, field_types
 from snaplaunch.config import schema
 from snaplaunch.config.hooks import importing, run_hooks
@@ -127,7 +127,7 @@ def _use_absolute_paths(tree: Tree, config: DictConfig, paths: dict[str, str]) -
             assign(tree, key, map_text(value, undouble))
 
 
-def warn_of_relative_paths(raw: Tree, tree: Tree, warn: Callable[[str], None]) -> None:
+def warn_of_relative_paths(raw: Tree, tree: Tree, warn: Warn) -> None:
     """Warn of each user key that is relative because it starts with a path key."""
     for key, value in flatten(raw).items():
         read = re.match(r"\$\{([\w.]+)\}", str(value))

@@ -9,11 +9,11 @@ import enum
 import functools
 import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from snaplaunch.common.errors import Refusal, did_you_mean, nearest
+from snaplaunch.common.errors import Refusal, Warn, did_you_mean, nearest
 from snaplaunch.common.records import Bounds, Mismatch, decode
 from snaplaunch.common.wording import show
 from snaplaunch.config.tree import Tree, flatten, lookup, map_text, merged, under
@@ -314,7 +314,7 @@ def check_names(raw: Tree) -> None:
             )
 
 
-def warn_of_typos(tree: Tree, warn: Callable[[str], None]) -> None:
+def warn_of_typos(tree: Tree, warn: Warn) -> None:
     """Warn of each of the project's own top-level keys that nearly matches one of ours."""
     ours = vars(_DEFAULTS)
     for key in tree.keys() - ours.keys():

@@ -18,6 +18,7 @@ from snaplaunch.common.wording import show
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Composition, Config, Recipe, given_keys
 from snaplaunch.config.files import read_frozen
+from snaplaunch.config.monitor import MODE
 from snaplaunch.config.overrides import (
     APP,
     ARGUMENTS,
@@ -50,7 +51,6 @@ _NOT_CHANGES = (*schema.LAUNCH_KEYS, *_LOCATORS, "config_file")
 _NAMING = (*_LOCATORS, "experiment_name", "exp_suffix", "git_hash")
 _PLACE = ("experiment_name", "experiments_dir", "project_release_dir")
 _NOT_INHERITED = (*schema.LAUNCH_KEYS, *_PLACE, "config_file")
-_MODE = "training.monitor_mode"
 
 
 @dataclass(frozen=True)
@@ -277,8 +277,8 @@ def _drift(composition: Composition, config: Tree, ignored: Sequence[str]) -> li
     Leave out those that differ only because they refer to another such key.
     """
     formulas = flatten(composition.recipe.raw)
-    if formulas.get(_MODE) is None:  # it was not set, so the launch decides it again
-        ignored = [*ignored, _MODE]
+    if formulas.get(MODE) is None:  # it was not set, so the launch decides it again
+        ignored = [*ignored, MODE]
     try:
         keys = list(differences(composition.config().tree, config))
     except Refusal:

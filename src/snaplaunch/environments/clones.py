@@ -13,12 +13,11 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.progress import with_progress
 from snaplaunch.common.records import (
@@ -244,7 +243,7 @@ def _has_unchanged_folders(top: Path) -> bool:
     return False
 
 
-def provide(clone: Clone, warn: Callable[[str], None], *, anew: bool = False) -> None:
+def provide(clone: Clone, warn: Warn, *, anew: bool = False) -> None:
     """Make the clone unless it exists. With `anew`, replace a damaged one."""
     prefix, target = Path(clone.prefix), Path(clone.path)
     try:
@@ -263,7 +262,7 @@ def provide(clone: Clone, warn: Callable[[str], None], *, anew: bool = False) ->
         raise Refusal(f"Cannot freeze the packages of {prefix}: {os_error(error)}") from error
 
 
-def _make(clone: Clone, warn: Callable[[str], None]) -> None:
+def _make(clone: Clone, warn: Warn) -> None:
     prefix, target = Path(clone.prefix), Path(clone.path)
     listing, draft, damaged = _listing_at_launch(prefix), hidden_twin(target), hidden_twin(target)
     _check_no_install(prefix, listing)
@@ -327,7 +326,7 @@ class _Cloner:
     clone: Clone
     draft: Path
     listing: Listing
-    warn: Callable[[str], None]
+    warn: Warn
     is_copying: bool = False
 
     def build(self) -> dict[str, str]:

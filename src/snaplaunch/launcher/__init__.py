@@ -1,6 +1,4 @@
-"""Turn a request into a plan, and write the plan's run folders."""
+"""Turn a request into a plan, and write the plan's run folders.
 
-from collections.abc import Callable
-
-Warn = Callable[[str], None]
-"""Reports one warning. Each planning step that can warn takes such a callback."""
+Imports go from here to `reuse`, then to `programs`, and then to `sources`.
+"""

@@ -6,22 +6,23 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
+from snaplaunch.config import monitor
 from snaplaunch.config.compose import Composition, Config, Recipe
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.resolve import masked_keys, warn_of_relative_paths
 from snaplaunch.config.schema import warn_of_typos
 from snaplaunch.config.tree import Tree
-from snaplaunch.launcher import Warn, interpreters, monitor
 from snaplaunch.launcher.job_spec import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
 from snaplaunch.launcher.programs.script import check_no_checkpoint_yet
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.reuse.code_from import warn_about_rerun
-from snaplaunch.launcher.reuse.init_from import find_origin
-from snaplaunch.launcher.reuse.lineage import Lineage, check_later_origin, inherited_origin
+from snaplaunch.launcher.reuse.init_from import check_later_origin, find_origin, inherited_origin
+from snaplaunch.launcher.reuse.lineage import Lineage
 from snaplaunch.launcher.slurm_requests import SlurmRequests
-from snaplaunch.launcher.source import Source
+from snaplaunch.launcher.sources import interpreters
+from snaplaunch.launcher.sources.code import CodeSource
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
 
@@ -43,7 +44,7 @@ def plan_new_run(request: Request, composition: Composition, warn: Warn) -> Plan
 class RunPlanner:
     """Plans the new runs of one release."""
 
-    source: Source
+    source: CodeSource
     requests: SlurmRequests
     lineage: Lineage
     warn: Warn

@@ -12,10 +12,10 @@ from snaplaunch.common.wording import say, some
 from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import Launch, Sweep
-from snaplaunch.config.series import Series
+from snaplaunch.config.sweeps import Series
 from snaplaunch.config.tree import Tree
 from snaplaunch.environments import clones
-from snaplaunch.launcher.interpreters import why_not_frozen
+from snaplaunch.launcher.sources.interpreters import why_not_frozen
 from snaplaunch.release.freeze import Contents, ReleaseCopy
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity

@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import Damaged
 from snaplaunch.common.wording import some
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.config.overrides import value_of
 from snaplaunch.config.tree import under
-from snaplaunch.launcher import Warn, shared_places
-from snaplaunch.launcher.interpreters import clones_to_repair
+from snaplaunch.launcher import shared_places
 from snaplaunch.launcher.new_run import plan_new_run
 from snaplaunch.launcher.plan import Plan
-from snaplaunch.launcher.programs.application import Application
+from snaplaunch.launcher.programs.hydra_app import Application
 from snaplaunch.launcher.programs.script import notes_on_script
 from snaplaunch.launcher.request import Request, unused_note
-from snaplaunch.launcher.reuse.resume import find_latest, plan_resumed_run
-from snaplaunch.launcher.reuse.waiting import with_waits
-from snaplaunch.launcher.sweeps.trials import plan_new_sweep, plan_resumed_sweep
+from snaplaunch.launcher.resume import find_latest, plan_resumed_run
+from snaplaunch.launcher.sources.interpreters import clones_to_repair
+from snaplaunch.launcher.sweeps import plan_new_sweep, plan_resumed_sweep
+from snaplaunch.launcher.waiting import with_waits
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 

@@ -7,22 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.config.compose import Composer, Composition, Recipe, typed_launch
 from snaplaunch.config.overrides import ARGUMENTS, Override, parse, quoting_advice, value_of
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch, Settings
-from snaplaunch.config.series import Series, read_series
-from snaplaunch.config.sweeps import Axis, read_axis
-from snaplaunch.launcher import Warn
-from snaplaunch.launcher.contents import warn_about
+from snaplaunch.config.sweeps import Axis, Series, read_axis, read_series
 from snaplaunch.launcher.programs import app_overrides
 from snaplaunch.launcher.programs.hydra_settings import follow_hydra_settings
 from snaplaunch.launcher.programs.script import passing_advice
 from snaplaunch.launcher.reuse.code_from import CodeFrom
 from snaplaunch.launcher.reuse.lineage import Lineage, swept_in
-from snaplaunch.launcher.source import Checkout, Source
+from snaplaunch.launcher.sources.code import Checkout, CodeSource
+from snaplaunch.launcher.sources.contents import warn_about
 from snaplaunch.release.freeze import Contents, ReleaseCopy, import_roots
 from snaplaunch.release.own_code import shipped
 from snaplaunch.release.selection import checkout_root, commit_of
@@ -97,7 +95,7 @@ class Request:
         """The composer of the checkout's configs, or with `code_from` of the frozen ones."""
         return (self.code_from.source if self.code_from else self.project).composer
 
-    def source(self, settings: Settings, warn: Warn) -> tuple[Source, Contents | ReleaseCopy]:
+    def source(self, settings: Settings, warn: Warn) -> tuple[CodeSource, Contents | ReleaseCopy]:
         """Return the source of a new run's files, and the release to make from them."""
         if self.code_from is None:
             checkout = Checkout.of(settings, self.composer)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.config.schema import Settings
-from snaplaunch.launcher import Warn
 from snaplaunch.runs.spec import SlurmSpec
 from snaplaunch.slurm import options
 from snaplaunch.slurm.commands import Slurm, SlurmError, installed

@@ -23,11 +23,11 @@ from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.job import init_copy
-from snaplaunch.launcher import gitignore
 from snaplaunch.launcher.command import training_command
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
 from snaplaunch.launcher.programs import app_values
 from snaplaunch.launcher.reuse.init_from import shared_copy
+from snaplaunch.launcher.sources import gitignore
 from snaplaunch.release.manifest import read_release
 from snaplaunch.release.workdir import build_tree, link_to_sweep
 from snaplaunch.runs import advice, catalog

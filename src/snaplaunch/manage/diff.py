@@ -10,16 +10,16 @@ from snaplaunch.common.records import read_if_whole, read_record
 from snaplaunch.common.wording import show
 from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.masking import Mask, recorded_secrets
+from snaplaunch.config.monitor import decided_config
 from snaplaunch.config.overrides import APP
 from snaplaunch.config.resolve import masked_keys
 from snaplaunch.config.shown import NAMING, shown_config, with_app_config
 from snaplaunch.config.tree import Tree, differences
 from snaplaunch.environments import packages
-from snaplaunch.launcher.contents import contents_of
-from snaplaunch.launcher.interpreters import today_of
-from snaplaunch.launcher.monitor import decided_config
 from snaplaunch.launcher.programs.hydra_app import app_config_today
 from snaplaunch.launcher.request import Project
+from snaplaunch.launcher.sources.contents import contents_of
+from snaplaunch.launcher.sources.interpreters import today_of
 from snaplaunch.release.manifest import file_hash, read_release
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status

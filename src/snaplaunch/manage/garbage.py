@@ -12,15 +12,17 @@ from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, Manifest, damage
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
-from snaplaunch.common.records import abandoned_in, discard, hidden_twin, read_if_whole
+from snaplaunch.common.records import abandoned_in, discard, hidden_twin, read_if_whole, twins_in
 from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.tree import lookup
 from snaplaunch.environments import clones
-from snaplaunch.manage.foreign_files import delete_all_but, foreign_files_in
+from snaplaunch.release.manifest import Release, file_hash
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import parent_of
+from snaplaunch.runs.history import History, is_in_an_attempt
+from snaplaunch.runs.metrics import mirror
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import LIVE, State, Status, status_of
@@ -127,7 +129,7 @@ def _in_folder(experiments_dir: Path, observer: Observer) -> Iterator[Garbage]:
                 continue
             statuses = (status_of(run, observer) for run in catalog.runs_in(entry))
             if not any(status.state in LIVE and not status.is_damaged for status in statuses):
-                yield Garbage(kind, path, (path,), kept=tuple(sorted(foreign_files_in(entry))))
+                yield Garbage(kind, path, (path,), kept=tuple(sorted(_foreign_files_in(entry))))
     for folder in (experiments_dir, experiments_dir / ".trash", experiments_dir / ".scratch"):
         if left := tuple(abandoned_in(folder)):
             yield Garbage("leftovers", folder, left)
@@ -201,6 +203,69 @@ def remove(garbage: Garbage) -> None:
             if garbage.run:
                 removal.delete(path)
             elif garbage.kept:
-                delete_all_but(Run(path), list(garbage.kept))
+                _delete_all_but(Run(path), list(garbage.kept))
             else:
                 discard(path.rename(hidden_twin(path)))
+
+
+def _foreign_files_in(entry: Run) -> list[Path]:
+    """Return the files in a run, or in a sweep and its trials, that it did not write."""
+    trials = [trial for trial in entry.trial_runs() if trial.meta.is_dir()]
+    found = [path for trial in trials for path in _foreign_files(trial, set())]
+    return [*_foreign_files(entry, {trial.path for trial in trials}), *found]
+
+
+def _delete_all_but(entry: Run, kept: list[Path]) -> None:
+    """Delete a run except for `kept`.
+
+    Its records go last, so that a second call still finds the run after an interruption.
+    """
+    needed = {*kept, *(folder for path in kept for folder in path.parents)}
+    for folder in sorted(
+        parent for parent in needed - {*kept} if parent.is_relative_to(entry.path)
+    )[::-1]:
+        for path in sorted(folder.iterdir(), key=lambda child: child.name == entry.meta.name):
+            if path not in needed:
+                discard(path)
+
+
+def _foreign_files(run: Run, skipped: set[Path]) -> Iterator[Path]:
+    history = read_if_whole(run.history_file, History) or History()
+    release = read_if_whole(run.release_file, Release)
+    ours = {*skipped, *_own_paths(run, history)}
+    for folder, folders, files in os.walk(run.path):
+        ours |= twins_in(Path(folder)).keys()
+        links = [child for child in folders if os.path.islink(f"{folder}/{child}")]
+        folders[:] = [
+            child for child in folders if child != "__pycache__" and Path(folder, child) not in ours
+        ]
+        for path in (Path(folder, name) for name in (*files, *links)):
+            name = str(path.relative_to(run.path))
+            if path in ours or is_in_an_attempt(history, path.lstat().st_ctime):
+                continue
+            if not (release and _is_released(path, name, release)):
+                yield path
+
+
+def _is_released(path: Path, name: str, release: Release) -> bool:
+    if path.is_symlink():
+        is_linked = str(path.readlink()) in release.imports.linked
+        return is_linked or name in ("output", *release.symlinks)
+    return name in release.hashes and file_hash(path) == release.hashes[name]
+
+
+def _own_paths(run: Run, history: History) -> Iterator[Path]:
+    output = Output(run.output)
+    yield from (run.meta, run.command, run.config, run.writer_file, output.own)
+    yield from (run.path / attempt.log for attempt in history.attempts)
+    yield from map(
+        run.slurm_log, range(sum(len(submission.job_ids) for submission in history.submissions))
+    )
+    with suppress(OSError):
+        if re.search(rb"(?m)^hydra_app: (?!null)", run.config.read_bytes()):
+            yield run.app_config
+    yield from output.weight_files()
+    for checkpoint in (*map(output.checkpoint, output.checkpoint_steps()), *output.set_aside()):
+        yield from removal.own_files(checkpoint)
+    if mirror.is_copy(output.public_metrics, output.own_metrics):
+        yield output.public_metrics

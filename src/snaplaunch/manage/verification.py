@@ -13,8 +13,8 @@ from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.environments import clones, packages
 from snaplaunch.launcher.command import read_command
-from snaplaunch.launcher.interpreters import today_of
 from snaplaunch.launcher.plan import SweepRecipe
+from snaplaunch.launcher.sources.interpreters import today_of
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.release.seal.libraries import digest_of, read_imports
 from snaplaunch.runs import advice, catalog

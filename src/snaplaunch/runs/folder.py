@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from snaplaunch.common.records import names_in, read_if_whole, read_record, write_record
+from snaplaunch.common.records import names_in, read_if_whole, read_record, sync, write_record
 from snaplaunch.common.retrying import FAULTS, NO_ROOM
 from snaplaunch.runs.attempts import AttemptFolder
 from snaplaunch.runs.history import History, Identity, Progress
@@ -195,6 +195,15 @@ class Run:
             )
         except OSError:
             return False
+
+    def notes(self) -> list[str]:
+        """Read the user's notes, one to a line."""
+        return last_lines(self.notes_file).splitlines() if os.path.exists(self.notes_file) else []
+
+    def add_note(self, text: str) -> None:
+        with self.notes_file.open("ab") as file:
+            file.write(os.fsencode(" ".join(text.split())) + b"\n")
+        sync(self.notes_file)
 
     def set_reserve(self) -> None:
         """Keep a little disk space back, so that a full disk can still be reported."""

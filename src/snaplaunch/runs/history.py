@@ -1,5 +1,6 @@
 """What a run is, and what has happened to it."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,8 @@ from snaplaunch.client import Spent
 from snaplaunch.common.processes import Owner, this_process
 from snaplaunch.common.records import Word
 from snaplaunch.runs.failures import Failure
+
+_UNSEEN = 30  # seconds that an attempt may have lived on after its runner's last report
 
 
 class Outcome(Word):
@@ -280,3 +283,16 @@ class History:
         """Add an attempt, or replace the one with its number."""
         before, after = self.attempts[: attempt.number], self.attempts[attempt.number + 1 :]
         return replace(self, attempts=[*before, attempt, *after])
+
+
+def is_in_an_attempt(history: History, time: float, *, live: bool = False) -> bool:
+    """Whether `time` falls in an attempt. With `live`, the open attempt is still running."""
+    for attempt in history.attempts:
+        end = attempt.ended or attempt.last_seen or attempt.started
+        if attempt.outcome is None and live:
+            end = math.inf
+        elif attempt.outcome is None or attempt.ended in (attempt.last_seen, attempt.started):
+            end += _UNSEEN
+        if attempt.started - 0.02 <= time <= end:  # a file's time lags by a tick of the kernel
+            return True
+    return False

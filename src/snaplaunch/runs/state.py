@@ -11,7 +11,6 @@ from snaplaunch.runs.attempts import PRUNED
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run, last_lines
 from snaplaunch.runs.history import Action, Attempt, History, Identity, Outcome, Submission
-from snaplaunch.runs.notes import notes_of
 
 
 class State(Word):
@@ -144,7 +143,7 @@ class Status:
 
     @property
     def notes(self) -> list[str]:
-        return notes_of(self.run)
+        return self.run.notes()
 
     @property
     def changed_packages(self) -> list[str]:

@@ -13,8 +13,7 @@ from snaplaunch.config.compose import Composer, Composition
 from snaplaunch.config.overrides import APP, Override, key_of, parse_line
 from snaplaunch.config.resolve import references
 from snaplaunch.config.tree import under
-from snaplaunch.launcher.programs.application import Application
-from snaplaunch.launcher.programs.hydra_app import checked_out, params_of, split_flags
+from snaplaunch.launcher.programs.hydra_app import Application, checked_out, params_of, split_flags
 
 _FOR_SAVING = (
     "checkpoint_minutes",

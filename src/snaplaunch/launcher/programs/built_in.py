@@ -11,18 +11,17 @@ from typing import Any
 
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, Manifest, is_checkpoint
 from snaplaunch.checkpoints.weight_files import published_in
-from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.errors import Refusal, Warn, did_you_mean
 from snaplaunch.common.records import Unreadable, names_in, read_if_whole, read_record
 from snaplaunch.common.wording import count
 from snaplaunch.config.compose import Config
 from snaplaunch.config.files import read_frozen
+from snaplaunch.config.monitor import no_direction
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.tree import lookup
 from snaplaunch.environments.packages import Interpreter
-from snaplaunch.launcher import Warn
-from snaplaunch.launcher.monitor import no_direction
 from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
-from snaplaunch.launcher.source import Source
+from snaplaunch.launcher.sources.code import CodeSource
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.own_code import PACKAGE
 from snaplaunch.runs.folder import Run
@@ -85,7 +84,7 @@ class BuiltIn(EntryPoint):
                         f"add training.seed={seed}."
                     )
 
-    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
+    def start(self, source: CodeSource, interpreter: Interpreter, warn: Warn) -> Start:
         _check_targets(self.config, source, interpreter, warn)
         return Start(["-m", "snaplaunch.training"])
 
@@ -135,7 +134,9 @@ def _holds_weights(path: Path) -> bool:
         return path.suffix == ".safetensors" or file.read(2).startswith((b"PK", b"\x80"))
 
 
-def _check_targets(config: Config, source: Source, interpreter: Interpreter, warn: Warn) -> None:
+def _check_targets(
+    config: Config, source: CodeSource, interpreter: Interpreter, warn: Warn
+) -> None:
     """Refuse a `_target_` whose module the job will not find. The check imports nothing.
 
     Only warn if setup commands may activate an interpreter with other packages.

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from snaplaunch.common.errors import Warn
 from snaplaunch.config.compose import Config
 from snaplaunch.config.tree import Tree
 from snaplaunch.environments.packages import Interpreter
-from snaplaunch.launcher import Warn
-from snaplaunch.launcher.source import Source
+from snaplaunch.launcher.sources.code import CodeSource
 from snaplaunch.runs.spec import ScriptSpec
 
 
@@ -39,7 +39,7 @@ class EntryPoint(ABC):
         """Check `origin`, the checkpoint or the file that `init_from` names."""
 
     @abstractmethod
-    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start: ...
+    def start(self, source: CodeSource, interpreter: Interpreter, warn: Warn) -> Start: ...
 
     def script_spec(self, start: Start) -> ScriptSpec:
         return ScriptSpec()

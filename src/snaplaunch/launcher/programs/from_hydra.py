@@ -23,8 +23,8 @@ from snaplaunch.config.overrides import APP, as_word, key_of, parse_line, plain
 from snaplaunch.config.resolve import literal
 from snaplaunch.config.sweeps import plain_value, trial_name
 from snaplaunch.config.tree import Tree, flatten, under
-from snaplaunch.launcher.programs import submitit_keys
 from snaplaunch.launcher.programs.hydra_app import FLAGS
+from snaplaunch.launcher.programs.hydra_settings import SUBMITIT_KEYS, from_submitit
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import State, Status
@@ -55,8 +55,8 @@ class HandOver:
 
     def _keys(self) -> list[str]:
         given: Tree = plain(self._hydra.launcher, resolve=True)
-        theirs = {key: given.pop(key) for key in submitit_keys.KEYS if key in given}
-        keys = {"hydra_app": self._program} | submitit_keys.translated(theirs)
+        theirs = {key: given.pop(key) for key in SUBMITIT_KEYS if key in given}
+        keys = {"hydra_app": self._program} | from_submitit(theirs)
         if any(value is not None for value in theirs.values()):
             keys["slurm"] = True
         if "num_gpus" in keys:  # submitit starts one task, however many GPUs there are

@@ -1,16 +1,20 @@
 """A Hydra application as an entry point. It keeps its own config, which the launch records."""
 
+import inspect
+import json
 import os
 import re
 import shutil
+import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.processes import callers_own
 from snaplaunch.common.wording import show, some
@@ -21,18 +25,108 @@ from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, unde
 from snaplaunch.environments import containers
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.environment import import_guard_variables
-from snaplaunch.launcher import Warn
-from snaplaunch.launcher.programs import app_values
-from snaplaunch.launcher.programs.application import Application
+from snaplaunch.launcher.programs import app_composer, app_values
 from snaplaunch.launcher.programs.entry_point import Start
 from snaplaunch.launcher.programs.script import Script
-from snaplaunch.launcher.source import Checkout, FrozenRelease, Source
+from snaplaunch.launcher.sources.code import Checkout, CodeSource, FrozenRelease
 from snaplaunch.release.freeze import import_roots
 from snaplaunch.release.own_code import shipped
 from snaplaunch.runs.folder import Run
 
 FLAGS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
 _NOW = re.compile(r"(?<!\\)\$\{now:\s*['\"]?([^}'\"]*)['\"]?\}")
+
+
+class Application:
+    """A process that composes configs on request.
+
+    It is slow to start, since it imports torch and much else, so it serves all the trials of a
+    launch.
+    """
+
+    _running: ClassVar[dict[str, "Application"]] = {}
+
+    @classmethod
+    def of(
+        cls,
+        python: list[str],
+        folder: Path,
+        environment: Mapping[str, str],
+        settings: dict[str, Any],
+    ) -> "Application":
+        key = repr((python, folder, environment, settings))
+        if key not in cls._running:
+            cls.end_all()
+            cls._running[key] = cls(python, folder, environment, settings)
+        return cls._running[key]
+
+    @classmethod
+    def end_all(cls) -> None:
+        while cls._running:
+            cls._running.popitem()[1]._end()
+
+    def __init__(
+        self,
+        python: list[str],
+        folder: Path,
+        environment: Mapping[str, str],
+        settings: dict[str, Any],
+    ) -> None:
+        self._name, self._python = settings["program"][-1], python[-1]
+        (requests, to_it), (from_it, replies) = os.pipe(), os.pipe()
+        self._requests, self._replies = to_it, os.fdopen(from_it)
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`_end` closes it)
+        settings = {**settings, "requests": requests, "replies": replies}
+        self._process = subprocess.Popen(
+            [*python, "-B", "-c", inspect.getsource(app_composer), json.dumps(settings)],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=(requests, replies),
+        )
+        os.close(requests)
+        os.close(replies)
+
+    def compose(self, words: Sequence[str]) -> dict[str, Any]:
+        return self._ask(words=words)
+
+    def options(self, group: str) -> list[str]:
+        return list(self._ask(group=group)["options"])
+
+    def _ask(self, **request: object) -> dict[str, Any]:
+        try:
+            os.write(self._requests, json.dumps(request).encode() + b"\n")
+            reply: dict[str, Any] = json.loads(self._replies.readline())
+        except (BrokenPipeError, ValueError):
+            raise self._failure() from None
+        if "error" in reply:
+            raise Refusal(f"{self._name} refuses these overrides: {reply['error']}")
+        return reply
+
+    def _failure(self) -> Refusal:
+        status = self._process.wait()
+        self._output.seek(0)
+        lines = self._output.read().decode(errors="replace").strip().splitlines()
+        if not status or not lines or "--cfg" in lines[-1]:
+            return Refusal(
+                f"{self._name} ran without calling a function that has @hydra.main.",
+                "If it is no Hydra application, launch it with script= in place of hydra_app=.",
+            )
+        places = [line.strip() for line in lines if line.startswith('  File "')][-1:]
+        return Refusal(
+            f"{self._name} fails as it starts, so it cannot compose its config: {lines[-1]}",
+            *places,
+            f"It was run here by {self._python}. To use another, add env.python_bin=PATH.",
+        )
+
+    def _end(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        os.close(self._requests)
+        self._replies.close()
+        self._output.close()
 
 
 @dataclass(frozen=True)
@@ -42,11 +136,11 @@ class HydraApp(Script):
         if self.config.settings.script:
             raise Refusal("script and hydra_app both name the program. Set one of them to null.")
 
-    def default_folder(self, source: Source, warn: Warn) -> str:
+    def default_folder(self, source: CodeSource, warn: Warn) -> str:
         here = source.in_project(".")
         return here if here and source.holds(here) else "."
 
-    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
+    def start(self, source: CodeSource, interpreter: Interpreter, warn: Warn) -> Start:
         program = self.program(source, interpreter, warn)
         whole = self.with_arguments(program, source, warn)
         flags, words = split_flags(whole.arguments[len(program.arguments) :])
@@ -75,7 +169,7 @@ class HydraApp(Script):
         app_config = _without_secrets(reply) | {app_values.KEY: kept}
         return replace(whole, arguments=arguments, app_config=app_config)
 
-    def _environment(self, source: Source, warn: Warn) -> dict[str, str]:
+    def _environment(self, source: CodeSource, warn: Warn) -> dict[str, str]:
         """Return the caller's environment, with the variables that an existing release recorded."""
         environment = callers_own(os.environ)
         old = app_values.variables_of(source.run) if isinstance(source, FrozenRelease) else {}
@@ -90,7 +184,7 @@ class HydraApp(Script):
                 )
         return environment
 
-    def application(self, source: Source, program: Start, flags: list[str]) -> Application:
+    def application(self, source: CodeSource, program: Start, flags: list[str]) -> Application:
         settings = self.config.settings
         if program.shell:
             raise Refusal(
@@ -147,7 +241,7 @@ def app_config_today(composition: Composition) -> Tree:
         Application.end_all()
 
 
-def checked_out(composition: Composition) -> tuple[HydraApp, Source, Interpreter]:
+def checked_out(composition: Composition) -> tuple[HydraApp, CodeSource, Interpreter]:
     config = composition.config()
     source = Checkout.of(config.settings, Composer(shipped("configs"), None, composition.context))
     return HydraApp(config), source, source.interpreter(config.settings, lambda _: None)
@@ -171,7 +265,7 @@ def _with_time_written_out(words: list[str], raw: Tree, time: float) -> list[str
     ]
 
 
-def _check_files(files: list[str], source: Source, warn: Warn) -> None:
+def _check_files(files: list[str], source: CodeSource, warn: Warn) -> None:
     """Check that the config files are released: the job would skip a missing optional one."""
     for path in map(Path, files):
         if path.is_relative_to(source.top):

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.errors import Refusal, Warn, did_you_mean
 from snaplaunch.common.wording import show, some
 from snaplaunch.config.compose import Config
 from snaplaunch.config.overrides import Override, as_word, quoted, value_of
@@ -21,9 +21,8 @@ from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.agent import shells
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, has_wildcard
-from snaplaunch.launcher import Warn
 from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
-from snaplaunch.launcher.source import FrozenRelease, Source
+from snaplaunch.launcher.sources.code import CodeSource, FrozenRelease
 from snaplaunch.runs import advice, catalog, variables
 from snaplaunch.runs.spec import AdapterSpec, JobSpec, ScriptSpec
 
@@ -52,10 +51,10 @@ class Script(EntryPoint):
     def check_origin(self, origin: Path, warn: Warn) -> None:
         check_script_origin(self.config.settings, origin)
 
-    def start(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
+    def start(self, source: CodeSource, interpreter: Interpreter, warn: Warn) -> Start:
         return self.with_arguments(self.program(source, interpreter, warn), source, warn)
 
-    def with_arguments(self, program: Start, source: Source, warn: Warn) -> Start:
+    def with_arguments(self, program: Start, source: CodeSource, warn: Warn) -> Start:
         words = _words(self.config.settings.script_args)
         placed = [_for_release(word, source, program.folder) for word in words]
         # A Hydra application may name its runs after its overrides.
@@ -67,7 +66,7 @@ class Script(EntryPoint):
             warn(warning)
         return replace(program, arguments=[*program.arguments, *(word for word, _ in placed)])
 
-    def program(self, source: Source, interpreter: Interpreter, warn: Warn) -> Start:
+    def program(self, source: CodeSource, interpreter: Interpreter, warn: Warn) -> Start:
         """Return how to start the script, without its arguments."""
         script, folder = str(self.config.settings.program), self._folder(source, warn)
         is_module = re.fullmatch(r"[\w.]+", script) and not script.endswith(
@@ -79,7 +78,7 @@ class Script(EntryPoint):
         shell, name = _shell_of(source.top / name, warn), os.path.relpath(name, folder)
         return Start([f"./{name}" if name.startswith("-") else name], folder, shell)
 
-    def default_folder(self, source: Source, warn: Warn) -> str:
+    def default_folder(self, source: CodeSource, warn: Warn) -> str:
         if (here := source.in_project(".")) not in (".", None):
             warn(
                 f"the script starts at the top of the release, not in {here}/. "
@@ -87,7 +86,7 @@ class Script(EntryPoint):
             )
         return "."
 
-    def _folder(self, source: Source, warn: Warn) -> str:
+    def _folder(self, source: CodeSource, warn: Warn) -> str:
         if (typed := self.config.settings.script_dir) is None:
             return self.default_folder(source, warn)
         name = source.in_project(str(source.project / typed))
@@ -148,7 +147,7 @@ def _check_pattern(pattern: str) -> None:
         )
 
 
-def _file(script: str, source: Source) -> str:
+def _file(script: str, source: CodeSource) -> str:
     path = absolute(script, source.cwd)
     from_top = source.project / script
     if not source.on_disk(script).exists() and source.on_disk(str(from_top)).is_file():
@@ -190,7 +189,7 @@ def _shell_of(path: Path, warn: Warn) -> list[str]:
     return command
 
 
-def _module(module: str, source: Source, folder: str, interpreter: Interpreter) -> str:
+def _module(module: str, source: CodeSource, folder: str, interpreter: Interpreter) -> str:
     path, top = module.replace(".", "/"), module.partition(".")[0]
     roots = ("", "src/", *([] if folder == "." else [f"{folder}/"]))
     if any(source.holds(root + path + end) for root in roots for end in (".py", "/__main__.py")):
@@ -201,7 +200,7 @@ def _module(module: str, source: Source, folder: str, interpreter: Interpreter) 
     return module
 
 
-def _split(word: str, source: Source) -> tuple[str, str]:
+def _split(word: str, source: CodeSource) -> tuple[str, str]:
     """Split an argument into its `option=`, if any, and its value. A file's name may hold `=`."""
     starts = [0, *(match.end() for match in re.finditer("=", word))]
     start = next(
@@ -210,7 +209,7 @@ def _split(word: str, source: Source) -> tuple[str, str]:
     return word[:start], word[start:]
 
 
-def _resolve_links(word: str, source: Source, folder: str) -> str:
+def _resolve_links(word: str, source: CodeSource, folder: str) -> str:
     """Replace a path through a link with its target, so that caches keyed by path are shared."""
     option, value = _split(word, source)
     name = os.path.normpath(os.path.join(folder, value))
@@ -222,7 +221,7 @@ def _resolve_links(word: str, source: Source, folder: str) -> str:
     return word
 
 
-def _for_release(word: str, source: Source, folder: str) -> tuple[str, str]:
+def _for_release(word: str, source: CodeSource, folder: str) -> tuple[str, str]:
     """Rewrite an argument's path for the release. Return it with a warning, which may be empty."""
     option, value = _split(word, source)
     if re.match(r"~/|\$\{?SNAPLAUNCH_", value):
@@ -278,7 +277,7 @@ def check_script_origin(settings: Settings, origin: Path) -> None:
         )
 
 
-def check_no_checkpoint_yet(script: ScriptSpec, source: Source) -> None:
+def check_no_checkpoint_yet(script: ScriptSpec, source: CodeSource) -> None:
     """Refuse a new run whose `script_checkpoint` matches a file already."""
     if not script.checkpoint:
         return

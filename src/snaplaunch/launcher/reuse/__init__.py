@@ -1,1 +1,1 @@
-"""Launches that build on an existing run: resume, code_from, init_from and after_run."""
+"""What a new run takes from an earlier one: code_from, init_from and after_run."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import read_if_whole, read_record
 from snaplaunch.common.wording import some
 from snaplaunch.config import schema
@@ -17,12 +17,11 @@ from snaplaunch.config.resolve import absolute, literal
 from snaplaunch.config.schema import RESUMABLE, Settings
 from snaplaunch.config.tree import Tree, under
 from snaplaunch.environments import packages
-from snaplaunch.launcher import Warn
-from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
-from snaplaunch.launcher.interpreters import packages_of
 from snaplaunch.launcher.reuse.inheritance import Inheritance
 from snaplaunch.launcher.reuse.lineage import Lineage
-from snaplaunch.launcher.source import FrozenRelease, Released
+from snaplaunch.launcher.sources.code import FrozenRelease, Released
+from snaplaunch.launcher.sources.contents import RELEASE_KEYS, link_changes
+from snaplaunch.launcher.sources.interpreters import packages_of
 from snaplaunch.release.freeze import ReleaseCopy
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import catalog

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
+from snaplaunch.common.errors import Warn
 from snaplaunch.common.wording import some
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Composition, Recipe
@@ -29,8 +30,7 @@ from snaplaunch.config.tree import (
     lookup,
     under,
 )
-from snaplaunch.launcher import Warn
-from snaplaunch.launcher.contents import RELEASE_KEYS
+from snaplaunch.launcher.sources.contents import RELEASE_KEYS
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 

@@ -7,15 +7,18 @@ from pathlib import Path
 from snaplaunch.checkpoints.manifest import is_checkpoint
 from snaplaunch.checkpoints.weight_files import published_in
 from snaplaunch.common.errors import Refusal
+from snaplaunch.config.files import read_frozen
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.job.init_copy import newest_checkpoint
-from snaplaunch.launcher.source import Source
+from snaplaunch.launcher.programs.script import check_script_origin
+from snaplaunch.launcher.sources.code import CodeSource
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Identity, Parent
 
 
-def find_origin(settings: Settings, source: Source) -> Path:
+def find_origin(settings: Settings, source: CodeSource) -> Path:
     """Return the path that `init_from` names.
 
     A trial added to a sweep uses the sweep's copy, if there is one.
@@ -59,3 +62,29 @@ def shared_copy(sweep: Run, settings: Settings) -> Path:
     """Return the path of the copy that a sweep's trials with this `init_from` share."""
     name = hashlib.sha256(os.fsencode(settings.init_from or "")).hexdigest()[:12]
     return sweep.meta / f"init_{name}"
+
+
+def inherited_origin(identity: Identity, settings: Settings) -> Path | None:
+    """Return the old run's copy of the same `init_from`, since the original may have changed."""
+    for old in catalog.runs_in(Run(Path(identity.code_from)))[:1] if identity.code_from else []:
+        if old.init_copy and read_frozen(old.config).get("init_from") == settings.init_from:
+            return old.init_copy.resolve()
+    return None
+
+
+def check_later_origin(settings: Settings, parent: Parent) -> None:
+    """Check an `init_from` that does not exist yet, as far as that is possible."""
+    if settings.program:
+        check_script_origin(settings, Path(parent.path, parent.init or "."))
+        return
+    steps = Run(Path(parent.path)).history().submission.max_steps or 0
+    if (
+        parent.init == "."
+        and not settings.init_weights_only
+        and steps >= settings.training.max_steps
+    ):
+        raise Refusal(
+            f"{Path(parent.path).name} will end at step {steps}, which leaves nothing to do for "
+            f"training.max_steps={settings.training.max_steps}.",
+            "Raise training.max_steps, or start at step 0 with init_weights_only=true.",
+        )

@@ -8,12 +8,10 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole, read_record
 from snaplaunch.config.compose import Recipe
-from snaplaunch.config.files import read_frozen
 from snaplaunch.config.overrides import APP, Override
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.tree import Tree, under
-from snaplaunch.launcher.programs.script import check_script_origin
 from snaplaunch.launcher.reuse.inheritance import PROGRAM_KEYS
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
@@ -83,32 +81,6 @@ class Lineage:
 def _member(entry: Run, trial: str | None) -> Run:
     member = Run(entry.trials / (trial or ""))
     return member if trial and member.exists() else entry
-
-
-def inherited_origin(identity: Identity, settings: Settings) -> Path | None:
-    """Return the old run's copy of the same `init_from`, since the original may have changed."""
-    for old in catalog.runs_in(Run(Path(identity.code_from)))[:1] if identity.code_from else []:
-        if old.init_copy and read_frozen(old.config).get("init_from") == settings.init_from:
-            return old.init_copy.resolve()
-    return None
-
-
-def check_later_origin(settings: Settings, parent: Parent) -> None:
-    """Check an `init_from` that does not exist yet, as far as that is possible."""
-    if settings.program:
-        check_script_origin(settings, Path(parent.path, parent.init or "."))
-        return
-    steps = Run(Path(parent.path)).history().submission.max_steps or 0
-    if (
-        parent.init == "."
-        and not settings.init_weights_only
-        and steps >= settings.training.max_steps
-    ):
-        raise Refusal(
-            f"{Path(parent.path).name} will end at step {steps}, which leaves nothing to do for "
-            f"training.max_steps={settings.training.max_steps}.",
-            "Raise training.max_steps, or start at step 0 with init_weights_only=true.",
-        )
 
 
 def swept_in(sweep: Run, raw: Tree) -> dict[str, list[Override]]:

@@ -8,15 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaplaunch.common.errors import Warn
 from snaplaunch.common.records import Unreadable, read_if_whole
 from snaplaunch.config.compose import Composer, Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Settings
 from snaplaunch.environments.packages import Interpreter
-from snaplaunch.launcher import Warn
-from snaplaunch.launcher.contents import contents_of
-from snaplaunch.launcher.interpreters import interpreter_of, kept_interpreter, packages_of, probed
+from snaplaunch.launcher.sources.contents import contents_of
+from snaplaunch.launcher.sources.interpreters import (
+    interpreter_of,
+    kept_interpreter,
+    packages_of,
+    probed,
+)
 from snaplaunch.release.freeze import ADDED, Contents, import_roots
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import catalog
@@ -26,7 +31,7 @@ from snaplaunch.runs.spec import JobSpec
 
 
 @dataclass(frozen=True)
-class Source(ABC):
+class CodeSource(ABC):
     """The files that a run is launched from.
 
     Paths are typed relative to `cwd`, but the ranks start at the top of `project`'s release.
@@ -92,7 +97,7 @@ class Source(ABC):
 
 
 @dataclass(frozen=True)
-class Checkout(Source):
+class Checkout(CodeSource):
     """The live checkout. `contents` is the part of it that will be frozen."""
 
     contents: Contents
@@ -130,7 +135,7 @@ class Released:
 
 
 @dataclass(frozen=True)
-class FrozenRelease(Source):
+class FrozenRelease(CodeSource):
     """The files and configs of a run or sweep as they were launched. The checkout may be gone."""
 
     run: Run

@@ -4,18 +4,17 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.wording import some
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Env, Settings
 from snaplaunch.environments import clones, containers
 from snaplaunch.environments.packages import Interpreter, Packages, installed
-from snaplaunch.launcher import Warn
 from snaplaunch.runs.spec import Clone, Container, JobSpec
 
 KEYS = ("env.python_bin", "env.container", "env.container_args")
@@ -124,7 +123,7 @@ def today_of(recorded: Packages) -> Packages:
 
 
 def kept_interpreter(
-    spec: JobSpec, settings: Settings, cwd: Path, note: Callable[[str], None], *, anew: bool = False
+    spec: JobSpec, settings: Settings, cwd: Path, note: Warn, *, anew: bool = False
 ) -> Interpreter:
     """Return a run's existing interpreter, cloned or not as the settings now say.
 

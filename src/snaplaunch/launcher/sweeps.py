@@ -1,7 +1,9 @@
 """Plan a sweep: a new one, or the unfinished and new trials of one that exists."""
 
 import dataclasses
+import math
 import random
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,40 +11,45 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.progress import with_progress
 from snaplaunch.common.records import Damaged, Unreadable, read_record
 from snaplaunch.common.wording import some
+from snaplaunch.config import monitor
 from snaplaunch.config.compose import Composer, Composition
 from snaplaunch.config.overrides import APP, ARGUMENTS, SEARCH_KEYS, Override, value_of
 from snaplaunch.config.resolve import literal
-from snaplaunch.config.schema import LAUNCH_KEYS, Sweep, as_list
-from snaplaunch.config.series import Series
+from snaplaunch.config.schema import LAUNCH_KEYS, Settings, Sweep, as_list
 from snaplaunch.config.stored import merged_app_words, not_retyped
-from snaplaunch.config.sweeps import Axis, Point, points, read_axis, trial_name
+from snaplaunch.config.sweeps import Axis, Point, Series, points, read_axis, trial_name
 from snaplaunch.config.tree import lookup, under
-from snaplaunch.launcher import Warn, monitor
-from snaplaunch.launcher.contents import RELEASE_KEYS, link_changes
 from snaplaunch.launcher.new_run import RunPlanner, check_folder
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
 from snaplaunch.launcher.request import Request
+from snaplaunch.launcher.resume import Resumption, checkout_note
 from snaplaunch.launcher.reuse.code_from import warn_about_rerun
 from snaplaunch.launcher.reuse.inheritance import SHARED
 from snaplaunch.launcher.reuse.lineage import Lineage
-from snaplaunch.launcher.reuse.resume import Resumption, checkout_note
 from snaplaunch.launcher.slurm_requests import SlurmRequests
-from snaplaunch.launcher.source import FrozenRelease
-from snaplaunch.launcher.sweeps import pruning
+from snaplaunch.launcher.sources.code import FrozenRelease
+from snaplaunch.launcher.sources.contents import RELEASE_KEYS, link_changes
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Identity
+from snaplaunch.runs.metrics.metric_names import Mode, mode_of
 from snaplaunch.runs.old_formats import FrozenCode
+from snaplaunch.runs.pruning import RIVALS_NEEDED
+from snaplaunch.runs.spec import Pruning
 from snaplaunch.runs.state import LIVE, State, status_of
 from snaplaunch.slurm.leftovers import held_jobs
 from snaplaunch.slurm.observer import Observer
 
 _MOST_JOBS = 50_000
+_PRUNE_AT = {
+    "halving": (1 / 9, 1 / 3),
+    "median": tuple(n / 10 for n in range(1, 8)),
+}  # of max_steps
 _SHARED = (*LAUNCH_KEYS, *SEARCH_KEYS, *SHARED, "experiments_dir", "project_release_dir")
 
 
@@ -66,8 +73,8 @@ def plan_new_sweep(request: Request, composition: Composition, warn: Warn) -> Pl
         Identity(root.path.name, name, time.time(), is_sweep=True), root.path
     )
     runs = _plan_new(root, named, sweep, RunPlanner(source, requests, lineage, warn))
-    notes = pruning.note_about(runs)
-    pruning.warn_about(runs, warn)
+    notes = _pruning_notes(runs)
+    _warn_about_pruning(runs, warn)
     warn_about_rerun(lineage, request.overrides, runs[0].spec, warn)
     commands = {_command_of(planned) for planned in runs}
     if not runs[0].spec.built_in and len(commands) < len(runs) and not lineage.after:
@@ -116,9 +123,7 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
                 continue
             if resumption.is_wanted and not (status.state == State.PRUNED and sweep.sweep.prune):
                 planned = resumption.plan(requests)
-                runs.append(
-                    pruning.with_pruning(planned, sweep.sweep) if is_rule_typed else planned
-                )
+                runs.append(_with_pruning(planned, sweep.sweep) if is_rule_typed else planned)
             else:
                 left_alone[status.state] += 1
         notes += resumption.notes
@@ -229,7 +234,7 @@ def _plan_new(
                 f"This sweep has over {_MOST_JOBS:,} jobs, which is the limit.",
                 "Narrow it, or use job_sequence_length=auto, which queues two links at a time.",
             )
-    runs = [pruning.with_pruning(planned, sweep.sweep) for planned in runs]
+    runs = [_with_pruning(planned, sweep.sweep) for planned in runs]
     if sweep.sweep.prune:  # in grid order each trial may beat the last, and none be pruned
         random.Random(sweep.sweep.seed).shuffle(runs)
     settings = [planned.config.settings for planned in runs]
@@ -277,3 +282,78 @@ def _naming_trial(trial: object) -> Iterator[None]:
         yield
     except Refusal as refusal:
         raise Refusal(f"In the trial {trial}:", str(refusal), "Nothing was started.") from refusal
+
+
+def _with_pruning(planned: PlannedRun, sweep: Sweep) -> PlannedRun:
+    rule = None
+    if sweep.prune:
+        if not planned.code.prunes:
+            raise Refusal("The version of snaplaunch that is frozen in this sweep cannot prune.")
+        settings = planned.config.settings
+        steps = sorted(set(as_list(sweep.prune_steps))) or _usual_steps(sweep.prune, settings)
+        if steps[0] < 1:
+            raise Refusal(f"sweep.prune_steps must be at least 1, not {steps[0]}.")
+        if not settings.program and steps[0] >= settings.training.max_steps:
+            raise Refusal(
+                f"sweep.prune_steps begins at {steps[0]}, "
+                f"but training ends at step {settings.training.max_steps}."
+            )
+        rule = Pruning(sweep.prune, steps, settings.training.monitor, _pruning_mode(planned))
+    elif sweep.prune_steps and planned.new:
+        raise Refusal("sweep.prune_steps needs a rule: sweep.prune=median or sweep.prune=halving.")
+    return replace(planned, spec=replace(planned.spec, pruning=rule))
+
+
+def _pruning_mode(planned: PlannedRun) -> Mode:
+    training = planned.config.settings.training
+    if planned.new is None:
+        mode = monitor.stored_mode(planned.run, planned.config.tree)
+    elif lookup(planned.new.recipe.raw, monitor.MODE):
+        mode = training.monitor_mode
+    else:  # the config may hold a `min` that is only there for the frozen code to read
+        mode = mode_of(training.monitor)
+    if mode is None:
+        raise monitor.no_direction(training.monitor, "sweep.prune")
+    return mode
+
+
+def _usual_steps(rule: str, settings: Settings) -> list[int]:
+    """Return the default pruning steps: the first validation from each of the rule's shares on."""
+    if settings.program:
+        raise Refusal(
+            "sweep.prune cannot tell how many steps a script takes.",
+            "Say when to judge it and by what: 'sweep.prune_steps=[100,300]' training.monitor=NAME",
+        )
+    last, every = settings.training.max_steps, settings.training.val_every
+    steps = {every * math.ceil(round(last * share) / every) for share in _PRUNE_AT[rule] if every}
+    if not (early := sorted(step for step in steps if 0 < step < last)):
+        raise Refusal(
+            "sweep.prune needs a validation before the last step.",
+            f"Validate more often: training.val_every={max(1, last // 10)}",
+        )
+    return early
+
+
+def _pruning_notes(runs: list[PlannedRun]) -> list[str]:
+    rules = (planned.spec.pruning for planned in runs if planned.spec.pruning)
+    return [
+        f"Pruning by the {'lowest' if rule.mode == 'min' else 'highest'} {rule.metric}, "
+        f"at step {', '.join(map(str, rule.steps))}."
+        for rule in rules
+    ]
+
+
+def _warn_about_pruning(runs: list[PlannedRun], warn: Warn) -> None:
+    """Warn, and do not refuse: a script may log the metric itself, and a sweep may grow."""
+    for planned in runs:
+        patterns = as_list(planned.config.settings.script_metrics)
+        names = sorted(
+            {name for pattern in patterns for name in re.compile(pattern).groupindex} - {"step"}
+        )
+        if names and (rule := planned.spec.pruning) and rule.metric not in names:
+            warn(
+                f"sweep.prune goes by {rule.metric}, which script_metrics does not name. "
+                f"Choose among {', '.join(names)}, as with training.monitor={names[0]}"
+            )
+    if (rule := runs[0].spec.pruning) and len(runs) <= (needed := RIVALS_NEEDED[rule.name]):
+        warn(f"sweep.prune={rule.name} can judge none of fewer than {needed + 1} trials.")

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.errors import Refusal, Warn, did_you_mean
 from snaplaunch.common.records import names_in
 from snaplaunch.common.wording import some
 from snaplaunch.config.schema import Settings
 from snaplaunch.environments import probe
 from snaplaunch.environments.packages import Packages, editable_warning
-from snaplaunch.launcher import Warn
-from snaplaunch.launcher.gitignore import own_entries
+from snaplaunch.launcher.sources.gitignore import own_entries
 from snaplaunch.release.freeze import Contents
 from snaplaunch.release.selection import Rules, commit_of, select
 from snaplaunch.runs.folder import Run, is_reserved

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from snaplaunch.common.errors import Refusal, nearest
+from snaplaunch.common.errors import Refusal, Warn, nearest
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.records import Damaged, Unreadable, read_if_whole
 from snaplaunch.common.wording import some
@@ -19,15 +19,15 @@ from snaplaunch.config.tree import differences, lookup, map_text, under
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.runner.mismatches import needs_todays_packages
 from snaplaunch.job.runner.preflight import check_checkpoints, check_own_output, check_release
-from snaplaunch.launcher import Warn, interpreters
 from snaplaunch.launcher.command import read_command
-from snaplaunch.launcher.contents import link_changes
 from snaplaunch.launcher.job_spec import JobPlanner
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.programs.entry_point import Start
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.slurm_requests import SlurmRequests
-from snaplaunch.launcher.source import FrozenRelease
+from snaplaunch.launcher.sources import interpreters
+from snaplaunch.launcher.sources.code import FrozenRelease
+from snaplaunch.launcher.sources.contents import link_changes
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import META, Run

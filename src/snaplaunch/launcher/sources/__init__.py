@@ -1,0 +1,1 @@
+"""Where a run's files and its interpreter come from."""

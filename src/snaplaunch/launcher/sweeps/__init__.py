@@ -1,1 +1,0 @@
-"""Plan the trials of a sweep."""
