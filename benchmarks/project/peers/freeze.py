@@ -9,7 +9,7 @@ from dora.git_save import get_new_clone
 
 from peers.dora_app import main as dora_app
 from snaplaunch.config.schema import Settings
-from snaplaunch.launcher.source import contents_of
+from snaplaunch.launcher.sources.contents import contents_of
 from snaplaunch.release.freeze import freeze
 from snaplaunch.runs.folder import Run
 

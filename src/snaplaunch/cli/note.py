@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
 from snaplaunch.report.lookup import Lookup
-from snaplaunch.runs.notes import add_note, notes_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,6 +22,6 @@ def run(arguments: Namespace) -> int:
         if arguments.clear:
             entry.notes_file.unlink(missing_ok=True)
         if text:
-            add_note(entry, text)
-        say(f"{entry.path.name}:", *(f"  {line}" for line in notes_of(entry) or ["(no notes)"]))
+            entry.add_note(text)
+        say(f"{entry.path.name}:", *(f"  {line}" for line in entry.notes() or ["(no notes)"]))
     return 0

@@ -29,11 +29,10 @@ from snaplaunch.common.records import (
 )
 from snaplaunch.job.wholeness import Files, files_of, is_cut_short, is_extension, lacks_parts
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import History
+from snaplaunch.runs.history import History, is_in_an_attempt
 from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.output import Output, is_checkpoint
 from snaplaunch.runs.spec import ScriptSpec
-from snaplaunch.runs.written import is_in_an_attempt
 
 PLACEHOLDER = "{checkpoint}"
 _QUIET_SECONDS = 60  # after which a live script has surely written all that it means to

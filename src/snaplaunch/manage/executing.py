@@ -20,8 +20,8 @@ from snaplaunch.environments import clones
 from snaplaunch.job import environment as environments
 from snaplaunch.job.runner import mismatches, preflight
 from snaplaunch.launcher.command import commands_in
-from snaplaunch.launcher.interpreters import kept_interpreter
 from snaplaunch.launcher.reuse.code_from import warn_of_broken_links
+from snaplaunch.launcher.sources.interpreters import kept_interpreter
 from snaplaunch.release import workdir
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs import variables

@@ -31,7 +31,6 @@ from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.metrics import metric_names
-from snaplaunch.runs.notes import notes_of
 from snaplaunch.runs.output import Output, Row, format_metrics
 from snaplaunch.runs.pruning import why_none_was_judged
 from snaplaunch.runs.state import LIVE, State, Status
@@ -114,7 +113,7 @@ def overview(
         tally = ", ".join(f"{number} {state}" for state, number in states.most_common())
         root, total = Run(trials[0].run.path.parents[1]), len(whole[sweep])
         shown = f"; {len(trials)} shown" if len(trials) < total else ""
-        note = note_text(notes_of(root))
+        note = note_text(root.notes())
         yield f"{sweep}: {count(total, 'trial')}, {tally}{shown}" + (
             f". Note: {note}" if note else ""
         )

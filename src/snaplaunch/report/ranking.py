@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.config.monitor import stored_mode
 from snaplaunch.config.tree import lookup
-from snaplaunch.launcher.monitor import stored_mode
 from snaplaunch.report.curves import Curve
 from snaplaunch.report.loaded import LoadedRun, add_curves, side_by_side
 from snaplaunch.runs.folder import Run
