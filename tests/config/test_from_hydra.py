@@ -6,6 +6,7 @@ import pytest
 
 from snaplaunch.common.errors import Refusal
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 
 HOOKS = """
 from dataclasses import dataclass
@@ -144,8 +145,7 @@ def test_interpolation_sees_a_path_as_it_was_written(project, primary, plan):
     assert "loose is data/vocab, which the run will look for" in "".join(planned.warnings)
     assert "loose" not in "".join(plan(f"dataset.path={data}").warnings)
 
-    project.set("fail_1")
-    project.launch("ignore_uncommitted_changes=true", code=1)
+    store(project, plan(NO_CLONE))
     resumed = plan("resume=latest", "num_nodes=2").runs[0].config.tree
     assert (resumed["script_args"], resumed["vocab"]) == (f"{data} {data}/vocab 2", tree["vocab"])
 
@@ -260,7 +260,7 @@ def test_a_name_of_ours_in_another_sense_is_refused_with_a_way_out(primary, plan
 def test_a_file_that_asks_to_overwrite_is_named_as_the_cause(project, primary, plan):
     primary("overwrite: true")
     assert not plan().warnings
-    project.launch("ignore_uncommitted_changes=true")
+    store(project, plan())
     assert "a config file has overwrite: true" in plan().warnings[0]
     assert not plan("overwrite=true").warnings
 

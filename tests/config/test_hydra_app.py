@@ -13,6 +13,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.launcher.programs.hydra_settings import from_submitit
 from tests.backends.test_chain import drain
 from tests.harness import Project
+from tests.launcher.stored import NO_CLONE, queue
 
 APP = "hydra_app=src/train.py"
 FILES = {
@@ -109,7 +110,7 @@ def test_one_process_composes_a_sweep_that_the_commands_show_by_its_keys(project
 
 def test_every_attempt_has_one_folder_and_one_time_and_no_secret_is_stored(project):
     project.set("fail")
-    line = ("hydra_app=train.py", "--", "model=big")
+    line = ("hydra_app=train.py", NO_CLONE, "--", "model=big")
     options = {"cwd": project.path / "src", "env": {"TOKEN": "swordfish"}, "code": 1}
     project.launch(*line, **options)
     project.launch("resume=latest", *line, **options)
@@ -197,16 +198,17 @@ def test_every_attempt_has_the_launchs_values_but_for_the_nodes_and_secrets(proj
     assert project.run("today").seen[0]["fold"] == "it's 3"
 
 
-def test_a_sweep_grows_on_its_frozen_code(project):
-    project.launch(APP, "sweep.trials=2", "--", "optimizer.lr=interval(0.0,1.0)", "model=big")
-    sweep = project.run("sweep")
+def test_a_sweep_grows_on_its_frozen_code(project, plan):
+    words = ("--", "optimizer.lr=interval(0.0,1.0)", "model=big")
+    sweep = queue(project, plan(APP, NO_CLONE, "sweep.trials=2", *words))
     project.write("configs/model/big.yaml", "size: 7")
     project.write("src/train.py", "1 / 0")
-    project.launch(f"resume={sweep.name}", "sweep.trials=3")
-    project.launch(f"resume={sweep.name}", "-m", "--", "optimizer.lr=2,3")
-    assert [app_config(trial)["doubled"] for trial in sweep.trials] == [200] * 5
-    assert sorted(trial.seen[0]["number"] for trial in sweep.trials) == list(range(5))
-    assert len({trial.seen[0]["optimizer"]["lr"] for trial in sweep.trials}) == 5
+    queue(project, plan(f"resume={sweep.name}", "sweep.trials=3"))
+    project.launch(f"resume={sweep.name}", "-m", "--", "optimizer.lr=2,3", "model=big")
+    configs = list(map(app_config, sweep.trials))
+    assert [config["doubled"] for config in configs] == [200] * 5
+    assert len({config["optimizer"]["lr"] for config in configs}) == 5
+    assert sorted(seen["number"] for trial in sweep.trials for seen in trial.seen) == [3, 4]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from tests.backends.test_chain import drain
 from tests.cluster import wait_until
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 
 EVALUATE = """\
 import json, os, pathlib, snaplaunch
@@ -165,13 +166,16 @@ def test_a_score_leaves_the_row_of_a_run_that_was_trained_further(project):
     assert "test/score" not in project.call("compare", name).out
 
 
-def test_a_follow_up_that_has_started_keeps_a_parent_that_is_overwritten(project):
+def test_a_follow_up_that_has_started_keeps_a_parent_that_is_overwritten(project, plan):
     project.write("parent.py", "import sys\nopen('output/name', 'w').write(sys.argv[1])")
     read = "open(os.environ['SNAPLAUNCH_AFTER_DIR'] + '/output/name').read()"
     project.write("child.py", f"import os\nprint('after', {read})\n1 / 0")
     project.commit()
     project.launch("script=parent.py", "--", "first")
-    project.launch("script=child.py", "exp_suffix=child", f"after_run={project.run().name}", code=1)
-    project.launch("script=parent.py", "overwrite=true", "--", "second")
+    project.launch(
+        "script=child.py", NO_CLONE, "exp_suffix=child", f"after_run={project.run().name}", code=1
+    )
+    second = store(project, plan("script=parent.py", "overwrite=true"))
+    (second.output / "name").write_text("second")
     child = project.run("child")
     assert "after first" in project.launch(f"resume={child.name}", code=1).out

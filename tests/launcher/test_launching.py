@@ -11,6 +11,7 @@ import pytest
 
 from tests.cluster import wait_until
 from tests.harness import PLAIN, ROOT, RunFolder
+from tests.launcher.stored import store
 
 
 def on_terminal(project, answer, *arguments, after="", pause=0):
@@ -86,8 +87,8 @@ def test_help_and_cfg_show_the_groups_and_the_keys(project):
     )
 
 
-def test_without_a_terminal_both_questions_are_refusals_with_ways_out(project):
-    project.launch(PLAIN)
+def test_without_a_terminal_both_questions_are_refusals_with_ways_out(project, plan):
+    store(project, plan(PLAIN))
     project.write("toy.py", "# edited")
     refusal = project.refused(PLAIN)
     for part in ("resume=latest", "overwrite=true", "toy.py", "ignore_uncommitted_changes=true"):

@@ -8,6 +8,7 @@ import yaml
 from snaplaunch.common.errors import Refusal
 from snaplaunch.config.monitor import stored_mode
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 from tests.runs.test_frozen_code import unpacked
 
 RISING = "import itertools\ncalls = itertools.count()\ndef value(*_): return next(calls)"
@@ -72,16 +73,14 @@ def test_a_launch_that_would_not_act_on_it_stores_none(plan):
     assert mode(plan(PLAIN, "training.monitor=elbo")) is None
 
 
-def test_compare_goes_by_what_was_stored(project):
-    project.write("logs.py", "import snaplaunch; snaplaunch.log({'acc': 1, 'elbo': 1}, 1)")
-    project.commit()
-
+def test_compare_goes_by_what_was_stored(project, plan):
     def compared(name, suffix):
         return json.loads(project.call("compare", f"*_{suffix}*", f"--metric={name}", "--json").out)
 
     for name, end in (("acc", "min"), ("elbo", "min"), ("elbo", "max")):
         keys = (f"training.monitor={name}", f"training.monitor_mode={end}")
-        project.launch("script=logs.py", f"exp_suffix={name}_{end}", *keys)
+        run = store(project, plan(PLAIN, f"exp_suffix={name}_{end}", *keys))
+        (run.output / "metrics.jsonl").write_text('{"step": 1, "acc": 1, "elbo": 1}\n')
         assert compared(name, f"{name}_{end}")[0]["mode"] == end
     assert compared("elbo", "elbo")[0]["mode"] is None  # the two disagree
 
@@ -97,8 +96,8 @@ def test_the_min_of_an_old_run_counts_only_if_it_was_set(old, name, end):
 
 
 def test_code_from_inherits_a_direction_only_if_it_was_set(project, plan):
-    project.launch(PLAIN)
-    project.launch(PLAIN, "exp_suffix=set", "training.monitor_mode=min")
+    store(project, plan(PLAIN, NO_CLONE))
+    store(project, plan(PLAIN, NO_CLONE, "exp_suffix=set", "training.monitor_mode=min"))
     for suffix, end in (("default", "max"), ("set", "min")):
         assert mode(plan(f"code_from={project.run(suffix).name}", "training.monitor=acc")) == end
 

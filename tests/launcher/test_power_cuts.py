@@ -10,16 +10,17 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from snaplaunch.common.processes import this_process
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.lock import seize
 from tests.backends.test_chain import drain
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 
 
 @pytest.fixture
-def stopped(project):
-    project.set("fail_x")
-    project.launch(PLAIN, "script_args=x", code=1)
-    project.unset("fail_x")
-    return project.run()
+def stopped(project, plan):
+    return store(project, plan(PLAIN, NO_CLONE, "script_args=x"))
 
 
 @pytest.mark.parametrize("lines", [(), ("-m", "script_args=a,b")], ids=["chain", "array"])
@@ -59,14 +60,17 @@ def test_verify_finds_a_lost_file_that_a_resume_writes_anew(project, stopped, na
     "name",
     ["identity.json", "history.json", "launch.json", "release.json", "../experiment_config.yaml"],
 )
-def test_a_record_that_is_lost_for_good_has_a_way_on_that_keeps_the_output(project, stopped, name):
+def test_a_record_that_is_lost_for_good_has_a_way_on_that_keeps_the_output(
+    project, plan, stopped, name
+):
     os.truncate(stopped.path / ".snaplaunch" / name, 1000 if "yaml" in name else 0)
     assert (
         f"{os.path.basename(name)} is damaged" in project.call("verify", stopped.name, code=1).out
     )
     refusal = project.refused(PLAIN, "script_args=x", "resume=latest")
     assert ("overwrite=true" in refusal, "resume=latest" in refusal) == (True, False)
-    project.launch(PLAIN, "script_args=x", "overwrite=true")
+    (stopped.output / "seen.jsonl").touch()
+    store(project, plan(PLAIN, "script_args=x", "overwrite=true"))
     assert len(list(project.path.glob("experiments/.trash/*/output/seen.jsonl"))) == 1
 
 
@@ -99,9 +103,8 @@ def test_a_damaged_trial_is_replaced_as_advised(project):
 
 
 def test_a_lock_that_a_power_cut_emptied_holds_nothing(project, stopped):
-    (lock,) = stopped.path.glob(".snaplaunch/claims/*")
-    (lock / "released").unlink()
-    os.truncate(lock / "owner.json", 0)
+    lock = seize(Run(stopped.path).locks, this_process())
+    os.truncate(lock.token.with_name("owner.json"), 0)
     project.launch("resume=latest")
 
 

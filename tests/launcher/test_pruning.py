@@ -9,6 +9,7 @@ from snaplaunch.runs.pruning import judge
 from snaplaunch.runs.spec import Pruning
 from tests.backends.test_chain import drain
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 
 # It waits at its second step for the pruning decision, so the test does not depend on its speed.
 REPORTS = """\
@@ -29,6 +30,7 @@ SCRIPT = (
         r"script_metrics=step (?P<step>\d+) acc (?P<acc>\S+)",
     ),
     *("sweep.prune=halving", "sweep.prune_steps=2", "training.monitor=acc", "sweep.max_parallel=1"),
+    NO_CLONE,
 )
 
 
@@ -154,6 +156,6 @@ def test_zipped_values_are_paired_and_crossed_with_the_rest(project, plan):
     assert points("sweep.zip=[c,a]", "sweep.trials=99") == ["1x7", "1y7", "2x8", "2y8"]
     assert "+a has 2, +d has 3" in project.refused(*lines, "+d=1,2,3", "sweep.zip=[a,d]")
     assert "not swept" in project.refused(*lines, "sweep.zip=[a,typo]")
-    project.launch(*lines, "sweep.zip=[a,b,c]")
-    project.launch(f"resume={project.run('sweep').name}", "-m", "+a=3,4", "+b=v,w", "+c=5,6")
+    sweep = store(project, plan(*lines, NO_CLONE, "sweep.zip=[a,b,c]"))
+    store(project, plan(f"resume={sweep.name}", "-m", "+a=3,4", "+b=v,w", "+c=5,6"))
     assert len(json.loads(project.call("status", "--json").out)) == 4

@@ -9,6 +9,7 @@ from snaplaunch.common.errors import Refusal
 from tests.backends.test_chain import CHAIN, wrap
 from tests.cluster import wait_until
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 
 DOUBLING = ["+a0=x", *(f"+a{n + 1}=${{a{n}}}${{a{n}}}" for n in range(40))]
 IN_LISTS = ["+a0=x", *(f"+a{n + 1}=[${{..a{n}}},${{a{n}}}]" for n in range(40))]
@@ -84,22 +85,21 @@ def test_it_gets_a_warning_where_set_up_commands_may_bring_the_module(plan):
     assert "may fail in the job: there is no module tyo" in warning
 
 
-def test_a_name_with_an_equals_sign_is_a_name_and_its_advice_works(project):
+def test_a_name_with_an_equals_sign_is_a_name_and_its_advice_works(project, plan):
     project.set("fail_x")
-    project.launch(PLAIN, "script_args=x", "experiment_name='lr=0.1'", code=1)
-    project.launch(PLAIN, "script_args=y", "exp_suffix='seed=1, é'", "experiments_dir=elsewhere")
-    project.launch(PLAIN)
+    project.launch(PLAIN, "script_args=x", "experiment_name='lr=0.1'", NO_CLONE, code=1)
+    store(project, plan(PLAIN, "exp_suffix='seed=1, é'", "experiments_dir=elsewhere"))
+    store(project, plan(PLAIN))
     assert "told to fail" in project.call("logs", "lr=0.1").out
     (other,) = project.statuses("points_net_seed=1", "experiments_dir=elsewhere")
     assert "elsewhere" in other["path"]
     assert "no key lr" in project.call("logs", "lr=0.2", code=2).err
-    project.unset("fail_x")
-    project.launch("resume=lr=0.1")
+    assert plan("resume=lr=0.1").runs[0].run.path.name.startswith("lr=0.1-")
 
 
 @pytest.mark.parametrize("word", ["env=typo", "experiment_dir=runs", ""])
-def test_a_typo_in_where_runs_are_is_refused(project, word):
-    project.launch(PLAIN)
+def test_a_typo_in_where_runs_are_is_refused(project, plan, word):
+    store(project, plan(PLAIN))
     assert "There are no runs" not in project.call("status", word, code=2).text
 
 

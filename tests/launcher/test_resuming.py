@@ -5,6 +5,7 @@ import torch
 
 from snaplaunch.common.errors import Refusal
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 
 ORIGINAL = (
     PLAIN,
@@ -16,15 +17,15 @@ ORIGINAL = (
 
 
 @pytest.fixture
-def stopped(project):
-    """A run that has failed, and will finish when it is resumed."""
+def stopped(project, plan):
+    return store(project, plan(NO_CLONE, *ORIGINAL))
+
+
+def test_the_original_command_resumes_the_frozen_code_after_new_commits(project):
     project.set("fail_x")
     project.launch(*ORIGINAL, code=1)
     project.unset("fail_x")
-    return project.run()
-
-
-def test_the_original_command_resumes_the_frozen_code_after_new_commits(project, stopped):
+    stopped = project.run()
     config = stopped.config
     project.write("plain.py", "raise SystemExit('new code')")
     project.write("configs/model/net.yaml", "name: net\nwidth: 1")
@@ -38,7 +39,7 @@ def test_the_original_command_resumes_the_frozen_code_after_new_commits(project,
 
 def test_latest_picks_the_newest_and_names_the_others(project, plan, stopped):
     project.commit()
-    project.launch(*ORIGINAL)
+    store(project, plan(*ORIGINAL))
     assert (
         plan(PLAIN, "resume=latest").notes[0]
         == f"Resuming {project.run().name}. Older runs of this experiment: {stopped.name}."
@@ -59,7 +60,7 @@ def test_a_named_run_resumes_although_the_configs_are_broken(project, stopped):
 
 def test_resources_and_intervals_apply_and_are_recorded(project, stopped):
     project.launch(*ORIGINAL, "resume=latest", "procs_per_node=2", "training.val_every=3")
-    assert (len(stopped.seen), stopped.config["training"]["val_every"]) == (3, 3)
+    assert (len(stopped.seen), stopped.config["training"]["val_every"]) == (2, 3)
     assert (
         "resumed with procs_per_node=2 training.val_every=3"
         in project.call("status", stopped.name).out
@@ -85,8 +86,7 @@ def test_an_override_that_agrees_with_the_frozen_config_is_fine(plan, stopped):
 
 
 def test_what_was_computed_from_a_resource_follows_it(project, plan):
-    project.set("fail_--x")
-    project.launch(PLAIN, "script_args='--x --ranks ${procs_per_node}'", code=1)
+    store(project, plan(PLAIN, NO_CLONE, "script_args='--x --ranks ${procs_per_node}'"))
     (run,) = plan("resume=points", "slurm=true", "print_only=true", "num_gpus=4").runs
     assert (run.spec.device, run.spec.arguments) == ("cuda", ["plain.py", "--x", "--ranks", "4"])
 

@@ -12,9 +12,11 @@ from snaplaunch.config.shown import NAMING
 from snaplaunch.config.tree import differences
 from snaplaunch.launcher.request import read_request
 from snaplaunch.launcher.reuse.inheritance import Inheritance
+from snaplaunch.release.selection import commit_of
 from snaplaunch.runs.folder import Run
 from tests.backends.test_chain import drain
 from tests.harness import PLAIN, RunFolder
+from tests.launcher.stored import NO_CLONE, store
 
 SAMPLE = "import os, lib; print(lib.WORD, os.environ.get('COLOUR'), os.getcwd())"
 
@@ -30,6 +32,10 @@ def away(project):
 def found(project, pattern, home="experiments"):
     (path,) = (project.path / home).resolve().glob(pattern)
     return RunFolder(project, path)
+
+
+def arguments(run):
+    return run.record("job.json")["arguments"][1:]
 
 
 @pytest.fixture
@@ -105,22 +111,18 @@ def test_a_session_under_exec_has_the_last_checkpoint_and_leaves_the_run_alone(p
     assert len(list(run.path.glob(".snaplaunch/claims/*"))) == 1
 
 
-def test_overrides_apply_and_what_was_computed_from_them_follows(project):
-    project.set("fail_a")
+def test_overrides_apply_and_what_was_computed_from_them_follows(project, plan, monkeypatch):
     words = "script_args='a ${training.seed} ${training.log_every} ${own}'"
-    project.launch(PLAIN, words, "+own=${oc.env:MY_TOKEN}", env={"MY_TOKEN": "hush-hush"}, code=1)
-    project.unset("fail_a")
-    run = project.run()
-    project.launch(f"resume={run.name}", "training.log_every=5", "sbatch_args.mem=1G")
+    monkeypatch.setenv("MY_TOKEN", "hush-hush")
+    run = store(project, plan(PLAIN, NO_CLONE, words, "+own=${oc.env:MY_TOKEN}"))
+    monkeypatch.delenv("MY_TOKEN")
+    store(project, plan(f"resume={run.name}", "training.log_every=5", "sbatch_args.mem=1G"))
     away(project)
     shown = project.launch(f"code_from={run.name}", "-m", "training.seed=1,2", "print_only=true")
     assert "hush-hush" not in shown.text
-    project.launch(f"code_from={run.name}", "-m", "training.seed=1,2")
-    sweep = project.run("rerun")
-    project.launch(f"resume={sweep.name}", "-m", "training.seed=3,4")
-    assert [trial.seen[0]["argv"] for trial in sweep.trials] == [
-        ["a", n, "5", "hush-hush"] for n in "1234"
-    ]
+    sweep = store(project, plan(f"code_from={run.name}", "-m", "training.seed=1,2"))
+    store(project, plan(f"resume={sweep.name}", "-m", "training.seed=3,4"))
+    assert list(map(arguments, sweep.trials)) == [["a", n, "5", "hush-hush"] for n in "1234"]
     assert sweep.trials[0].config["sbatch_args"] == {"mem": "1G"}
     assert (
         "hush-hush"
@@ -129,41 +131,38 @@ def test_overrides_apply_and_what_was_computed_from_them_follows(project):
     )
 
 
-def test_each_trial_of_a_sweep_is_crossed_with_new_values(project):
-    project.launch(PLAIN, "-m", "+lr=1,2", "script_args='${lr} ${training.seed}'")
-    old = project.run("sweep")
+def test_each_trial_of_a_sweep_is_crossed_with_new_values(project, plan):
+    words = "script_args='${lr} ${training.seed}'"
+    old = store(project, plan(PLAIN, NO_CLONE, "-m", "+lr=1,2", words))
     away(project)
     command = [f"code_from={old.name}", "-m", "training.seed=5,6"]
-    project.launch(*command)
-    seen = [trial.seen[0]["argv"] for trial in project.run("rerun").trials]
-    assert sorted(seen) == [["1", "5"], ["1", "6"], ["2", "5"], ["2", "6"]]
-    assert "4 finished" in project.launch(*command, "resume=latest").out
+    new = store(project, plan(*command))
+    assert sorted(map(arguments, new.trials)) == [["1", "5"], ["1", "6"], ["2", "5"], ["2", "6"]]
+    assert [planned.new for planned in plan(*command, "resume=latest").runs] == [None] * 4
     project.launch(f"code_from={old.trials[1].path}", "exp_suffix=one", "lr=9")
     assert project.run("one").seen[0]["argv"] == ["9", "0"]
 
 
-def test_another_program_keeps_the_config_but_not_the_arguments(project, library):
+def test_another_program_keeps_the_config_but_not_the_arguments(project, plan, library):
     project.write("start.txt", "weights")
     project.write("other.py", (project.path / "plain.py").read_text())
     project.commit()
-    project.launch(PLAIN, "init_from=start.txt", "--", "--epochs", "3")
-    run = project.run()
+    run = store(project, plan(PLAIN, NO_CLONE, "init_from=start.txt", "--", "--epochs", "3"))
     (project.path / "start.txt").unlink()
     project.write("later.py", SAMPLE)
     project.launch(f"code_from={run.name}")
     (seen,) = project.run("rerun").seen
     assert seen["argv"] == ["--epochs", "3"]
     assert seen["env"]["SNAPLAUNCH_INIT_FROM"].startswith(str(project.run("rerun").path))
-    project.launch(f"code_from={run.name}", "script=other.py")
-    other = project.run("other")
-    assert (other.seen[0]["argv"], other.config["init_from"]) == ([], None)
+    other = store(project, plan(f"code_from={run.name}", "script=other.py"))
+    assert "_other-" in other.name
+    assert (arguments(other), other.config["init_from"]) == ([], None)
     advised = project.refused(f"code_from={run.name}", "script=later.py")
     assert project.follow(advised).out.startswith("old ")
 
 
-def test_what_cannot_be_the_same_is_refused(project, library):
-    project.launch(PLAIN)
-    run = project.run()
+def test_what_cannot_be_the_same_is_refused(project, plan, library):
+    run = store(project, plan(PLAIN, NO_CLONE))
     base = f"code_from={run.name}"
     assert "another exp_suffix" in project.refused(base, "exp_suffix=default", "overwrite=true")
     assert "cannot change" in project.refused(base, "env.objects_to_copy=[plain.py]")
@@ -171,7 +170,7 @@ def test_what_cannot_be_the_same_is_refused(project, library):
     (run.path / "lib.py").write_text("WORD = 'patched'")
     assert "lib.py" in project.refused(base)
     assert "lib.py" in project.call("exec", run.name, "--", "true", code=2).err
-    project.launch(base, "allow_changed_release=true")
+    store(project, plan(base, "allow_changed_release=true"))
     assert project.call(
         "exec", project.run("rerun").name, "--", "python", "sample.py"
     ).out.startswith("patched")
@@ -199,61 +198,62 @@ def test_the_whole_history_leads_through_init_from(project):
     assert f'"x": {list(range(1, 21))}' in (project.path / "experiments/report.html").read_text()
 
 
-def test_a_scripts_arguments_add_up_and_its_own_checkpoints_stay_behind(project):
-    project.write(
-        "saves.py", "import runpy; runpy.run_path('plain.py'); open('ckpt', 'w').write('x')"
-    )
-    project.commit()
-    project.launch("script=saves.py", "script_checkpoint=ckpt", "script_resume_args=on", "--", "-a")
-    base = f"code_from={project.run().name}"
+def test_a_scripts_arguments_add_up_and_its_own_checkpoints_stay_behind(project, plan):
+    own = ("script_checkpoint=ckpt", "script_resume_args=on")
+    run = store(project, plan(PLAIN, NO_CLONE, *own, "--", "-a"))
+    (run.path / "ckpt").write_text("x")
+    base = f"code_from={run.name}"
     project.launch(base, "--", "--seed=2")
     assert project.run("rerun").seen[0]["argv"] == ["-a", "--seed=2"]
-    project.launch(base, "script_args=new", "exp_suffix=new")
-    assert project.run("new").seen[0]["argv"] == ["new"]
-    assert (
-        "arguments stay the same" in project.launch(base, "training.seed=2", "print_only=true").err
-    )
+    assert plan(base, "script_args=new").runs[0].spec.arguments == ["plain.py", "new"]
+    (warning,) = plan(base, "training.seed=2").warnings
+    assert "arguments stay the same" in warning
+    assert plan(base, "training.seed=2", "--", "--seed=2").warnings == []
 
 
-def test_a_hydra_application_hands_its_overrides_on(project):
+def test_a_hydra_application_hands_its_overrides_on(project, plan):
     app = "import hydra, json, os\n@hydra.main(version_base=None)\ndef main(c):\n"
     app += "    print(json.dumps(dict(c)), file=open('output/seen.jsonl', 'w'))\nmain()"
     for name in ("train.py", "test.py"):
         project.write(name, app)
     shutil.rmtree(project.path / "configs")
     project.commit()
-    project.launch("hydra_app=train.py", "-m", "--", "+width=1,2", "+seed=0", "+spare=0")
-    base = f"code_from={project.run('sweep').name}"
+    words = ("+width=1,2", "+seed=0", "+spare=0")
+    old = store(project, plan("hydra_app=train.py", NO_CLONE, "-m", "--", *words))
+    base = f"code_from={old.name}"
     project.launch(base, "hydra_app=test.py", "--", "seed=5", "~spare")
     seen = [trial.seen[0] for trial in project.run("test").trials]
     assert seen == [{"width": 1, "seed": 5}, {"width": 2, "seed": 5}]
     assert "would not reach the application" in project.refused(base, "-m", "training.seed=1,2")
 
 
-def test_a_rerun_says_that_a_variable_has_changed_and_how_to_take_todays(project):
-    project.write("show.py", "import os\nprint('saw', os.environ['D'])")
-    project.commit()
-    project.launch("script=show.py", "env.variables.D=${oc.env:ROOT}", env={"ROOT": "old"})
-    again = f"code_from={project.run().name}"
-    assert "ROOT" not in project.launch(again, "print_only=true", env={"ROOT": "old"}).err
-    result = project.launch(again, env={"ROOT": "new"})
-    assert "saw old" in result.out
-    (advised,) = shlex.split(result.err.partition("For today's, add: ")[2].splitlines()[0])
-    result = project.launch(again, advised, "exp_suffix=today", env={"ROOT": "new"})
-    assert ("saw new" in result.out, "keeps" in result.err) == (True, False)
+def test_a_rerun_says_that_a_variable_has_changed_and_how_to_take_todays(
+    project, plan, monkeypatch
+):
+    monkeypatch.setenv("ROOT", "old")
+    run = store(project, plan(PLAIN, NO_CLONE, "env.variables.D=${oc.env:ROOT}"))
+    again = f"code_from={run.name}"
+    assert plan(again).warnings == []
+    monkeypatch.setenv("ROOT", "new")
+    kept = plan(again)
+    assert kept.runs[0].spec.variables == {"D": "old"}
+    (advised,) = shlex.split(kept.warnings[0].partition("For today's, add: ")[2])
+    today = plan(again, advised)
+    assert (today.runs[0].spec.variables, today.warnings) == ({"D": "new"}, [])
 
 
 def test_a_runs_settings_can_be_composed_on_todays_configs(project, plan):
-    project.launch(PLAIN, "training.seed=3", "+half=${training.batch_size}", "--", "-a")
-    run = project.run()
+    lines = ("training.seed=3", "+samples=${training.batch_size}", "--", "-a")
+    run = store(project, plan(PLAIN, *lines))
     project.write("configs/model/net.yaml", "name: net\n_target_: toy.Net\nwidth: 1")
     commit, typed = project.commit(), [Override("training.batch_size", 4)]
+    commit_of.cache_clear()
     composer = read_request([], False).composer
     inheritance = Inheritance.of(Run(run.path), composer, typed, [], pytest.fail)
     changes = differences(run.config, inheritance.compose(typed).config().tree)
     assert {key: new for key, (_, new) in changes.items() if key not in NAMING} == {
         "training.batch_size": 4,
-        "half": 4,
+        "samples": 4,
         "git_hash": commit,
         "training.monitor_mode": None,  # which planning decides
     }

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 
 
 def arguments(plan):
@@ -68,11 +69,11 @@ def test_an_absolute_path_to_a_folder_that_is_all_released_means_its_copy(projec
     project.commit()
     typed = [f"--{name}={project.path}/{name}" for name in ("whole", "part", "out")]
     expected = ["plain.py", "--whole=whole", *typed[1:]]
-    project.launch(PLAIN, "--", *typed)
-    assert project.run().seen[0]["argv"] == expected[1:]
+    run = store(project, plan(PLAIN, NO_CLONE, "--", *typed))
+    assert run.record("job.json")["arguments"] == expected
     project.write("whole/new.txt")
     (project.path / "part/b.bin").unlink()
-    assert arguments(plan(f"code_from={project.run().name}")) == expected
+    assert arguments(plan(f"code_from={run.name}")) == expected
 
 
 def test_a_linked_file_has_one_path_in_all_runs(project, plan):
@@ -107,20 +108,15 @@ def test_hugging_face_datasets_gets_one_path_for_a_linked_file_that_the_script_n
 def test_an_adapter_saves_by_steps_if_that_was_set_whatever_the_value(project, plan, lines, every):
     project.write("configs/experiment/often.yaml", "training: {checkpoint_every: 500}")
     project.write("configs/config.yaml", "defaults: [snaplaunch]")
-    project.write("fail.py", "1 / 0")
-    project.commit()
-    project.launch("script=fail.py", *lines, code=1)
-    run = project.run()
+    run = store(project, plan(PLAIN, NO_CLONE, *lines))
     assert run.record("job.json")["script"]["adapter"]["checkpoint_every"] == every
     assert plan(f"resume={run.name}").runs[0].spec.script.adapter.checkpoint_every == every
 
 
-def test_a_projects_own_app_config_does_not_make_a_script_a_hydra_application(project):
+def test_a_projects_own_app_config_does_not_make_a_script_a_hydra_application(project, plan):
     project.write("app_config.yaml", "a: 1")
-    project.write("fail.py", "1 / 0")
-    project.commit()
-    project.launch("script=fail.py", "--", "--sizes", "1,2", code=1)
-    project.launch(f"resume={project.run().name}", "--", "--sizes", "1,2", code=1)
+    run = store(project, plan(PLAIN, NO_CLONE, "--", "--sizes", "1,2"))
+    assert arguments(plan(f"resume={run.name}", "--", "--sizes", "1,2"))[1:] == ["--sizes", "1,2"]
 
 
 def test_any_exit_after_a_request_to_stop_is_an_interruption(project):
@@ -177,12 +173,12 @@ def test_a_missing_file_is_recognized_in_a_librarys_own_words(project):
 
 
 @pytest.mark.parametrize("given", ["script_args=--lr ${training.lr}", "script_args=[--lr,0.01]"])
-def test_what_follows_two_dashes_goes_to_the_script_as_it_is(project, given):
+def test_what_follows_two_dashes_goes_to_the_script_as_it_is(project, plan, given):
     words = ["-m", "--", "a b", "${training.lr}", "x=1,2", "it's", "", "\\${x}", "./toy.py"]
     project.set("fail_--lr")
-    project.launch(PLAIN, given, "--", *words, code=1)
-    project.launch(PLAIN, "resume=latest", "--", *words, code=1)
-    assert [seen["argv"] for seen in project.run().seen] == [["--lr", "0.01", *words]] * 2
+    project.launch(PLAIN, NO_CLONE, given, "--", *words, code=1)
+    resumed = arguments(plan(PLAIN, "resume=latest", "--", *words))
+    assert project.run().seen[0]["argv"] == resumed[1:] == ["--lr", "0.01", *words]
     assert "keeps its arguments" in project.refused(PLAIN, "resume=latest", "--", "other")
     assert "Name one with script=" in project.refused("--", "word")
 

@@ -13,6 +13,7 @@ from snaplaunch.config.schema import RESUMABLE
 from snaplaunch.config.tree import under
 from snaplaunch.runs.failures import ADVICE
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE, store
 
 
 @pytest.fixture
@@ -64,24 +65,21 @@ def test_a_folder_that_was_not_linked_is_linked_later(project, lines):
     project.write("data/words.py", "WORD = 'linked'")
     project.write("job.py", "from data.words import WORD")
     project.commit()
-    project.launch("script=job.py", "exp_suffix=x", *lines, code=1)
+    project.launch("script=job.py", NO_CLONE, "exp_suffix=x", *lines, code=1)
     project.launch(f"resume={project.run('x').name}", "env.symlinks_to_create=[data]")
     assert {status["state"] for status in project.statuses()} == {"finished"}
 
 
 def test_a_link_does_not_replace_what_the_run_has(project, plan):
-    project.set("fail_x")
-    project.launch(PLAIN, "script_args=x", code=1)
+    store(project, plan(PLAIN, NO_CLONE))
     with pytest.raises(Refusal, match="the run has its own"):
         plan("resume=latest", "env.symlinks_to_create=[configs]")
 
 
-def test_data_that_has_moved_is_followed_by_all_that_names_it(project, tmp_path):
+def test_data_that_has_moved_is_followed_by_all_that_names_it(project, plan, tmp_path):
     (tmp_path / "old").mkdir()
-    project.set("fail_x")
     beside = ("+vocabulary=${dataset.path}/vocab", "script_args=[x,${vocabulary}]")
-    project.launch(PLAIN, f"dataset.path={tmp_path}/old", *beside, code=1)
-    project.unset("fail_x")
+    store(project, plan(PLAIN, NO_CLONE, f"dataset.path={tmp_path}/old", *beside))
     (tmp_path / "old").rename(tmp_path / "new")
     assert "does not exist" in project.refused("resume=latest")
     project.launch("resume=latest", f"dataset.path={tmp_path}/new")
@@ -137,9 +135,8 @@ def test_a_line_that_fails_in_a_block_of_set_up_commands_fails_the_run(project, 
 
 def test_repeating_the_original_command_undoes_no_fix_but_naming_the_run_can(project, plan):
     original = (PLAIN, "script_args=x", "env.variables.MODE=bad")
-    project.set("fail_x")
-    project.launch(*original, code=1)
-    project.launch("resume=latest", "env.variables.MODE=good", code=1)
+    store(project, plan(*original, NO_CLONE))
+    store(project, plan("resume=latest", "env.variables.MODE=good"))
     repeated = plan(*original, "resume=latest")
     assert repeated.runs[0].spec.variables == {"MODE": "good"}
     assert "To set it back, use resume=RUN" in "".join(repeated.notes)
@@ -160,7 +157,7 @@ def test_a_missing_file_that_git_ignores_gets_advice_that_links_it(project):
         project.write(name)
     project.write("job.py", "open('data/train.bin'); open('data/more/val.bin')")
     project.commit()
-    output = project.launch("script=job.py", code=1).out
+    output = project.launch("script=job.py", NO_CLONE, code=1).out
     for code in (1, 0):
         cause, advice = output.splitlines()[-2:]
         assert advice.endswith("Resume with that link.")

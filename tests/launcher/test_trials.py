@@ -7,6 +7,7 @@ import pytest
 
 from tests.cluster import wait_until
 from tests.harness import PLAIN, RunFolder
+from tests.launcher.stored import NO_CLONE, queue, store
 
 ONE_AT_A_TIME = "sweep.max_parallel=1"
 
@@ -47,7 +48,7 @@ def test_trials_share_two_devices_and_one_failure_stops_no_other(project):
 def test_resuming_starts_only_the_failed_and_the_new_on_the_frozen_code(project):
     project.set("fail_d")
     project.set("hold_e")
-    first = project.start("-m", PLAIN, "script_args=a,b,c,d,e", ONE_AT_A_TIME)
+    first = project.start("-m", PLAIN, "script_args=a,b,c,d,e", ONE_AT_A_TIME, NO_CLONE)
     sweep = project.run("sweep")
     sweep.trials[-1].wait_started()
     project.unset("fail_d")
@@ -64,16 +65,15 @@ def test_resuming_starts_only_the_failed_and_the_new_on_the_frozen_code(project)
     assert set(states(project, sweep).values()) == {"finished"}
 
 
-def test_raising_sweep_trials_adds_to_a_random_search(project):
-    project.launch(PLAIN, "sweep.trials=2", "training.lr=interval(0.0,1.0)")
-    sweep = project.run("sweep")
-    project.launch(f"resume={sweep.name}", "sweep.trials=3")
-    assert [len(trial.seen) for trial in sweep.trials] == [1, 1, 1]
+def test_raising_sweep_trials_adds_to_a_random_search(project, plan):
+    sweep = queue(project, plan(PLAIN, NO_CLONE, "sweep.trials=2", "training.lr=interval(0.0,1.0)"))
+    store(project, more := plan(f"resume={sweep.name}", "sweep.trials=3"))
+    assert (len(more.runs), len(sweep.trials)) == (1, 3)
 
 
 def test_ctrl_c_stops_every_trial_and_a_moved_sweep_resumes(project, tmp_path):
     project.set("hold")
-    launch = project.start("-m", PLAIN, "script_args=a,b,c", "sweep.max_parallel=2")
+    launch = project.start("-m", PLAIN, "script_args=a,b,c", "sweep.max_parallel=2", NO_CLONE)
     sweep = project.run("sweep")
     for trial in sweep.trials[:2]:
         trial.wait_started()
@@ -139,27 +139,22 @@ def test_a_waiting_run_can_be_cancelled(project):
     assert (project.run().status["state"], project.run().seen) == ("cancelled", [])
 
 
-def test_a_resumed_series_may_gain_experiments_but_not_change_them(project):
+def test_a_resumed_series_may_gain_experiments_but_not_change_them(project, plan):
     def write(experiments):
         project.write("study.yaml", f"common_args: {PLAIN}\nexperiments: {experiments}")
         project.commit()
 
     write("{a: script_args=a}")
-    project.launch("series=study.yaml")
+    queue(project, plan("series=study.yaml", NO_CLONE))
     write("{a: script_args=changed, b: script_args=b}")
     assert "but a has changed" in project.refused("series=study.yaml", "resume=latest")
     write("{a: script_args=a, b: script_args=b}")
-    project.launch("series=study.yaml", "resume=latest")
-    assert [[seen["argv"] for seen in trial.seen] for trial in project.run("study").trials] == [
-        [["a"]],
-        [["b"]],
-    ]
+    (added,) = plan("series=study.yaml", "resume=latest").runs
+    assert added.spec.arguments == ["plain.py", "b"]
 
 
-def test_init_from_cannot_wait_for_its_source(project):
-    project.set("hold")
-    project.start(PLAIN)
-    run = project.run()
-    run.wait_started()
+def test_init_from_cannot_wait_for_its_source(project, plan):
+    run = queue(project, plan(PLAIN))
+    (run.output / "seen.jsonl").touch()
     lines = [f"init_from={run.output}/seen.jsonl", f"wait_for={run.name}"]
     assert "copied at launch" in project.refused(PLAIN, "exp_suffix=next", *lines)

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
 
 from snaplaunch.environments import clones
 from tests.harness import PLAIN
+from tests.launcher.stored import NO_CLONE
 from tests.release.environments import Environment
 
 FAILS_ONCE = "\nimport os; raise SystemExit(os.environ['SNAPLAUNCH_ATTEMPT'] == '0')\n"
@@ -24,10 +26,11 @@ WAYS = {
     'print(open("conf/a.txt").read(), pathlib.Path("conf/a.txt").resolve().read_text())\'\n'
     "python train.py",
 }
+READS = {"cd": 2, "cd in sh": 2, "computed cd": 2, "whole paths": 2, "open": 3}  # otherwise 1
 
 
 def write_version(project, version):
-    project.write("train.py", f"print('saw {version}'){FAILS_ONCE}")
+    project.write("train.py", f"print('saw {version}')")
     project.write("conf/a.txt", f"saw {version}\n")
     project.write("settings.sh", f"A={version}\n")
 
@@ -38,11 +41,12 @@ def test_a_script_that_names_the_checkout_gets_the_frozen_files(project, way):
     project.write("job.sh", WAYS[way].replace("{live}", str(project.path)))
     project.commit()
     project.env["LIVE"] = str(project.path)
-    first = project.launch("script=job.sh", code=1).out
-    write_version(project, "new")
-    second = project.launch("script=job.sh", AGAIN).out
-    assert (second.count("saw old"), second.count("saw new")) == (first.count("saw old"), 0)
-    assert "saw old" in second
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as gate:
+        launch = project.start("script=job.sh", f"wait_for={gate.pid}")
+        project.run()
+        write_version(project, "new")
+    output = project.finish(launch)
+    assert (output.count("saw old"), output.count("saw new")) == (READS.get(way, 1), 0)
 
 
 def test_a_live_file_that_the_run_has_written_or_that_is_not_released_is_read_as_it_is(project):
@@ -54,7 +58,7 @@ def test_a_live_file_that_the_run_has_written_or_that_is_not_released_is_read_as
     text += f"assert pickle.loads(pickle.dumps(open)) is open\nopen({best}, 'w').write('mine')"
     project.write("job.py", text + FAILS_ONCE)
     project.commit()
-    assert "saw frozen data" in project.launch("script=job.py", code=1).out
+    assert "saw frozen data" in project.launch("script=job.py", NO_CLONE, code=1).out
     assert "saw mine data" in project.launch("script=job.py", AGAIN).out
 
 
@@ -69,7 +73,7 @@ def test_a_changed_library_stops_the_run_until_it_is_put_back_or_accepted(
     text = f"import os, sys; sys.path.append({str(folder)!r}); import used\n"
     project.write("job.py", text + "print('saw', used.SCALE); sys.exit(used.SCALE == 1)")
     project.commit()
-    project.launch("script=job.py", code=1)
+    project.launch("script=job.py", NO_CLONE, code=1)
     run = project.run()
     for name in ("used", "unused"):
         (folder / f"{name}.py").write_text("SCALE = 1000")
@@ -229,7 +233,9 @@ def test_a_library_may_move_but_not_be_swapped(project, tmp_path):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "used.py").write_text(text)
     for folder in "abc":
-        project.launch("script=job.py", AGAIN, env={"PYTHONPATH": str(tmp_path / folder)}, code=1)
+        project.launch(
+            "script=job.py", NO_CLONE, AGAIN, env={"PYTHONPATH": str(tmp_path / folder)}, code=1
+        )
     assert [attempt["failure"]["kind"] for attempt in project.run().attempts] == [
         "error",
         "error",

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import PLAIN, Project
+from tests.launcher.stored import NO_CLONE, store
 
 SCRIPT = """
 import importlib, multiprocessing, os, time
@@ -75,16 +76,13 @@ def test_an_editable_install_cannot_lead_imports_to_the_checkout(project, tmp_pa
     assert output.count("No module named 'mine.later'") == 2
 
 
-def test_a_changed_release_is_found_by_verify_and_stops_the_next_attempt(project):
-    project.set("fail_x")
-    project.launch(PLAIN, "script_args=x", code=1)
-    run = project.run()
+def test_a_changed_release_is_found_by_verify_and_stops_the_next_attempt(project, plan):
+    run = store(project, plan(PLAIN, NO_CLONE))
     assert "The release is intact" in project.call("verify", run.name).out
     (run.path / "toy.py").chmod(0o644)
     (run.path / "toy.py").write_text("a hot fix")
     assert "toy.py (changed)" in project.call("verify", run.name, code=1).out
     assert "allow_changed_release=true" in project.refused(f"resume={run.name}")
-    project.unset("fail_x")
     by_hand = subprocess.run([run.path / "training_cmd.sh"], env=project.env, check=False)
     assert (by_hand.returncode, run.status["failure"]["kind"]) == (1, "setup")
     assert (

@@ -5,6 +5,7 @@ import pytest
 
 from snaplaunch.common.errors import Refusal
 from tests.harness import PLAIN, Project, git
+from tests.launcher.stored import store
 
 
 @pytest.fixture
@@ -66,12 +67,12 @@ def test_the_users_files_beside_the_runs_are_released_and_not_ignored(
 ):
     project.write("experiments/.snaplaunch-packages/x/a.py")
     if not is_there_first:
-        project.launch(PLAIN, "exp_suffix='a [1]'")
+        store(project, plan(PLAIN, "exp_suffix='a [1]'"))
     project.write("experiments/lr.txt")
     project.write("store/notes.txt")
     git(project.path, "add", "experiments/lr.txt", "store")
     git(project.path, "commit", "-m", "notes")
-    project.launch(PLAIN)
+    store(project, plan(PLAIN))
     project.write("experiments/idea.txt")
     assert git(project.path, "status", "--short") == "?? experiments/idea.txt"
     project.write("store/weights.bin")
@@ -122,12 +123,13 @@ def test_it_works_in_a_worktree_behind_a_symlink_from_a_subfolder(
 
 
 @pytest.mark.parametrize("has_repository", [True, False])
-def test_with_no_commit_a_run_is_called_nogit_and_nothing_is_asked(project, has_repository):
+def test_with_no_commit_a_run_is_called_nogit_and_nothing_is_asked(project, plan, has_repository):
     shutil.rmtree(project.path / ".git")
     if has_repository:
         git(project.path, "init")
-    project.launch("script=plain.py")
-    assert project.run().name.endswith("-nogit")
+    planned = plan(PLAIN)
+    assert list(planned.questions()) == []
+    assert store(project, planned).name.endswith("-nogit")
 
 
 @pytest.mark.parametrize("in_git", [True, False])
@@ -142,21 +144,21 @@ def test_untracked_key_files_are_left_out_with_advice_that_brings_one_in(project
     assert planned.release.project.files.keys() >= {"environment.py", "id_rsa_notes/a.txt"}
     assert not planned.release.project.files.keys() & set(keys)
     (warning,) = planned.warnings
-    project.launch(PLAIN, warning.split("'")[1], "ignore_uncommitted_changes=true")
+    store(project, plan(PLAIN, warning.split("'")[1]))
     assert (project.run().path / ".envrc").read_text() == "text"
     if in_git:
         git(project.path, "add", "id_rsa")
         assert "id_rsa" in plan().release.project.files
 
 
-def test_copies_are_no_more_readable_than_their_sources(project):
+def test_copies_are_no_more_readable_than_their_sources(project, plan):
     project.write("private/open.txt")
     project.write("secret.yaml", "+word: a").chmod(0o600)
     project.commit()
     (project.path / "private").chmod(0o700)
     project.write("secret.yaml", "+word: swordfish")
     project.launch("-m", PLAIN, "script_args=a,b", "ignore_uncommitted_changes=true")
-    project.launch(PLAIN, "config_file=secret.yaml", "ignore_uncommitted_changes=true")
+    store(project, plan(PLAIN, "config_file=secret.yaml"))
     experiments = project.path / "experiments"
     files = [path for path in experiments.rglob("*") if path.is_file()]
     closed = [path for path in files if b"swordfish" in path.read_bytes()]

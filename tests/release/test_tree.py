@@ -9,6 +9,7 @@ import pytest
 from snaplaunch.release import workdir
 from snaplaunch.runs.folder import Run
 from tests.harness import PLAIN, git
+from tests.launcher.stored import queue
 from tests.runs.test_old_formats import unpack
 
 WRITER = """\
@@ -61,10 +62,9 @@ def test_a_trial_that_changes_a_released_file_reaches_no_other_and_verify_names_
 
 
 def test_a_tree_is_built_at_the_first_start_from_links_to_what_cannot_be_written(
-    project, monkeypatch
+    project, plan, monkeypatch
 ):
-    project.start("-m", PLAIN, "script_args=a,b", f"wait_for={os.getpid()}")
-    sweep = project.run("sweep")
+    sweep = queue(project, plan("-m", PLAIN, "script_args=a,b"))
     trial = sweep.trials[0]
     assert not (trial.path / "toy.py").exists()
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # as for an ordinary user

@@ -9,6 +9,7 @@ from snaplaunch.common.paths import with_paths_moved
 from tests.backends.test_chain import CHAIN, drain
 from tests.cluster import wait_until
 from tests.harness import PLAIN, RunFolder
+from tests.launcher.stored import NO_CLONE, store
 
 WRITER = """\
 import os, signal, sys, time
@@ -90,10 +91,10 @@ def test_a_copy_of_a_live_run_has_none_of_its_jobs(project, cluster):
 
 
 @pytest.mark.parametrize("after_a_move", [False, True])
-def test_a_copy_does_not_write_the_originals_output(project, tmp_path, after_a_move):
+def test_a_copy_does_not_write_the_originals_output(project, plan, tmp_path, after_a_move):
     project.set("fail_x")
-    project.launch(PLAIN, "script_args=x", f"env.symlink_output={tmp_path}/scratch", code=1)
-    run = project.run()
+    lines = (PLAIN, NO_CLONE, "script_args=x", f"env.symlink_output={tmp_path}/scratch")
+    run = store(project, plan(*lines))
     if after_a_move:
         run = RunFolder(project, run.path.rename(run.path.with_name("moved")))
     copy = copy_of(run)
@@ -104,16 +105,14 @@ def test_a_copy_does_not_write_the_originals_output(project, tmp_path, after_a_m
     advice = project.refused("resume=copy").partition("then resume: ")[2]
     subprocess.run(advice, shell=True, check=True)
     project.launch("resume=copy")
-    assert (len(run.seen), len(copy.seen)) == (2, 3)
+    assert (len(run.seen), len(copy.seen)) == (1, 2)
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_paths_into_the_run_folder_follow_a_copy(project, by_hand):
-    project.set("fail_x")
+def test_paths_into_the_run_folder_follow_a_copy(project, plan, by_hand):
     inside = ["script_args=[x,'--out=${project_release_dir}/output']"]
-    project.launch(PLAIN, *inside, "env.variables.LOGS=${project_release_dir}", code=1)
-    project.unset("fail_x")
-    copy = copy_of(project.run())
+    inside.append("env.variables.LOGS=${project_release_dir}")
+    copy = copy_of(store(project, plan(PLAIN, NO_CLONE, *inside)))
     if by_hand:
         subprocess.run([copy.path / "training_cmd.sh"], env=project.env, check=True)
     else:

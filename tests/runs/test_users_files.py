@@ -19,6 +19,7 @@ from snaplaunch.runs.output import Output
 from tests import forks
 from tests.harness import PLAIN, Project
 from tests.job.test_scripts import script
+from tests.launcher import stored
 
 IN_OUTPUT = [
     *("metrics.jsonl", "final.safetensors", "best.safetensors", "final_at_8.safetensors"),
@@ -66,7 +67,7 @@ def test_they_outlast_a_launch_a_resume_overwrite_and_gc(tmp_path, unbroken, fil
 
     fill(home)
     project.fault("model", "raise ValueError", step=5, once=True)
-    project.launch(*KEYS, code=1)
+    project.launch(*KEYS, stored.NO_CLONE, code=1)
     check(home)
     run = project.run()
     fill(run.path)
@@ -78,7 +79,7 @@ def test_they_outlast_a_launch_a_resume_overwrite_and_gc(tmp_path, unbroken, fil
     project.call("gc", "--yes")
     assert ours.checkpoint_steps() == [8, 10]
     check(run.path)
-    project.launch(*KEYS, "overwrite=true")
+    project.launch(*KEYS, stored.NO_CLONE, "training.max_steps=1", "overwrite=true")
     (trashed,) = home.glob(f".trash/{run.name}-*")
     project.call("gc", "--yes")
     check(trashed)
@@ -161,8 +162,8 @@ def test_the_copy_of_the_history_is_given_up_once_someone_else_writes_to_it(tmp_
     assert [row["loss"] for row in output.rows()] == [1, 3]
 
 
-def test_a_report_replaces_only_a_report(project):
-    project.launch(PLAIN)
+def test_a_report_replaces_only_a_report(project, plan):
+    stored.store(project, plan(PLAIN))
     for _ in range(2):
         project.call("report")
     mine = project.write("experiments/report.html", "<html>mine</html>")
@@ -171,13 +172,13 @@ def test_a_report_replaces_only_a_report(project):
     assert mine.read_text() == "<html>mine</html>"
 
 
-def test_a_follow_up_of_a_run_that_was_deleted_is_not_led_to_another(project):
+def test_a_follow_up_of_a_run_that_was_deleted_is_not_led_to_another(project, plan):
     project.launch(PLAIN)
     parent = project.run()
     project.set("fail_x")
-    keys = (PLAIN, "script_args=x", f"after_run={parent.name}", "exp_suffix=next")
+    keys = (PLAIN, stored.NO_CLONE, "script_args=x", f"after_run={parent.name}", "exp_suffix=next")
     project.launch(*keys, code=1)
     shutil.rmtree(parent.path)
-    project.launch(PLAIN)
+    stored.store(project, plan(PLAIN))
     project.launch(f"resume={project.run('next').name}", code=1)
     assert not os.path.exists(project.run("next").seen[-1]["env"]["SNAPLAUNCH_AFTER_DIR"])
