@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from snaplaunch.environments import clones
 from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import read_request
 from snaplaunch.release.selection import commit_of
@@ -110,6 +111,7 @@ def plan(project, monkeypatch):
 
     def plan(*lines):
         commit_of.cache_clear()
+        clones.plan.cache_clear()  # or the clone counts as an earlier launch's, and is checked
         end = lines.index("--") if "--" in lines else len(lines)
         keys = [each for each in lines[:end] if each != "-m"]
         return make_plan(read_request(keys, "-m" in lines[:end], words=lines[end + 1 :]))
