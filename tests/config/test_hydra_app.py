@@ -230,6 +230,14 @@ def test_a_mistake_is_refused_at_the_launch(plan, lines, message):
         plan(APP, *lines)
 
 
+def test_the_keys_by_which_any_program_is_saved_and_checked_go_before_the_dashes(plan):
+    (planned,) = plan(APP, "training.on_mismatch=continue", "training.keep_checkpoints=7").runs
+    assert (planned.spec.on_mismatch, planned.spec.script.adapter.keep_checkpoints) == (
+        "continue",
+        7,
+    )
+
+
 def test_a_program_that_cannot_compose_is_refused(project, plan):
     for text, message in [
         ("import time; time.sleep(600)", "without calling"),

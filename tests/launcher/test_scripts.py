@@ -212,3 +212,5 @@ def test_a_key_that_reaches_no_argument_is_named_with_the_form_that_does(project
     (note,) = plan(PLAIN, "training.lr=3", "training.checkpoint_every=2").notes
     passed = plan(PLAIN, *shlex.split(note.rpartition("like this: ")[2]))
     assert (arguments(passed), passed.notes) == (["plain.py", "training.lr=3"], [])
+    shown = project.launch(PLAIN, "+api_key=swordfish", "print_only=true").text
+    assert ("api_key will not reach" in shown, "swordfish" in shown) == (True, False)
