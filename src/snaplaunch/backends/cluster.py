@@ -7,7 +7,6 @@ import signal
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.writing import Undo
 from snaplaunch.runs import advice
 from snaplaunch.runs.spec import SlurmSpec
-from snaplaunch.slurm import arrays, bad_nodes, chain
+from snaplaunch.slurm import arrays, chain
 from snaplaunch.slurm.commands import Slurm, SlurmError
 
 _SUBMIT_LIMIT = re.compile(r"MaxSubmit|MaxJobCount|submit limit|temporarily un", re.IGNORECASE)
@@ -163,11 +162,6 @@ class Cluster(Backend):
                     ids, cluster=held.slurm.cluster, cluster_name=name
                 )
                 write_record(planned.run.history_file, history)
-        for planned in (planned for planned in batch.runs if planned.code.prepares):
-            spec = planned.spec.slurm
-            if spec and planned.exclude and planned.exclude != spec.sbatch_options.get("exclude"):
-                with suppress(SlurmError):
-                    bad_nodes.queue_review(planned.run, spec, hours=1)
         return sent
 
 

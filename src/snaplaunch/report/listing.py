@@ -34,7 +34,7 @@ from snaplaunch.runs.metrics import metric_names
 from snaplaunch.runs.output import Output, Row, format_metrics
 from snaplaunch.runs.pruning import why_none_was_judged
 from snaplaunch.runs.state import LIVE, State, Status
-from snaplaunch.slurm.bad_nodes import REVIEW, left_nodes
+from snaplaunch.slurm.bad_nodes import left_nodes
 from snaplaunch.slurm.observer import Observer
 
 _MOST_TRIALS_SHOWN = 20  # of each sweep, when all runs are listed
@@ -255,12 +255,9 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
     elif status.state in LIVE and (full := _full_disk(status)):
         yield f"  The disk that holds {full} is full, so the step and the log may lag behind."
     if status.state != State.FINISHED and (left := left_nodes(status.history)):
-        review = (
-            f" The job {REVIEW} sees that it does not wait for ever."
-            if status.state in LIVE
-            else ""
-        )
-        yield f"  It has left {some(left)} after failures there.{review}"
+        way_out = " If too few others are in service, cancel and resume it."
+        is_waiting = status.state == State.QUEUED
+        yield f"  It has left {some(left)} after failures there.{way_out if is_waiting else ''}"
     if status.original:
         yield f"  It is a copy of {status.original.path}, which may be live."
     yield from (f"  {line}" for line in next_steps([status], observer, named=True))
