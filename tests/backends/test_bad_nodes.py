@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 
@@ -13,10 +14,6 @@ from tests.job.test_scripts import script
 
 def finish(cluster, run):
     run.wait_for(lambda: cluster.hasten() or not cluster.queue(), "no job is left")
-
-
-def review_job(cluster):
-    return cluster.call("squeue", "-h", "-t", "PENDING", "--name=snaplaunch-review", "-o", "%i")
 
 
 @pytest.mark.parametrize(
@@ -114,39 +111,31 @@ def test_a_script_that_was_given_no_gpu_does_not_blame_the_node(project, cluster
     )
 
 
-def test_a_chain_does_not_wait_for_ever_on_its_own_exclusions(project, cluster):
+def test_a_link_that_waits_on_its_own_exclusion_is_freed_as_status_advises(project, cluster):
     project.set("broken_node1")
     project.launch(*CHAIN, "num_nodes=2", "job_sequence_length=2")
     run = project.run()
-    first_review = wait_until(lambda: review_job(cluster), "a review is queued")
+    run.wait_for(lambda: run.attempts and run.attempts[0]["action"], "it has failed")
     wait_until(lambda: cluster.queue()[run.job_ids[0]] == "PENDING", "the link waits again")
     cluster.set_node("node3", "down")
-
-    def review(job):
-        cluster.call("scontrol", "update", f"JobId={job}", "StartTime=now")
-        wait_until(lambda: job not in cluster.queue(), "the review has run")
-
-    cluster.hasten()
-    wait_until(lambda: cluster.job(run.job_ids[0])["Reason"] != "BeginTime", "it finds no nodes")
-    assert (len(run.attempts), cluster.job(run.job_ids[0])["ExcNodeList"]) == (1, "node1")
+    assert [cluster.job(job)["ExcNodeList"] for job in run.job_ids] == ["node1"] * 2
+    assert list(cluster.queue().values()) == ["PENDING"] * 2
+    said = project.call("status", run.name).out
+    assert ("It has left node1" in said, "cancel and resume it" in said) == (True, True)
     project.unset("broken_node1")
-    review(first_review)
-    finish(cluster, run)
+    assert "left behind" not in project.call("cancel", run.name).out
+    project.launch(f"resume={run.name}")
+    drain(cluster)
     assert (run.status["state"], run.attempts[-1]["hosts"]) == ("finished", ["node1", "node2"])
 
 
-def test_a_review_that_changes_nothing_queues_the_next_and_cancel_removes_that(project, cluster):
-    project.set("broken_node1")
-    project.set("hold")
-    project.launch(PLAIN, "slurm=true")
+def test_cancel_removes_the_review_job_of_an_older_runner(project, cluster):
+    project.launch(PLAIN, "slurm=true", "sbatch_args.begin=now+1hour")
     run = project.run()
-    run.wait_for(lambda: cluster.hasten() or len(run.seen) == 2, "it has moved")
-    first = review_job(cluster)
-    assert "It has left node1" in project.call("status", run.name).out
-    cluster.call("scontrol", "update", f"JobId={first}", "StartTime=now")
-    wait_until(lambda: review_job(cluster) not in ("", first), "there is a new review")
-    assert "left behind" not in project.call("cancel", run.name).out
-    drain(cluster)
+    options = ("--job-name=snaplaunch-review", "--begin=now+1hour", f"--chdir={run.path}")
+    subprocess.run(["sbatch", *options, "--wrap=true"], env=project.env, check=True)
+    project.call("cancel", run.name)
+    assert cluster.queue() == {}
 
 
 @pytest.mark.parametrize("event", ["restart", "next link"])

@@ -25,8 +25,6 @@ def main() -> int:
 
     if sys.argv[1] == "prepare":
         return runner.prepare(sys.argv[2])
-    if sys.argv[1] == "review":
-        return runner.review(sys.argv[2])
     return runner.main(sys.argv[2:], signals)
 
 

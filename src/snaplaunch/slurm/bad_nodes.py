@@ -1,11 +1,8 @@
 """Keep a run's jobs off the nodes that fail it, for as long as those can be spared.
 
-Other nodes may go out of service while the jobs wait, and then nothing of ours is running. So a
-short job, the *review*, is kept in the queue to decide afresh.
+The list is made afresh as each attempt starts, as each link ends, and at each resume.
 """
 
-import shlex
-import sys
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,12 +10,10 @@ from snaplaunch.runs.failures import FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Attempt, History, Submission
 from snaplaunch.runs.spec import SlurmSpec
-from snaplaunch.slurm.commands import NO_SUCH_NODES, Slurm, SlurmError, flags
+from snaplaunch.slurm.commands import NO_SUCH_NODES, Slurm, SlurmError
 from snaplaunch.slurm.observer import Observer
 
-REVIEW = "snaplaunch-review"
 _FAILURES_TO_AVOID_A_NODE = 2
-_NOT_FOR_A_REVIEW = ("signal", "mail-type", "exclusive", "time-min", "deadline")
 
 
 def _failed_node(attempt: Attempt) -> str | None:
@@ -76,49 +71,24 @@ def _listed(spec: SlurmSpec, hosts: Sequence[str]) -> str:
     return ",".join(filter(None, [spec.sbatch_options.get("exclude"), *hosts]))
 
 
-def excluded_nodes(history: History, spec: SlurmSpec, *, waits: bool = False) -> str | None:
-    """The user's `--exclude` list with the bad nodes that can be spared, or None if none is bad.
+def excluded_nodes(history: History, spec: SlurmSpec) -> str | None:
+    """Return the user's `--exclude` list with the bad nodes that can be spared.
 
-    With `waits`, nodes that the run left stay on it, since others may soon be back in service.
-    They also stay during maintenance, when no node is in service.
+    Return None if there is no bad node, or if the user has chosen the nodes.
     """
-    bad = _bad_nodes(history)
+    bad, left = _bad_nodes(history), left_nodes(history)
     if not bad or "nodelist" in spec.sbatch_options:
         return None
-    spared = left_nodes(history) if waits or _fits(spec, []) is False else []
-    for host in bad:
-        if host not in spared and _fits(spec, [*spared, host]):
+    if _fits(spec, []) is False:  # as in maintenance. The job fitted without these when it left
+        return _listed(spec, left)
+    spared: list[str] = []
+    for host in dict.fromkeys([*left, *bad]):
+        fits = _fits(spec, [*spared, host])
+        if fits or (fits is None and host in left):
             spared.append(host)
     return _listed(spec, spared)
 
 
-def avoid(run: Run, spec: SlurmSpec, history: History, *, waits: bool) -> None:
-    """Set what the run's waiting jobs exclude, and when that is reviewed."""
-    if (excluded := excluded_nodes(history, spec, waits=waits)) is None:
-        return
-    observer, submission = Observer(), history.submission
-    slurm, jobs = observer.slurm_of(submission), observer.live_jobs(submission) or []
-    for job in (job for job in jobs if job.state != "RUNNING"):
-        slurm.update(job.id, ExcNodeList=excluded)
-    earlier = reviews(run, submission, observer)
-    if jobs and excluded != _listed(spec, []):
-        queue_review(run, spec, hours=6 if history.open_attempt else 1)
-    slurm.cancel(earlier)
-
-
-def queue_review(run: Run, spec: SlurmSpec, hours: int) -> None:
-    """Queue the review job. It asks for a node as a link does, as a site may refuse others."""
-    options = {k: v for k, v in spec.sbatch_options.items() if k not in _NOT_FOR_A_REVIEW}
-    options |= {"job-name": REVIEW, "nodes": "1", "time": "5", "begin": f"now+{hours}hours"}
-    command = [sys.executable, "-I", "-S", str(run.release_root().runner), "review", str(run.path)]
-    options |= {"chdir": str(run.path), "output": "/dev/null", "export": "ALL"}
-    Slurm().submit(["sbatch", "--parsable", *flags(options), f"--wrap={shlex.join(command)}"])
-
-
 def reviews(run: Run, submission: Submission, observer: Observer) -> list[str]:
-    return [job.id for job in observer.jobs_named(REVIEW, run, submission)]
-
-
-def review(run: Run) -> None:
-    if spec := run.spec().slurm:
-        avoid(run, spec, run.history(), waits=False)
+    """Return the jobs that the frozen code of version 0.2 has queued to redo its list."""
+    return [job.id for job in observer.jobs_named("snaplaunch-review", run, submission)]

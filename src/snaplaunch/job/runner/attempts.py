@@ -32,7 +32,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Attempt, History, Outcome, Saves
 from snaplaunch.runs.lock import LockLost
 from snaplaunch.runs.output import Output
-from snaplaunch.slurm import bad_nodes, follow_ups
+from snaplaunch.slurm import follow_ups
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.srun import cores_per_node
 
@@ -291,10 +291,7 @@ class Runner:
                 self.link.grow(self.history, self._record)
             except (SlurmError, OSError) as error:
                 self._warn(f"could not queue the next link: {error}")
-            try:
-                bad_nodes.avoid(self.run, self.link.spec, self.history, waits=True)
-            except SlurmError as error:
-                self._warn(f"could not queue a review of the nodes that are avoided: {error}")
+            self.link.avoid_bad_nodes(self.history)
 
     def _finish(self, attempt: Attempt) -> int:
         discard(self.run.reserve)

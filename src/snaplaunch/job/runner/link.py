@@ -92,11 +92,16 @@ class Link:
                 mail["MailUser"] = user
             self.slurm.update(self.job_id, **mail)
         # Also cancel any successor that was queued but not recorded, and so would stay held.
-        observer = Observer()
-        here = observer.jobs_in(self.run, self.owner.uid, self.slurm)
+        here = Observer().jobs_in(self.run, self.owner.uid, self.slurm)
         strays = [job.id for job in here if job.held and job.id not in later]
-        reviews = bad_nodes.reviews(self.run, history.submission, observer)
-        self.slurm.cancel([*reviews, *later, *strays])
+        self.slurm.cancel([*later, *strays])
+
+    def avoid_bad_nodes(self, history: History) -> None:
+        """Set which nodes the waiting links exclude."""
+        if (excluded := bad_nodes.excluded_nodes(history, self.spec)) is not None:
+            for job in Observer().live_jobs(history.submission) or []:
+                if job.state != "RUNNING":
+                    self.slurm.update(job.id, ExcNodeList=excluded)
 
     def can_leave(self, host: str, history: History) -> bool:
         """Whether the run could go on in another allocation, without this node."""
@@ -106,7 +111,7 @@ class Link:
     def move(self, history: History) -> None:
         """Go back to the queue, so that a bad node does not cost the chain a link."""
         if "no-requeue" not in self.spec.sbatch_options:
-            excluded = bad_nodes.excluded_nodes(history, self.spec, waits=True) or ""
+            excluded = bad_nodes.excluded_nodes(history, self.spec) or ""
             self.slurm.requeue(self.job_id)
             self.slurm.update(self.job_id, ExcNodeList=excluded)  # a running job would refuse that
 

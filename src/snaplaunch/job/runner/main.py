@@ -17,7 +17,6 @@ from snaplaunch.release import workdir
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.lock import LockLost
-from snaplaunch.slurm import bad_nodes
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -48,11 +47,6 @@ def prepare(folder: str) -> int:
     """Prepare the folder for env.before_train_commands. The attempt retries, and reports."""
     with suppress(OSError, Refusal):
         workdir.prepare(Run(Path(folder)))
-    return 0
-
-
-def review(folder: str) -> int:
-    bad_nodes.review(Run(Path(folder)))
     return 0
 
 
