@@ -46,11 +46,13 @@ def of_kind(records, kind):
 
 def sent_rows(run):
     files = sorted(run.output.glob("wandb/offline-run-*/*.wandb"))
-    return [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item}
-        for path in files
-        for row in of_kind(wandb_records(path), "history")
-    ]
+    with suppress(FileNotFoundError):  # a live tracker has just replaced a torn file
+        return [
+            {item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item}
+            for path in files
+            for row in of_kind(wandb_records(path), "history")
+        ]
+    return []
 
 
 def assert_wandb_has_each_row_once(run, name):
@@ -193,6 +195,23 @@ def test_a_script_without_a_session_sends_wandb_what_it_missed(project):
     assert [row["_step"] for row in sent_rows(run)] == list(range(2000, 3000))
 
 
+def test_a_long_offline_attempt_leaves_whole_folders_as_it_goes(project, monkeypatch):
+    project.launch(PLAIN)
+    run = project.run()
+    for name in ("WANDB_MODE", "WANDB_ERROR_REPORTING"):
+        monkeypatch.setenv(name, project.env[name])
+    monkeypatch.setattr(to_wandb, "_ROWS_PER_FOLDER", 3)
+    tracker = to_wandb.WeightsAndBiases(Run(run.path))
+    for step in range(7):
+        tracker.log({"step": step, "loss": 0})
+    tracker.finish(Outcome.FINISHED)
+    files = sorted(run.output.glob("wandb/offline-run-*/*.wandb"))
+    assert [len(of_kind(wandb_records(path, whole=True), "history")) for path in files] == [3, 3, 1]
+    assert sorted((row["_step"], row["step"]) for row in sent_rows(run)) == [
+        (step, step) for step in range(7)
+    ]
+
+
 def test_online_the_server_says_where_to_go_on(project, monkeypatch):
     """A stand-in for the library, whose process dies with rows that the server never got."""
     project.launch(PLAIN)
@@ -320,7 +339,6 @@ def upload(path, **options):
     return mock.Mock()
 run = mock.Mock(offline=False, step=0, log_artifact=upload)
 sys.modules["wandb"] = mock.Mock(init=lambda **options: run)
-sys.modules["wandb.proto.wandb_internal_pb2"] = mock.Mock()
 """
 
 

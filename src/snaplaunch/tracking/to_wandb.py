@@ -2,23 +2,23 @@
 
 W&B's own process, wandb-core, holds rows back for seconds, and dies of the SIGTERM that Slurm sends
 to every process. So each row is numbered and written to a journal first. Every new connection
-finds out which number W&B has reached, and sends the journal from there.
+finds out which number W&B has reached, and sends the journal from there. Online the server says so.
+Offline it is the end of the last connection that was closed.
 """
 
 import hashlib
 import json
 import os
-import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import wandb
-from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
-from snaplaunch.common.records import publishing
+from snaplaunch.common.records import discard, read_if_whole, write_record
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import typed
@@ -28,9 +28,17 @@ from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.output import Output, Row, read_rows
 
 _TRIES = 4  # Slurm signals twice, and the second may hit the new connection
-_BLOCK, _HEADER = 32768, struct.Struct("<IHB")  # of an offline file, which is a LevelDB log
+_ROWS_PER_FOLDER = 5000  # offline, so that a stop leaves time to send a folder's rows again
 
 Marks = dict[str, tuple[int, int]]  # for each metric, its last step and how many values that has
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """What closed connections have taken. The record outlasts `wandb clean`."""
+
+    rows: int = 0
+    folders: list[str] = field(default_factory=list)  # the offline ones that they left
 
 
 class Journal:
@@ -83,7 +91,8 @@ class WeightsAndBiases:
         own = Output(run.output).own
         self._folder = (own if (run.output / "wandb").is_file() else run.output) / "wandb"
         self._journal = Journal(own / "wandb_journal.jsonl")
-        self._receipt = own / "wandb_rows_taken"  # it outlasts `wandb clean`
+        self._delivered_file = own / "wandb_delivered.json"
+        self._delivered = read_if_whole(self._delivered_file, Delivered) or Delivered()
         self._id = hashlib.sha256(f"{identity.name}/{identity.created}".encode()).hexdigest()[:16]
         self._init = partial(
             wandb.init,
@@ -104,14 +113,14 @@ class WeightsAndBiases:
     def log(self, row: Row) -> None:
         if numbered := self._journal.add(row):
             self._with_reconnect(partial(self._send, numbered))
+            if self._run.offline and self._next_number >= self._delivered.rows + _ROWS_PER_FOLDER:
+                self._with_reconnect(self._close)
 
     def flush(self) -> None:
         """W&B's own process sends the rows."""
 
     def finish(self, outcome: Outcome) -> None:
         self._with_reconnect(partial(self._finish, outcome))
-        with publishing(self._receipt, durable=False) as draft:
-            draft.write_text(str(self._next_number))
 
     def _with_reconnect(self, action: Callable[[], None]) -> None:
         """Run the action, and retry with a new wandb-core if the present one is gone."""
@@ -127,14 +136,17 @@ class WeightsAndBiases:
                 _let_core_end()
 
     def _connect(self) -> None:
-        on_disk = self._rows_offline()
+        # `wandb sync` would stop at a file that was not closed. Its rows are in the journal.
+        for folder in self._offline_folders():
+            if folder.name not in self._delivered.folders:
+                discard(folder)
         self._run = run = self._init()
         run.config.update(self._config, allow_val_change=True)
         # W&B's own step may never go back, so ours is an axis of its own.
         run.define_metric("step")
         run.define_metric("*", step_metric="step")
         if run.offline:
-            self._next_number = on_disk
+            self._next_number = self._delivered.rows
         else:
             run.log({}, commit=False)  # until a first call, a resumed run's `step` reads 0
             self._next_number = run.step
@@ -143,11 +155,8 @@ class WeightsAndBiases:
             self._send(row)
         self._is_connected = True
 
-    def _rows_offline(self) -> int:
-        taken = int(self._receipt.read_text() or 0) if self._receipt.exists() else 0
-        files = self._folder.glob(f"offline-run-*/run-{self._id}.wandb")
-        newest_first = sorted(files, key=os.path.getmtime, reverse=True)
-        return max(taken, next(filter(None, map(_repair_and_count, newest_first)), 0))
+    def _offline_folders(self) -> list[Path]:
+        return list(self._folder.glob(f"offline-run-*-{self._id}*"))
 
     def _send(self, row: Row) -> None:
         if row["_step"] >= self._next_number:
@@ -161,11 +170,18 @@ class WeightsAndBiases:
             artifact = self._run.log_artifact(best, name=f"best-{self._run.id}", type="model")
             if not self._run.offline:
                 artifact.wait()  # `finish` would not raise if it failed
-        with _put_back(self._folder / "wandb-resume.json"):
-            self._run.finish(exit_code=1 if outcome == Outcome.FAILED else 0)
-        wandb.teardown()  # only now is the offline file whole
+        self._close(exit_code=1 if outcome == Outcome.FAILED else 0)
         if best:
             upload_marker(self._ours).unlink()
+
+    def _close(self, exit_code: int = 0) -> None:
+        with _put_back(self._folder / "wandb-resume.json"):
+            self._run.finish(exit_code=exit_code)
+        wandb.teardown()  # only now is the offline file whole
+        self._is_connected = False
+        delivered = Delivered(self._next_number, [path.name for path in self._offline_folders()])
+        write_record(self._delivered_file, delivered)
+        self._delivered = delivered
 
 
 @contextmanager
@@ -188,27 +204,3 @@ def _let_core_end() -> None:
         while time.monotonic() < deadline:
             os.waitpid(-1, os.WNOHANG)
             time.sleep(0.01)
-
-
-def _repair_and_count(path: Path) -> int:
-    """Repair an offline file, and return the `_step` that follows its last row, or 0.
-
-    A file that is torn or empty would end `wandb sync` before the later ones, so this cuts it back
-    to its last whole record, or removes it.
-    """
-    count, end, record = 0, 0, b""
-    with path.open("rb") as file:
-        for index, block in enumerate(iter(partial(file.read, _BLOCK), b"")):
-            at = 0 if index else 7  # W&B's own heading
-            while at + _HEADER.size <= len(block):
-                _, size, kind = _HEADER.unpack_from(block, at)
-                at += _HEADER.size + size
-                record += block[at - size : at]
-                if kind in (1, 4) and at <= len(block):  # a whole record, or its last part
-                    parsed, record, end = Record.FromString(record), b"", index * _BLOCK + at
-                    count = parsed.history.step.num + 1 if parsed.HasField("history") else count
-    if end == 0:
-        path.unlink()
-    elif end < path.stat().st_size:
-        os.truncate(path, end)
-    return count
