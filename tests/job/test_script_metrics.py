@@ -76,12 +76,6 @@ def test_values_without_a_step_are_counted_across_attempts_and_may_come_from_a_c
     assert project.run().metrics == [{"step": step, "a": 1, "b": 2} for step in (0, 1)]
 
 
-def test_a_second_value_at_one_step_gets_a_line_of_its_own(project):
-    code = "import snaplaunch\nfor value in (1, 1, 2): snaplaunch.log({'val': value}, 5)"
-    project.launch(script(project, code))
-    assert curve(project.run(), "val") == [(5, 1), (5, 2)]
-
-
 def test_outside_a_run_the_client_does_nothing(tmp_path):
     code = "import snaplaunch as s, sys; s.log({'a': 1}, 1)\n"
     code += "print(s.stop_requested(), 'torch' in sys.modules)"

@@ -21,7 +21,8 @@ from snaplaunch.release.manifest import copy
 from snaplaunch.runs.folder import Run, earlier_metrics
 from snaplaunch.runs.follow_ups import parent_of
 from snaplaunch.runs.history import History
-from snaplaunch.runs.output import Output, read_rows
+from snaplaunch.runs.metrics.rows import read_rows
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 
 

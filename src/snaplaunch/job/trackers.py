@@ -19,7 +19,8 @@ from snaplaunch.common import descendants
 from snaplaunch.common.terminal import write_all
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
-from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.metrics.rows import Row
+from snaplaunch.runs.output import Output
 
 _GRACE = 8  # seconds that a tracker gets whatever it does. A stop must fit in Slurm's KillWait
 _STALL_TIMEOUT = 60  # seconds without progress after which a finished run gives up on its tracker
@@ -36,9 +37,16 @@ class Trackers:
         python: Sequence[str] = (sys.executable,),
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """Start the trackers. Steps after `step` will be sent again; with None, none will."""
+        """Start the trackers, and send them the history. Open the `MetricLog` before this.
+
+        Steps after `step` will be sent again; with None, none will.
+        """
         self._run = run
+        history = Output(run.output).metrics
+        lines = history.read_text(errors="replace") if history.exists() else ""
         self._feeds = [_Feed(name, run, step, python, environment) for name in dict.fromkeys(names)]
+        for feed in self._feeds:
+            feed.lines.put(lines)  # which then end in an empty one
 
     def send(self, row: Row) -> None:
         for feed in self._feeds:
@@ -119,9 +127,6 @@ class _Feed:
     ) -> None:
         self.name = name
         self.lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        if step is None:  # the tracker skips the rows that it already has
-            for row in Output(run.output).rows():
-                self.lines.put(json.dumps(row))
         # From code, not `-m`, so that a wandb/ folder in the release cannot hide the library.
         entry = "import sys; del sys.path[0]; from snaplaunch.tracking.relay import main; main()"
         command = [*python, "-c", entry, name, str(run.path), json.dumps(step)]

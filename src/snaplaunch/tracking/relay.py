@@ -1,9 +1,10 @@
-"""A tracker's process: catch up from metrics.jsonl, then pass on the rows that rank 0 sends."""
+"""A tracker's process: catch up from the history, then pass on each new row."""
 
 import json
 import signal
 import sys
 import time
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from snaplaunch.client import STOP_SIGNALS
 from snaplaunch.job.trackers import upload_marker
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
-from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.metrics.rows import Row, parse_rows
 
 
 class Tracker(Protocol):
@@ -36,17 +37,14 @@ def main() -> None:
 
 
 def relay(name: str, run: Run, resumed_at: int | None) -> None:
-    """Feed a tracker until rank 0 ends. Without `resumed_at`, stdin carries the history too."""
+    """Feed a tracker from stdin: the history, an empty line, new rows, and last the outcome."""
     tracker = _open(name, run, resumed_at)
-    resumed_at = -1 if resumed_at is None else resumed_at
-    for row in Output(run.output).rows() if tracker.first_step <= resumed_at else ():
-        if row["step"] > resumed_at:
-            break
-        if row["step"] >= tracker.first_step:  # a step may have several rows
+    for row in parse_rows(takewhile(bytes.strip, sys.stdin.buffer)):
+        if row["step"] >= tracker.first_step:
             tracker.log(row)
 
     outcome, flushed_at = Outcome.INTERRUPTED, time.monotonic()
-    for row in map(json.loads, sys.stdin):
+    for row in map(json.loads, sys.stdin.buffer):
         if "step" not in row:
             outcome = Outcome(row["outcome"])
             break

@@ -12,7 +12,8 @@ from snaplaunch.common.records import publishing
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.metrics import event_files
-from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.metrics.rows import Row
+from snaplaunch.runs.output import Output
 
 
 class TensorBoard:

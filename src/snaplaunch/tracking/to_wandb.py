@@ -25,7 +25,8 @@ from snaplaunch.config.schema import typed
 from snaplaunch.job.trackers import unsent_upload, upload_marker
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
-from snaplaunch.runs.output import Output, Row, read_rows
+from snaplaunch.runs.metrics.rows import Row, read_rows
+from snaplaunch.runs.output import Output
 
 _TRIES = 4  # Slurm signals twice, and the second may hit the new connection
 _ROWS_PER_FOLDER = 5000  # offline, so that a stop leaves time to send a folder's rows again

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from snaplaunch.common.records import write_record
 from snaplaunch.runs import pruning
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.output import Output, parse_row
+from snaplaunch.runs.metrics.rows import follow_rows
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.pruning import Rung, Rungs
 from snaplaunch.runs.spec import Pruning
 
@@ -14,7 +15,7 @@ class Pruner:
     def __init__(self, trial: Run, rule: Pruning, say: Callable[[str], None]) -> None:
         self._trial, self._rule, self._say = trial, rule, say
         self._rungs = pruning.rungs_of(trial)
-        self._read = 0  # bytes of the history
+        self._offset = 0  # in the file of metrics
         self._names: set[str] = set()
 
     @property
@@ -25,34 +26,16 @@ class Pruner:
         """Judge each rung by the first value that was logged at its step or later."""
         if not self._pending():
             return
-        read_before = self._read
-        try:
-            self._take(self._new_values())
-        except OSError:
-            self._read = read_before
-            raise
-
-    def _take(self, values: list[tuple[int, float | None]]) -> None:
-        for step, value in values:
-            if passed := [due for due in self._pending() if due <= step]:
-                self._record(self._judge(passed[-1], value))  # one value is judged once
+        rows, offset = follow_rows(Output(self._trial.output).metrics, self._offset)
+        self._names.update(*rows)
+        for row in (row for row in rows if self._rule.metric in row):
+            if passed := [due for due in self._pending() if due <= row["step"]]:
+                self._record(self._judge(passed[-1], row[self._rule.metric]))  # once for each value
+        self._offset = offset  # after an error, the next poll reads these rows again
 
     def _pending(self) -> list[int]:
         last = max((rung.step for rung in self._rungs), default=0)
         return [] if self.has_stopped else [step for step in self._rule.steps if step > last]
-
-    def _new_values(self) -> list[tuple[int, float | None]]:
-        path = Output(self._trial.output).metrics
-        if not path.exists():
-            return []
-        with path.open("rb") as file:
-            # An attempt drops the lines that it will repeat, and may write its last line again.
-            file.seek(self._read if self._read <= file.seek(0, 2) else 0)
-            start, lines = file.tell(), file.readlines()
-        self._read = start + sum(map(len, lines[:-1]))
-        rows = list(filter(None, map(parse_row, lines)))
-        self._names.update(*rows)
-        return [(row["step"], row[self._rule.metric]) for row in rows if self._rule.metric in row]
 
     def _judge(self, step: int, value: float | None) -> Rung:
         siblings = self._trial.release_root().trial_runs()

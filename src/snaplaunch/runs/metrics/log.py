@@ -1,15 +1,19 @@
-"""metrics.jsonl: one line for each logged step, in one history across all attempts."""
+"""Write metrics.jsonl: one line for each logged step, in one history across all attempts.
+
+An attempt has one `MetricLog`. A session holds it in rank 0, since it also works with no agent.
+For any other script the first node's agent holds it, through a `ScriptLog`.
+"""
 
 import json
 import math
-import mmap
 import time
-from collections.abc import Callable, Collection, Mapping
-from typing import BinaryIO
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 
 from snaplaunch.common.records import publishing
 from snaplaunch.runs.metrics.mirror import Mirror, withdraw
-from snaplaunch.runs.output import Output, Row, format_metrics, parse_row
+from snaplaunch.runs.metrics.rows import Row, last_row
+from snaplaunch.runs.output import Output, format_metrics
 
 _PRINT_SECONDS = 2
 
@@ -17,18 +21,42 @@ _PRINT_SECONDS = 2
 class MetricLog:
     def __init__(self, output: Output, step: float | None, *, prints: bool = True) -> None:
         """Open the log, and drop the lines after `step` (all if None), whose steps run again."""
-        output.own.mkdir(exist_ok=True)
-        self._file = output.own_metrics.open("a+b", buffering=0)
-        self._mirror = Mirror(output.public_metrics, output.own_metrics)
-        self._last, self._last_start, end = _last_row(self._file, step)
-        self._cut(end)
-        self._mirror.catch_up()
+        self._output = output
+        self._open(-math.inf if step is None else step)
         self._pending: Row = {}
         self._torn_at: int | None = None  # where a line starts that could not be finished
         self._prints = prints
         self._printed_at = -math.inf
         self._names: set[str] = set()
         self.listener: Callable[[Row], None] = lambda row: None
+
+    def _open(self, step: float) -> None:
+        output = self._output
+        output.own.mkdir(exist_ok=True)
+        self._file = output.own_metrics.open("a+b", buffering=0)
+        self._mirror = Mirror(output.public_metrics, output.own_metrics)
+        self._last, self._last_start, end = last_row(self._file, step)
+        self._cut(end)
+        self._mirror.catch_up()
+
+    def rewind(self, step: int) -> None:
+        """Drop the lines after `step`. After an error, call this again before anything else."""
+        self.flush()
+        self.close()
+        self._open(step)
+
+    def drop(self, names: Collection[str], step: int) -> None:
+        """Drop some metrics from a step on. After an error, call this again first."""
+        self.flush()
+        self.close()
+        output = self._output
+        withdraw(output.public_metrics, output.own_metrics)  # `_open` makes it again
+        with publishing(output.own_metrics) as partial, partial.open("w") as file:
+            for row in output.rows():
+                kept = {k: v for k, v in row.items() if row["step"] < step or k not in names}
+                if len(kept) > 1:
+                    print(json.dumps(kept), file=file)
+        self._open(math.inf)
 
     def _cut(self, size: int) -> int:
         self._mirror.cut(size)
@@ -76,26 +104,67 @@ class MetricLog:
         self._file.close()
 
 
-def drop_from(output: Output, step: int, names: Collection[str]) -> None:
-    """Take the values of some metrics out of the history, from a step on."""
-    withdraw(output.public_metrics, output.own_metrics)  # the next `MetricLog` makes it again
-    with publishing(output.own_metrics) as partial, partial.open("w") as file:
+class ScriptLog:
+    """Fits a script's values into the history, though it may skip, repeat or omit their steps.
+
+    A call that fails with an `OSError` changes nothing that its repetition would not.
+    """
+
+    def __init__(self, output: Output) -> None:
+        # This comes first, so that a file of the script's own is not read as our history.
+        self._log = MetricLog(output, math.inf, prints=False)
+        self._log.listener = self._pass_on
+        self.listener: Callable[[Row], None] = lambda row: None
+        self.step = 0
+        self._counts_steps = False
+        self._earlier: dict[str, int] = {}  # the last step of each metric in the attempts before
+        self._seen: dict[str, int] = {}  # and in this one
+        self._values: dict[str, float] = {}  # the last of each metric in this one
         for row in output.rows():
-            kept = {k: v for k, v in row.items() if row["step"] < step or k not in names}
-            if len(kept) > 1:
-                print(json.dumps(kept), file=file)
+            self.step = int(row.pop("step"))
+            self._earlier |= dict.fromkeys(row, self.step)
 
+    def add(self, values: Mapping[str, float], step: int | None) -> None:
+        """Log values. A metric that starts again at an earlier step loses its values from there."""
+        values = {name: value for name, value in values.items() if name != "step"}
+        self._counts_steps |= step is not None
+        step = self._implied_step(values) if step is None else step
+        new = values.keys() - self._seen.keys()
+        if repeated := [name for name in new if self._earlier.get(name, -math.inf) >= step]:
+            self._log.drop(repeated, step)
+        if self._would_replace(values, step):
+            self._log.flush()
+            with suppress(OSError):  # the values then wait for the next flush
+                self._log.add_apart(step, values)
+        elif values:
+            self._log.add(step, values)
+        self._values |= values
+        self.step = step
+        self._seen |= dict.fromkeys(values, step)
 
-def _last_row(file: BinaryIO, step: float | None) -> tuple[Row, int, int]:
-    """Return the last row at or before `step`, with its start and end offsets in the file."""
-    end, start, last = file.seek(0, 2), 0, None
-    if end and step is not None:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            while end:
-                start = text.rfind(b"\n", 0, end - 1) + 1
-                row = parse_row(text[start:end])
-                if row and row["step"] <= step:
-                    last = row
-                    break
-                end = start
-    return last or {}, start, end if last else 0
+    def rewind(self, step: int) -> None:
+        """Drop the rows after the step from which an adapter resumes, as they will come again."""
+        self.step, self._counts_steps = step, True
+        self._log.rewind(step)
+
+    def flush(self) -> None:
+        self._log.flush()
+
+    def _would_replace(self, values: Mapping[str, float], step: int) -> bool:
+        """Whether this attempt has logged another value for one of these names at this step."""
+        return any(
+            self._seen.get(name) == step and repr(self._values[name]) != repr(value)
+            for name, value in values.items()
+        )
+
+    def _implied_step(self, names: Iterable[str]) -> int:
+        """Return the last step that the script named or, if it names none, a running count."""
+        latest = self._earlier | self._seen
+        is_taken = any(latest.get(name) == self.step for name in names)
+        return self.step + 1 if is_taken and not self._counts_steps else self.step
+
+    def _pass_on(self, row: Row) -> None:
+        """Give the listener only the steps beyond earlier attempts'. A tracker cannot delete."""
+        news = {k: v for k, v in row.items() if row["step"] > self._earlier.get(k, -math.inf)}
+        if len(news) > 1:
+            self.listener(news)
