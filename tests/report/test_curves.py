@@ -4,7 +4,7 @@ from array import array
 import pytest
 
 from snaplaunch.report.curves import Curve
-from snaplaunch.runs.output import read_rows
+from snaplaunch.runs.metrics.rows import read_rows
 
 
 def test_a_million_steps_are_thinned_without_hiding_a_spike_or_a_gap():

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from snaplaunch.runs.output import Row
+from snaplaunch.runs.metrics.rows import Row
 
 _PLOTTED = (float, int, type(None))  # None was logged for a value that was not finite
 

@@ -13,7 +13,8 @@ from snaplaunch.release.manifest import file_hash
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import follow_ups_in
 from snaplaunch.runs.history import History, Outcome
-from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.metrics.rows import Row
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.state import Status
 
 _IGNORED = (*NAMING, *NOT_OF_THE_RESULT, "git_hash", "recovery")

@@ -31,7 +31,8 @@ from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.metrics import metric_names
-from snaplaunch.runs.output import Output, Row, format_metrics
+from snaplaunch.runs.metrics.rows import Row
+from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.pruning import why_none_was_judged
 from snaplaunch.runs.state import LIVE, State, Status
 from snaplaunch.slurm.bad_nodes import left_nodes

@@ -15,7 +15,8 @@ from snaplaunch.report.curves import Curve, read_curves
 from snaplaunch.report.evaluations import FollowUp, follow_ups_of
 from snaplaunch.report.objectives import Objective, objectives_of
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.output import Output, Row
+from snaplaunch.runs.metrics.rows import Row
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.state import Status
 
 

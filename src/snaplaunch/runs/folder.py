@@ -12,8 +12,9 @@ from snaplaunch.common.records import names_in, read_if_whole, read_record, sync
 from snaplaunch.common.retrying import FAULTS, NO_ROOM
 from snaplaunch.runs.attempts import AttemptFolder
 from snaplaunch.runs.history import History, Identity, Progress
+from snaplaunch.runs.metrics.rows import Row, read_rows
 from snaplaunch.runs.old_formats import FrozenCode, frozen_code
-from snaplaunch.runs.output import Output, Row, read_rows
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 
 META = ".snaplaunch"

@@ -9,24 +9,20 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from snaplaunch.common.records import names_in, sync
 from snaplaunch.common.retrying import FAULTS
 from snaplaunch.runs.metrics.mirror import OWN_FOLDER
+from snaplaunch.runs.metrics.rows import Row, read_rows
 from snaplaunch.runs.old_formats import is_checkpoint_manifest
-
-Row = dict[str, Any]
 
 MARK = ".snaplaunch-checkpoint"  # an empty file in each of our checkpoints
 MANIFEST_FILE = "manifest.json"
 _STEP = re.compile(r"(?:new-)?step_(0|[1-9]\d*)")
 _SET_ASIDE = re.compile(r"(damaged|superseded)-\d+-(new-)?step_\d+")
 _SAMPLE = 1 << 16
-_BATCH_BYTES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -148,42 +144,6 @@ def _fingerprint(path: Path) -> str:
             file.seek(max(0, size - _SAMPLE) * part // 15)
             checksum = zlib.crc32(file.read(_SAMPLE), checksum)
     return f"{size}:{checksum:08x}"
-
-
-def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[Row]:
-    """Yield the rows of a metrics file, or of its end. Skip torn and unfinished lines."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        if error.errno in FAULTS:
-            raise
-        return
-    with file:
-        if last_bytes:
-            file.seek(max(0, file.seek(0, 2) - last_bytes))
-        while lines := file.readlines(_BATCH_BYTES):
-            yield from _parse_rows(lines)
-
-
-def _parse_rows(lines: list[bytes]) -> Iterator[Row]:
-    """Parse the lines as one JSON list, which is faster, or one by one if any is torn."""
-    with suppress(ValueError):
-        rows = json.loads(b"[" + b",".join(lines) + b"]")
-        if len(rows) == len(lines) and lines[-1].endswith(b"\n"):
-            return filter(_is_row, rows)
-    return filter(None, map(parse_row, lines))
-
-
-def parse_row(line: bytes) -> Row | None:
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return None
-    return row if line.endswith(b"\n") and _is_row(row) else None
-
-
-def _is_row(value: object) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("step"), int)
 
 
 def format_metrics(row: Row) -> str:
