@@ -7,6 +7,7 @@ standard library and must stay valid for Python 3.8.
 
 from __future__ import annotations
 
+import enum
 import functools
 import json
 import mmap
@@ -26,7 +27,7 @@ PIPE_VARIABLE = "_SNAPLAUNCH_PIPE"  # holds a path, so that the children of a sc
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 _MAGIC = b"snaplaunch-board"
-_HEARTBEAT = struct.Struct("qqqq??q??")
+_HEARTBEAT = struct.Struct("Bqqqq??q?")
 _STOP_AT = len(_MAGIC) + _HEARTBEAT.size
 _WILL_STOP_AT = _STOP_AT + 1
 _RECEIPTS_AT = _WILL_STOP_AT + 1
@@ -37,17 +38,40 @@ _SIZE = _CLOCK_AT + _CLOCK.size  # a rank's final record follows
 OUTSIDE, TRAINING, VALIDATION, SAVING = _ACTIVITIES = ("", "training", "validation", "saving")
 
 
+class Role(str, enum.Enum):
+    """What a rank says that it is doing, and so what runner and agent may expect of it."""
+
+    PLAIN = "plain"  # a script that has said nothing. Only its output shows that it lives
+    FRAMEWORK = "framework"  # importing a framework, or outside its loop: it may be silent for long
+    WATCHED_LOOP = "watched loop"  # in a framework's loop, which the adapter cannot save
+    SAVED_LOOP = "saved loop"  # in a framework's loop, which the adapter saves at a stop
+    SESSION = "session"  # it writes its own metrics, and a record of how it ends
+
+    @property
+    def sends_heartbeats(self) -> bool:
+        """Whether only heartbeats count as its signs of life. Otherwise its output counts too."""
+        return self not in (Role.PLAIN, Role.FRAMEWORK)
+
+    @property
+    def stops_by_itself(self) -> bool:
+        """Whether it ends when it is asked to. Any other is stopped by a signal."""
+        return self in (Role.SAVED_LOOP, Role.SESSION)
+
+
+_ROLES = tuple(Role)
+
+
 @dataclass(frozen=True)
 class Heartbeat:
-    ticks: int = 0  # grows with every heartbeat; 0 until the rank opens a session
+    role: Role = Role.PLAIN
+    ticks: int = 0  # grows with every heartbeat
     start_step: int = 0
     step: int = 0
     max_steps: int = 0
     training: bool = False  # past start-up
     busy: bool = False  # in work that may take long, so silence is no hang
     fits: int = 0  # the calls of a framework's training loop that an adapter has seen
-    in_loop: bool = False  # between the first step and the end of such a call
-    saving: bool = False  # whether the adapter writes checkpoints
+    saving: bool = False  # whether it resumes from the run's checkpoints
 
 
 @dataclass(frozen=True)
@@ -96,20 +120,21 @@ class StatusBlock:
             pass
         return cls(-1)
 
-    def beat(self, *fields: int) -> None:
+    def beat(self, role: Role, *fields: int) -> None:
         """Write a heartbeat. `fields` are those of `Heartbeat` after `ticks`."""
         self._ticks += 1
         # `pack_into` would zero the fields first, and the agent might see that.
-        packed = _HEARTBEAT.pack(self._ticks, *fields)
+        packed = _HEARTBEAT.pack(_ROLES.index(role), self._ticks, *fields)
         self._memory[len(_MAGIC) : _STOP_AT] = packed
 
     def read(self) -> Heartbeat:
-        return Heartbeat(*_HEARTBEAT.unpack_from(self._memory, len(_MAGIC)))
+        role, *fields = _HEARTBEAT.unpack_from(self._memory, len(_MAGIC))
+        return Heartbeat(_ROLES[role], *fields)
 
-    def tick(self) -> None:
-        """Write a heartbeat that changes nothing but `ticks`."""
-        self._ticks, *fields = _HEARTBEAT.unpack_from(self._memory, len(_MAGIC))
-        self.beat(*fields)
+    def tick(self, role: Role | None = None) -> None:
+        """Write a heartbeat that changes nothing else, or only the role."""
+        before, self._ticks, *fields = _HEARTBEAT.unpack_from(self._memory, len(_MAGIC))
+        self.beat(role or _ROLES[before], *fields)
 
     def spent(self, now: float) -> Spent:
         training, validation, saving, index, since = _CLOCK.unpack_from(self._memory, _CLOCK_AT)
@@ -166,17 +191,21 @@ class StatusBlock:
 class Client:
     """A rank's end of the status block. Outside a run it works the same, and nobody reads it."""
 
-    def __init__(self) -> None:
-        self.status_block = StatusBlock.inherited()
+    def __init__(self, status_block: StatusBlock | None = None) -> None:
+        self.status_block = status_block or StatusBlock.inherited()
         self.start_step = self.step = self.max_steps = 0
         self.training = self._busy = False
-        self.fits, self.in_loop, self.saving = 0, False, False
+        self.fits, self.saving = 0, True
+
+    @property
+    def role(self) -> Role:
+        return Role.SESSION
 
     def beat(self, busy: bool) -> None:
         """Send a heartbeat with the current steps."""
         self._busy = busy
         steps = self.start_step, self.step, self.max_steps
-        self.status_block.beat(*steps, self.training, busy, self.fits, self.in_loop, self.saving)
+        self.status_block.beat(self.role, *steps, self.training, busy, self.fits, self.saving)
 
     def keep_alive(self) -> None:
         """Send a heartbeat, and mark the rank as exiting by itself when it is asked to stop."""

@@ -1,12 +1,12 @@
 import pytest
 
-from snaplaunch.client import Heartbeat
+from snaplaunch.client import Heartbeat, Role
 from snaplaunch.job.runner.speed import Speedometer
 from snaplaunch.runs.attempts import NodeRecord, RankView
 
 
-def posting(time, step):
-    heartbeat = Heartbeat(ticks=1, start_step=100, step=step, training=True)
+def beating(time, step):
+    heartbeat = Heartbeat(Role.SESSION, ticks=1, start_step=100, step=step, training=True)
     return NodeRecord(0, "host", 1, [RankView(0, 1, heartbeat)], time=time)
 
 
@@ -17,10 +17,10 @@ def logging(time, step):
 @pytest.mark.parametrize(
     ("reports", "speed"),
     [
-        ([posting(0, 100), posting(300, 101)], None),
-        ([posting(0, 100), posting(300, 101), posting(310, 121)], 2),
-        ([posting(300, 101), posting(310, 121), posting(900, 121)], 2),
-        ([posting(300, 101), posting(310, 121), posting(305, 111)], 2),
+        ([beating(0, 100), beating(300, 101)], None),
+        ([beating(0, 100), beating(300, 101), beating(310, 121)], 2),
+        ([beating(300, 101), beating(310, 121), beating(900, 121)], 2),
+        ([beating(300, 101), beating(310, 121), beating(305, 111)], 2),
         ([logging(50, 100), logging(60, 100), logging(70, 200)], 5),
     ],
     ids=["one step", "a slow first step", "work after the last", "an old report", "a script"],

@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from snaplaunch.client import Heartbeat
+from snaplaunch.client import Heartbeat, Role
+from snaplaunch.common.records import decode
 from snaplaunch.job.verdict.judging import Evidence, judge
 from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
 from snaplaunch.runs.failures import Failure, FailureKind
@@ -14,7 +15,10 @@ STOP = {"stops": [Stop.by_signal(signal.SIGTERM)]}
 WARNING = {"stops": [Stop("time limit", signal.SIGUSR1, is_warning=True)]}
 HANG = {"noticed": Failure(FailureKind.HANG, "no progress")}
 BUILT_IN = {"built_in": True}
-IN_SESSION = Heartbeat(ticks=1, step=7)
+IN_SESSION = Heartbeat(Role.SESSION, ticks=1, step=7)
+AFTER_A_FIT = Heartbeat(Role.FRAMEWORK, ticks=9, step=7, fits=1, saving=True)
+OF_0_2 = {"ticks": 9, "step": 7, "training": True, "fits": 0, "in_loop": False, "saving": False}
+OLD_SESSION, OLD_FIT = decode(Heartbeat, OF_0_2), decode(Heartbeat, OF_0_2 | {"fits": 1})
 ECHO = "RuntimeError: Connection closed by peer"
 
 
@@ -49,6 +53,13 @@ DONE, ABORTED = says("finished"), exits(-9, killed_by_agent=True)
 FINISHED = {
     "a script exits with 0": ([exits(0), exits(0)], {}),
     "a script was not told of a warning": ([exits(0)], WARNING),
+    "an adapted script exits with 0": ([exits(0, post=AFTER_A_FIT)], {}),
+    "so does one of version 0.2": ([exits(0, post=OLD_FIT)], {}),
+    "a script has only imported a framework": ([exits(0, post=Heartbeat(ticks=2))], {}),
+    "a session's agent saw only its imports": (
+        [says("finished", post=Heartbeat(Role.FRAMEWORK, ticks=1))],
+        {},
+    ),
     "sessions end at one step": ([DONE, DONE], {}),
     "a stop comes too late": ([says("finished", told_to_stop=True)], STOP),
     "the built-in loop dies after its record": ([says("finished", code=-9)], BUILT_IN),
@@ -58,6 +69,10 @@ INTERRUPTED = {
     "a script obeys with an error": ([exits(1, told_to_stop=True)], STOP),
     "Slurm's SIGTERM is first": ([exits(-15)], STOP),
     "Slurm's SIGTERM ends a helper": ([raises("node", "a worker was killed")], STOP),
+    "an adapter stops, and its script exits with 0": (
+        [says("interrupted", post=AFTER_A_FIT)],
+        STOP,
+    ),
     "a session stops": ([says("interrupted", code=143)], STOP),
     "a peer loses a rank that stopped": ([says("interrupted"), exits(1, stderr=ECHO)], STOP),
     "a rank's end was never seen": ([exits(None)], {}),
@@ -65,6 +80,7 @@ INTERRUPTED = {
 FAILED = {
     "a script fails after its session": ([says("finished", code=3)], {}, "error", "exited with 3"),
     "a session is left unended": ([exits(0, post=IN_SESSION)], {}, "error", "exited at step 7"),
+    "so is one of version 0.2": ([exits(0, post=OLD_SESSION)], {}, "error", "exited at step 7"),
     "the built-in loop says nothing": ([exits(0)], BUILT_IN, "error", "before training had ended"),
     "a warning excuses no SIGTERM": ([exits(-15)], WARNING, "node", "SIGTERM"),
     "a stop excuses no exception": ([raises("model", "bad")], STOP, "model", "bad"),
@@ -182,7 +198,7 @@ def test_where_ranks_wait_in_their_own_code_the_odd_one_is_blamed(places, steps,
         head = "0x{:x} (most recent call first):\n  File"
         other = f'Thread {head.format(number)} "threading.py", line {number} in wait\n\n'
         stack = f'{other}Current thread {head.format(number + 9)} "{place}\nrank {number} logs\n'
-        heartbeat = Heartbeat(ticks=1, step=int(steps[number]))
+        heartbeat = Heartbeat(Role.SESSION, ticks=1, step=int(steps[number]))
         return exits(-9, killed_by_agent=True, post=heartbeat, stack=stack if place else "")
 
     failure = verdict([rank(*pair) for pair in enumerate(places)], **HANG).failure

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from snaplaunch.client import Heartbeat
+from snaplaunch.client import Heartbeat, Role
 from snaplaunch.job.runner.watchdog import Watchdog
 from snaplaunch.runs.attempts import NodeRecord, RankView
 from snaplaunch.runs.spec import JobSpec, Recovery
 
 STARTING = RankView(0, 1)
 SPOKE = replace(STARTING, output_bytes=5)
-TRAINING = replace(STARTING, post=Heartbeat(ticks=3, training=True))
-BUSY = replace(STARTING, post=Heartbeat(ticks=3, training=True, busy=True))
+TRAINING = replace(STARTING, post=Heartbeat(Role.SESSION, ticks=3, training=True))
+BUSY = replace(STARTING, post=Heartbeat(Role.SESSION, ticks=3, training=True, busy=True))
+IN_FRAMEWORK = replace(SPOKE, post=Heartbeat(Role.FRAMEWORK, ticks=1))
+IN_ITS_LOOP = replace(SPOKE, post=Heartbeat(Role.WATCHED_LOOP, ticks=3, training=True))
 POLLS = 1000
 
 
@@ -40,6 +42,9 @@ LIMITS = {
     "a busy rank has exited": ({}, [TRAINING, replace(BUSY, exit_code=0)], 10),
     "a script has spoken": ({}, [STARTING, SPOKE], 10),
     "a script has not spoken yet": ({}, [STARTING], 100),
+    "a script has spoken as its framework starts": ({}, [SPOKE, IN_FRAMEWORK], 100),
+    "a framework starts, by default": ({"hang_seconds": None}, [IN_FRAMEWORK], None),
+    "a framework's loop, by default": ({"hang_seconds": None}, [IN_ITS_LOOP], 600),
     "a script, by default": ({"hang_seconds": None}, [SPOKE], None),
     "a suspended script": ({"hang_seconds": None}, [replace(SPOKE, suspended=True)], 600),
     "suspended while busy": ({}, [replace(BUSY, suspended=True)], 10),
@@ -56,8 +61,8 @@ def test_how_long_a_silence_may_last(case):
 @pytest.mark.parametrize(
     ("view_at", "seconds"),
     [
-        (lambda poll: replace(TRAINING, post=Heartbeat(ticks=1 + poll // 10)), None),
-        (lambda poll: replace(TRAINING, post=Heartbeat(ticks=1 + min(poll, 30))), 40),
+        (lambda poll: replace(TRAINING, post=Heartbeat(Role.SESSION, ticks=1 + poll // 10)), None),
+        (lambda poll: replace(TRAINING, post=Heartbeat(Role.SESSION, ticks=1 + min(poll, 30))), 40),
         (lambda poll: replace(SPOKE, output_bytes=1 + poll // 10), None),
         (lambda poll: replace(TRAINING, output_bytes=poll), 10),
     ],

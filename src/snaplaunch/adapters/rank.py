@@ -12,7 +12,7 @@ from typing import Any
 
 from snaplaunch import client
 from snaplaunch.adapters.scalars import numbers_in
-from snaplaunch.client import VALIDATION, Client, StatusBlock, Stopped
+from snaplaunch.client import VALIDATION, Client, Role, StatusBlock, Stopped
 from snaplaunch.ranks.patching import Call
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
@@ -44,8 +44,7 @@ def validating(original: Call, *args: Any, **options: Any) -> Any:
 @functools.cache
 def _adapted_rank() -> "AdaptedRank | None":
     status_block, run = StatusBlock.inherited(), Run(Path(os.environ[variables.RUN_DIR]))
-    heartbeat = status_block.read()
-    if run.spec().script.adapter is None or (heartbeat.ticks and not heartbeat.fits):
+    if run.spec().script.adapter is None or status_block.read().role == Role.SESSION:
         return None
     if status_block.descriptor < 0:
         client.send(
@@ -70,9 +69,16 @@ class AdaptedRank(Client):
         self.stopped_by = 0  # the number of the stop signal, once the ranks have stopped
         self._caveats: set[str] = set()
         self.in_fit = False  # anywhere in a call of the framework's training loop
+        self.in_loop = False  # from the first step of such a call to its end
         self._names = TrainingNames(self.output)
         self._evaluated: dict[str, int] = {}  # the step of each score from outside such a call
         client.keeper = self.log
+
+    @property
+    def role(self) -> Role:
+        if not self.in_loop:
+            return Role.FRAMEWORK
+        return Role.SAVED_LOOP if self.saving else Role.WATCHED_LOOP
 
     def log(self, values: Mapping[str, Any], *, is_evaluation: bool = False) -> None:
         """Record rank 0's metrics, except from code that is rerun before the checkpoint's step."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from snaplaunch.client import Heartbeat, Spent
+from snaplaunch.client import Heartbeat, Role, Spent
 from snaplaunch.common.records import names_in, read_if_whole, write_record
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.history import Gpu, Outcome
@@ -63,20 +63,15 @@ class RankView:
     spent: Spent = Spent()
 
     @property
-    def has_heartbeat(self) -> bool:
-        return self.post.ticks > 0
-
-    @property
-    def is_beating(self) -> bool:
-        """Whether only heartbeats count as its signs of life. Otherwise its output counts too."""
-        return self.post.in_loop if self.post.fits else self.has_heartbeat
+    def role(self) -> Role:
+        return self.post.role
 
     @property
     def condition(self) -> tuple[object, ...]:
         """The fields that seldom change, and that the runner must hear of at once."""
         waits = self.suspended, self.in_debugger
         ends = self.will_stop, self.told_to_stop, self.exit_code, len(self.stack)
-        return self.has_heartbeat, self.post.training, *waits, *ends
+        return self.role, self.post.training, *waits, *ends
 
     @property
     def exited_cleanly(self) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from snaplaunch.client import PIPE_VARIABLE, STATUS_VARIABLE, StatusBlock
+from snaplaunch.client import PIPE_VARIABLE, STATUS_VARIABLE, Role, StatusBlock
 from snaplaunch.common import descendants
 from snaplaunch.common.backoff import Backoff
 from snaplaunch.common.errors import Refusal
@@ -32,7 +32,6 @@ from snaplaunch.job.agent.rank import Rank, Stream
 from snaplaunch.job.agent.script_metrics import ScriptMetrics
 from snaplaunch.job.environment import contained, rank_environment
 from snaplaunch.job.exchange import Exchange, report_pace
-from snaplaunch.job.program import program_of
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
@@ -138,10 +137,7 @@ class Agent:
             stream.pump()  # the end of it
 
     def _keeps_metrics(self) -> bool:
-        return (
-            not program_of(self.spec.built_in, self.ranks[0].status_block.read()).writes_metrics
-            and self.lock.in_place()
-        )
+        return self.ranks[0].role != Role.SESSION and self.lock.in_place()
 
     def _give_receipt(self) -> None:
         self.ranks[0].status_block.give_receipt()

@@ -10,14 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
-from snaplaunch.client import StatusBlock
+from snaplaunch.client import Client, Role, StatusBlock
 from snaplaunch.common.descendants import oom_kills, signal_at_parents_death
 from snaplaunch.common.processes import process_info
 from snaplaunch.common.records import decode
 from snaplaunch.common.terminal import write_all
 from snaplaunch.job.agent import shells
 from snaplaunch.job.agent.container_link import process_inside
-from snaplaunch.job.program import Program, program_of
 from snaplaunch.runs.attempts import RankRecord, RankView, Stop
 from snaplaunch.runs.spec import JobSpec
 
@@ -78,6 +77,8 @@ class Rank:
         self.number, self._spec, self.status_block = number, spec, status_block
         self._inner_pid: int | None = None
         self._oom_kills_before = oom_kills()
+        if spec.built_in:  # it does nothing outside its session, which is busy with its start-up
+            Client(status_block).beat(busy=True)
         self._process = subprocess.Popen(
             command,
             cwd=spec.script.folder,
@@ -103,8 +104,8 @@ class Rank:
         self._failed_at: float | None = None
 
     @property
-    def _program(self) -> Program:
-        return program_of(self._spec.built_in, self.status_block.read())
+    def role(self) -> Role:
+        return self.status_block.read().role
 
     @property
     def _pid(self) -> int:
@@ -115,7 +116,7 @@ class Rank:
 
     def _before_exec(self) -> None:
         signal_at_parents_death(signal.SIGKILL)
-        if self._program.listens:  # a signal during `import torch` waits for the client's handler
+        if self._spec.built_in:  # a signal during `import torch` waits for the client's handler
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
 
     def poll(self) -> int | None:
@@ -142,7 +143,7 @@ class Rank:
         """Pass on a request to stop. It is safe to repeat."""
         self.status_block.request_stop(stop.signal)
         named = self._spec.script_signal
-        listens = self._program.listens or (self.status_block.will_stop() and not named)
+        listens = self.role.stops_by_itself or (self.status_block.will_stop() and not named)
         if not listens and not named and stop.is_warning:
             return
         is_new, self.told_at = self.told_at is None, self.told_at or time.monotonic()
@@ -178,7 +179,7 @@ class Rank:
         """End this rank for another's failure. A script may tidy up first."""
         if self.poll() is None:
             self._killed = True
-            gentle = not force and not self._program.listens
+            gentle = not force and not self.role.stops_by_itself
             self._send_once(signal.SIGTERM if gentle else signal.SIGKILL)
 
     def record(self) -> RankRecord | None:

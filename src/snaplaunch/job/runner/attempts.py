@@ -14,7 +14,6 @@ from snaplaunch.common.retrying import Retrying
 from snaplaunch.environments import clones
 from snaplaunch.job import init_copy
 from snaplaunch.job.environment import own_cores
-from snaplaunch.job.program import program_of
 from snaplaunch.job.runner import mismatches, preflight, storage, summary
 from snaplaunch.job.runner.admission import Admission
 from snaplaunch.job.runner.console import Console
@@ -260,7 +259,7 @@ class Runner:
         can_resume = attempt.saves != Saves.UNKNOWN or spec.recovery.restart_scripts
         options = recovery.Options(
             restart=can_resume and not attempt.lost_allocation and not self._stops(),
-            shrink=program_of(spec.built_in).can_shrink and smaller is not None,
+            shrink=spec.built_in and smaller is not None,
             in_chain=self.link is not None and attempt.reason not in (CANCELLED, PRUNED),
             move=self._can_leave_host(attempt),
         )

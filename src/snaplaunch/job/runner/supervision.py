@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
+from snaplaunch.client import Role
 from snaplaunch.common import descendants
 from snaplaunch.common.backoff import Backoff
 from snaplaunch.common.records import write_record
 from snaplaunch.common.terminal import write_all
 from snaplaunch.job.exchange import Exchange, report_pace
-from snaplaunch.job.program import program_of
 from snaplaunch.job.runner.console import Console
 from snaplaunch.job.runner.speed import Speedometer
 from snaplaunch.job.runner.watchdog import Watchdog
@@ -33,6 +33,9 @@ from snaplaunch.slurm.srun import srun_command
 
 _AGENT_TIMEOUT = 30  # seconds that agents get to end once they are told to
 _CHECK_SECONDS = 0.2
+# Seconds after a request to stop at which ranks that are still starting are aborted. A script may
+# be in a long step of a loop of its own, and not have shown that.
+_BUILT_IN_GRACE, _SESSION_GRACE = 3, 15
 
 
 def agent_command(run: Run, spec: JobSpec, attempt: int, use_srun: bool) -> list[str]:
@@ -191,11 +194,10 @@ class Supervisor:
         waited = now - self._stop_since
 
         def has_nothing_to_save(view: RankView) -> bool:
-            program = program_of(self.spec.built_in, view.post)
-            is_starting = program.listens and not (view.post.training or view.will_stop)
-            return is_starting and waited > program.start_up_grace
+            return view.role == Role.SESSION and not (view.post.training or view.will_stop)
 
-        if views and all(map(has_nothing_to_save, views)):
+        grace = _BUILT_IN_GRACE if self.spec.built_in else _SESSION_GRACE
+        if waited > grace and views and all(map(has_nothing_to_save, views)):
             self.folder.flag("abort")
 
     def _take_progress(self, nodes: Sequence[NodeRecord]) -> Progress:

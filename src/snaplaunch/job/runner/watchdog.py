@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from snaplaunch.client import Role
 from snaplaunch.common import wording
-from snaplaunch.job.program import program_of
 from snaplaunch.runs.attempts import NodeRecord, RankView
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.spec import JobSpec
@@ -53,7 +53,7 @@ class Watchdog:
         before = self._highest.get(view.rank, (-1, -1, 0))
         ticks, output, exits = (new > old for new, old in zip(now, before, strict=True))
         self._highest[view.rank] = tuple(map(max, now, before))
-        return ticks or exits or (output and not view.is_beating)
+        return ticks or exits or (output and not view.role.sends_heartbeats)
 
     def _limit(self, views: Sequence[RankView]) -> float | None:
         rules = self._spec.recovery
@@ -62,12 +62,12 @@ class Watchdog:
             return None
         if any(view.suspended for view in views):
             return strict
-        beating = [program_of(self._spec.built_in, view.post).sends_heartbeats for view in views]
-        if any(beating) or program_of(self._spec.built_in).sends_heartbeats:
-            busy = not views or any(view.post.busy or not view.has_heartbeat for view in views)
+        if self._spec.built_in or any(view.role.sends_heartbeats for view in views):
+            in_step = [view.role.sends_heartbeats and not view.post.busy for view in views]
+            busy = not (views and all(in_step))
         elif rules.hang_seconds is None:  # an unchanged script may be silent by design
             return None
         else:
             has_spoken = any(view.output_bytes for view in views)
-            busy = not has_spoken or any(view.has_heartbeat for view in views)
+            busy = not has_spoken or any(view.role == Role.FRAMEWORK for view in views)
         return max(rules.busy_seconds, strict) if busy else strict

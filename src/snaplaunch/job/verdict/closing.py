@@ -134,7 +134,7 @@ def _with_slurms_name(failure: Failure, attempt: Attempt, evidence: Evidence) ->
 def _way_of_saving(run: Run, spec: JobSpec, evidence: Evidence, saved_step: int) -> Saves:
     """Return how the program saves. A checkpoint tells even if it ended during start-up."""
     has_ours = (Output(run.output).checkpoint(saved_step) / MANIFEST_FILE).exists()
-    if has_ours or any(evidence.program(rank).saves_with_us for rank in range(evidence.ranks)):
+    if has_ours or any(evidence.heartbeat(rank).saving for rank in range(evidence.ranks)):
         return Saves.WITH_US
     return Saves.BY_ITSELF if spec.script.checkpoint else Saves.UNKNOWN
 

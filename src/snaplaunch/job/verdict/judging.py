@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import filterfalse
 
-from snaplaunch.client import Heartbeat
-from snaplaunch.job.program import Program, program_of
+from snaplaunch.client import Heartbeat, Role
 from snaplaunch.runs import failures
 from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
 from snaplaunch.runs.failures import (
@@ -56,12 +55,18 @@ class Evidence:
 
     @cached_property
     def _heartbeats(self) -> dict[int, Heartbeat]:
-        """Each rank's last heartbeat. A record counts as one, in case the agent died first."""
-        told = {view.rank: view.post for view, _ in self.views if view.has_heartbeat}
-        return dict.fromkeys(self.records, Heartbeat(ticks=1)) | told
+        return {view.rank: view.post for view, _ in self.views}
 
-    def program(self, rank: int) -> Program:
-        return program_of(self.built_in, self._heartbeats.get(rank, Heartbeat()))
+    def heartbeat(self, rank: int) -> Heartbeat:
+        """Return a rank's last heartbeat, or a session's if its agent died before reporting one."""
+        last = self._heartbeats.get(rank, Heartbeat())
+        if last.role.sends_heartbeats or last.fits:
+            return last
+        # Versions before 0.3 stored no role. There, a heartbeat without fits was a session's.
+        is_old_session = last.role == Role.PLAIN and (last.busy or last.training)
+        if self.built_in or rank in self.records or is_old_session:
+            return replace(last, role=Role.SESSION, saving=True)
+        return last
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,12 @@ def _finished_ranks(evidence: Evidence) -> list[int]:
     views = {view.rank: view for view, _ in evidence.views}
 
     def finished(rank: int) -> bool:
-        return evidence.program(rank).has_finished(views.get(rank), evidence.records.get(rank))
+        view, record = views.get(rank), evidence.records.get(rank)
+        if evidence.heartbeat(rank).role != Role.SESSION:  # only a stop leaves a record then
+            return bool(view and view.exited_cleanly and not view.told_to_stop and not record)
+        # A script may have work left after its session.
+        is_over = evidence.built_in or bool(view and view.exited_cleanly)
+        return is_over and record is not None and record.outcome == Outcome.FINISHED
 
     return list(filter(finished, range(evidence.ranks)))
 
@@ -121,7 +131,7 @@ def _failures(evidence: Evidence) -> Iterator[Failure]:
         )
         if view.exit_code is None or excused or (stopping and view.exit_code == -signal.SIGTERM):
             continue
-        if view.exit_code or (not own and evidence.program(view.rank).listens):
+        if view.exit_code or (not own and evidence.heartbeat(view.rank).role.stops_by_itself):
             yield replace(_from_exit(view), rank=view.rank, host=host, time=view.ended or 0)
 
 
