@@ -7,7 +7,10 @@ client, must stay valid for Python 3.8.
 from __future__ import annotations
 
 import importlib
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -31,6 +34,8 @@ _ADAPTERS = {  # a module of a library, and the module and function of ours that
     "transformers.modeling_utils": ("single_rank", "adapt_models"),
     "transformers.trainer": ("for_transformers", "adapt"),
 }
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
+_adapted_trainers: list[str] = []
 
 
 def install() -> None:
@@ -41,12 +46,15 @@ def install() -> None:
 
 def _adapt(module: ModuleType) -> None:
     ours, function = _ADAPTERS[module.__name__]
-    if ours.startswith("for_") and sys.version_info < (3, 10):
+    is_trainer = ours.startswith("for_")
+    if is_trainer and sys.version_info < (3, 10):
         client = importlib.import_module("snaplaunch.client")
         client.send(caveat="Lightning and transformers are adapted only on Python 3.10 or later.")
         return
     try:
         getattr(importlib.import_module(f"{__name__}.{ours}"), function)(module)
+        if is_trainer:
+            _adapted_trainers.append(module.__name__)
     except Exception as error:  # such as for a project's own module of that name
         print(f"snaplaunch: warning: cannot adapt {module.__name__}: {error!r}", file=sys.stderr)
 
@@ -55,7 +63,7 @@ class _AfterImport:
     """An import hook that lets the other finders find a module, and adapts it once it has run."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _ADAPTERS:
+        if name not in _ADAPTERS and not _starts_a_framework(name):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -75,5 +83,34 @@ class _Adapting:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _adapt(module)
+        name = module.__name__
+        with _starting() if _starts_a_framework(name) else nullcontext():
+            self._loader.exec_module(module)
+            if name in _ADAPTERS:
+                _adapt(module)
+
+
+def _starts_a_framework(name: str) -> bool:
+    """Whether this is a module of a framework that we adapt, in a rank that is still plain."""
+    if name.partition(".")[0] not in _FRAMEWORKS or "_SNAPLAUNCH_ADAPTED" not in os.environ:
+        return False
+    from snaplaunch.client import Role, StatusBlock  # late, as most processes never need it
+
+    return StatusBlock.inherited().read().role == Role.PLAIN
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Tell the agent that the rank may be silent for long, whatever it has printed.
+
+    That lasts until the adapted loop begins or, if this import brings no trainer, until it ends.
+    """
+    from snaplaunch.client import Role, StatusBlock
+
+    status_block, trainers = StatusBlock.inherited(), len(_adapted_trainers)
+    status_block.tick(Role.FRAMEWORK)
+    try:
+        yield
+    finally:
+        if len(_adapted_trainers) == trainers and status_block.read().role == Role.FRAMEWORK:
+            status_block.tick(Role.PLAIN)

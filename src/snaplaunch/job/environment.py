@@ -146,6 +146,8 @@ def rank_environment(
             variables.SCRIPT: "1",
             "PWD": os.path.normpath(run.path / spec.script.folder),
         }
+    if spec.script.adapter:
+        environment[variables.ADAPTED] = "1"
     if run.app_answers.exists():
         environment[variables.RETURN_VALUE] = str(run.return_value)
     if spec.script.shell:

@@ -22,6 +22,7 @@ RESUME_FROM = "_SNAPLAUNCH_RESUME_FROM"  # a script's own checkpoint
 RETURN_VALUE = "_SNAPLAUNCH_RETURN_VALUE"  # the file for a Hydra application's return value
 REHEARSED_STEPS = "_SNAPLAUNCH_REHEARSED_STEPS"  # after which this attempt stops
 SCRIPT = "_SNAPLAUNCH_SCRIPT"  # set for the ranks of a script
+ADAPTED = "_SNAPLAUNCH_ADAPTED"  # and this too, unless `script_adapter` is null
 IMPORT_GUARD = "_SNAPLAUNCH_SEAL"
 IMPORT_GUARD_PATH = "_SNAPLAUNCH_SEAL_PATH"  # what PYTHONPATH must start with
 WATCH = "_SNAPLAUNCH_WATCH"  # the attempt's rules for the import guard of each rank
