@@ -1,4 +1,4 @@
-"""The environment that a rank starts in."""
+"""The environment of a run's processes: its ranks, its trackers, and the commands of `exec`."""
 
 import json
 import os
@@ -43,7 +43,12 @@ def as_set_up(inherited: Mapping[str, str]) -> dict[str, str]:
     return environment
 
 
-def in_clone(spec: JobSpec, environment: Mapping[str, str]) -> dict[str, str]:
+def package_environment(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment in which `spec.python` finds the run's packages, and not its code."""
+    return _in_clone(spec, as_set_up(inherited) | spec.variables)
+
+
+def _in_clone(spec: JobSpec, environment: Mapping[str, str]) -> dict[str, str]:
     """Return the environment as if the run's frozen packages, if any, had been activated."""
     if spec.clone is None:
         return dict(environment)
@@ -65,26 +70,55 @@ def with_python_first(spec: JobSpec, environment: dict[str, str]) -> dict[str, s
     return environment | {"PATH": os.pathsep.join([folder, path])}
 
 
-def shared_environment(run: Run, spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Return the environment of every process that uses the project's interpreter."""
+def moved_paths(run: Run, spec: JobSpec, data_path: str | None) -> dict[str, str]:
+    """Map the paths that a spec may name to where they are now: the run's, and its data's."""
+    moves = {spec.folder: str(run.path)} if spec.folder else {}
+    return moves | ({spec.dataset_path: data_path} if spec.dataset_path and data_path else {})
+
+
+def run_environment(
+    run: Run,
+    spec: JobSpec,
+    inherited: Mapping[str, str],
+    data_path: str | None = None,
+    *,
+    defaults: Mapping[str, str] = {},
+    own: Mapping[str, str] = {},
+) -> dict[str, str]:
+    """Return the environment of any process that uses the project's interpreter.
+
+    From the weakest to the strongest: `defaults`, what was inherited and set up, `env.variables`,
+    the run's paths, and `own`. `data_path` is where the data set is on this machine.
+    """
+    inherited = as_set_up(inherited)
     left_out = (*_TO_CHECKOUT, "PYTHONPATH") if spec.container else _TO_CHECKOUT
-    environment = {
-        name: value for name, value in as_set_up(inherited).items() if name not in left_out
-    }
+    environment = {name: value for name, value in inherited.items() if name not in left_out}
     environment |= {"PWD": str(run.path), "GIT_CEILING_DIRECTORIES": str(run.path.parent)}
     if "SLURM_SUBMIT_DIR" in environment:
         environment["SLURM_SUBMIT_DIR"] = str(run.path)
-    environment = in_clone(spec, environment | spec.variables)
-    return environment | import_guard_variables(run, environment)
+    moves = moved_paths(run, spec, data_path)
+    environment |= {name: with_paths_moved(value, moves) for name, value in spec.variables.items()}
+    environment = {
+        # In torch's shared default, one release's build of an extension would replace another's.
+        "TORCH_EXTENSIONS_DIR": spec.torch_extensions_dir or str(run.extensions),
+        **defaults,
+        **_in_clone(spec, environment),
+    }
+    environment |= import_guard_variables(run, environment)
+    environment |= {**_public_variables(run, data_path), **own}
+    added = {name for name in environment if name not in inherited or name.startswith("_SNAP")}
+    return environment | {ADDED_VARIABLES: " ".join(sorted({*added, "PYTHONPATH"}))}
 
 
-def public_variables(run: Run) -> dict[str, str]:
+def _public_variables(run: Run, data_path: str | None) -> dict[str, str]:
     """Return the variables that tell a program where the run's files are."""
-    paths = {
+    paths: dict[str, Path | str] = {
         variables.RUN_DIR: run.path,
         variables.CONFIG: run.config,
         variables.OUTPUT_DIR: run.output,
     }
+    if data_path:
+        paths[variables.DATASET_PATH] = data_path
     if run.init_copy:
         paths[variables.INIT_FROM] = run.init_copy
     if folder := after_dir(run):
@@ -126,34 +160,29 @@ def rank_environment(
     layout: Layout,
     local_rank: int,
     address: Address,
+    interface: str | None,
+    data_path: str | None,
     extra: Mapping[str, str],
 ) -> dict[str, str]:
-    inherited = as_set_up(os.environ)
-    shared = shared_environment(run, spec, inherited)
-    cores = max(1, own_cores(inherited) // layout.ranks_per_node)
-    threads = shared.get("OMP_NUM_THREADS") or inherited.get(variables.THREADS) or str(cores)
-    environment = {
-        **_defaults(run, spec, layout, threads),
-        **shared,
+    """Return a rank's environment. It reaches `address` through the network `interface`."""
+    given = as_set_up(os.environ) | spec.variables
+    cores = max(1, own_cores(os.environ) // layout.ranks_per_node)
+    threads = given.get("OMP_NUM_THREADS") or os.environ.get(variables.THREADS) or str(cores)
+    own = {
         **_as_torchrun(run, layout, local_rank, address),
-        **(task_variables(layout, local_rank, cores) if "SLURM_JOB_ID" in inherited else {}),
-        **public_variables(run),
+        **(task_variables(layout, local_rank, cores) if "SLURM_JOB_ID" in os.environ else {}),
         variables.GPUS_PER_RANK: str(max(1, spec.gpus_per_node // layout.ranks_per_node)),
         **extra,
     }
     if not spec.built_in:
-        environment |= {
-            variables.SCRIPT: "1",
-            "PWD": os.path.normpath(run.path / spec.script.folder),
-        }
+        own |= {variables.SCRIPT: "1", "PWD": os.path.normpath(run.path / spec.script.folder)}
     if spec.script.adapter:
-        environment[variables.ADAPTED] = "1"
+        own[variables.ADAPTED] = "1"
     if run.app_answers.exists():
-        environment[variables.RETURN_VALUE] = str(run.return_value)
-    if spec.script.shell:
-        environment = with_python_first(spec, environment)
-    added = {name for name in environment if name not in inherited or name.startswith("_SNAP")}
-    return environment | {ADDED_VARIABLES: " ".join(sorted({*added, "PYTHONPATH"}))}
+        own[variables.RETURN_VALUE] = str(run.return_value)
+    defaults = _defaults(spec, layout, threads, interface)
+    environment = run_environment(run, spec, os.environ, data_path, defaults=defaults, own=own)
+    return with_python_first(spec, environment) if spec.script.shell else environment
 
 
 def own_cores(inherited: Mapping[str, str]) -> int:
@@ -161,13 +190,13 @@ def own_cores(inherited: Mapping[str, str]) -> int:
     return min([machine.cores(), *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def _defaults(run: Run, spec: JobSpec, layout: Layout, threads: str) -> dict[str, str]:
+def _defaults(spec: JobSpec, layout: Layout, threads: str, interface: str | None) -> dict[str, str]:
     """Return the defaults, which the caller's environment and `env.variables` override."""
     values = dict.fromkeys(_THREAD_CAPS, threads)
     values |= {"TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
-    # In torch's shared default, one release's build of an extension would replace another's.
-    values["TORCH_EXTENSIONS_DIR"] = spec.torch_extensions_dir or str(run.extensions)
-    if layout.nodes == 1 and sys.platform == "linux":
+    if interface:
+        values["GLOO_SOCKET_IFNAME"] = interface
+    elif layout.nodes == 1 and sys.platform == "linux":
         values["GLOO_SOCKET_IFNAME"] = "lo"  # a workstation's name often does not resolve
     if spec.is_sharded and spec.device == "cpu":
         # glibc's caches of small chunks keep it from using a gathered block's memory again.

@@ -11,8 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.paths import with_paths_moved
-from snaplaunch.common.processes import ADDED_VARIABLES, callers_own, environment_in
+from snaplaunch.common.processes import callers_own, environment_in
 from snaplaunch.config.compose import Config
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.schema import Settings, as_list
@@ -45,23 +44,16 @@ def prepare(
     folder = run.tree_root().path
     if spec.clone:
         settings = _with_usable_packages(spec.clone, settings, words, warn, as_is)
-    moves = {spec.folder: str(run.path)} if spec.folder else {}
     interpreter = kept_interpreter(spec, settings, folder, warn)
-    spec = replace(
-        spec,
-        python=interpreter.for_ranks,
-        clone=interpreter.clone,
-        variables={name: with_paths_moved(value, moves) for name, value in spec.variables.items()},
-    )
+    spec = replace(spec, python=interpreter.for_ranks, clone=interpreter.clone)
     _check_release(run, warn, as_is or spec.allow_changed_release)
     warn_of_broken_links(run.tree_root(), read_release(run).symlinks, warn)
     inherited = _set_up(settings, folder, callers_own(os.environ))
     mismatches.installed(run, spec, inherited, warn, records=False)
 
-    environment = environments.shared_environment(run, spec, inherited)
-    environment = environments.with_python_first(spec, environment) | _variables(run, spec, folder)
-    added = {name for name in environment if name not in inherited}
-    environment[ADDED_VARIABLES] = " ".join(sorted({*added, "PYTHONPATH"}))
+    own = {"PWD": str(folder), variables.GUEST: str(run.release_root().path.parent / ".scratch")}
+    environment = environments.run_environment(run, spec, inherited, _data_path(spec), own=own)
+    environment = environments.with_python_first(spec, environment)
     program, *arguments = words
     command = [spec.python if program in ("python", "python3") else program, *arguments]
     for word in arguments:
@@ -106,15 +98,10 @@ def _check_release(run: Run, warn: Callable[[str], None], may_differ: bool) -> N
         warn(problem)
 
 
-def _variables(run: Run, spec: JobSpec, folder: Path) -> dict[str, str]:
-    scratch = run.release_root().path.parent / ".scratch"
-    found = environments.public_variables(run) | {"PWD": str(folder), variables.GUEST: str(scratch)}
-    data = [path for path in (spec.dataset_path, spec.dataset_source) if path]
-    if data:  # nothing is staged here
-        found[variables.DATASET_PATH] = next(filter(os.path.exists, data), data[-1])
-    if "TORCH_EXTENSIONS_DIR" not in (*os.environ, *spec.variables):
-        found["TORCH_EXTENSIONS_DIR"] = spec.torch_extensions_dir or str(run.extensions)
-    return found
+def _data_path(spec: JobSpec) -> str | None:
+    """Return the data set's path if it exists here, or else its source's. Nothing is staged."""
+    path = spec.dataset_path
+    return path if path and os.path.exists(path) else spec.dataset_source or path
 
 
 def _set_up(settings: Settings, folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +29,7 @@ from snaplaunch.job.agent.frozen_shell import kept_in_release
 from snaplaunch.job.agent.gpus import GpuMeter
 from snaplaunch.job.agent.rank import Rank, Stream
 from snaplaunch.job.agent.script_metrics import ScriptMetrics
-from snaplaunch.job.environment import contained, rank_environment
+from snaplaunch.job.environment import contained, moved_paths, rank_environment
 from snaplaunch.job.exchange import Exchange, report_pace
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints
 from snaplaunch.runs import variables
@@ -41,7 +40,7 @@ from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.metrics import event_files
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.spec import JobSpec, Layout
+from snaplaunch.runs.spec import Layout
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
 _STACK_WAIT = 1
@@ -246,39 +245,30 @@ class Agent:
     def _start_ranks(self, data_path: str | None, address: Address) -> None:
         spec = self.spec
         extra = dict.fromkeys((variables.ATTEMPT, variables.SUPERVISED), str(self.attempt))
-        moves = {spec.folder: str(self.run.path)} if spec.folder else {}
-        if spec.dataset_path and data_path:
-            extra[variables.DATASET_PATH] = moves[spec.dataset_path] = data_path
         (program, *words), for_shell = kept_in_release(self.run, spec)
         extra |= for_shell
         if checkpoint := os.environ.pop(variables.RESUME_FROM, ""):
             words += [
                 word.replace(PLACEHOLDER, checkpoint) for word in spec.script.resume_arguments
             ]
+        moves = moved_paths(self.run, spec, data_path)
         command = [program, *(with_paths_moved(word, moves) for word in words)]
-        given = {name: with_paths_moved(value, moves) for name, value in spec.variables.items()}
-        if self.interface and "GLOO_SOCKET_IFNAME" not in os.environ:
-            given.setdefault("GLOO_SOCKET_IFNAME", self.interface)
-        spec = replace(spec, variables=given)
         self.meter.poll(is_training=False)
         keyboard = int(os.environ.pop(variables.KEYBOARD, "0")) or None
         for local_rank in range(self.layout.ranks_per_node):
             number = self.layout.rank(local_rank)
             own = extra | ({} if number else {PIPE_VARIABLE: self.metrics.pipe})
-            environment = rank_environment(self.run, spec, self.layout, local_rank, address, own)
+            environment = rank_environment(
+                self.run, spec, self.layout, local_rank, address, self.interface, data_path, own
+            )
             threads = environment["OMP_NUM_THREADS"]
             self.threads = int(threads) if threads.isdecimal() else None
-            self.ranks.append(self._start_rank(number, spec, command, environment, keyboard))
+            self.ranks.append(self._start_rank(number, command, environment, keyboard))
         for stream in self.ranks[0].streams if self.layout.node == 0 else ():
             stream.reader = self.metrics.scan
 
     def _start_rank(
-        self,
-        number: int,
-        spec: JobSpec,
-        command: list[str],
-        given: dict[str, str],
-        keyboard: int | None,
+        self, number: int, command: list[str], given: dict[str, str], keyboard: int | None
     ) -> Rank:
         if self.container_link is None:
             status_block = StatusBlock.create()
@@ -287,12 +277,12 @@ class Agent:
             status_block = StatusBlock.create(file := self.container_link.status_block_file(number))
             given |= {STATUS_VARIABLE: str(STATUS_DESCRIPTOR), STATUS_FILE: str(file)}
             command, given = contained(
-                self.run, spec, command, given, os.environ, self.container_link.path
+                self.run, self.spec, command, given, os.environ, self.container_link.path
             )
             given["PATH"] = self.container_link.path_with_mount_wrapper(
                 given.get("PATH", os.defpath)
             )
-        return Rank(number, spec, command, given, status_block, keyboard)
+        return Rank(number, self.spec, command, given, status_block, keyboard)
 
     def _supervise(self) -> None:
         next_poll = 0.0

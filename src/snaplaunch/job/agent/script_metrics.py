@@ -19,7 +19,7 @@ from typing import Any
 from snaplaunch.common import wording
 from snaplaunch.common.retrying import SECONDS
 from snaplaunch.common.terminal import write_all
-from snaplaunch.job.environment import contained, shared_environment
+from snaplaunch.job.environment import contained, run_environment
 from snaplaunch.job.trackers import Trackers
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
@@ -128,7 +128,7 @@ class ScriptMetrics:
         run, spec = self._run, self._spec
         log = ScriptLog(Output(run.output))
         if spec.script.loggers:
-            environment = shared_environment(run, spec, os.environ)
+            environment = run_environment(run, spec, os.environ)
             python, environment = contained(run, spec, [spec.python], environment, os.environ)
             self._trackers = Trackers(spec.script.loggers, run, None, python, environment)
             log.listener = self._trackers.send

@@ -16,7 +16,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole, write_record
 from snaplaunch.environments import containers, packages
 from snaplaunch.environments.packages import Packages
-from snaplaunch.job.environment import as_set_up, in_clone
+from snaplaunch.job.environment import as_set_up, package_environment
 from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs.failures import Failure, FailureKind
@@ -50,8 +50,7 @@ def installed(
         containers.check_installed(as_set_up(inherited))
         now = containers.state_of(spec.container.image)
     else:
-        environment = in_clone(spec, as_set_up(inherited) | spec.variables)
-        now = packages.installed(spec.python, environment)
+        now = packages.installed(spec.python, package_environment(spec, inherited))
     has_its_own = any(key.partition(".")[0] == "env" for key in run.identity().swept)
     record = (run if has_its_own else run.release_root()).packages_file
     if (before := read_if_whole(record, Packages)) is None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE
 from snaplaunch.common.machine import nvidia_smi
-from snaplaunch.job.environment import as_set_up
+from snaplaunch.job.environment import package_environment
 from snaplaunch.job.exchange import Exchange
 from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.job.verdict import script_troubles
@@ -117,7 +117,7 @@ def _with_interpreter(failure: Failure, spec: JobSpec) -> Failure:
         return replace(failure, message=f"{failure.message} in the image {spec.container.image}")
     if os.sep in spec.python or "No module named" not in failure.message:
         return failure
-    python = shutil.which(spec.python, path=(as_set_up(os.environ) | spec.variables).get("PATH"))
+    python = shutil.which(spec.python, path=package_environment(spec, os.environ).get("PATH"))
     note = f"in {python}, which env.before_train_commands left on the PATH"
     return replace(failure, message=f"{failure.message} {note}") if python else failure
 
