@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from snaplaunch.common.records import Damaged
-from snaplaunch.config.schema import as_list
+from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.launcher.plan import PlannedRun
 from snaplaunch.launcher.programs import app_values
 from snaplaunch.runs import variables
@@ -20,20 +20,29 @@ if TYPE_CHECKING:
 
 
 def training_command(planned: PlannedRun) -> str:
-    blocks = as_list(planned.config.settings.env.before_train_commands)
-    return _template().render(
+    return _template("training_cmd.sh.j2").render(
         rank_command=shlex.join(planned.spec.command),
         python=sys.executable,
         meta=META,
         app_variables=planned.config.settings.hydra_app and app_values.VARIABLES,
         other=variables.OTHER,
-        commands=[command for block in blocks for command in commands_in(block)],
+        commands=_commands(planned.config.settings),
         prepares=planned.code.prepares,
     )
 
 
+def set_up_script(settings: Settings) -> str:
+    """Return the part of training_cmd.sh that runs env.before_train_commands."""
+    return _template("set_up.sh.j2").render(commands=_commands(settings), prepares=False)
+
+
+def _commands(settings: Settings) -> list[str]:
+    blocks = as_list(settings.env.before_train_commands)
+    return [command for block in blocks for command in commands_in(block)]
+
+
 @functools.cache
-def _template() -> "jinja2.Template":
+def _template(name: str) -> "jinja2.Template":
     import jinja2
 
     environment = jinja2.Environment(
@@ -43,7 +52,7 @@ def _template() -> "jinja2.Template":
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["quote"] = shlex.quote
-    return environment.get_template("training_cmd.sh.j2")
+    return environment.get_template(name)
 
 
 def read_command(run: Run) -> bytes:
