@@ -18,7 +18,7 @@ from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.environments import clones
 from snaplaunch.job import environment as environments
 from snaplaunch.job.runner import mismatches, preflight
-from snaplaunch.launcher.command import commands_in
+from snaplaunch.launcher.command import set_up_script
 from snaplaunch.launcher.reuse.code_from import warn_of_broken_links
 from snaplaunch.launcher.sources.interpreters import kept_interpreter
 from snaplaunch.release import workdir
@@ -106,22 +106,21 @@ def _data_path(spec: JobSpec) -> str | None:
 
 def _set_up(settings: Settings, folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
     """Run env.before_train_commands, and return the environment that they leave."""
-    blocks = as_list(settings.env.before_train_commands)
-    if not blocks:
+    if not as_list(settings.env.before_train_commands):
         return dict(inherited)
-    with tempfile.NamedTemporaryFile() as file:
-        lines = ["exec >&2"]
-        for command in (part for block in blocks for part in commands_in(block)):
-            lines.append(f"eval {shlex.quote(command)} || exit")
-        lines.append(f"/usr/bin/env -0 >{shlex.quote(file.name)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        # From a file, since the script tells its own commands from a sourced file's by their depth.
+        script, listing = Path(scratch, "set_up.sh"), Path(scratch, "environment")
+        lines = [
+            f"exec >&2; snaplaunch_run={shlex.quote(str(folder))}",
+            set_up_script(settings),
+            f"/usr/bin/env -0 >{shlex.quote(str(listing))}",
+        ]
+        script.write_bytes(os.fsencode("\n".join(lines)))
         done = subprocess.run(
-            ["bash", "-c", "\n".join(lines)],
-            cwd=folder,
-            env=inherited,
-            stdin=subprocess.DEVNULL,
-            check=False,
+            ["bash", script], env=inherited, stdin=subprocess.DEVNULL, check=False
         )
-        environment = environment_in(file.read())
+        environment = environment_in(listing.read_bytes()) if listing.exists() else {}
     if not environment:
         raise Refusal(
             f"The run's env.before_train_commands exited with {done.returncode} on this machine.",
