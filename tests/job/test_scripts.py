@@ -60,8 +60,8 @@ def test_the_advice_to_continue_says_that_a_script_starts_over(project):
         assert "must find its own checkpoint" in text
 
 
-SLOW_IMPORT = "import time\nprint('a warning')\ntime.sleep(2.5)"
-SETS_UP = "print('imported'); time.sleep(2.5); print('set up')"
+SLOW_IMPORT = "import time\nprint('a warning', flush=True)\ntime.sleep(2.5)"
+SETS_UP = "print('imported', flush=True); time.sleep(2.5); print('set up')"
 
 
 @pytest.mark.slow
@@ -69,7 +69,7 @@ SETS_UP = "print('imported'); time.sleep(2.5); print('set up')"
     ("code", "keys", "last_line"),
     [
         (f"import transformers.trainer; {SETS_UP}", [], "set up"),
-        ("import transformers; print('imported'); time.sleep(600)", [], "imported"),
+        ("import transformers; print('imported', flush=True); time.sleep(600)", [], "imported"),
         ("import transformers.trainer; time.sleep(600)", ["script_adapter=null"], "a warning"),
     ],
     ids=["its trainer", "no trainer", "no adapter"],
