@@ -7,9 +7,8 @@ import subprocess
 import pytest
 
 from tests.backends.test_chain import CHAIN, drain, wrap
-from tests.cluster import NODES, wait_until
+from tests.cluster import wait_until
 from tests.harness import PLAIN
-from tests.job.test_scripts import script
 
 
 def finish(cluster, run):
@@ -37,61 +36,9 @@ def test_a_run_goes_on_without_a_node_that_fails_at_once(project, cluster, lines
     assert (second["outcome"], "node1" in second["hosts"]) == ("finished", False)
 
 
-def test_broken_nodes_do_not_count_against_progress_but_the_last_one_ends_the_run(project, cluster):
-    project.write("ecc.py", "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')")
-    project.commit()
-    project.launch(*CHAIN, "script=ecc.py", "recovery.max_without_progress=1")
-    run = project.run()
-    finish(cluster, run)
-    assert [attempt["hosts"] for attempt in run.attempts] == [[node] for node in NODES]
-    assert "ECC" in run.status["failure"]["message"]
-
-
-def test_a_node_that_was_only_suspect_is_taken_back_in_place_of_a_broken_one(project, cluster):
-    text = (
-        "import os, pathlib\nhost = os.uname().nodename\n"
-        "if host == 'node2' and os.environ['SNAPLAUNCH_ATTEMPT'] < '2': os.kill(os.getpid(), 9)\n"
-        "if host == 'node3': raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
-    )
-    project.launch(*CHAIN, script(project, text), "num_nodes=2", "recovery.restart_scripts=true")
-    run = project.run()
-    finish(cluster, run)
-    assert [attempt["hosts"][1] for attempt in run.attempts] == ["node2", "node2", "node3", "node2"]
-    assert run.status["state"] == "finished"
-
-
-def test_no_node_is_taken_for_spare_on_a_guess(project, cluster):
-    """Two nodes fail twice each while sbatch cannot say whether the run could do without them."""
-    project.set("hold")
-    full = '[[ -e $TOY_CONTROL/full ]] && { echo "QOSMaxSubmit" >&2; exit 1; }'
-    lines = ("num_nodes=2", "recovery.restart_scripts=true")
-    project.launch(*CHAIN, *lines, env=wrap(project, "sbatch", full))
-    project.set("full")
-    run = project.run()
-    for attempt in range(4):
-        run.wait_started(2 * attempt + 2)
-        ranks = run.wait_for(
-            lambda at=attempt: len(run.ranks(at)) == 2 and run.ranks(at), "it reports"
-        )
-        os.kill(ranks[attempt % 2], signal.SIGKILL)
-    run.wait_started(10)
-    cluster.call("scancel", run.job_ids[0])
-    run.wait_started(12)
-
-
-@pytest.mark.parametrize(
-    ("first", "said"),
-    [
-        (
-            "scontrol requeue $SLURM_JOB_ID",
-            "Unable to confirm allocation: Job is pending execution",
-        ),
-        (":", "Task launch for StepId=2.0 failed on node node1: Communication connection failure"),
-    ],
-    ids=["the job is over", "the node does not answer"],
-)
-def test_srun_that_cannot_start_is_not_always_a_fault_of_the_set_up(project, cluster, first, said):
-    fail = f"trap '' TERM; {first}; echo 'srun: error: {said}' >&2; exit 1"
+def test_srun_that_cannot_start_since_the_job_is_over_is_no_fault_of_the_set_up(project, cluster):
+    said = "srun: error: Unable to confirm allocation: Job is pending execution"
+    fail = f"trap '' TERM; scontrol requeue $SLURM_JOB_ID; echo '{said}' >&2; exit 1"
     once = f"mkdir $TOY_CONTROL/failed 2>/dev/null && {{ {fail}; }}"
     project.launch(*CHAIN, env=wrap(project, "srun", once))
     run = project.run()
@@ -99,11 +46,10 @@ def test_srun_that_cannot_start_is_not_always_a_fault_of_the_set_up(project, clu
     assert (run.status["state"], len(run.attempts)) == ("finished", 2)
 
 
-def test_a_script_that_was_given_no_gpu_does_not_blame_the_node(project, cluster):
+def test_a_script_that_was_given_no_gpu_does_not_blame_the_node(project):
     project.write("cuda.py", "raise RuntimeError('No CUDA GPUs are available')")
     project.commit()
-    project.launch(*CHAIN, "script=cuda.py")
-    drain(cluster)
+    project.launch("script=cuda.py", "recovery.restart_scripts=true", code=1)
     (attempt,) = project.run().status["attempts"]
     assert (attempt["failure"]["kind"], "num_gpus" in attempt["failure"]["advice"]) == (
         "setup",

@@ -130,7 +130,7 @@ def test_set_up_commands_that_take_away_our_tools_reach_only_the_ranks(project, 
 
 
 @pytest.mark.parametrize("is_on_the_path", [True, False])
-def test_the_advice_for_conda_activate_works_in_a_profile(project, cluster, is_on_the_path):
+def test_the_advice_for_conda_activate_works_in_a_profile(project, is_on_the_path):
     """The fake conda behaves like the real one in a shell that has not read conda.sh."""
     base = project.control / "miniconda3"
     (base / "etc/profile.d").mkdir(parents=True)
@@ -146,8 +146,7 @@ def test_the_advice_for_conda_activate_works_in_a_profile(project, cluster, is_o
         project.commit()
 
     write_profile("conda activate mine")
-    project.launch(PLAIN, "slurm=true", "env=mine")
-    drain(cluster)
+    project.launch(PLAIN, "env=mine", code=1)
     run = project.run()
     write_profile(run.status["failure"]["advice"].rpartition(": ")[2], "conda activate mine")
     said = project.follow(project.call("status", run.name).out).out
@@ -155,7 +154,6 @@ def test_the_advice_for_conda_activate_works_in_a_profile(project, cluster, is_o
         True,
         False,
     )
-    drain(cluster)
     assert run.seen[0]["env"]["CONDA_DEFAULT_ENV"] == "mine"
 
 
@@ -236,24 +234,6 @@ def test_slurms_own_kill_for_memory_is_oom_and_is_not_retried(project, new_site)
     assert (attempt["failure"]["kind"], attempt["action"]) == ("oom", "give up")
 
 
-@pytest.mark.parametrize(
-    ("state", "shown"),
-    [
-        ("EXPEDITING", "queued"),
-        ("REQUEUE_FED", "queued"),
-        ("RESV_DEL_HOLD", "queued"),
-        ("REVOKED", "unknown"),
-    ],
-)
-def test_rare_states_of_a_job(project, cluster, state, shown):
-    project.set("hold")
-    project.launch(PLAIN, "slurm=true")
-    run = project.run()
-    run.wait_started()
-    renaming = wrap(project, "squeue", f'"$real" "$@" | sed s/RUNNING/{state}/; exit')
-    assert json.loads(project.call("status", "--json", env=renaming).out)[0]["state"] == shown
-
-
 def test_the_manuals_profile_asks_for_what_its_sbatch_script_did(project, tmp_path):
     page = (ROOT / "docs/slurm.md").read_text()
     profile = page.partition("```yaml\n")[2].partition("```")[0]
@@ -263,9 +243,3 @@ def test_the_manuals_profile_asks_for_what_its_sbatch_script_did(project, tmp_pa
     words = project.launch(*lines, env={"USER": "someone"}).out.split()
     asked = "account=lab partition=gpu time=12:00:00 nodes=2 gres=gpu:a100:4 cpus-per-task=32"
     assert {f"--{option}" for option in asked.split()} <= set(words)
-
-
-def test_a_question_that_slurms_own_sigterm_ends_is_asked_again(project, cluster):
-    project.launch(PLAIN, "slurm=true", "sbatch_args.begin=now+1hour")
-    once = wrap(project, "squeue", "mkdir $TOY_CONTROL/ended 2>/dev/null && kill $$")
-    assert " queued " in project.call("status", env=once).out

@@ -129,3 +129,10 @@ def test_when_a_node_is_left(failures, can, actions):
 def test_a_script_that_only_writes_something_does_not_tour_the_whole_cluster():
     ending = replace(BLANK, outcome="failed", failure=ECC, progressed=True, saves="unknown")
     assert play([ending] * 9, Recovery(), IN_A_CHAIN) == ["move"] * 5 + ["give up"]
+
+
+def test_broken_nodes_do_not_count_against_progress_but_the_last_one_ends_the_run():
+    rules, last = Recovery(max_without_progress=1), replace(BLANK, outcome="failed", failure=ECC)
+    attempts = [replace(last, action=Action.MOVE), last]
+    assert next_action(attempts, rules, IN_A_CHAIN) == Action.MOVE
+    assert next_action(attempts, rules, NONE_TO_SPARE) == Action.GIVE_UP

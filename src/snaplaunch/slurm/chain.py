@@ -1,6 +1,7 @@
 """Chains of dependent sbatch jobs: their command lines, and submitting all or none."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,15 @@ def with_job_ids(line: Sequence[str], ids: Mapping[str, str]) -> list[str]:
         return ":".join(ids.get(name, name) for name in dependency.split(":"))
 
     return [filled(word) if word.startswith("--dependency=") else word for word in line]
+
+
+def extended_dependency(dependency: str, link: str, later: Sequence[str]) -> str | None:
+    """Add a chain's later links to a dependency on `link`. Return None if nothing changes."""
+    awaited = re.findall(r"afterany:(\d+(?:_[\d*]+)?)", dependency)
+    if link not in awaited or set(later) <= set(awaited):
+        return None
+    ids = (job_id.removesuffix("_*") for job_id in dict.fromkeys([*awaited, *later]))
+    return "afterany:" + ":".join(ids)
 
 
 def link_command(

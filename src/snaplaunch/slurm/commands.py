@@ -1,4 +1,4 @@
-"""Every call of Slurm's commands."""
+"""Every call of Slurm's commands, and the pure functions that parse their answers."""
 
 import functools
 import os
@@ -8,6 +8,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Owner, callers_own
@@ -44,6 +45,20 @@ _HARMFUL = re.compile(
     r"|(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
 )
 _SEPARATOR = "\x1f"  # between squeue's columns, since paths may hold any printable one
+_COLUMNS = {  # squeue's name for each field of a `Job`
+    "id": "JobArrayID",
+    "state": "State",
+    "restart_count": "RestartCnt",
+    "time_left": "TimeLeft",
+    "reason": "Reason",
+    "dependency": "Dependency",
+    "folder": "WorkDir",
+    "command": "Command",
+    "name": "Name",
+    "host": "BatchHost",
+    "was_preempted": "PreemptTime",
+    "time_limit": "TimeLimit",
+}
 _NEEDED = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"}
 
 
@@ -88,6 +103,47 @@ class Job:
     def is_ours(self) -> bool:
         """Whether it would start the run or sweep in its folder, unlike a user's own job there."""
         return self.command.startswith(f"{self.folder}/{META}/")
+
+
+def parse_queue(output: str, cluster: str | None) -> dict[str, Job]:
+    """Parse squeue's `_COLUMNS`. Other lines, such as a cluster's heading, are skipped."""
+    jobs = {}
+    for row in (line.split(_SEPARATOR) for line in output.split("\n")):
+        fields: dict[str, Any] = dict(zip(_COLUMNS, row, strict=False))
+        if len(row) > len(_COLUMNS) and fields["restart_count"].isdigit():
+            fields["restart_count"] = int(fields["restart_count"])
+            fields["was_preempted"] = fields["was_preempted"][:1].isdigit()
+            jobs[fields["id"]] = Job(**fields, cluster=cluster)
+    return jobs
+
+
+def parse_accounting(output: str, cluster: str | None) -> dict[str, Job]:
+    """Parse sacct's JobID, State, NodeList and WorkDir."""
+    rows = re.findall(r"(?m)^(.*?)\|(\w+).*?\|(.*?)\|(.*)$", output)
+    return {
+        task_id: Job(task_id, state, 0, "", "", "", folder, "", cluster, host=hosts)
+        for task_id, state, hosts, folder in rows
+    }
+
+
+def parse_submitted(output: str) -> tuple[str, str | None]:
+    """Return the job's id and cluster from the output of `sbatch --parsable`."""
+    if match := re.search(r"(?m)^(\d+)(?:;(\S+))?\s*$", output):
+        return match[1], match[2]
+    raise SlurmError(f"sbatch printed no job id: {output.strip()!r}")
+
+
+def parse_partitions(output: str) -> dict[str, dict[str, str]]:
+    rows = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in output.splitlines())
+    return {row["PartitionName"]: row for row in rows if "PartitionName" in row}
+
+
+def parse_settings(output: str) -> dict[str, str]:
+    return dict(re.findall(r"(?m)^(\w+) += (.*)$", output))
+
+
+def parse_node_states(output: str) -> dict[str, str]:
+    return dict(re.findall(r"(?m)^(\S+) (\S+)$", output))
 
 
 def installed() -> bool:
@@ -159,10 +215,7 @@ class Slurm:
 
     def submit(self, command: Sequence[str]) -> tuple[str, str | None]:
         """Run sbatch once, and return the job's id and cluster."""
-        output = self.call(command, timeout=300)
-        if match := re.search(r"^(\d+)(?:;(\S+))?\s*$", output, re.MULTILINE):
-            return match[1], match[2]
-        raise SlurmError(f"sbatch printed no job id: {output.strip()!r}")
+        return parse_submitted(self.call(command, timeout=300))
 
     def try_out(self, options: Mapping[str, str]) -> str | None:
         """Test a request with `sbatch --test-only`, and return the partition that Slurm chose."""
@@ -172,50 +225,16 @@ class Slurm:
 
     def queue(self, uid: int) -> dict[str, Job] | None:
         """Return a user's jobs, with those that ended lately. None if Slurm does not answer."""
-        names = ["JobArrayID", "State", "RestartCnt", "TimeLeft", "Reason", "Dependency"]
-        names += ["WorkDir", "Command", "Name", "BatchHost", "PreemptTime", "TimeLimit"]
-        columns = ",".join(f"{name}:{_SEPARATOR}" for name in names)
+        columns = ",".join(f"{name}:{_SEPARATOR}" for name in _COLUMNS.values())
         options = ["--noheader", "--all", "--array", "--states=all", f"--user={uid}"]
         output = self.try_call(["squeue", *options, f"--Format={columns}"])
-        if output is None:
-            return None
-        jobs = {}
-        for row in (line.split(_SEPARATOR) for line in output.split("\n")):
-            if len(row) > len(names) and row[2].isdigit():
-                job = dict(zip(names, row, strict=False))
-                jobs[row[0]] = Job(
-                    id=job["JobArrayID"],
-                    state=job["State"],
-                    restart_count=int(job["RestartCnt"]),
-                    time_left=job["TimeLeft"],
-                    reason=job["Reason"],
-                    dependency=job["Dependency"],
-                    folder=job["WorkDir"],
-                    command=job["Command"],
-                    cluster=self.cluster,
-                    name=job["Name"],
-                    host=job["BatchHost"],
-                    was_preempted=job["PreemptTime"][:1].isdigit(),
-                    time_limit=job["TimeLimit"],
-                )
-        return jobs
+        return None if output is None else parse_queue(output, self.cluster)
 
     def accounted(self, job_id: str) -> dict[str, Job]:
         """Return sacct's record of a job, or of an array's tasks. Not every site keeps any."""
-        columns = "--format=JobID,State,NodeList,WorkDir"
-        command = [
-            "sacct",
-            "--noheader",
-            "--parsable2",
-            "--allocations",
-            columns,
-            f"--jobs={job_id}",
-        ]
-        rows = re.findall(r"(?m)^(.*?)\|(\w+).*?\|(.*?)\|(.*)$", self.try_call(command) or "")
-        return {
-            task_id: Job(task_id, state, 0, "", "", "", folder, "", self.cluster, host=hosts)
-            for task_id, state, hosts, folder in rows
-        }
+        options = ["--noheader", "--parsable2", "--allocations", f"--jobs={job_id}"]
+        output = self.try_call(["sacct", *options, "--format=JobID,State,NodeList,WorkDir"])
+        return parse_accounting(output or "", self.cluster)
 
     def is_away(self, job_id: str) -> bool:
         """Whether the controller fails to answer a question about this job."""
@@ -244,8 +263,7 @@ class Slurm:
     def partitions(self) -> dict[str, dict[str, str]]:
         """Return the settings of each partition that the site shows to this user."""
         output = self.try_call(["scontrol", "--oneliner", "--all", "show", "partition"]) or ""
-        rows = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in output.splitlines())
-        return {row["PartitionName"]: row for row in rows if "PartitionName" in row}
+        return parse_partitions(output)
 
     def check_answers(self) -> None:
         _settings(self, os.environ.get("SLURM_CONF"))
@@ -276,9 +294,9 @@ class Slurm:
 
     def node_states(self) -> dict[str, str]:
         output = self.try_call(["sinfo", "--noheader", "--Node", "--format=%N %T"]) or ""
-        return dict(re.findall(r"^(\S+) (\S+)$", output, re.MULTILINE))
+        return parse_node_states(output)
 
 
 @functools.cache
 def _settings(slurm: Slurm, config_file: str | None) -> dict[str, str]:
-    return dict(re.findall(r"(?m)^(\w+) += (.*)$", slurm.call(["scontrol", "show", "config"], 20)))
+    return parse_settings(slurm.call(["scontrol", "show", "config"], 20))

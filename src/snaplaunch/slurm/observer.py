@@ -8,12 +8,12 @@ from pathlib import Path
 
 from snaplaunch.common.processes import Alive, Owner, process_alive
 from snaplaunch.runs.failures import Failure
-from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Submission
+from snaplaunch.runs.folder import Run, last_lines
+from snaplaunch.runs.history import Attempt, Submission
 from snaplaunch.runs.lock import Lock, holders, take
 from snaplaunch.runs.state import Status, status_of
 from snaplaunch.slurm.commands import Job, Slurm
-from snaplaunch.slurm.false_starts import false_start
+from snaplaunch.slurm.endings import false_start, why_ended
 
 
 class Observer:
@@ -98,7 +98,15 @@ class Observer:
         return job if job and _is_of(job, submission) else None
 
     def false_start(self, run: Run, submission: Submission) -> Failure | None:
-        return false_start(run, submission, self.last_job(submission))
+        """Return why a submission's last job failed before it could record an attempt."""
+        log = run.slurm_log(submission.first_log + len(submission.job_ids) - 1)
+        text = last_lines(log) if os.path.exists(log) else None
+        return false_start(submission.job_ids[-1], self.last_job(submission), text)
+
+    def why_ended(self, run: Run, attempt: Attempt) -> tuple[str | None, Failure | None]:
+        """Return why Slurm is ending or has ended an attempt's job, as a reason or as a failure."""
+        job, states = self.job_of(attempt.owner), self.slurm_of(attempt.owner).node_states()
+        return why_ended(attempt, job, states, last_lines(run.path / attempt.log))
 
     def jobs_of(self, status: Status) -> list[Job] | None:
         """A run's live jobs. A copy has none, whatever its history says."""

@@ -1,7 +1,6 @@
 """What a link does for its chain: growing it, ending it, and moving it to other nodes."""
 
 import os
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -71,16 +70,10 @@ class Link:
     def _pass_on_waiters(self, later: list[str], own: list[str]) -> None:
         """Make the jobs that wait for this run wait for its new links too."""
         for job in (self.slurm.queue(os.getuid()) or {}).values():
-            awaited = re.findall(r"afterany:(\d+(?:_[\d*]+)?)", job.dependency)
-            is_ours = job.pending and Run(Path(job.folder)).exists()
-            if (
-                is_ours
-                and self.job_id in awaited
-                and job.id not in (*own, *later)
-                and set(later) - set(awaited)
-            ):
-                ids = (job_id.removesuffix("_*") for job_id in dict.fromkeys([*awaited, *later]))
-                self.slurm.update(job.id, Dependency="afterany:" + ":".join(ids))
+            extended = chain.extended_dependency(job.dependency, self.job_id, later)
+            is_another = job.pending and job.id not in (*own, *later)
+            if extended and is_another and Run(Path(job.folder)).exists():
+                self.slurm.update(job.id, Dependency=extended)
 
     def end_chain(self, history: History) -> None:
         later = self.successors(history)

@@ -20,7 +20,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt, Outcome, Saves
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.slurm.endings import why_slurm_ended
+from snaplaunch.slurm.observer import Observer
 
 
 def close(
@@ -44,7 +44,7 @@ def close(
     # srun may lose its tasks or fail to start them before Slurm's signal says that the job is over.
     may_be_over = noticed and (noticed.kind == FailureKind.NODE or not nodes)
     if attempt.owner.job_id and (ended_by_slurm or may_be_over):
-        account, loss = why_slurm_ended(run, attempt)
+        account, loss = Observer().why_ended(run, attempt)
         reason = account if account and (not stops or reason == "SIGTERM") else reason
         was_cut_short = (account or ended_by_slurm) and not nodes
         noticed = loss or (None if was_cut_short else noticed)
