@@ -2,6 +2,8 @@
 
 import time
 
+from snaplaunch.common.timers import scaled
+
 
 class Backoff:
     """Poll with back-off, and start again after a change."""
@@ -9,9 +11,9 @@ class Backoff:
     def __init__(self, shortest: float, longest: float, share: float = 0.2) -> None:
         """Each pause is `share` of the time since the last `reset`, within the two bounds."""
         self._share = share
-        self._shortest, self._longest = min(shortest, longest), longest
+        self._shortest, self._longest = scaled(min(shortest, longest)), scaled(longest)
         self._news = time.monotonic()
-        self._last = self._news - longest
+        self._last = self._news - self._longest
         self._pause = self._shortest
 
     def reset(self) -> None:
