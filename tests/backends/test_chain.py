@@ -416,3 +416,36 @@ def test_an_avoided_node_is_used_again_when_the_others_do_not_suffice(project, c
     cluster.set_node("node3", "down")
     run.wait_started(10)
     assert run.attempts[-1]["hosts"] == ["node1", "node2"]
+
+
+COUNTER = """
+import os, pathlib, time, snaplaunch
+saved = pathlib.Path(f"output/saved_{os.environ['RANK']}")
+step = int(saved.read_text()) if saved.exists() else 0
+while os.environ["SNAPLAUNCH_ATTEMPT"] < "2" and not snaplaunch.stop_requested():
+    snaplaunch.log({"attempt": int(os.environ["SNAPLAUNCH_ATTEMPT"])}, step := step + 1)
+    time.sleep(0.2)
+saved.write_text(str(step))
+"""
+
+
+def test_submitit_requeues_itself_and_repeats_no_step(project, cluster):
+    project.write("counter.py", COUNTER)
+    project.commit()
+    lines = ("executor=submitit", "num_nodes=2", "sbatch_args.time=10")
+    project.launch("script=counter.py", "slurm=true", *lines)
+    run = project.run()
+    (job,) = run.job_ids
+    run.wait_training(0)
+    cluster.bring_the_limit_near(job)
+    run.wait_for(lambda: cluster.queue().get(job) == "PENDING", "it has requeued itself")
+    cluster.call("scontrol", "update", f"JobId={job}", "TimeLimit=10", "StartTime=now+2")
+    run.wait_training(1)
+    cluster.preempt(job)
+    run.wait_for(lambda: cluster.hasten() or not cluster.queue(), "the run has ended")
+    reasons = [attempt["reason"] for attempt in run.attempts]
+    assert reasons == ["time limit", "preempted or requeued", ""]
+    assert run.status["state"] == "finished"
+    assert {row["attempt"] for row in run.metrics} == {0, 1}
+    last = int((run.output / "saved_0").read_text())
+    assert [row["step"] for row in run.metrics] == list(range(1, last + 1))

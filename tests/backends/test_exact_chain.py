@@ -44,26 +44,6 @@ def test_a_time_limit_a_preemption_and_a_scancel_repeat_no_step(project, cluster
     assert (run.path / "slurm_1.log").read_text().count("resuming from step") == 2
 
 
-@pytest.mark.lengthy
-def test_submitit_requeues_itself_to_the_same_result(project, cluster, unbroken):
-    project.set("pace", 0.6)
-    project.launch(*TWO_NODES, ONE_THREAD, "executor=submitit")
-    run = project.run()
-    (job,) = run.job_ids
-    run.wait_training(0)
-    cluster.bring_the_limit_near(job)
-    run.wait_for(lambda: cluster.queue().get(job) == "PENDING", "it has requeued itself")
-    cluster.call("scontrol", "update", f"JobId={job}", "TimeLimit=10", "StartTime=now+2")
-    run.wait_training(1)
-    cluster.preempt(job)
-    assert_exact(project, cluster, unbroken("procs_per_node=2", ONE_THREAD, *LONG))
-    assert [attempt["reason"] for attempt in run.attempts] == [
-        "time limit",
-        "preempted or requeued",
-        "",
-    ]
-
-
 def test_a_link_that_is_killed_outright_is_continued_from_its_last_checkpoint(
     project, cluster, unbroken
 ):

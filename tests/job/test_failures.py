@@ -112,7 +112,6 @@ def test_a_script_is_restarted_if_its_user_opts_in(project):
     assert [attempt["outcome"] for attempt in project.run().attempts] == ["failed", "finished"]
 
 
-@pytest.mark.unforked
 def test_a_killed_rank_is_restarted_in_place_and_the_run_stays_exact(project, unbroken):
     project.fault("backward", KILL, step=8, rank=1, once=True)
     assert "Restarting" in project.launch(*TWO_RANKS).out

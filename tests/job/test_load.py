@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from snaplaunch.common import backoff
+from snaplaunch.common.timers import SCALE_VARIABLE
 from tests import scale
 from tests.backends.test_chain import CHAIN, wrap
 
@@ -40,10 +41,11 @@ def test_following_a_log_asks_slurm_ever_more_rarely(project, cluster):
     project.launch(*CHAIN)
     project.run().wait_started()
     calls = project.control / "calls"
-    counting = wrap(project, "squeue", f"date +%s >>{calls}")
-    follower = project.start("-f", command="logs", env=counting)
-    time.sleep(45)
+    counting = wrap(project, "squeue", f"date +%s.%N >>{calls}")
+    follower = project.start("-f", command="logs", env=counting | {SCALE_VARIABLE: "0.2"})
+    project.run().wait_for(calls.exists, "it has asked")
+    time.sleep(9)
     project.unset("hold")
     assert "Finished" in project.finish(follower)
-    times = list(map(int, calls.read_text().split()))
-    assert len([at for at in times if times[0] + 15 < at < times[0] + 44]) <= 1
+    times = list(map(float, calls.read_text().split()))
+    assert len([at for at in times if times[0] + 3 < at < times[0] + 8.8]) <= 1

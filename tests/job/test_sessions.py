@@ -2,10 +2,12 @@
 
 import pytest
 
+from snaplaunch.common.timers import SCALE_VARIABLE
 from tests.job.test_scripts import script
 
 pytestmark = pytest.mark.slow
 
+A_FIFTH = {SCALE_VARIABLE: "0.2"}
 OWN_LOOP = """\
 import time, snaplaunch
 with snaplaunch.Session() as session:
@@ -13,7 +15,7 @@ with snaplaunch.Session() as session:
     while not session.stop_requested:
         time.sleep(0.05)
     with session.busy():
-        time.sleep(17)
+        time.sleep(4.5)  # longer than the grace of a session that is still starting
         open("output/saved", "w").close()
 """
 ON_A_RESUME = """\
@@ -32,7 +34,7 @@ with snaplaunch.Session() as session:
 HANGS_AT_ITS_EXIT = """\
 import threading, time, torch, snaplaunch
 threading.Thread(target=threading.Event().wait).start()
-torch.save = lambda *arguments, save=torch.save: time.sleep(25) or save(*arguments)
+torch.save = lambda *arguments, save=torch.save: time.sleep(5) or save(*arguments)
 with snaplaunch.Session(checkpoint_every=1) as session:
     session.register(model=torch.nn.Linear(1, 1))
     for step in session.steps():
@@ -41,7 +43,7 @@ with snaplaunch.Session(checkpoint_every=1) as session:
 
 
 def test_a_save_after_a_request_to_stop_is_not_cut_short(project):
-    launch = project.start(script(project, OWN_LOOP))
+    launch = project.start(script(project, OWN_LOOP), env=A_FIFTH)
     run = project.run()
     run.wait_started()
     launch.terminate()
@@ -56,11 +58,10 @@ def test_a_change_for_a_resume_alone_is_not_undone_in_silence(project):
     assert [row["before"] for row in project.run().metrics] == [0.1, 0.1, 0.25]
 
 
-@pytest.mark.lengthy
 @pytest.mark.unforked
 def test_a_script_that_hangs_after_its_failure_is_ended_once_its_checkpoint_is_safe(project):
-    output = project.launch(script(project, HANGS_AT_ITS_EXIT), code=1).out
+    output = project.launch(script(project, HANGS_AT_ITS_EXIT), env=A_FIFTH, code=1).out
     run = project.run()
     (attempt,) = run.attempts
     assert ("the real cause" in output, run.checkpoints) == (True, [1])
-    assert 40 < attempt["ended"] - attempt["failure"]["time"] < 90
+    assert 8 < attempt["ended"] - attempt["failure"]["time"] < 18

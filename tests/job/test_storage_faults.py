@@ -11,6 +11,7 @@ import pytest
 from snaplaunch.checkpoints.manifest import damage
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.common.retrying import with_retries
+from snaplaunch.common.timers import SCALE_VARIABLE
 from snaplaunch.release.manifest import changed_files
 from snaplaunch.runs.history import History
 from snaplaunch.runs.output import Output
@@ -158,8 +159,8 @@ def test_a_restart_waits_for_the_mount_of_another_node(project, cluster):
     assert [attempt["hosts"] for attempt in run.attempts] == [["node1", "node2"]] * 2
 
 
-@pytest.mark.lengthy
 def test_a_node_whose_mount_stays_broken_is_left(project, cluster):
+    project.env[SCALE_VARIABLE] = "0.1"
     project.keep_runs_on(cluster.small_disk)
     with cluster.outage("node2", cluster.small_disk, "ESTALE"):
         project.launch(*CHAIN, "num_nodes=2", "recovery.restart_scripts=true")

@@ -21,6 +21,7 @@ from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.processes import hostname
 from snaplaunch.common.retrying import with_retries
 from snaplaunch.common.terminal import write_all
+from snaplaunch.common.timers import scaled
 from snaplaunch.environments import clones
 from snaplaunch.environments.containers import STATUS_DESCRIPTOR, STATUS_FILE
 from snaplaunch.job.agent import staging
@@ -307,7 +308,9 @@ class Agent:
             failed = [
                 rank for rank in self.ranks if rank.ended and rank.poll() and not rank.told_at
             ]
-            is_stuck = is_due and any(rank.seconds_since_failure() > _TEARDOWN for rank in running)
+            is_stuck = is_due and any(
+                rank.seconds_since_failure() > scaled(_TEARDOWN) for rank in running
+            )
             if (failed or is_stuck) and not abort_at:
                 self.folder.flag("abort")
                 abort_at = now

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from snaplaunch.common import retrying, wording
 from snaplaunch.common.records import discard, hidden_twin
+from snaplaunch.common.timers import scaled
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
@@ -35,13 +36,13 @@ def wait_until_writable(
 
 def wait_for_nodes(run: Run, spec: JobSpec, is_wanted: Callable[[], bool]) -> None:
     """Wait until all of a job's nodes can list the run. A node that takes longer is soon left."""
-    deadline = time.monotonic() + _SECONDS_FOR_NODES
+    deadline = time.monotonic() + scaled(_SECONDS_FOR_NODES)
     while is_wanted() and (seconds := deadline - time.monotonic()) > 0:
         with suppress(OSError, subprocess.SubprocessError):
             listing = [*srun_command(spec), "ls", str(run.meta)]
             subprocess.run(listing, input=b"", capture_output=True, timeout=seconds, check=True)
             return
-        time.sleep(3)
+        time.sleep(scaled(3))
 
 
 def _check(run: Run) -> None:

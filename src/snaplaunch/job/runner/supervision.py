@@ -16,6 +16,7 @@ from snaplaunch.common import descendants
 from snaplaunch.common.backoff import Backoff
 from snaplaunch.common.records import write_record
 from snaplaunch.common.terminal import write_all
+from snaplaunch.common.timers import scaled
 from snaplaunch.job.exchange import Exchange, report_pace
 from snaplaunch.job.runner.console import Console
 from snaplaunch.job.runner.speed import Speedometer
@@ -196,7 +197,7 @@ class Supervisor:
         def has_nothing_to_save(view: RankView) -> bool:
             return view.role == Role.SESSION and not (view.post.training or view.will_stop)
 
-        grace = _BUILT_IN_GRACE if self.spec.built_in else _SESSION_GRACE
+        grace = scaled(_BUILT_IN_GRACE if self.spec.built_in else _SESSION_GRACE)
         if waited > grace and views and all(map(has_nothing_to_save, views)):
             self.folder.flag("abort")
 
