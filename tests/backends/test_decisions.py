@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from snaplaunch.common.processes import this_process
-from snaplaunch.job.verdict.lost_agents import lost_agent
+from snaplaunch.job.verdict.judging import lost_agent
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.history import Attempt, History, Submission
 from snaplaunch.runs.spec import SlurmSpec

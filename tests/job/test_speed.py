@@ -1,7 +1,7 @@
 import pytest
 
 from snaplaunch.client import Heartbeat, Role
-from snaplaunch.job.runner.speed import Speedometer
+from snaplaunch.job.runner.watchdog import Speedometer
 from snaplaunch.runs.attempts import NodeRecord, RankView
 
 

@@ -11,12 +11,14 @@ import re
 import shutil
 import threading
 import time
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from snaplaunch.checkpoints.weight_files import weights_damage
 from snaplaunch.common import descendants
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import (
@@ -27,7 +29,6 @@ from snaplaunch.common.records import (
     sync_tree,
     write_record,
 )
-from snaplaunch.job.wholeness import Files, files_of, is_cut_short, is_extension, lacks_parts
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, is_in_an_attempt
 from snaplaunch.runs.lock import Lock
@@ -38,6 +39,10 @@ PLACEHOLDER = "{checkpoint}"
 _QUIET_SECONDS = 60  # after which a live script has surely written all that it means to
 
 Warn = Callable[[str], None]
+Files = dict[str, list[int]]
+"""The size and the time of each file, by its path in the checkpoint."""
+
+_BUFFER = 8192  # a file below this size is written at once, or not at all
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class ScriptCheckpoints:
         for name in glob.glob(self._script.checkpoint or "", root_dir=self._folder, recursive=True):
             with suppress(FileNotFoundError):  # a live script may have removed it
                 if not is_checkpoint(self._folder / name):
-                    files = files_of(self._folder / name)
+                    files = _files_of(self._folder / name)
                     old = known[name].files if name in known else {}
                     matches.append(
                         Saved(name, files, [file for file in files if files[file] != old.get(file)])
@@ -130,7 +135,7 @@ class ScriptCheckpoints:
     def _undo_torn_save(self, history: History) -> None:
         """Put back what a rank moved aside for a save that did not end, with all its files."""
         previous = {
-            unquote(path.name): path for path in self._previous.glob("*") if not is_cut_short(path)
+            unquote(path.name): path for path in self._previous.glob("*") if not _is_cut_short(path)
         }
         found = {
             os.path.relpath(self._folder / saved.name, self._folder): saved
@@ -157,15 +162,15 @@ class ScriptCheckpoints:
             self._record(saved)
 
     def _is_whole(self, now: Saved, is_finished: bool) -> bool:
-        if is_cut_short(self._folder / now.name):
+        if _is_cut_short(self._folder / now.name):
             return False
         alike = [saved for saved in self._ledger.saves if saved.series == now.series]
         same = next((saved for saved in alike if saved.name == now.name), None)
-        if is_finished or not alike or (same and is_extension(same.files, now.files)):
+        if is_finished or not alike or (same and _is_extension(same.files, now.files)):
             return True
         before = same or alike[-1]
         is_in_part = same is not None and not {*same.written} <= {*now.written}
-        return not is_in_part and not lacks_parts(now.files, before.files)
+        return not is_in_part and not _lacks_parts(now.files, before.files)
 
     def _is_open(self, now: Saved) -> bool:
         path = (self._folder / now.name).resolve()
@@ -174,7 +179,7 @@ class ScriptCheckpoints:
     def _record(self, now: Saved) -> None:
         saves = []
         for saved in self._ledger.saves:
-            if saved.name == now.name and is_extension(saved.files, now.files):
+            if saved.name == now.name and _is_extension(saved.files, now.files):
                 now = replace(now, written=[*saved.written, *now.written])
             elif saved.name != now.name and os.path.lexists(self._folder / saved.name):
                 saves.append(saved)
@@ -192,11 +197,11 @@ class ScriptCheckpoints:
         is_moved_aside = (self._previous / quote(os.fsencode(last.name), safe="")).exists()
         if is_moved_aside or any(saved.series == last.series for saved in saves[:-1]):
             self._forget_copy()
-        elif files_of(source := self._folder / last.name) == last.files:
+        elif _files_of(source := self._folder / last.name) == last.files:
             draft = self._copies / f"{os.urandom(4).hex()}{source.suffix}"
             try:
                 _copy(source, draft)
-                if files_of(source) == last.files:
+                if _files_of(source) == last.files:
                     self._write(replace(self._ledger, copied=last, copy=draft.name))
             finally:
                 for other in (
@@ -218,7 +223,7 @@ class ScriptCheckpoints:
         """Return the checkpoint to resume from, which may be our copy. This changes nothing."""
         ledger, found = self._ledger, self._in_order(history)
         copy = self._copies / ledger.copy if ledger.copied else None
-        copy = copy if copy and copy.exists() and not is_cut_short(copy) else None
+        copy = copy if copy and copy.exists() and not _is_cut_short(copy) else None
         for saved in reversed(found):
             path = self._folder / saved.name
             if not self._is_torn(saved, history):
@@ -237,7 +242,7 @@ class ScriptCheckpoints:
     def _is_torn(self, now: Saved, history: History) -> bool:
         doubted = self._ledger.doubted
         is_doubted = doubted is not None and _is_same(doubted, now, history)
-        return is_doubted or is_cut_short(self._folder / now.name)
+        return is_doubted or _is_cut_short(self._folder / now.name)
 
     def _in_order(self, history: History) -> list[Saved]:
         """Return the matches in the order of their writing, even if a copy lost their times."""
@@ -281,7 +286,7 @@ class ScriptCheckpoints:
             warn(f"{copied.name} is put back as it was when it was last whole.")
             self._set_aside(self._folder / copied.name)
             newest = self._put(newest, self._folder / copied.name)
-            self._record(restored := replace(copied, files=files_of(newest)))
+            self._record(restored := replace(copied, files=_files_of(newest)))
             self._write(replace(self._ledger, copied=restored))
         with suppress(OSError):  # as for lack of room
             self._keep_copy()  # before the script can write over it
@@ -343,3 +348,47 @@ def _copy_file(source: Path | str, target: Path | str) -> None:
     Path(target).touch(info.st_mode & 0o777 | 0o600)
     shutil.copyfile(source, target)
     os.utime(target, ns=(info.st_atime_ns, info.st_mtime_ns))
+
+
+def _files_of(path: Path) -> Files:
+    inside = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    stats = {str(file.relative_to(path)): file.stat() for file in inside}
+    return {name: [info.st_size, info.st_mtime_ns] for name, info in stats.items()}
+
+
+def _is_cut_short(path: Path) -> bool:
+    """Whether its format shows it to be truncated. torch.save's zip ends in an index."""
+    if path.is_dir():
+        files = [file for file in path.rglob("*") if file.is_file()]
+        return not files or any(file.stat().st_size and _is_cut_short(file) for file in files)
+    if path.suffix == ".safetensors":
+        return weights_damage(path) is not None
+    with path.open("rb") as file:
+        start = file.read(4)
+        if start[:3] in (b"\x80\x04\x95", b"\x80\x05\x95"):  # a pickle ends in a full stop
+            file.seek(-1, os.SEEK_END)
+            return file.read() != b"."
+    return not start or (start == b"PK\x03\x04" and not zipfile.is_zipfile(path))
+
+
+def _is_extension(before: Files, now: Files) -> bool:
+    """Whether files were only added, as when a save that seemed to be over went on."""
+    return all(now.get(name) == stamp for name, stamp in before.items())
+
+
+def _lacks_parts(now: Files, before: Files) -> bool:
+    """Whether a file of the save before is missing, empty or much smaller this time."""
+    sizes, earlier = _sizes(now), _sizes(before)
+    return any(
+        sizes.get(name, -1) < (0.9 * size if size > _BUFFER else min(size, 1))
+        for name, size in earlier.items()
+    )
+
+
+def _sizes(files: Files) -> dict[str, int]:
+    """Return the file sizes, summed over the names that differ only in their numbers."""
+    sizes: dict[str, int] = {}
+    for name, (size, _) in files.items():
+        key = re.sub(r"\d+", "0", name)
+        sizes[key] = sizes.get(key, 0) + size
+    return sizes

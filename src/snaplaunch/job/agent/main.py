@@ -26,10 +26,10 @@ from snaplaunch.environments import clones
 from snaplaunch.environments.containers import STATUS_DESCRIPTOR, STATUS_FILE
 from snaplaunch.job.agent import staging
 from snaplaunch.job.agent.container_link import ContainerLink
-from snaplaunch.job.agent.frozen_shell import kept_in_release
 from snaplaunch.job.agent.gpus import GpuMeter
 from snaplaunch.job.agent.rank import Rank, Stream
 from snaplaunch.job.agent.script_metrics import ScriptMetrics
+from snaplaunch.job.agent.shells import kept_in_release
 from snaplaunch.job.environment import contained, moved_paths, rank_environment
 from snaplaunch.job.exchange import Exchange, report_pace
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
+from snaplaunch.common import wording
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import hostname
 from snaplaunch.common.records import discard
@@ -14,9 +15,9 @@ from snaplaunch.common.retrying import Retrying
 from snaplaunch.environments import clones
 from snaplaunch.job import init_copy
 from snaplaunch.job.environment import own_cores
-from snaplaunch.job.runner import mismatches, preflight, storage, summary
+from snaplaunch.job.runner import mismatches, preflight
 from snaplaunch.job.runner.admission import Admission
-from snaplaunch.job.runner.console import Console
+from snaplaunch.job.runner.console import Console, closing_lines, opening_line
 from snaplaunch.job.runner.link import Link
 from snaplaunch.job.runner.pruner import Pruner
 from snaplaunch.job.runner.supervision import Supervisor
@@ -90,12 +91,12 @@ class Runner:
     def _wait_for_storage(self, last: Attempt | None) -> None:
         """Wait after a storage failure, since the next attempt would fail the same way."""
         if last and last.failure and last.failure.is_of_storage and last.action != Action.MOVE:
-            storage.wait_until_writable(self.run, self.console.note, lambda: not self._stops())
+            preflight.wait_until_writable(self.run, self.console.note, lambda: not self._stops())
             if len(last.hosts) > 1:
-                storage.wait_for_nodes(self.run, self.spec, lambda: not self._stops())
+                preflight.wait_for_nodes(self.run, self.spec, lambda: not self._stops())
 
     def _say_how_it_ended(self, attempt: Attempt) -> None:
-        text = self.with_retries(lambda: summary.closing(self.run, self.spec, attempt))
+        text = self.with_retries(lambda: closing_lines(self.run, self.spec, attempt))
         self.console.say(text, essential=True)
 
     def _record(self, history: History) -> None:
@@ -129,7 +130,7 @@ class Runner:
         self._record(self.history.with_attempt(attempt))
         cores = cores_per_node(self.spec, os.environ) if self.use_srun else own_cores(os.environ)
         self.console.note(
-            self.with_retries(lambda: summary.opening(self.run, self.spec, attempt, cores))
+            self.with_retries(lambda: opening_line(self.run, self.spec, attempt, cores))
         )
         return attempt
 
@@ -265,9 +266,7 @@ class Runner:
         )
         action = recovery.next_action(history.current_attempts, spec.recovery, options)
         if action == Action.GIVE_UP and attempt.failure is None:
-            attempt = replace(
-                attempt, failure=summary.no_progress(spec.recovery.max_without_progress)
-            )
+            attempt = replace(attempt, failure=_no_progress(spec.recovery.max_without_progress))
         if action != Action.GIVE_UP and attempt.failure and attempt.failure.kind == FailureKind.OOM:
             history = replace(history, micro_batch_cap=smaller)
         attempt = replace(attempt, action=action)
@@ -320,3 +319,11 @@ class Runner:
         if self.link and goes_on and self.link.successors(self.history):
             return 0  # this link has done its part
         return 128 + self.stop_signal
+
+
+def _no_progress(limit: int) -> Failure:
+    return Failure(
+        FailureKind.SETUP,
+        f"{wording.count(limit, 'attempt')} in a row made no progress, so the chain was ended",
+        details="Raise sbatch_args.time or signal_lead_seconds, or checkpoint more often.",
+    )

@@ -1,4 +1,7 @@
-"""The runner's output: to the log, and for a local run to the terminal too."""
+"""The runner's output: to the log, and for a local run to the terminal too.
+
+It has the lines that open and close each attempt, and the bar that shows its progress.
+"""
 
 import os
 import re
@@ -6,14 +9,25 @@ import shutil
 import sys
 import time
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 from snaplaunch.common import wording
 from snaplaunch.common.terminal import write_all
-from snaplaunch.runs.history import Progress
+from snaplaunch.runs import advice
+from snaplaunch.runs.attempts import PRUNED
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Action, Attempt, Outcome, Progress, Saves
+from snaplaunch.runs.output import Output, format_metrics
+from snaplaunch.runs.spec import JobSpec
 
 _CLEAR_LINE = b"\r\x1b[K"
 _WARNING = re.compile(rb"(?m)^snaplaunch: warning: .*\n")
+_NEXT: dict[Action | None, str] = {
+    Action.RESTART: "Restarting, from the last checkpoint if there is one.",
+    Action.MOVE: "Going on without that node. Its administrator may want to know.",
+    Action.SHRINK: "Restarting with a smaller micro-batch. The run is no longer exact.",
+}
 
 
 class Console:
@@ -67,3 +81,45 @@ def bar(progress: Progress, total: int, columns: int) -> str:
     width = max(0, min(40, columns - len(text) - 1))
     filled = width * min(progress.step, total) // total
     return ("█" * filled + "░" * (width - filled) + text)[: columns - 1]
+
+
+def opening_line(run: Run, spec: JobSpec, attempt: Attempt, cores: int | None) -> str:
+    owner = attempt.owner
+    who = f"job {owner.job_id}" if owner.job_id else f"process {owner.pid}"
+    requeued = f" (requeue {owner.restart_count})" if owner.restart_count else ""
+    start = (
+        f"resuming from step {attempt.start_step}" if attempt.start_step else "starting from step 0"
+    )
+    if not attempt.start_step and run.identity().init_from:
+        start = "starting from init_from"
+    elif not attempt.start_step and attempt.number and not spec.built_in:
+        start = "starting the script again"  # it may resume from a checkpoint of its own
+    return (
+        f"attempt {attempt.number}, {who}{requeued} on {','.join(attempt.hosts)}, "
+        f"{wording.count(spec.ranks, 'rank')}, "
+        f"{wording.count(cores, 'core') + ' and ' if cores else ''}"
+        f"{wording.count(spec.gpus_per_node, 'GPU')} per node, "
+        f"{start}, {datetime.fromtimestamp(attempt.started):%Y-%m-%d %H:%M:%S}"
+    )
+
+
+def closing_lines(run: Run, spec: JobSpec, attempt: Attempt) -> str:
+    at = f" at step {attempt.step}" if attempt.step else ""
+    if attempt.failure:
+        lines = [f"Failed{at}.", attempt.failure.explanation(_NEXT.get(attempt.action, ""))]
+    elif attempt.outcome == Outcome.FINISHED:
+        took = wording.duration((attempt.ended or 0) - attempt.started)
+        metrics = format_metrics(Output(run.output).latest_metrics())
+        lines = [f"Finished{at} in {took}.", metrics and f"  {metrics}", f"  Output: {run.output}"]
+    else:
+        saved = f" Step {attempt.saved_step} is saved." if attempt.saved_step else ""
+        lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
+        if attempt.reason == PRUNED:
+            lines = [f"Pruned{at}.{saved}"]
+        elif attempt.unsaved:
+            lines = [f"Interrupted{at} ({attempt.reason}). {attempt.unsaved}"]
+        if attempt.saves == Saves.UNKNOWN:
+            lines.append(f"  {advice.SCRIPT_STARTS_OVER}")
+        if not attempt.owner.job_id:
+            lines.append(f"  Continue it with: {advice.resume(run)}")
+    return "\n".join(filter(None, [attempt.trouble, *lines]))

@@ -1,23 +1,29 @@
-"""What each attempt checks before it starts the ranks."""
+"""What each attempt checks before it starts the ranks, and its wait for a failed file system."""
 
+import errno
 import os
 import shlex
+import shutil
+import subprocess
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from snaplaunch.common import wording
+from snaplaunch.common import retrying, wording
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.records import publishing
+from snaplaunch.common.records import discard, hidden_twin, publishing
+from snaplaunch.common.timers import scaled
 from snaplaunch.environments import clones
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.slurm.srun import srun_command
 
 _JUST_LAUNCHED = 10  # seconds in which the launcher's check of the frozen packages still stands
+_SECONDS_FOR_NODES = 60
 
 
 def check(run: Run, spec: JobSpec, history: History) -> Iterator[str]:
@@ -90,3 +96,42 @@ def check_own_output(run: Run, earlier_places: Iterable[str | None]) -> None:
                 f"{run.path} and {other.path} are copies of one run, and share one output.",
                 f"Give this one its own, then resume: rm {link} && cp -a {target} {link}",
             )
+
+
+def wait_until_writable(
+    run: Run, say: Callable[[str], None], is_wanted: Callable[[], bool]
+) -> None:
+    """Wait, for a bounded time, until the run can be written and has room for a checkpoint."""
+    try:
+        _check_writable(run)
+    except OSError as error:
+        limit = wording.duration(retrying.SECONDS)
+        say(f"waiting up to {limit} for the file system. {wording.os_error(error, run.path)}")
+        start, errors = time.monotonic(), (*retrying.FAULTS, *retrying.NO_ROOM)
+        with suppress(OSError):
+            retrying.with_retries(lambda: _check_writable(run), retrying.SECONDS, errors, is_wanted)
+            say(f"the file system works again, after {wording.duration(time.monotonic() - start)}.")
+
+
+def wait_for_nodes(run: Run, spec: JobSpec, is_wanted: Callable[[], bool]) -> None:
+    """Wait until all of a job's nodes can list the run. A node that takes longer is soon left."""
+    deadline = time.monotonic() + scaled(_SECONDS_FOR_NODES)
+    while is_wanted() and (seconds := deadline - time.monotonic()) > 0:
+        with suppress(OSError, subprocess.SubprocessError):
+            listing = [*srun_command(spec), "ls", str(run.meta)]
+            subprocess.run(listing, input=b"", capture_output=True, timeout=seconds, check=True)
+            return
+        time.sleep(scaled(3))
+
+
+def _check_writable(run: Run) -> None:
+    for probe in (hidden_twin(run.history_file), hidden_twin(Output(run.output).metrics)):
+        try:
+            probe.write_bytes(bytes(256 * 1024))
+        finally:
+            discard(probe)
+    output = Output(run.output)
+    newest = output.checkpoint(output.newest_step())
+    needed = sum(file.stat().st_size for file in newest.glob("*"))
+    if shutil.disk_usage(run.output).free < needed:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(run.output))

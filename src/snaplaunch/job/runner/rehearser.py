@@ -6,8 +6,8 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import discard
-from snaplaunch.job.runner import summary
 from snaplaunch.job.runner.attempts import Runner
+from snaplaunch.job.runner.console import closing_lines
 from snaplaunch.release import workdir
 from snaplaunch.runs import variables
 from snaplaunch.runs.history import Action, Attempt
@@ -39,7 +39,7 @@ class Rehearser(Runner):
         attempt = self._train(self._open_attempt(), setup_failure)
         if attempt.failure:
             attempt = replace(attempt, action=Action.GIVE_UP)
-            self.console.say(summary.closing(self.run, self.spec, attempt))
+            self.console.say(closing_lines(self.run, self.spec, attempt))
         self._record(self.history.with_attempt(attempt))
         return attempt
 

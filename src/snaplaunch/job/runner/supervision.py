@@ -19,9 +19,8 @@ from snaplaunch.common.terminal import write_all
 from snaplaunch.common.timers import scaled
 from snaplaunch.job.exchange import Exchange, report_pace
 from snaplaunch.job.runner.console import Console
-from snaplaunch.job.runner.speed import Speedometer
-from snaplaunch.job.runner.watchdog import Watchdog
-from snaplaunch.job.verdict.lost_agents import LOST_TASK, lost_agent
+from snaplaunch.job.runner.watchdog import Speedometer, Watchdog
+from snaplaunch.job.verdict.judging import LOST_TASK, lost_agent
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import NodeRecord, RankView, Stop
 from snaplaunch.runs.failures import Failure

@@ -3,7 +3,7 @@
 import re
 import signal
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import filterfalse
@@ -20,6 +20,7 @@ from snaplaunch.runs.failures import (
     with_cause_first,
 )
 from snaplaunch.runs.history import Outcome
+from snaplaunch.slurm.commands import OUTAGE
 
 _TYPED = {cls.__name__: cls.kind for cls in failures.RunError.__subclasses__()}
 _TRACEBACK = "Traceback (most recent call last)"
@@ -38,6 +39,8 @@ _LOADING = re.compile(r'torch/utils/data/|training/data/batches\.py", line \d+ i
 _WAITING = re.compile(
     r"torch/(distributed|autograd|nn/parallel|cuda|amp)/|ranks/group\.py|training/builtin/losses\.py"
 )
+LOST_TASK = re.compile(r"(?m)^srun: error: (\S+): tasks? [\d,-]+: (.*)$")
+_NOT_LAUNCHED = re.compile(r"srun: error: Task launch for \S+ failed on node (\S+): (.*)")
 
 
 @dataclass(frozen=True)
@@ -242,3 +245,27 @@ def _main_frames(dump: str) -> tuple[str, ...]:
     """The main thread's frames, innermost first. faulthandler writes that thread last."""
     main_thread = re.split(r"(?m)^(?:Current thread|Thread) ", dump)[-1]
     return tuple(re.findall(r"(?m)^  File .*", main_thread))
+
+
+def lost_agent(status: int, nodes: Sequence[NodeRecord], said: str) -> Failure:
+    """Return why an agent ended without its last report, from what srun and the agents said."""
+    task = LOST_TASK.search(said)
+    host = task[1] if task else next((node.host for node in nodes if not node.ended), None)
+
+    def failure(kind: FailureKind, message: str, host: str | None = host) -> Failure:
+        return Failure(kind, message, host=host, details=said)
+
+    if kind_from_text(said) == FailureKind.OOM:
+        return failure(FailureKind.OOM, "Slurm killed the step for lack of memory")
+    if launch := _NOT_LAUNCHED.search(said):
+        return failure(FailureKind.NODE, f"srun could not start there: {launch[2]}", launch[1])
+    if not nodes and (OUTAGE.search(said) or "Unable to confirm allocation" in said):
+        return failure(FailureKind.NODE, "srun could not have Slurm confirm the job", None)
+    for line in said.splitlines():
+        if (of_line := failure(FailureKind.SETUP, f"the agent failed: {line}")).is_of_storage:
+            return of_line
+    if not nodes and 0 < status < 128:
+        reason = said.strip().partition("\n")[0] or "see the log"
+        return failure(FailureKind.SETUP, f"the agents could not start: {reason}")
+    how = task[2].strip() if task else f"status {status}"
+    return failure(FailureKind.NODE, f"the agent was lost ({how})")
