@@ -20,7 +20,7 @@ from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.writing import Undo
 from snaplaunch.runs import advice
 from snaplaunch.runs.spec import SlurmSpec
-from snaplaunch.slurm import arrays, chain
+from snaplaunch.slurm import chain
 from snaplaunch.slurm.commands import Slurm, SlurmError
 
 _SUBMIT_LIMIT = re.compile(r"MaxSubmit|MaxJobCount|submit limit|temporarily un", re.IGNORECASE)
@@ -76,11 +76,11 @@ class Array(Batch):
         self.runs, self.folder, self._after = runs, plan.root.path, after
         self._table = plan.root.arrays / os.urandom(4).hex()
         options, limit = _spec(runs[0]).sbatch_options, plan.max_parallel
-        line = arrays.array_command(plan.root, options, self._table, len(runs), limit, after)
+        line = chain.array_command(plan.root, options, self._table, len(runs), limit, after)
         self.lines = {name: line}
 
     def submit(self, line: list[str], held: chain.HeldJobs) -> str:
-        arrays.write_table(
+        chain.write_array_table(
             self._table, [(planned.run, planned.history.submission) for planned in self.runs]
         )
         return held.submit(line)

@@ -1,4 +1,4 @@
-"""Chains of dependent sbatch jobs: their command lines, and submitting all or none."""
+"""Chains of dependent jobs, and arrays for a sweep: their sbatch lines, and submitting all or none."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from snaplaunch.common.records import publishing, sync
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Submission
 from snaplaunch.runs.spec import SlurmSpec
@@ -66,6 +67,37 @@ def mail_events(events: str, *, first: bool, last: bool) -> str:
         return events
     asked = events.upper().replace("ALL", "BEGIN,END,FAIL").split(",")
     return ",".join(event for event in asked if (first if event == "BEGIN" else last))
+
+
+def array_command(
+    sweep: Run,
+    options: Mapping[str, str],
+    table: Path,
+    size: int,
+    max_parallel: int | None,
+    after: Sequence[str],
+) -> list[str]:
+    indices = f"0-{size - 1}" + (f"%{max_parallel}" if max_parallel else "")
+    options = {**options, "array": indices}
+    # A task moves to its trial's log at once. This one gets only what Slurm itself has to say.
+    log = f"{sweep.arrays.relative_to(sweep.path)}/%A_%a.log"
+    return [
+        *sbatch(options, sweep.path, log, after),
+        str(sweep.proxy),
+        str(sweep.path),
+        "--array",
+        table.name,
+    ]
+
+
+def write_array_table(table: Path, tasks: Sequence[tuple[Run, Submission]]) -> None:
+    """Write one line for each task of an array, which slurm_job_proxy.sh reads."""
+    table.parent.mkdir(exist_ok=True)
+    with publishing(table) as partial, partial.open("w") as file:
+        for trial, submission in tasks:
+            log = trial.slurm_log(submission.first_log)
+            print(trial.path.name, submission.number, log.name, file=file)
+    sync(table.parent.parent)
 
 
 class HeldJobs:
