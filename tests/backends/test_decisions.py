@@ -196,7 +196,7 @@ def broken(host):
 
 
 def site(in_service):
-    """Answer `sbatch --test-only` for a job of two nodes. With None, the submit limit is reached."""
+    """Answer `sbatch --test-only` for a job of two nodes. None stands for a full queue."""
 
     def sbatch(command):
         if in_service is None:

@@ -1,4 +1,4 @@
-"""Chains of dependent jobs, and arrays for a sweep: their sbatch lines, and submitting all or none."""
+"""Chains of dependent jobs, and arrays: their sbatch lines, and submitting all or none."""
 
 import os
 import re
