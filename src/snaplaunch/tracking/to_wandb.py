@@ -180,9 +180,10 @@ class WeightsAndBiases:
             self._run.finish(exit_code=exit_code)
         wandb.teardown()  # only now is the offline file whole
         self._is_connected = False
-        delivered = Delivered(self._next_number, [path.name for path in self._offline_folders()])
-        write_record(self._delivered_file, delivered)
-        self._delivered = delivered
+        folders = [path.name for path in self._offline_folders()]
+        self._delivered = Delivered(self._next_number, folders)
+        with suppress(OSError):  # the next attempt then sends these rows again
+            write_record(self._delivered_file, self._delivered)
 
 
 @contextmanager
