@@ -13,11 +13,13 @@ from types import SimpleNamespace
 import pytest
 
 from snaplaunch.common.processes import this_process
+from snaplaunch.common.records import write_record
 from snaplaunch.job.verdict.judging import lost_agent
 from snaplaunch.runs.failures import Failure
-from snaplaunch.runs.history import Attempt, History, Submission
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Attempt, History, Identity, Parent, Submission
 from snaplaunch.runs.spec import SlurmSpec
-from snaplaunch.slurm import bad_nodes, chain, commands, endings
+from snaplaunch.slurm import bad_nodes, chain, commands, endings, follow_ups
 from snaplaunch.slurm.observer import Observer
 
 SQUEUE = {
@@ -272,3 +274,24 @@ def test_who_waits_for_a_link_waits_for_its_successor(dependency, extended):
 )
 def test_which_link_mails_what(first, last, events):
     assert chain.mail_events("ALL", first=first, last=last) == events
+
+
+@pytest.mark.parametrize(
+    ("ended", "started", "cancelled"),
+    [("a", "", "bc"), ("b", "", "c"), ("c", "", ""), ("a", "b", ""), ("a", "c", "b")],
+)
+def test_which_follow_ups_are_cancelled_with_a_run(answer, tmp_path, ended, started, cancelled):
+    """In this line of runs, c follows b, and b follows a. Each has one job in the queue."""
+    runs = {name: Run(tmp_path / name) for name in "abc"}
+    ids, parent, asked = dict(zip(runs, "456", strict=True)), None, []
+    for name, run in runs.items():
+        run.meta.mkdir(parents=True)
+        write_record(run.identity_file, Identity(name, name, 0, after=parent))
+        write_record(run.history_file, History([SUBMISSION], [ATTEMPT] if name in started else []))
+        parent = Parent(str(run.path), f"../{name}", 0)
+    queue = "".join(ids[name] + row("waiting", run.path)[1:] for name, run in runs.items())
+    answer(lambda command: asked.append(command) or (0, queue, ""))
+    assert follow_ups.cancel_those_of({runs[ended]: "failed"}) == len(cancelled)
+    assert [name for name, run in runs.items() if run.is_cancelled(0)] == list(cancelled)
+    scancelled = [word for command in asked if command[0] == "scancel" for word in command[1:]]
+    assert sorted(scancelled) == [ids[name] for name in cancelled]
