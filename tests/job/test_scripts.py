@@ -61,25 +61,24 @@ def test_the_advice_to_continue_says_that_a_script_starts_over(project):
 
 
 SLOW_IMPORT = "import time\nprint('a warning', flush=True)\ntime.sleep(2.5)"
-SETS_UP = "print('imported', flush=True); time.sleep(2.5); print('set up')"
+IMPORTS = "import transformers.trainer; print('imported', flush=True)"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "keys", "last_line"),
     [
-        (f"import transformers.trainer; {SETS_UP}", [], "set up"),
-        ("import transformers; print('imported', flush=True); time.sleep(600)", [], "imported"),
-        ("import transformers.trainer; time.sleep(600)", ["script_adapter=null"], "a warning"),
+        (IMPORTS, [], "imported"),
+        (f"{IMPORTS}; time.sleep(600)", [], "imported"),
+        (f"{IMPORTS}; time.sleep(600)", ["script_adapter=null"], "a warning"),
     ],
-    ids=["its trainer", "no trainer", "no adapter"],
+    ids=["while it imports", "not afterwards", "not without an adapter"],
 )
 def test_a_script_may_be_silent_while_its_framework_starts(project, code, keys, last_line):
-    """Only a script that an adapter will look after keeps the long limit after the import."""
     project.write("transformers/__init__.py", SLOW_IMPORT)
     project.write("transformers/trainer.py", "class Trainer: train = log = evaluate = print")
     line, hangs = script(project, f"import time; {code}"), "600" in code
     project.launch(line, "recovery.hang_seconds=1", *keys, code=int(hangs))
     log = project.run().log
-    said = [line for line in log.splitlines() if line in ("a warning", "imported", "set up")]
+    said = [line for line in log.splitlines() if line in ("a warning", "imported")]
     assert (said[-1], "no progress for" in log) == (last_line, hangs)

@@ -35,7 +35,6 @@ _ADAPTERS = {  # a module of a library, and the module and function of ours that
     "transformers.trainer": ("for_transformers", "adapt"),
 }
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
-_adapted_trainers: list[str] = []
 
 
 def install() -> None:
@@ -46,15 +45,12 @@ def install() -> None:
 
 def _adapt(module: ModuleType) -> None:
     ours, function = _ADAPTERS[module.__name__]
-    is_trainer = ours.startswith("for_")
-    if is_trainer and sys.version_info < (3, 10):
+    if ours.startswith("for_") and sys.version_info < (3, 10):
         client = importlib.import_module("snaplaunch.client")
         client.send(caveat="Lightning and transformers are adapted only on Python 3.10 or later.")
         return
     try:
         getattr(importlib.import_module(f"{__name__}.{ours}"), function)(module)
-        if is_trainer:
-            _adapted_trainers.append(module.__name__)
     except Exception as error:  # such as for a project's own module of that name
         print(f"snaplaunch: warning: cannot adapt {module.__name__}: {error!r}", file=sys.stderr)
 
@@ -101,16 +97,13 @@ def _starts_a_framework(name: str) -> bool:
 
 @contextmanager
 def _starting() -> Iterator[None]:
-    """Tell the agent that the rank may be silent for long, whatever it has printed.
-
-    That lasts until the adapted loop begins or, if this import brings no trainer, until it ends.
-    """
+    """Tell the agent that the rank may be silent for long during an import."""
     from snaplaunch.client import Role, StatusBlock
 
-    status_block, trainers = StatusBlock.inherited(), len(_adapted_trainers)
+    status_block = StatusBlock.inherited()
     status_block.tick(Role.FRAMEWORK)
     try:
         yield
     finally:
-        if len(_adapted_trainers) == trainers and status_block.read().role == Role.FRAMEWORK:
+        if status_block.read().role == Role.FRAMEWORK:
             status_block.tick(Role.PLAIN)

@@ -118,6 +118,4 @@ class AdaptedRank(Client):
 
     def cannot_save(self, reason: str) -> None:
         self.saving = False
-        if not self.fits:  # no adapter follows its loop, so its output must show that it lives
-            self.status_block.tick(Role.PLAIN)
         self.caveat(f"{reason}, so it is not saved by us, and must find its own checkpoint.")
