@@ -18,8 +18,9 @@ from snaplaunch.runs.attempts import CANCELLED
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Outcome
 from snaplaunch.runs.lock import seize
+from snaplaunch.runs.old_formats import REVIEW_JOB
 from snaplaunch.runs.state import State, Status, status_of
-from snaplaunch.slurm import bad_nodes, follow_ups, leftovers
+from snaplaunch.slurm import follow_ups, leftovers
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.observer import Observer
 from snaplaunch.slurm.watch import watch
@@ -48,7 +49,8 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
             _signal_runner(status)
         slurm = observer.slurm_of(status.history.submission)
         if status.history.submission.job_ids:
-            to_cancel[slurm] += bad_nodes.reviews(status.run, status.history.submission, observer)
+            reviews = observer.jobs_named(REVIEW_JOB, status.run, status.history.submission)
+            to_cancel[slurm] += [job.id for job in reviews]
         to_cancel[slurm] += _job_ids(status, observer, spare_training=is_marked and not force)
     try:
         if on_slurm := [status.run for status in live if status.history.submission.job_ids]:

@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from snaplaunch.client import Heartbeat, Role
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole
+
+REVIEW_JOB = "snaplaunch-review"  # 0.2 queues it beside a chain that avoids a node
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,11 @@ def frozen_code(release_file: Path, archive: Path) -> FrozenCode:
 def is_checkpoint_manifest(content: Any) -> bool:
     """Whether parsed JSON is our manifest. Before 0.3, a checkpoint had no other mark of ours."""
     return {"format", "step", "ranks", "threads", "crc32"} <= {*content}
+
+
+def is_of_a_session(heartbeat: Heartbeat) -> bool:
+    """Whether a session sent this heartbeat before 0.3, when none stated its role."""
+    return heartbeat.role == Role.PLAIN and (heartbeat.busy or heartbeat.training)
 
 
 # The few fields of release.json and launch.json that are read here.

@@ -7,11 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from snaplaunch.runs.failures import FailureKind
-from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Action, Attempt, History, Submission
+from snaplaunch.runs.history import Action, Attempt, History
 from snaplaunch.runs.spec import SlurmSpec
 from snaplaunch.slurm.commands import NO_SUCH_NODES, Slurm, SlurmError
-from snaplaunch.slurm.observer import Observer
 
 _FAILURES_TO_AVOID_A_NODE = 2
 
@@ -87,8 +85,3 @@ def excluded_nodes(history: History, spec: SlurmSpec) -> str | None:
         if fits or (fits is None and host in left):
             spared.append(host)
     return _listed(spec, spared)
-
-
-def reviews(run: Run, submission: Submission, observer: Observer) -> list[str]:
-    """Return the jobs that the frozen code of version 0.2 has queued to redo its list."""
-    return [job.id for job in observer.jobs_named("snaplaunch-review", run, submission)]

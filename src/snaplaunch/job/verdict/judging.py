@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import filterfalse
 
 from snaplaunch.client import Heartbeat, Role
-from snaplaunch.runs import failures
+from snaplaunch.runs import failures, old_formats
 from snaplaunch.runs.attempts import NodeRecord, RankRecord, RankView, Stop
 from snaplaunch.runs.failures import (
     NO_CONTACT,
@@ -65,9 +65,7 @@ class Evidence:
         last = self._heartbeats.get(rank, Heartbeat())
         if last.role.sends_heartbeats or last.fits:
             return last
-        # Versions before 0.3 stored no role. There, a heartbeat without fits was a session's.
-        is_old_session = last.role == Role.PLAIN and (last.busy or last.training)
-        if self.built_in or rank in self.records or is_old_session:
+        if self.built_in or rank in self.records or old_formats.is_of_a_session(last):
             return replace(last, role=Role.SESSION, saving=True)
         return last
 
