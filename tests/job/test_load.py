@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from snaplaunch.common import backoff
-from snaplaunch.common.timers import SCALE_VARIABLE
+from snaplaunch.common.backoff import SCALE_VARIABLE
 from tests import scale
 from tests.backends.test_chain import CHAIN, wrap
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from snaplaunch.common.timers import SCALE_VARIABLE
+from snaplaunch.common.backoff import SCALE_VARIABLE
 from tests.job.test_scripts import script
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from snaplaunch.checkpoints.manifest import damage
+from snaplaunch.common.backoff import SCALE_VARIABLE
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.common.retrying import with_retries
-from snaplaunch.common.timers import SCALE_VARIABLE
 from snaplaunch.release.manifest import changed_files
 from snaplaunch.runs.history import History
 from snaplaunch.runs.output import Output

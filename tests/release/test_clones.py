@@ -200,7 +200,7 @@ def test_a_tool_of_the_clone_starts_the_clones_python(tmp_path, name):
 
 
 def test_slow_work_shows_a_bar_on_a_terminal():
-    code = "import time; from snaplaunch.common.progress import with_progress as p\n"
+    code = "import time; from snaplaunch.common.terminal import with_progress as p\n"
     code += "for _ in p(range(4), 'Work'): time.sleep(0.3)"
     ours, theirs = pty.openpty()
     subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True)

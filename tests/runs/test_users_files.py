@@ -107,7 +107,7 @@ def test_a_scripts_step_folders_stay_whether_they_come_before_ours_or_after(tmp_
         save(step)
     assert sorted(x for x in output.checkpoints.rglob("*") if x.is_file()) == theirs
     assert {x.read_text() for x in theirs} == {"mine"}
-    assert (output.checkpoint_steps(), store.newest_whole(output, print)) == (
+    assert (output.checkpoint_steps(), store.newest_intact(output, print)) == (
         [4],
         output.checkpoint(4),
     )
@@ -124,7 +124,7 @@ def test_a_step_that_is_saved_again_survives_a_kill_at_any_rename(tmp_path, monk
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", copy_and_rename)
         save(3, x=2)
-    found = [store.newest_whole(Output(each), pytest.fail) for each in (*states, output.path)]
+    found = [store.newest_intact(Output(each), pytest.fail) for each in (*states, output.path)]
     assert [torch.load(each / "state.pt")["x"] for each in found] == [1, 2, 2, 2]
     assert {each.parent.name for each in found} == {"checkpoints"}
 

@@ -87,7 +87,7 @@ def filled(folder, build, strategy=None, context=lambda: torch.device("meta"), *
             model = build()
         model = session.parallel(model, strategy=strategy, **options)
         session.register(model=model)
-        session.seal()
+        session.end_set_up()
         return getattr(model, "module", model)
 
 

@@ -311,7 +311,7 @@ def refusals(folder):
         model = Speller()
         fully_shard(model.blocks[0])
         session.register(model=model)
-        session.seal()
+        session.end_set_up()
     assert session.rank or "Call fully_shard on the whole model too" in shown.getvalue()
 
     with Session(output_dir=folder / "options") as session:

@@ -1,7 +1,6 @@
 """Choose the adapter checkpoint from which a call of the training loop resumes."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from torch.utils.data import Subset
 
 from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, FitMark, Manifest, damage
-from snaplaunch.checkpoints.store import newest_whole
+from snaplaunch.checkpoints.store import newest_intact
+from snaplaunch.common.errors import Warn
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.ranks.digests import tensor_digest
 from snaplaunch.runs.folder import Run
@@ -51,13 +51,13 @@ def _digest(value: object) -> str:
     return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
-def choose(run: Run, mark: FitMark, step: int, warn: Callable[[str], None]) -> ResumePoint | None:
+def choose(run: Run, mark: FitMark, step: int, warn: Warn) -> ResumePoint | None:
     """Return the checkpoint for a call that begins at the script's `step`, or None.
 
     Later checkpoints that are damaged or do not fit the call are set aside.
     """
     output = Output(run.output)
-    while newest := newest_whole(output, warn):
+    while newest := newest_intact(output, warn):
         later = (
             _origin(output.checkpoint(saved)) for saved in output.checkpoint_steps() if saved > step
         )
@@ -75,7 +75,7 @@ def choose(run: Run, mark: FitMark, step: int, warn: Callable[[str], None]) -> R
     return None
 
 
-def _set_aside(output: Output, first_step: int, warn: Callable[[str], None]) -> None:
+def _set_aside(output: Output, first_step: int, warn: Warn) -> None:
     for path in (
         output.checkpoint(step) for step in output.checkpoint_steps() if step >= first_step
     ):

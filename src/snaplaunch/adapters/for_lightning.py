@@ -21,7 +21,7 @@ from snaplaunch import client
 from snaplaunch.adapters.fit import Fit
 from snaplaunch.adapters.fit_state import FitState, State
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
-from snaplaunch.adapters.scalars import sparing_a_stop
+from snaplaunch.adapters.scalars import ignoring_errors_at_a_stop
 from snaplaunch.checkpoints import pickled
 from snaplaunch.ranks.patching import Call, lacking, skip, wrap
 
@@ -304,7 +304,7 @@ class LightningFit(Fit):
     def _log_metrics(self, original: Call, metrics: State, *args: Any, **options: Any) -> None:
         if metrics and not self._trainer.sanity_checking:
             self.log(metrics)
-        sparing_a_stop(original, metrics, *args, **options)
+        ignoring_errors_at_a_stop(original, metrics, *args, **options)
 
     @property
     def step(self) -> int:

@@ -21,7 +21,7 @@ _SIGNAL_SECONDS = 2  # that may lie between the signals to two processes of a jo
 _WANDB_CALLS = ("_log", "alert", "define_metric", "log_artifact", "save")
 
 
-def sparing_a_stop(logger: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+def ignoring_errors_at_a_stop(logger: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Call a logger, and ignore its errors during a stop, so that the checkpoint is still saved.
 
     Slurm's SIGTERM goes to every process of a job, so it also ends a logger's helper.
@@ -103,14 +103,14 @@ def adapt_wandb(wandb: Any) -> None:
         if not hasattr(theirs, "is_copied"):  # `init` may return the same run again
 
             def log(data: Any, step: Any = None, *args: Any, **options: Any) -> None:
-                sparing_a_stop(theirs, data, step, *args, **options)
+                ignoring_errors_at_a_stop(theirs, data, step, *args, **options)
                 _copy(data, step)
 
             log.is_copied = True  # type: ignore[attr-defined]
             run.log = log
             for name in _WANDB_CALLS:
                 if call := getattr(run, name, None):
-                    setattr(run, name, functools.partial(sparing_a_stop, call))
+                    setattr(run, name, functools.partial(ignoring_errors_at_a_stop, call))
         if wandb.run is run:
             for name in ("log", *_WANDB_CALLS):
                 if hasattr(wandb, name):

@@ -12,9 +12,8 @@ from pathlib import Path
 
 from snaplaunch.backends.backend import Backend
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.progress import Bar
 from snaplaunch.common.records import write_record
-from snaplaunch.common.terminal import Terminal
+from snaplaunch.common.terminal import Bar, Terminal
 from snaplaunch.common.wording import count, os_error, say
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.writing import Undo

@@ -2,13 +2,14 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from snaplaunch.checkpoints.shards import is_sharded
+from snaplaunch.common.errors import Warn
 from snaplaunch.common.wording import some
 from snaplaunch.runs.failures import SetupError
 
@@ -56,7 +57,7 @@ def _check_ties(fitted: Mapping[str, Any], memory: Mapping[str, object]) -> None
             )
 
 
-def for_another_task(fitted: dict[str, Any], model: nn.Module, warn: Callable[[str], None]) -> bool:
+def for_another_task(fitted: dict[str, Any], model: nn.Module, warn: Warn) -> bool:
     """Whether a model of transformers may take weights that were published with another head.
 
     If so, remove from `fitted` the weights that the model has no place for.

@@ -16,6 +16,7 @@ import torch
 from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Checksum, Manifest, damage
 from snaplaunch.checkpoints.team import Team
+from snaplaunch.common.errors import Warn
 from snaplaunch.common.records import (
     Unreadable,
     discard,
@@ -38,7 +39,7 @@ Contents = Callable[[Team, Path, Manifest], Manifest]
 _ALONE = Team()
 
 
-def newest_whole(output: Output, warn: Callable[[str], None], team: Team = _ALONE) -> Path | None:
+def newest_intact(output: Output, warn: Warn, team: Team = _ALONE) -> Path | None:
     """Return the newest intact checkpoint. Damaged ones after it are set aside, not deleted."""
     damaged: dict[Path, str] = {}
     share = slice(team.rank, None, team.size)  # on the same layout, the shard that it will load

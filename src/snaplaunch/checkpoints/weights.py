@@ -17,6 +17,7 @@ from snaplaunch.checkpoints.restoring import restored
 from snaplaunch.checkpoints.shards import mesh_of, whole
 from snaplaunch.checkpoints.store import is_finite
 from snaplaunch.checkpoints.weight_files import INDEX, published_in
+from snaplaunch.common.errors import Warn
 from snaplaunch.common.records import publishing
 from snaplaunch.runs.failures import DivergedError, SetupError
 
@@ -93,7 +94,7 @@ def take(
     model: nn.Module,
     stored: Mapping[str, Any],
     factories: Factories,
-    warn: Callable[[str], None],
+    warn: Warn,
 ) -> None:
     """Load weights that another run or program has saved. Each rank reads only its own shards."""
     fitted = renaming.fit(stored, model)

@@ -1,8 +1,14 @@
 """How often to poll something shared, such as a network file system or Slurm."""
 
+import os
 import time
 
-from snaplaunch.common.timers import scaled
+SCALE_VARIABLE = "_SNAPLAUNCH_TIME_SCALE"
+
+
+def scaled(seconds: float) -> float:
+    """Let a test shorten a wait, in every process of a run. This is no user option."""
+    return seconds * float(os.environ.get(SCALE_VARIABLE, "1"))
 
 
 class Backoff:

@@ -5,19 +5,25 @@ writing, and what cannot be delivered is dropped.
 """
 
 import io
+import math
 import os
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from snaplaunch.common.wording import printable
 
 _MOST_BYTES = 16_000_000  # that wait for the reader
 _GAP = b"\nsnaplaunch: output that was not read in time is left out here. The log has it.\n"
 _BRIEF = 1  # seconds that an exiting process waits for its reader
+T = TypeVar("T")
+
+_WIDTH = 24
+_PAUSE = 0.25  # seconds before the first drawing, so that quick work shows none, and between two
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -106,3 +112,32 @@ def decoupled() -> Iterator[Terminal]:
             yield terminal
     finally:
         terminal.drain()
+
+
+class Bar:
+    """A bar on standard error, if that is a terminal. It is erased when the `with` block ends."""
+
+    def __init__(self, title: str, total: int) -> None:
+        self._title, self._total, self._line = title, total, ""
+        self._due = time.monotonic() + _PAUSE if sys.stderr and sys.stderr.isatty() else math.inf
+
+    def show(self, done: int) -> None:
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + _PAUSE
+            filled = "#" * (_WIDTH * done // self._total)
+            self._line = f"{self._title} [{filled:{_WIDTH}}] {done:,}/{self._total:,}"
+            sys.stderr.write(f"\r{self._line}")
+
+    def __enter__(self) -> "Bar":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._line:
+            sys.stderr.write(f"\r{' ' * len(self._line)}\r")
+
+
+def with_progress(items: Collection[T], title: str) -> Iterator[T]:
+    with Bar(title, len(items)) as bar:
+        for done, item in enumerate(items):
+            bar.show(done)
+            yield item

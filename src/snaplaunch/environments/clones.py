@@ -19,7 +19,6 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.paths import with_paths_moved
-from snaplaunch.common.progress import with_progress
 from snaplaunch.common.records import (
     abandoned_in,
     discard,
@@ -28,6 +27,7 @@ from snaplaunch.common.records import (
     read_if_whole,
     write_record,
 )
+from snaplaunch.common.terminal import with_progress
 from snaplaunch.common.wording import count, os_error, size, some
 from snaplaunch.environments import probe
 from snaplaunch.environments.listing import Listing, stamp, time_in

@@ -34,7 +34,7 @@ def newest_checkpoint(source: Run) -> Path:
     spec = read_if_whole(source.spec_file, JobSpec)
     if spec:
         history = read_if_whole(source.history_file, History) or History()
-        if own := ScriptCheckpoints(source, spec.script).newest_whole(history, lambda text: None):
+        if own := ScriptCheckpoints(source, spec.script).newest_intact(history, lambda text: None):
             return own
     raise Refusal(
         f"init_from: {source.path} has no whole checkpoint.",

@@ -12,7 +12,6 @@ import shutil
 import threading
 import time
 import zipfile
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +19,7 @@ from urllib.parse import quote, unquote
 
 from snaplaunch.checkpoints.weight_files import weights_damage
 from snaplaunch.common import descendants
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import (
     discard,
     hidden_twin,
@@ -38,7 +37,6 @@ from snaplaunch.runs.spec import ScriptSpec
 PLACEHOLDER = "{checkpoint}"
 _QUIET_SECONDS = 60  # after which a live script has surely written all that it means to
 
-Warn = Callable[[str], None]
 Files = dict[str, list[int]]
 """The size and the time of each file, by its path in the checkpoint."""
 
@@ -219,7 +217,7 @@ class ScriptCheckpoints:
             self._write(replace(self._ledger, copied=None, copy=""))
             discard(self._copies)
 
-    def newest_whole(self, history: History, warn: Warn) -> Path | None:
+    def newest_intact(self, history: History, warn: Warn) -> Path | None:
         """Return the checkpoint to resume from, which may be our copy. This changes nothing."""
         ledger, found = self._ledger, self._in_order(history)
         copy = self._copies / ledger.copy if ledger.copied else None
@@ -276,7 +274,7 @@ class ScriptCheckpoints:
         if self._script.checkpoint is None:
             return None
         self.check_own(history)
-        newest, found = self.newest_whole(history, warn), self._in_order(history)
+        newest, found = self.newest_intact(history, warn), self._in_order(history)
         for saved in reversed(found if newest else []):
             if not self._is_torn(saved, history):
                 break

@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, Warn
-from snaplaunch.common.progress import with_progress
 from snaplaunch.common.records import Damaged, Unreadable, read_record
+from snaplaunch.common.terminal import with_progress
 from snaplaunch.common.wording import some
 from snaplaunch.config import monitor
 from snaplaunch.config.compose import Composer, Composition

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
-from snaplaunch.common.progress import with_progress
 from snaplaunch.common.records import (
     abandoned_in,
     discard,
@@ -19,6 +18,7 @@ from snaplaunch.common.records import (
     sync,
     sync_tree,
 )
+from snaplaunch.common.terminal import with_progress
 from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
 from snaplaunch.config.masking import is_named_like_a_secret

@@ -5,12 +5,12 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.processes import callers_own, environment_in
 from snaplaunch.config.compose import Config
 from snaplaunch.config.files import read_frozen
@@ -33,7 +33,7 @@ _INSTALLS = re.compile(
 
 
 def prepare(
-    run: Run, words: Sequence[str], warn: Callable[[str], None], *, as_is: bool
+    run: Run, words: Sequence[str], warn: Warn, *, as_is: bool
 ) -> tuple[list[str], dict[str, str]]:
     """Return the command line and its environment, whose PWD is the folder to start in."""
     settings, spec = Config(read_frozen(run.config, whole=True)).settings, run.spec()
@@ -69,7 +69,7 @@ def prepare(
 
 
 def _with_usable_packages(
-    clone: Clone, settings: Settings, words: Sequence[str], warn: Callable[[str], None], as_is: bool
+    clone: Clone, settings: Settings, words: Sequence[str], warn: Warn, as_is: bool
 ) -> Settings:
     """Rebuild damaged frozen packages if possible. If not, refuse, or with `as_is` go on."""
     if _INSTALLS.search(" ".join(words)):
@@ -88,7 +88,7 @@ def _with_usable_packages(
     return replace(settings, env=replace(settings.env, freeze_packages=bool(changes)))
 
 
-def _check_release(run: Run, warn: Callable[[str], None], may_differ: bool) -> None:
+def _check_release(run: Run, warn: Warn, may_differ: bool) -> None:
     try:
         preflight.check_release(run)
     except Refusal as refusal:

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from snaplaunch.common.errors import Warn
 from snaplaunch.ranks import workers
 from snaplaunch.ranks.attributes import Attributes, Saved
 from snaplaunch.ranks.patching import Call, wrapping
@@ -53,7 +54,7 @@ class Position:
 class Loaders:
     """The training data of one call of a framework's loop."""
 
-    def __init__(self, is_fast: bool, caveat: Callable[[str], None]) -> None:
+    def __init__(self, is_fast: bool, caveat: Warn) -> None:
         self._is_fast, self._caveat = is_fast, caveat
         self._loaders: Sequence[Any] = ()
         self.parts: dict[str, object] = {}

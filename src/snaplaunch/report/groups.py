@@ -3,10 +3,10 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.errors import Refusal, Warn, did_you_mean
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.common.wording import show, some
 from snaplaunch.config.compose import Recipe
@@ -79,7 +79,7 @@ class Group:
         return {step: Spread.of([values[step] for values in curves]) for step in shown}
 
 
-def grouped(ranking: Ranking, over: Sequence[str], warn: Callable[[str], None]) -> list[Group]:
+def grouped(ranking: Ranking, over: Sequence[str], warn: Warn) -> list[Group]:
     """Return the groups: the best mean first, and those with no finished run last."""
     known = {key for run in ranking.runs for key in flatten(run.config)}
     keys = [key if key in known or APP + key not in known else APP + key for key in over]

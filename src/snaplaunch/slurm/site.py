@@ -6,9 +6,9 @@ Slurm decides. A request that it accepts is refused only if it would surely wait
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from snaplaunch.common.errors import Refusal, did_you_mean
+from snaplaunch.common.errors import Refusal, Warn, did_you_mean
 from snaplaunch.slurm.commands import NO_SUCH_NODES, Slurm, SlurmError, flags
 from snaplaunch.slurm.options import seconds
 
@@ -18,7 +18,7 @@ _OUT_OF_SERVICE = re.compile(r"down|drain|fail|future|inval|maint|unknown|\*")
 class Site:
     """Checks requests and caches the answers, since the trials of a sweep mostly ask the same."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, warn: Warn) -> None:
         self._warn = warn
         self._partitions = functools.cache(Slurm.partitions)
         self._limits: dict[tuple[str, ...], int | None] = {}

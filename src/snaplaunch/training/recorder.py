@@ -45,7 +45,7 @@ class Recorder:
         self.output = Output(group.gather(context.output)[0])
         self._lock: Lock | None = None
         group.on_first(lambda: self._open_output(context))
-        checkpoint = store.newest_whole(self.output, self.warn, group)
+        checkpoint = store.newest_intact(self.output, self.warn, group)
         origin = Origin()
         if checkpoint:
             origin = Origin.checkpoint(checkpoint, group, is_own=True)
@@ -107,9 +107,9 @@ class Recorder:
             self._warnings.add(text)
             print(f"snaplaunch: warning: {text}", file=sys.stderr, flush=True)
 
-    def seal(self) -> None:
+    def end_set_up(self) -> None:
         """Close the registry, warn of a changed layout, and switch to sharded saves if needed."""
-        self.registry.seal()
+        self.registry.end_set_up()
         if self._last_layout and (change := self._change_from(self._last_layout)):
             self.warn(
                 f"the layout changed from {change}. The sample order holds, but rounding differs."

@@ -1,6 +1,6 @@
 """The objects whose state a session saves. Each is restored as it is registered."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ from snaplaunch.checkpoints.encoding import (
 )
 from snaplaunch.checkpoints.restoring import restored
 from snaplaunch.checkpoints.shards import is_sharded, mesh_of
+from snaplaunch.common.errors import Warn
 from snaplaunch.ranks import workers
 from snaplaunch.ranks.ddp import unwrap
 from snaplaunch.ranks.group import Group
@@ -50,19 +51,19 @@ class Stateful(Protocol):
 
 
 class Registry:
-    def __init__(self, origin: Origin, group: Group, warn: Callable[[str], None]) -> None:
+    def __init__(self, origin: Origin, group: Group, warn: Warn) -> None:
         self._origin: Origin | None = origin
         self._group, self._warn = group, warn
         self.shared: dict[str, Stateful] = {}
         self.per_rank: dict[str, Stateful] = {}
         self.gradients = Gradients(group)
         self.factories: dict[str, Any] = {}
-        self._sealed = False
+        self._is_set_up = False
         self.mesh: Any = None  # the device mesh of the sharded objects, if there are any
 
     def add(self, name: str, thing: Stateful, per_rank: bool) -> None:
         origin = self._origin
-        if origin is None or self._sealed:
+        if origin is None or self._is_set_up:
             raise RuntimeError(f"Register {name} before the first step.")
         if name in self.shared or name in self.per_rank:
             raise ValueError(f"{name} is already registered.")
@@ -144,12 +145,12 @@ class Registry:
     def things(self) -> dict[str, Stateful]:
         return self.shared | self.per_rank
 
-    def seal(self) -> None:
+    def end_set_up(self) -> None:
         """Close the registry, and refuse now what could not be saved later."""
         origin = self._origin
-        if origin is None or self._sealed:
+        if origin is None or self._is_set_up:
             return
-        self._sealed = True
+        self._is_set_up = True
         if not any(isinstance(thing, nn.Module) for thing in self.things.values()):
             self._warn("no model is registered, so checkpoints hold no weights. See `register`.")
         if origin.shared and not origin.shared.keys() & self.shared.keys():

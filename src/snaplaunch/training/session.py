@@ -40,7 +40,7 @@ class Session:
     Arguments that are left out come from the run's `training.*` keys. `output_dir` is for use
     without the launcher, which otherwise gets a fresh folder.
 
-    `group`, `recorder` and `seal` are for the built-in loop, and are not public.
+    `group`, `recorder` and `end_set_up` are for the built-in loop, and are not public.
     """
 
     def __init__(
@@ -151,10 +151,10 @@ class Session:
         self._cleanup.callback(stream.close)
         return stream
 
-    def seal(self) -> None:
+    def end_set_up(self) -> None:
         """End the set-up, and refuse now what could not be trained or saved."""
         self._models.check()
-        self.recorder.seal()
+        self.recorder.end_set_up()
 
     def steps(
         self, max_steps: int | None = None, *, until: Callable[[], bool] | None = None
@@ -162,7 +162,7 @@ class Session:
         """Yield the remaining step numbers, counted from 1. Saves and stops happen between them."""
         recorder, client = self.recorder, self._client
         client.max_steps = self._settings.training.max_steps if max_steps is None else max_steps
-        self.seal()
+        self.end_set_up()
         undone = recorder.registry.restore_again()
         if undone and self._saw_resumed:  # the script may have meant that for a resume alone
             recorder.warn(
@@ -259,7 +259,7 @@ class Session:
         if stop:
             self.recorder.flush_metrics()
             if self.step != self.recorder.checkpointer.saved_step:
-                self.recorder.seal()  # a script need not have called `steps`
+                self.recorder.end_set_up()  # a script need not have called `steps`
             self.recorder.checkpointer.save()
             raise Stopped(stop)
 

@@ -14,14 +14,13 @@ from pathlib import Path
 
 from snaplaunch.client import PIPE_VARIABLE, STATUS_VARIABLE, Role, StatusBlock
 from snaplaunch.common import descendants
-from snaplaunch.common.backoff import Backoff
+from snaplaunch.common.backoff import Backoff, scaled
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.network import route_to
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.processes import hostname
 from snaplaunch.common.retrying import with_retries
 from snaplaunch.common.terminal import write_all
-from snaplaunch.common.timers import scaled
 from snaplaunch.environments import clones
 from snaplaunch.environments.containers import STATUS_DESCRIPTOR, STATUS_FILE
 from snaplaunch.job.agent import staging

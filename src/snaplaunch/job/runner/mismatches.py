@@ -7,12 +7,12 @@ of them, and which other libraries, the run really imports, and reports those.
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.common import wording
-from snaplaunch.common.errors import Refusal
+from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import read_if_whole, write_record
 from snaplaunch.environments import containers, packages
 from snaplaunch.environments.packages import Packages
@@ -41,7 +41,7 @@ def installed(
     run: Run,
     spec: JobSpec,
     inherited: Mapping[str, str],
-    warn: Callable[[str], None],
+    warn: Warn,
     *,
     records: bool = True,
 ) -> Installed:

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from snaplaunch.common import retrying, wording
+from snaplaunch.common.backoff import scaled
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import discard, hidden_twin, publishing
-from snaplaunch.common.timers import scaled
 from snaplaunch.environments import clones
 from snaplaunch.release.manifest import changed_files, read_release
 from snaplaunch.runs.folder import Run

@@ -13,10 +13,9 @@ from functools import partial
 
 from snaplaunch.client import Role
 from snaplaunch.common import descendants
-from snaplaunch.common.backoff import Backoff
+from snaplaunch.common.backoff import Backoff, scaled
 from snaplaunch.common.records import write_record
 from snaplaunch.common.terminal import write_all
-from snaplaunch.common.timers import scaled
 from snaplaunch.job.exchange import Exchange, report_pace
 from snaplaunch.job.runner.console import Console
 from snaplaunch.job.runner.watchdog import Speedometer, Watchdog

@@ -113,7 +113,7 @@ class Trainer:
 
     def run(self) -> None:
         session, settings = self.session, self.settings
-        session.seal()
+        session.end_set_up()
         session.recorder.registry.release()  # or `steps` would undo the next line's work
         self.validate_if_due(session.step)  # one that a stop cut short
         for step in session.steps(until=self.out_of_patience):

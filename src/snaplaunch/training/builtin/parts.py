@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, ReduceLROnPlateau, SequentialLR
 
+from snaplaunch.common.errors import Warn
 from snaplaunch.config.instantiate import build
 from snaplaunch.config.schema import Training
 from snaplaunch.config.tree import Tree, is_target
@@ -105,7 +106,7 @@ class Schedule:
             self.scheduler.step(monitored)
 
 
-def synchronize_batch_norm(model: nn.Module, warn: Callable[[str], None]) -> None:
+def synchronize_batch_norm(model: nn.Module, warn: Warn) -> None:
     """Make torch's own BatchNorm layers compute as SyncBatchNorm, and name those that are left.
 
     Each layer keeps its class, so code that sorts layers by type, as for weight decay, gives the

@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from snaplaunch.common.errors import Warn
 from snaplaunch.ranks import seeding, workers
 from snaplaunch.ranks.group import Group
 from snaplaunch.ranks.torch_private import end_workers, pinned
@@ -173,7 +174,7 @@ class Batches(Iterator[Any]):
         batch_size: int,
         num_workers: int,
         group: Group,
-        warn: Callable[[str], None] = warnings.warn,
+        warn: Warn = warnings.warn,
     ) -> None:
         if len(maker.dataset) == 0:
             raise DataError("The training set is empty.")

@@ -1,6 +1,5 @@
 """Inspect a data set, also through the Subset and ConcatDataset around it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from snaplaunch.checkpoints.encoding import same
+from snaplaunch.common.errors import Warn
 from snaplaunch.runs.failures import DataError
 
 
@@ -37,7 +37,7 @@ def only_looks_up(dataset: Any) -> bool:
     return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
 
 
-def collate_of(dataset: Any, warn: Callable[[str], None]) -> Any:
+def collate_of(dataset: Any, warn: Warn) -> Any:
     """Return the data set's `collate`, or None for torch's default."""
     try:
         return dataset.collate

@@ -1,7 +1,7 @@
 """Fill a model that was built on the meta device, so that no rank ever holds it whole."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from snaplaunch.checkpoints.shards import fill, local
+from snaplaunch.common.errors import Warn
 from snaplaunch.common.wording import some
 from snaplaunch.ranks import seeding
 from snaplaunch.ranks.torch_private import layer_initializer, own_initializers, writes_to
@@ -120,7 +121,7 @@ class Filling:
             if initialize_layer := next(filter(None, map(layer_initializer, chain[::-1])), None):
                 initialize_layer(chain[-1])
 
-    def check(self, warn: Callable[[str], None]) -> None:
+    def check(self, warn: Warn) -> None:
         """Refuse unset tensors. Call this just before the first step, once weights are loaded."""
         doubts = [doubt for doubt in self._doubts if doubt.stands()]
         if unset := [doubt.name for doubt in doubts if doubt.is_unset]:

@@ -1,12 +1,13 @@
 """Refuse set-ups in which a sharded model would silently not train, or lose state."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from snaplaunch.checkpoints.shards import is_sharded
+from snaplaunch.common.errors import Warn
 from snaplaunch.common.wording import count, some
 from snaplaunch.ranks.ddp import is_fully_sharded
 from snaplaunch.ranks.torch_private import tensors_in
@@ -43,7 +44,7 @@ def refuse_foreign_parameters(things: Mapping[str, object]) -> None:
             )
 
 
-def warn_of_unsharded_parameters(shared: Mapping[str, object], warn: Callable[[str], None]) -> None:
+def warn_of_unsharded_parameters(shared: Mapping[str, object], warn: Warn) -> None:
     for name, thing in shared.items():
         if isinstance(thing, nn.Module) and any(map(is_fully_sharded, thing.modules())):
             trained = (

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from snaplaunch.checkpoints import weights
+from snaplaunch.common.errors import Warn
 from snaplaunch.config.schema import Strategy, Training, as_list
 from snaplaunch.ranks import ddp
 from snaplaunch.ranks.group import Group
@@ -22,9 +22,7 @@ _OF_DDP = {*inspect.signature(DistributedDataParallel).parameters}
 class Models:
     """Prepares a session's models, and checks those that were built on the meta device."""
 
-    def __init__(
-        self, settings: Training, seed: int, group: Group, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, settings: Training, seed: int, group: Group, warn: Warn) -> None:
         self._settings, self._seed, self._group, self._warn = settings, seed, group, warn
         self._fillings: list[meta.Filling] = []
 
