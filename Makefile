@@ -19,8 +19,8 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run src/infra/*.sh tests/*.sh tests/site/*.sh
 
-test: TESTS := not lengthy and not (slurm and slow) and
-test test-full: setup ## Everything that needs no GPU; `test` leaves out the longest
+test: TESTS := not lengthy and not variant and not (slurm and slow) and
+test test-full: setup ## Everything that needs no GPU; `test` leaves out the longest and most variants
 	@if ! command -v sbatch >/dev/null && [ -z "$(SUDO)" ] && [ -f /etc/debian_version ]; then \
 	  echo "No Slurm here: installing Debian's packages for the test cluster. No service is started."; \
 	  $(MAKE) --no-print-directory cluster-deps; \

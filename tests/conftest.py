@@ -2,6 +2,7 @@ import fcntl
 import hashlib
 import os
 import pickle
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -35,6 +36,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"test_cluster", "new_site"} & set(item.fixturenames):
             item.add_marker("slurm")
+        sample = item.get_closest_marker("sampled")
+        if sample and not re.search(sample.args[0], item.callspec.id):
+            item.add_marker("variant")
         if item.get_closest_marker("lengthy"):  # they run side by side, each on a share of a core
             item.add_marker(pytest.mark.timeout(2400))
     # The longest tests start first, and the shortest fill the gaps at the end. A worker is handed

@@ -177,6 +177,7 @@ def test_a_torchrun_script_runs_unchanged(example, finish):
     assert (run.output / "model.pt").exists()
 
 
+@pytest.mark.lengthy
 def test_a_hydra_application_finds_the_installed_launcher(project, example, program):
     example("hydra_app")
     python = program[0].replace("bin/snaplaunch", "bin/python")
@@ -185,6 +186,7 @@ def test_a_hydra_application_finds_the_installed_launcher(project, example, prog
     assert project.run().metrics[-1]["val/loss"] < 0.1
 
 
+@pytest.mark.lengthy
 def test_the_built_in_loop_trains_a_projects_own_model(example, finish):
     example("built_in")
     run = finish("frequency=2")
@@ -193,6 +195,7 @@ def test_the_built_in_loop_trains_a_projects_own_model(example, finish):
 
 
 @pytest.mark.parametrize("name", ["built_in", "gan", "stream", "lightning", "transformers"])
+@pytest.mark.sampled("gan|transformers")
 def test_an_example_passes_its_rehearsal(tmp_path, name):
     project = Project(tmp_path, ROOT / "examples" / name, server=forks.FRAMEWORKS)
     lines = [] if name == "built_in" else ["script=train.py"]

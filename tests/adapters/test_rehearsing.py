@@ -4,6 +4,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("script", ["lit.py", "hf.py"])
+@pytest.mark.sampled("lit")
 def test_both_adapters_pass_a_rehearsal(project, script):
     assert (
         "It resumes exactly" in project.call("rehearse", f"script={script}", "--", "epochs=2").out

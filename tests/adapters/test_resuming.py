@@ -36,6 +36,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("script", "words", "ranks", "batches"), CASES.values(), ids=CASES)
+@pytest.mark.sampled("^(lightning|transformers)$")
 def test_stops_change_neither_weights_nor_metrics(project, unbroken, script, words, ranks, batches):
     lines = (script, f"script_args='{words}'", f"procs_per_node={ranks}")
     run = stop_and_go(project, lines, batches)
@@ -58,6 +59,7 @@ def test_status_and_compare_show_steps_and_metrics(project, unbroken, script):
 
 
 @both
+@pytest.mark.sampled("lit")
 def test_fast_skips_the_loading_and_is_exact_without_workers(project, unbroken, script):
     run = stop_and_go(project, (script, "script_adapter=fast"), 3)
     assert run.weights == unbroken(script, "script_args=''", "procs_per_node=1", ALONE).weights
@@ -73,6 +75,7 @@ CAVEATS = {
 
 @both
 @pytest.mark.parametrize("caveat", CAVEATS)
+@pytest.mark.sampled("workers.*lit|stream.*hf|once.*hf")
 def test_what_may_be_inexact_is_named_and_still_is_exact_here(project, unbroken, script, caveat):
     lines = (script, *CAVEATS[caveat])
     run = stop_and_go(project, lines, 4)
@@ -107,6 +110,7 @@ def test_a_finished_run_trains_on_when_its_end_is_moved(project, unbroken):
 @pytest.mark.parametrize(
     ("kind", "fault"), [("node", "os.kill(os.getpid(), 9)"), ("hang", "time.sleep(600)")]
 )
+@pytest.mark.sampled("node.*lit|hang.*hf")
 def test_a_lost_or_hung_rank_is_restarted_from_a_checkpoint_by_the_clock(
     project, unbroken, script, kind, fault
 ):
@@ -162,6 +166,7 @@ def test_what_is_beyond_the_adapter_trains_as_it_would_alone(project, lines, rea
     assert reason in project.call("status", run.name).out
 
 
+@pytest.mark.lengthy
 def test_programs_of_one_shell_script_do_not_take_each_others_checkpoints(project, unbroken):
     project.write("both.sh", "python hf.py epochs=1\npython lit.py epochs=1\necho went on")
     project.commit()

@@ -26,6 +26,7 @@ def finish(cluster, run):
     ],
     ids=["one job on one node", "two nodes", "no requeue", "submitit", "array"],
 )
+@pytest.mark.sampled("one job|array")
 def test_a_run_goes_on_without_a_node_that_fails_at_once(project, cluster, lines):
     project.set("broken_node1")
     project.launch(PLAIN, "slurm=true", *lines)
@@ -85,6 +86,7 @@ def test_cancel_removes_the_review_job_of_an_older_runner(project, cluster):
 
 
 @pytest.mark.parametrize("event", ["restart", "next link"])
+@pytest.mark.sampled("next link")
 def test_a_link_waits_for_a_controller_that_is_away(project, new_site, event):
     cluster = new_site(MessageTimeout=3)
     project.set("hold")

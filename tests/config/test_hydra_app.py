@@ -316,6 +316,7 @@ ConfigStore.instance().store("halving", {"_target_": f"{__name__}.Halving"}, "hy
 
 
 @pytest.mark.parametrize("place", ["here", pytest.param("slurm", marks=pytest.mark.slurm)])
+@pytest.mark.sampled("slurm")
 def test_another_sweeper_gets_each_jobs_return_value(project, request, place):
     project.write("src/hydra_plugins/halving.py", SWEEPER)
     project.commit()

@@ -52,6 +52,7 @@ def assert_healthy_until_it_is_stopped(run, disk, ranks, stop, inodes=False):
 
 
 @pytest.mark.parametrize("how", ["signal", "cancel", "cancel with no inode left"])
+@pytest.mark.sampled("signal")
 def test_a_script_is_not_taken_for_hung_and_still_saves(project, small_disk, lines, how):
     launch = project.start("script=saver.py", "procs_per_node=2", "recovery.hang_seconds=2", *lines)
     run = project.run()

@@ -177,6 +177,7 @@ for step in range(start + 1, 5):
 
 @pytest.mark.parametrize("form", ["zip", "raw", "folder", "numbered"])
 @pytest.mark.parametrize("is_cancelled", [False, True])
+@pytest.mark.sampled("False-raw|True-folder")
 def test_the_last_whole_checkpoint_survives_an_end_in_mid_save(project, form, is_cancelled):
     keys = [script(project, OVERWRITER), f"script_args={form}", "script_checkpoint=last*"]
     keys.append('script_resume_args=["{checkpoint}"]')

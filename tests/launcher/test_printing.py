@@ -41,6 +41,7 @@ def test_output_that_nobody_reads_is_not_kept_without_bound_and_cancel_works(pro
 
 @pytest.mark.parametrize("redirection", ["| head -1", ">/dev/full 2>&1", ">&- 2>&- <&-"])
 @pytest.mark.parametrize("lines", [(), ("-m", "script_args=a,b,c")], ids=["run", "sweep"])
+@pytest.mark.sampled("run")
 def test_runs_finish_when_their_output_goes_nowhere(project, redirection, lines):
     shell = ["bash", "-o", "pipefail", "-c", f'"$@" {redirection}', "bash"]
     command = [*shell, *project.program, "launch", PLAIN, *lines]

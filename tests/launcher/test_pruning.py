@@ -57,6 +57,7 @@ def test_the_rule(name, mode, value, others, goes_on):
 
 
 @pytest.mark.parametrize("where", ["here", "array", "chains"])
+@pytest.mark.sampled("here")
 def test_any_script_is_pruned_with_evidence_and_left_alone(project, request, where):
     project.write("reports.py", REPORTS)
     project.commit()
@@ -91,6 +92,7 @@ def test_any_script_is_pruned_with_evidence_and_left_alone(project, request, whe
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_pruned_trial_goes_on_to_the_bytes_that_it_would_have_had(project, unbroken):
     training = (
         "training.max_steps=90",

@@ -41,6 +41,7 @@ def test_the_advice_after_oom_goes_on_in_shards_that_verify_and_init_from_take(p
     assert "is damaged: __1_0.distcp" in refusal
 
 
+@pytest.mark.lengthy
 def test_a_save_outlasts_an_error_and_a_killed_rank_leaves_no_part_of_one(project, unbroken):
     project.write("slow_disk.py", SLOW_DISK.replace("0.5", "2"))
     project.commit()
@@ -58,6 +59,7 @@ def test_a_save_outlasts_an_error_and_a_killed_rank_leaves_no_part_of_one(projec
     assert not list(run.output.glob("checkpoints/.*"))
 
 
+@pytest.mark.lengthy
 def test_a_rehearsal_compares_each_ranks_shards(project):
     assert (
         "It resumes exactly" in project.call("rehearse", *FSDP, "training.build_on_meta=true").out

@@ -63,6 +63,7 @@ def test_a_live_file_that_the_run_has_written_or_that_is_not_released_is_read_as
 
 
 @pytest.mark.parametrize("is_on_pythonpath", [True, False])
+@pytest.mark.sampled("False")
 def test_a_changed_library_stops_the_run_until_it_is_put_back_or_accepted(
     project, tmp_path, is_on_pythonpath
 ):

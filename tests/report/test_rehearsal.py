@@ -69,6 +69,7 @@ FINDINGS = {
 
 
 @pytest.mark.parametrize("fault", FINDINGS)
+@pytest.mark.sampled("generator|variable|crash")
 def test_each_cause_is_named_and_no_other(project, fault):
     output = project.call(
         "rehearse", script(project, LOOP), "training.max_steps=6", "--", fault, code=1

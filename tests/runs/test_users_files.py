@@ -45,6 +45,7 @@ KEYS = ("training.checkpoint_every=2", "training.keep_checkpoints=2", "training.
 )
 @example(dict.fromkeys(NAMES, CONTENTS[0]))
 @given(st.dictionaries(st.sampled_from(NAMES), st.sampled_from(CONTENTS), min_size=8))
+@pytest.mark.lengthy
 def test_they_outlast_a_launch_a_resume_overwrite_and_gc(tmp_path, unbroken, files):
     project = Project(Path(tempfile.mkdtemp(dir=tmp_path)), server=forks.TORCH)
     project.write(".gitignore", "experiments\n")

@@ -135,6 +135,7 @@ def test_one_run_stays_one_tracker_run_across_a_hard_kill(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.sampled("15")
 def test_wandb_loses_no_row_when_a_stop_reaches_its_own_process(project, number):
     """Under SIGKILL that process drops what it holds, as it does online under SIGTERM."""
     project.pause_in(12)

@@ -22,6 +22,7 @@ def assert_same(run, reference):
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.unforked), 2, 4])
+@pytest.mark.sampled("2")
 def test_sigterm_and_sigkill_change_no_byte(project, unbroken, ranks):
     lines = (f"procs_per_node={ranks}", *HARD)
     project.pause_in(7, "backward")

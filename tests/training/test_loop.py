@@ -137,6 +137,7 @@ def assert_started_by(project, unbroken, starter):
     torch.testing.assert_close(tensors(run), tensors(unbroken(*lines)))
 
 
+@pytest.mark.lengthy
 def test_the_loop_takes_its_layout_from_torchrun(project, unbroken):
     options = [
         "--nproc-per-node=2",

@@ -102,6 +102,7 @@ def to_ddp_and_back(folder):
     stop_at(6, folder / "moved", "fsdp", **ADAM, max_steps=7)
 
 
+@pytest.mark.lengthy
 def test_a_run_resumes_exactly_and_moves_between_layouts(tmp_path, capfd):
     on_ranks(4, exactly, tmp_path)
     (tmp_path / "meeting").unlink(missing_ok=True)
