@@ -22,6 +22,7 @@ from pathlib import Path
 
 import psutil
 
+from snaplaunch.common.records import discard
 from snaplaunch.runs.state import LIVE
 from tests.cluster import Cluster, filled, obstacle, wait_until
 from tests.harness import FRAMEWORK_SCRIPTS, TOY, Project, flip_a_bit, isolate
@@ -208,6 +209,7 @@ def campaign(project, cluster, seed, count, training=TRAINING):
             tally.steps_repeated += sum(
                 max(0, a["step"] - b["start_step"]) for a, b in itertools.pairwise(run.attempts)
             )
+            discard(run.path)  # the disk is small, so that a fault can fill it
     return tally
 
 
