@@ -46,6 +46,7 @@ _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has fa
 _STACK_WAIT = 1
 _TEARDOWN = 20  # seconds that a session gets to exit once it has recorded its failure
 _LIST_SECONDS = 2.5  # between two listings under srun, in case its messages do not come
+_DELIVERY = 10  # seconds to wait at the end for the runner to confirm records that have no file
 _RECENT = 600  # seconds for which an earlier attempt may still hold GPU memory
 
 
@@ -114,6 +115,13 @@ class Agent:
                 self.container_link.close()
         self._take_last_output()
         self._report(failure, ended=True)
+        self._deliver_records()
+
+    def _deliver_records(self) -> None:
+        deadline = time.monotonic() + _DELIVERY
+        while not self.folder.is_delivered and self.from_runner and time.monotonic() < deadline:
+            select.select(self.from_runner, [], [], self.interval)
+            self._listen()
 
     @contextmanager
     def _keeping_checkpoints(self) -> Iterator[None]:
@@ -221,6 +229,7 @@ class Agent:
 
     def _listen(self) -> bool:
         """Read the runner's messages, and list the folder when due. True after either."""
+        self.folder.repeat_if_due()
         if has_listed := self.listings.is_due():
             with suppress(OSError):  # keep the last listing
                 self.folder.refresh()
