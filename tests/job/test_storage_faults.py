@@ -3,8 +3,11 @@
 import errno
 import functools
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +15,13 @@ from snaplaunch.checkpoints.manifest import damage
 from snaplaunch.common.backoff import SCALE_VARIABLE
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.common.retrying import with_retries
+from snaplaunch.job.exchange import Exchange
 from snaplaunch.release.manifest import changed_files
-from snaplaunch.runs.history import History
+from snaplaunch.release.own_code import freeze_own_code
+from snaplaunch.runs.attempts import RankRecord, record_name
+from snaplaunch.runs.failures import Failure, FailureKind
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import History, Outcome
 from snaplaunch.runs.output import Output
 from tests.backends.test_chain import CHAIN, drain, outcomes
 from tests.cluster import as_user, filled, obstacle
@@ -43,6 +51,44 @@ def test_a_fault_is_not_taken_for_a_file_that_is_missing_or_damaged(tmp_path, ou
         for read in readers:
             with pytest.raises(OSError, match=os.strerror(getattr(errno, error))):
                 read()
+
+
+def test_a_fault_under_our_frozen_code_is_not_blamed_on_the_interpreter(tmp_path, outage):
+    freeze_own_code(run := Run(tmp_path))
+    code = (
+        "import sys; from snaplaunch.environments import packages\n"
+        "print(flush=True); input(); packages.installed(sys.executable, {})"
+    )
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command, env = [sys.executable, "-S", "-c", code], {"PYTHONPATH": str(run.own_code)}
+    with subprocess.Popen(command, env=env, text=True, **streams) as runner:
+        runner.stdout.readline()
+        with outage(tmp_path, "ESTALE"):
+            *_, error = runner.communicate("\n")[1].splitlines()
+    assert Failure(FailureKind.SETUP, error).is_of_storage, error
+
+
+def test_records_that_have_no_file_arrive_though_srun_tears_them(tmp_path, monkeypatch):
+    monkeypatch.setenv(SCALE_VARIABLE, "1e-9")
+    folder, lock = tmp_path / "missing", SimpleNamespace(in_place=lambda: True)
+    to_agents, to_runner = [], [[], []]
+    runner = Exchange(folder, lock, to_agents.append)
+    agents = [Exchange(folder, lock, sent.append) for sent in to_runner]
+    records = {rank: RankRecord(Outcome.FAILED, 34, rank) for rank in range(2)}
+    for rank, agent in enumerate(agents):
+        agent.write_file(record_name("rank", rank), records[rank])
+    first, second = (sent.pop() for sent in to_runner)
+    runner.receive(first[:40] + second + first[40:], pass_on=True)
+    assert (runner.rank_records(), to_agents) == ({}, [])
+    for agent, sent in zip(agents, to_runner, strict=True):
+        agent.receive(b"".join(to_agents))  # the other's receipt
+        assert not agent.is_delivered
+        agent.repeat_if_due()
+        runner.receive(sent.pop(), pass_on=True)
+        agent.receive(to_agents[-1])
+        agent.repeat_if_due()
+        assert (agent.is_delivered, sent) == (True, [])
+    assert runner.rank_records() == records
 
 
 def test_retries_have_their_bounds():

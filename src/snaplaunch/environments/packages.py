@@ -2,9 +2,9 @@
 
 import csv
 import functools
-import inspect
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -73,8 +73,10 @@ def _has_module(python: str, module: str) -> bool:
 def installed(python: str, environment: Mapping[str, str] | None = None) -> Packages:
     if python == sys.executable and not sys.flags.no_site and environment is None:
         return Packages(python, **probe.scan())
+    source = pkgutil.get_data(__package__, "probe.py")  # `inspect` would hide a storage fault
+    assert source
     try:
-        command = [python, "-B", "-c", inspect.getsource(probe)]
+        command = [python, "-B", "-c", source.decode()]
         done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     except OSError as error:
         raise Refusal(f"Cannot run the interpreter {python}: {error.strerror}.") from error
