@@ -25,6 +25,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+from snaplaunch.config.groups import Groups
 from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import read_request
 from tests import faults, forks
@@ -46,10 +47,11 @@ SERIES = "experiments: {{a: script_args=a, b: script_args=b, c: script_args=c {l
 COMMANDS = ("launch", "resume", "overwrite", "cancel", "cancel --force")
 _WARM = (
     "concurrent.futures.thread",
+    "jinja2",
     "snaplaunch.cli.launch",
     "snaplaunch.cli.cancel",
     "snaplaunch.cli.status",
-    "snaplaunch.job.runner.attempts",
+    "snaplaunch.job.runner.main",
 )
 
 
@@ -212,7 +214,12 @@ def _stage(scenario, top):
 
 
 def _warm_up(top):
-    """Plan once in this process, so that its forks have every module and parser ready."""
+    """Plan once in this process, so that its forks have every module and parser ready.
+
+    They also share Hydra's composition, which only reads, and is the same in every scenario.
+    """
+    composed = {}
+    Groups._composed = property(lambda _: composed, lambda *_: None)
     stage = Stage(Scenario("launch", on_slurm=False, is_sweep=True), top)
     before = os.getcwd()
     os.chdir(stage.project.path)
