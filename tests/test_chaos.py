@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests import faults
 from tests.backends.test_chain import wrap
 from tests.chaos import FAULTS, PASSING, campaign
 from tests.cluster import obstacle
@@ -27,6 +28,22 @@ def test_commands_survive_a_sample_of_their_interruptions(need):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"Tried (\d+) interruptions, and 0 failed", done.stdout)[1]) > 60
+
+
+def test_a_resume_that_cannot_release_its_lock_queues_no_job_to_wait_for_it(project, cluster):
+    project.write("once.py", "import os\nassert os.environ['SNAPLAUNCH_ATTEMPT'] != '0'")
+    project.commit()
+    project.launch("script=once.py", "exp_suffix=x", code=1)
+    run = project.run("x")
+    resume = ("launch", f"resume={run.name}", "slurm=true")
+    release = faults.alike(f"os.rename /{run.name}/.snaplaunch/claims/1/released")
+    point = faults.Point("change", release, 1)
+    outcome = faults.call(project, *resume, watch=True, target=point, fault="EIO")
+    assert (outcome.code, outcome.points, cluster.queue()) == (2, [point], {}), outcome
+    assert "Input/output error" in outcome.err
+    project.call(*resume)
+    run.wait_for(lambda: not cluster.queue(), "no job is left")
+    assert run.status["state"] == "finished"
 
 
 def test_an_outage_just_before_srun_starts_no_rank_until_the_controller_is_back(project, new_site):

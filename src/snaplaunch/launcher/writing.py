@@ -154,7 +154,7 @@ def _add_trial(planned: PlannedRun, plan: Plan, undo: Undo) -> None:
 
 def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
     run, history = planned.run, planned.history
-    with lock_run(run, this_process(), _LOCK_TIMEOUT):
+    with lock_run(run, this_process(), _LOCK_TIMEOUT) as lock:
         now = run.history()
         if now.submissions != history.submissions[:-1] or len(now.attempts) != len(
             history.attempts
@@ -167,6 +167,7 @@ def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
         if not planned.rewrites_command:
             del contents[run.command]
         undo.replace_files(contents)
+        lock.hand_over()
 
 
 def _contents(planned: PlannedRun, run: Run, mode: int) -> dict[Path, Content]:

@@ -64,8 +64,12 @@ class Lock:
             raise LockLost("This attempt no longer holds the run, so it writes nothing more.")
 
     def release(self) -> None:
-        with suppress(OSError):  # a rename works on a full disk, and our exit frees the lock too
-            self.token.rename(self.token.with_name("released"))
+        with suppress(OSError):  # our exit frees the lock too, for those who can see that
+            self.hand_over()
+
+    def hand_over(self) -> None:
+        """Release the lock for a job on another host, or raise. It could not see our exit."""
+        self.token.rename(self.token.with_name("released"))  # this works on a full disk
 
     def __enter__(self) -> "Lock":
         return self
