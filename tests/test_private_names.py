@@ -69,8 +69,8 @@ def test_a_loaders_iterator_tells_its_batches_and_gives_up_its_workers():
     next(iter(loader))
     iterator = torch_private.iterator_of(loader)
     assert torch_private.batches_given(iterator) == 1
-    assert isinstance(iterator, torch_private.LOADER_ITERATOR)
-    assert torch_private.data_of(iterator) == range(9)
+    torch_private.uncount_batch(iterator)
+    assert torch_private.batches_given(iterator) == 0
     torch_private.forget_workers(loader)
     assert torch_private.iterator_of(loader) is None
     (worker,) = iterator._workers

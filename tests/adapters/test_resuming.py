@@ -45,7 +45,7 @@ def test_stops_change_neither_weights_nor_metrics(project, unbroken, script, wor
     attempts, status = run.attempts, run.status
     assert len(attempts) > 3
     assert [each["step"] for each in attempts[:-1]] == [each["start_step"] for each in attempts[1:]]
-    assert (status["inexact"], status["caveats"]) == (False, [])
+    assert (status["inexact"], status["caveats"], status["resume_check"]) == (False, [], "matched")
     assert "adapted Trainer." in run.log
 
 
@@ -60,28 +60,27 @@ def test_status_and_compare_show_steps_and_metrics(project, unbroken, script):
 
 @both
 @pytest.mark.sampled("lit")
-def test_fast_skips_the_loading_and_is_exact_without_workers(project, unbroken, script):
+def test_fast_is_another_name_for_exact(project, unbroken, script):
     run = stop_and_go(project, (script, "script_adapter=fast"), 3)
     assert run.weights == unbroken(script, "script_args=''", "procs_per_node=1", ALONE).weights
 
 
-CAVEATS = {
-    "persistent workers": ["script_args='workers persistent unaugmented'"],
-    "a stream": ["script_args='stream steps=8'"],
-    "more than once": ["script_args='fits=2 epochs=1'"],
-    "script_adapter=fast": ["script_args='workers unaugmented'", "script_adapter=fast"],
+DATA = {
+    "persistent workers": "script_args='workers=2 persistent'",
+    "a stream": "script_args='stream steps=8'",
+    "a stream in persistent workers": "script_args='stream steps=8 workers persistent'",
+    "more than once": "script_args='fits=2 epochs=1'",
 }
 
 
 @both
-@pytest.mark.parametrize("caveat", CAVEATS)
-@pytest.mark.sampled("workers.*lit|stream.*hf|once.*hf")
-def test_what_may_be_inexact_is_named_and_still_is_exact_here(project, unbroken, script, caveat):
-    lines = (script, *CAVEATS[caveat])
-    run = stop_and_go(project, lines, 4)
-    assert run.weights == unbroken(*lines[:2], ALONE).weights
-    assert run.status["inexact"]
-    assert re.search(f"may be inexact: .*{caveat}", project.call("status", run.name).out)
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.sampled("^persistent workers.*lit|stream-.*hf|once.*hf")
+def test_workers_streams_and_several_calls_are_exact(project, unbroken, script, data):
+    run = stop_and_go(project, (script, DATA[data]), 4)
+    assert run.weights == unbroken(script, DATA[data], ALONE).weights
+    status = run.status
+    assert (status["inexact"], status["caveats"], status["resume_check"]) == (False, [], "matched")
 
 
 @both
@@ -138,8 +137,11 @@ def test_init_from_takes_over_a_checkpoint_or_its_weights(project, unbroken, scr
     assert "saved by a script" in project.refused(origin, "exp_suffix=ours")
 
 
-def test_several_calls_without_a_seed_start_over_and_take_no_others_state(project):
-    lines = (HF, "script_args='unseeded fits=2 epochs=2'")
+def test_calls_that_begin_with_other_weights_start_over_and_take_no_others_state(project):
+    text = (project.path / "hf.py").read_text()
+    project.write("hf.py", text.replace("model = Net()", "task.torch.seed()\nmodel = Net()"))
+    project.commit()
+    lines = (HF, "script_args='fits=2 epochs=2'")
     project.set("stop_after", 12)
     project.launch(*lines, code=143)
     project.unset("stop_after")
@@ -209,7 +211,7 @@ def test_a_trainer_that_leaves_ranks_unused_is_told_how_to_use_them(project):
     assert "each of the 2 ranks trains by itself" in project.launch(HF, "procs_per_node=2").out
 
 
-def test_a_script_that_catches_the_stop_does_not_train_on_and_one_with_no_seed_is_told(project):
+def test_a_script_that_catches_the_stop_does_not_train_on(project):
     code = (
         "import runpy\ntry: runpy.run_path('hf.py')\nexcept BaseException: runpy.run_path('hf.py')"
     )
@@ -220,7 +222,7 @@ def test_a_script_that_catches_the_stop_does_not_train_on_and_one_with_no_seed_i
     assert "after training" not in project.launch(*lines, code=143).out
     assert "Without its adapter" in project.refused(*lines, ALONE)
     project.unset("stop_after")
-    assert "other first weights" in project.launch(*lines).out
+    assert "after training" in project.launch(*lines).out
 
 
 def test_a_call_whose_last_step_was_saved_already_is_still_known_to_have_ended(project, unbroken):

@@ -197,10 +197,10 @@ def troubles(folder):
 
     save, failures = torch.save, [OSError(errno.EIO, "Input/output error")] * (2 * is_last)
 
-    def flaky(*arguments):
-        if failures:
+    def flaky(state, file, **options):
+        if failures and not isinstance(file, io.BytesIO):  # into which ranks pickle for each other
             raise failures.pop()
-        save(*arguments)
+        save(state, file, **options)
 
     with mock.patch.object(torch, "save", flaky):
         every_step(folder / "flaky")

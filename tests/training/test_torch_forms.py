@@ -1,6 +1,7 @@
 """torch's ordinary forms of data sets, schedulers, weights files and layers."""
 
 import copy
+import threading
 from unittest import mock
 
 import pytest
@@ -117,11 +118,12 @@ def chain_by_hand():
 class Stopping(nn.Linear):
     def __init__(self, after):
         super().__init__(4, 2)
-        self.after = after
+        self.here = threading.local()  # which no checkpoint holds
+        self.here.after = after
 
     def forward(self, x):
-        self.after -= 1
-        if self.after == 0:
+        self.here.after -= 1
+        if self.here.after == 0:
             stop()
         return super().forward(x)
 

@@ -16,6 +16,9 @@ from types import ModuleType
 from typing import Any
 
 _ADAPTERS = {  # a module of a library, and the module and function of ours that adapt it
+    "random": ("same_start", "seed"),
+    "numpy.random": ("same_start", "seed"),
+    "torch": ("same_start", "seed"),
     "torch.serialization": ("torch_save", "adapt"),
     "torch.utils.tensorboard.writer": ("scalars", "adapt_summary_writer"),
     "tensorboardX.writer": ("scalars", "adapt_summary_writer"),
@@ -38,6 +41,7 @@ _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
 
 
 def install() -> None:
+    importlib.import_module(f"{__name__}.same_start").take_seed()
     sys.meta_path.insert(0, _AfterImport())
     for name in _ADAPTERS.keys() & sys.modules.keys():
         _adapt(sys.modules[name])

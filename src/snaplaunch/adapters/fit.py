@@ -1,13 +1,9 @@
-"""One call of a framework's training loop, and what every adapter does between its steps.
-
-A resumed call starts as the first attempt's did. At its first step boundary it restores the
-checkpoint, which undoes whatever the start-up did to the model, the optimizer or a generator.
-"""
+"""One call of a framework's training loop, and what every adapter does between its steps."""
 
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,27 +15,34 @@ from snaplaunch.adapters.fit_state import FitState, State
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.client import OUTSIDE, SAVING, STOP_SIGNALS, TRAINING, Stopped
 from snaplaunch.common.records import encode_record
+from snaplaunch.ranks.check.checker import Checker
 from snaplaunch.ranks.checkpointer import Checkpointer, Policy
 from snaplaunch.ranks.group import Peers
+from snaplaunch.ranks.loading.loaders import Source
 from snaplaunch.ranks.patching import Call, wrapping
-from snaplaunch.ranks.seeding import warm_up_mkl
+from snaplaunch.ranks.resuming import Resuming
+from snaplaunch.ranks.seeding import use_deterministic_kernels, warm_up_mkl
+from snaplaunch.ranks.tracer import Tracer
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.lock import Lock
+from snaplaunch.runs.traces import EPOCH_END
 
 _PEERS_SECONDS = 24 * 3600  # the runner's watchdog notices a hang long before
 
 
 class Fit(ABC):
-    """A subclass hooks its framework's loop, and calls `prepare`, `boundary` and `finish`."""
+    """A subclass hooks its framework, and calls `prepare`, `end_set_up`, `boundary`, `finish`."""
 
     def __init__(self, rank: AdaptedRank, description: str, state: FitState) -> None:
         warm_up_mkl()
+        if rank.settings.deterministic or rank.spec.is_rehearsal:
+            use_deterministic_kernels(strictly=rank.settings.deterministic)
         self.rank, self._description, self.state = rank, description, state
         self.patches = ExitStack()
         self.saves = False
-        self.origin: ResumePoint | None = None
+        self.first_weights: ResumePoint | None = None  # those of `init_from`, for set-up to take
         self._checkpointer: Checkpointer | None = None
         self._has_begun = False
         self._offset = self._first_step = 0  # the steps of earlier calls; where this attempt began
@@ -53,17 +56,16 @@ class Fit(ABC):
     def last_step(self) -> int:
         """Return the step at which the framework will end, or 0 if that is not known."""
 
+    @abstractmethod
+    def open_epoch(self, places: Sequence[State]) -> Iterator[Any]:
+        """Make the framework's iterator over this epoch anew, from the saved places."""
+
     @contextmanager
     def running(self) -> Iterator[None]:
         rank = self.rank
         rank.fits += 1
         rank.in_fit = True
         rank.beat(busy=True)
-        if rank.fits > 1:
-            rank.caveat(
-                "it trains more than once. A resume knows each call by the weights that it starts "
-                "from, so without a seed they all start over. The code between them runs again."
-            )
         try:
             with self.patches:
                 yield
@@ -104,53 +106,87 @@ class Fit(ABC):
             )
             self.only_watch(f"the trainer does not use the run's {rank.spec.ranks} ranks")
             return
-        state.mark = mark
+        state.mark, state.team = mark, self._peers
+        state.resuming = Resuming(Checker(self._peers, rank.run, rank.spec.on_mismatch, rank.say))
         self.saves = rank.saving = True
         rank.beat(busy=True)
         rank.say(
             f"adapted {self._description}: it is saved on a stop and by the clock, and resumes."
         )
-        self.patches.enter_context(state.loaders.watched())
-        if origin := self._peers.on_first(self._choose):
-            self._start_from(origin)
+        self.patches.enter_context(state.resuming.watching())
+        self._start_from(*self._peers.on_first(self._choose))
 
-    def _choose(self) -> ResumePoint | None:
-        rank = self.rank
-        return fit_checkpoints.choose(
-            rank.run, self.state.mark, rank.step, lambda text: rank.say(f"warning: {text}")
+    def _choose(self) -> tuple[ResumePoint | None, ResumePoint | None]:
+        rank, mark = self.rank, self.state.mark
+        own = fit_checkpoints.choose(
+            rank.run, mark, rank.step, lambda text: rank.say(f"warning: {text}")
         )
+        return own, fit_checkpoints.given(rank.run, mark)
 
-    def _start_from(self, origin: ResumePoint) -> None:
+    def _start_from(self, own: ResumePoint | None, given: ResumePoint | None) -> None:
         rank = self.rank
-        if not origin.is_own and (rank.settings.init_weights_only or origin.manifest.final):
-            rank.say("starting at step 0, with the weights of init_from.")
-            self.state.take_weights(origin)
-            return
-        if not origin.is_own:
+        if given and (rank.settings.init_weights_only or given.manifest.final):
+            self.first_weights, given = given, None
+            if not own:
+                rank.say("starting at step 0, with the weights of init_from.")
+        if given and not own:
             rank.say("going on from init_from, whose optimizer and schedule apply here too.")
-        elif origin.mark.start != self.state.mark.start:
-            rank.caveat(
-                "its start-up gave other first weights this time. If it sets no seed, a random "
-                "split of its data may differ too."
-            )
-        self.origin = origin
-        self.state.open(origin, self._peers)
+        if origin := own or given:
+            self.state.open(origin)
+
+    @property
+    def origin(self) -> ResumePoint | None:
+        return self.state.origin
 
     @property
     def had_ended(self) -> bool:
         """Whether an earlier attempt saw this call to its end."""
         return bool(self.origin and self.origin.manifest.final)
 
-    def boundary(self, batches: Iterator[Any]) -> None:
-        """Call this between two steps. `batches` is the framework's iterator over the epoch."""
+    def take_first_weights(self) -> None:
+        if self.first_weights:
+            self.state.take_weights(self.first_weights)
+
+    def end_set_up(self, rebuild: Callable[[], None] = lambda: None) -> None:
+        """Call this after the hooks that begin training, and before those that begin an epoch.
+
+        In a resume, `rebuild` makes again what the framework had made since set-up.
+        """
+        if not self.saves:
+            return
+        self.state.note_set_up()
+        if self.state.saved:
+            rebuild()
+            self.state.restore_early()
+        if self.had_ended:
+            self.rank.say("this training had ended in an earlier attempt, and is not repeated.")
+            self.state.restore(None)
+            self._count_steps()
+            self.rank.beat(busy=True)
+
+    def begin_epoch(self, loaders: Sequence[Any], places: Sequence[State] = ()) -> list[Source]:
+        """Return what the framework must iterate over in place of its training loaders."""
+        if self._has_begun:
+            Tracer.passed(EPOCH_END)
+        return self.state.resuming.loaders.begin_epoch(loaders, places)
+
+    def boundary(self) -> None:
+        """Call this between two steps."""
         if not self._has_begun:
-            self._begin(batches)
+            self._begin()
         self.rank.step = self._offset + self.step
         if self._checkpointer:
             if self.rank.step != self._first_step:
                 self.state.hooks.close()
+            self.state.resuming.between_steps(self.rank.step)
             self._stop_on(self._checkpointer.between_steps())
+            self.state.resuming.begin_step()
         self.working()
+
+    def fetching(self, count: int) -> None:
+        """Call this as the framework takes some batches."""
+        if self.saves:
+            self.state.resuming.loaders.fetching(count)
 
     def working(self) -> None:
         """Count silence as a hang from here on. The first step may compile, and gets longer."""
@@ -178,16 +214,16 @@ class Fit(ABC):
             self.rank.step = self._offset + self.step
         self.rank.log(values)
 
-    def _begin(self, batches: Iterator[Any]) -> None:
+    def _begin(self) -> None:
         rank, state = self.rank, self.state
-        if self.saves:
-            if state.saved:
-                rank.say(f"resuming at step {state.saved_step}.{self._replay_note()}")
-            state.begin(self._peers, batches)
+        if state.saved:
+            rank.say(f"resuming at step {state.saved_step}.")
+            state.restore(self.open_epoch)
         self._count_steps()
         if self.saves:
             state.mark = replace(state.mark, offset=self._offset)
             self._checkpointer = self._new_checkpointer()
+            state.watch_first_step()
             rank.catch_stop_signals()
         rank.rewind_metrics()
         rank.status_block.turn_to(TRAINING)
@@ -202,13 +238,10 @@ class Fit(ABC):
             settings.keep_checkpoints,
         )
         lock = Lock(Path(os.environ[variables.LOCK]))
-        return Checkpointer(self.state, policy, rank, self._peers, rank.output, lock.check)
-
-    def _replay_note(self) -> str:
-        wanted = self.state.loaders.wanted
-        if not wanted or wanted.batches < 100 or self.rank.settings.is_fast:
-            return ""
-        return f" {wanted.batches:,} batches are loaded again; script_adapter=fast would skip them."
+        checkpointer = Checkpointer(self.state, policy, rank, self._peers, rank.output, lock.check)
+        if self.state.mesh is not None:
+            checkpointer.write_on_all_ranks()
+        return checkpointer
 
     def _count_steps(self) -> None:
         rank, origin = self.rank, self.origin
@@ -219,13 +252,6 @@ class Fit(ABC):
         last = self.last_step()
         rank.max_steps, rank.training = last and self._offset + last, True
 
-    def pass_over(self) -> None:
-        """Restore the state in which an earlier attempt ended this call, and train no step."""
-        self.rank.say("this training had ended in an earlier attempt, and is not repeated.")
-        self.state.restore_end(self._peers)
-        self._count_steps()
-        self.rank.beat(busy=True)
-
     def finish(self) -> None:
         """Call this as the loop ends, so that the code after it can be interrupted at no cost."""
         if not self._has_begun:
@@ -233,6 +259,7 @@ class Fit(ABC):
         self.step_ended()
         self.rank.status_block.turn_to(OUTSIDE)
         if checkpointer := self._checkpointer:
+            self.state.resuming.between_steps(self.rank.step)
             # The end of the last epoch changes the state, though it takes no step.
             has_saved = bool(self.origin) or checkpointer.saved_step != self._first_step
             checkpointer.save(final=True, again=has_saved)

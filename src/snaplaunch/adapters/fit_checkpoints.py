@@ -9,6 +9,7 @@ from torch.utils.data import Subset
 
 from snaplaunch.checkpoints import removal
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, FitMark, Manifest, damage
+from snaplaunch.checkpoints.shards import local
 from snaplaunch.checkpoints.store import newest_intact
 from snaplaunch.common.errors import Warn
 from snaplaunch.common.records import read_if_whole
@@ -39,7 +40,10 @@ def mark_of(framework: str, number: int, model: nn.Module, data: object, end: ob
 def weights_digest(model: nn.Module) -> str:
     """Hash the first values of each parameter, which is enough to tell two trainings apart."""
     return _digest(
-        [tensor_digest(parameter.detach().reshape(-1)[:256]) for _, parameter in _parameters(model)]
+        [
+            tensor_digest(local(weight).detach().reshape(-1)[:256])
+            for _, weight in _parameters(model)
+        ]
     )
 
 
@@ -52,7 +56,7 @@ def _digest(value: object) -> str:
 
 
 def choose(run: Run, mark: FitMark, step: int, warn: Warn) -> ResumePoint | None:
-    """Return the checkpoint for a call that begins at the script's `step`, or None.
+    """Return the run's own checkpoint for a call that begins at the script's `step`, or None.
 
     Later checkpoints that are damaged or do not fit the call are set aside.
     """
@@ -69,9 +73,14 @@ def choose(run: Run, mark: FitMark, step: int, warn: Warn) -> ResumePoint | None
         if not is_extended and (own.path == newest or not damage(own.path)):
             return own
         _set_aside(output, own.manifest.step, warn)  # and look for an earlier one
-    given = _origin(run.init) if mark.number == 1 else None
-    if given and given.mark.framework == mark.framework:
-        return ResumePoint(given.path, given.manifest, is_own=False)
+    return None
+
+
+def given(run: Run, mark: FitMark) -> ResumePoint | None:
+    """Return the checkpoint of `init_from`, if it is for this call."""
+    found = _origin(run.init) if mark.number == 1 else None
+    if found and found.mark.framework == mark.framework:
+        return ResumePoint(found.path, found.manifest, is_own=False)
     return None
 
 

@@ -1,14 +1,17 @@
 """What an adapter saves and restores: the framework's own checkpoint, and our part beside it.
 
-Our part is plain data. It holds what the framework forgets: each rank's generators, attributes and
-place in the data, and the order of DDP's buckets.
+Our part holds what the framework forgets: each rank's generators, its place in the data, all else
+that has changed since set-up, and the order of DDP's buckets.
+
+A resumed call sets up as the first attempt's did, and knows nothing of the checkpoint until then.
+`restore_early` gives the hooks that begin an epoch the state that they expect. They have had their
+effect on that state already, so `restore` undoes what they do.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,49 +20,52 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from snaplaunch.adapters import old_checkpoints
+from snaplaunch.adapters import fit_files, old_checkpoints
+from snaplaunch.adapters.buckets import Buckets
 from snaplaunch.adapters.fit_checkpoints import ResumePoint, weights_digest
+from snaplaunch.adapters.fit_files import State as State
 from snaplaunch.adapters.rank import AdaptedRank
-from snaplaunch.checkpoints import pickled, untrusted
 from snaplaunch.checkpoints.encoding import as_stored
-from snaplaunch.checkpoints.manifest import ADAPTED, STATE_FILE, FitMark, Manifest
-from snaplaunch.checkpoints.restoring import restored
+from snaplaunch.checkpoints.manifest import SHARDED, SINGLE_FILE, FitMark, Manifest
+from snaplaunch.checkpoints.restoring import copy_of, restored
+from snaplaunch.checkpoints.shards import is_sharded, local, mesh_of
 from snaplaunch.checkpoints.snapshot import Snapshotter
-from snaplaunch.checkpoints.store import in_one_file, is_finite
+from snaplaunch.checkpoints.store import is_finite
 from snaplaunch.checkpoints.team import Team
 from snaplaunch.ranks import schedulers
-from snaplaunch.ranks.attributes import Attributes
-from snaplaunch.ranks.checkpointer import Snapshot
-from snaplaunch.ranks.ddp import warm_up_buckets
-from snaplaunch.ranks.loaders import Loaders, Position
+from snaplaunch.ranks.capture.baseline import Views
+from snaplaunch.ranks.capture.changes import Capture, Changes
+from snaplaunch.ranks.check import state as state_check
+from snaplaunch.ranks.checkpointer import Snapshot, layout_at
+from snaplaunch.ranks.resuming import Resuming
 from snaplaunch.ranks.seeding import Generators, generators_restored
 from snaplaunch.ranks.torch_private import uncompiled
 from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.runs.checks import Finding, Result
 
-State = dict[str, Any]
-
-_OURS = "snaplaunch"  # the key in state.pt beside the framework's own
+_OURS = "snaplaunch"  # the key in the checkpoint beside the framework's own
+_LOADERS = "train_loaders"  # the root of the capture that a reload replaces
 
 
 class FitState(ABC):
     """The state provider for one call of a framework's training loop."""
 
     framework: str
-    mark: FitMark  # which call this is; `Fit` sets it before the first step
     weights_key: str  # these three are keys of `shared_state`
     optimizers_key: str
     schedulers_key: str
-    spared: Sequence[str] = ()
-    """Attributes of the framework's own that must not be restored."""
+    mark: FitMark  # which call this is. `Fit` sets these three before the call sets up
+    team: Team
+    resuming: Resuming
 
     def __init__(self, rank: AdaptedRank) -> None:
-        self._rank, self._team = rank, Team()
-        self.loaders = Loaders(rank.settings.is_fast, rank.caveat)
-        self.saved: State | None = None  # the checkpoint, from `open` until `begin`
-        self._own: State = {}  # this rank's part of that
+        self._rank = rank
+        self.origin: ResumePoint | None = None
+        self.saved: State | None = None  # its content, from `open` until `restore`
+        self.own: State = {}  # this rank's part of that
+        self.hooks = ExitStack()  # for the first step
         self._snapshotter = Snapshotter()
-        self._arrivals: dict[str, None] = {}  # parameters, in the order of their first gradients
-        self.hooks = ExitStack()  # the gradient hooks that record that order
+        self._reload: State | None = None  # the state from which the loaders were last made
 
     @abstractmethod
     def model(self) -> nn.Module: ...
@@ -80,8 +86,15 @@ class FitState(ABC):
         """Return what `shared_state` has under `schedulers_key`."""
 
     @abstractmethod
-    def helpers(self) -> dict[str, object]:
-        """Return the callbacks and other objects whose changed attributes are to be saved."""
+    def roots(self) -> tuple[dict[str, Any], Views]:
+        """Return the capture's roots but the model, and what counts of the framework's objects."""
+
+    @abstractmethod
+    def train_loaders(self) -> Sequence[Any]: ...
+
+    def other_data(self) -> Sequence[Any]:
+        """Return the data sets under the roots that are in no DataLoader, and are no Dataset."""
+        return ()
 
     @abstractmethod
     def shared_state(self) -> State:
@@ -91,170 +104,313 @@ class FitState(ABC):
     def own_state(self) -> State:
         """Return, as plain data, the framework's state that differs between the ranks."""
 
+    def waiting_gradients(self) -> State:
+        """Return, by name, the gradients that a later step may still use."""
+        return {}
+
     @abstractmethod
-    def load(self, shared: State, own: State, *, had_ended: bool) -> None: ...
+    def load_early(self, shared: State, own: State) -> None:
+        """Restore the framework's counters, and let the script's hooks see the checkpoint."""
+
+    @abstractmethod
+    def load(self, shared: State, own: State) -> None:
+        """Restore all of the framework's state but the weights."""
 
     @abstractmethod
     def load_weights(self, shared: State) -> None: ...
 
+    def load_extra_state(self, shared: State) -> None:
+        """Load what the capture cannot reach: that of `get_extra_state`, and packed weights."""
+        model, saved = self.model(), shared.get(self.weights_key, {})
+        packed = {name for name, weight in model.named_parameters() if not _is_plain(weight)}
+        trained = {name for name in packed if model.get_parameter(name).requires_grad}
+        rest = {
+            name: saved[name] for name in saved if name in trained or name.endswith("_extra_state")
+        }
+        if rest:
+            model.load_state_dict(fit_files.with_tensors(rest, self._unmapped), strict=False)
+
+    @property
+    def mesh(self) -> Any:
+        """The device mesh of the model if it is sharded, or else None."""
+        return mesh_of(self.model().state_dict().values())
+
     def take_weights(self, origin: ResumePoint) -> None:
         """Load only the weights of another run's checkpoint, and run none of its code."""
-        self.load_weights(untrusted.read(origin.path / STATE_FILE))
+        state, key = (
+            fit_files.read_weights(origin.path, origin.manifest, self.weights_key),
+            self.weights_key,
+        )
+        if origin.manifest.format == SHARDED or self.mesh is not None:
+            state[key] = restored(
+                state[key], self.model(), self.model().state_dict(), {}, self.mesh
+            )
+        self.load_weights(state)
 
-    def open(self, origin: ResumePoint, team: Team) -> None:
-        """Read the checkpoint that `begin` will restore."""
-        state = pickled.read(origin.path / STATE_FILE)
-        ours = state.pop(_OURS)
-        parts = ours.pop("ranks")
+    def open(self, origin: ResumePoint) -> None:
+        """Read the checkpoint that will be restored after set-up."""
+        self.origin, team = origin, self.team
+        self.saved = fit_files.read(origin.path, origin.manifest)
+        parts = self.saved[_OURS]["ranks"]
         if len(parts) != team.size:
             self._rank.caveat(f"it went from {len(parts)} ranks to {team.size}.")
         part = parts[team.rank % len(parts)]
-        if origin.manifest.format < ADAPTED:
-            old_checkpoints.upgrade_shared(state)
-            self._own = old_checkpoints.own_part(part)
+        if self._is_old:
+            self.own = old_checkpoints.upgraded(self.saved, part)
         else:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-            self._own = restored(part, None, None, {}, None, device)
+            self.own = restored(part, None, None, {}, None, device)
         if team.rank >= len(parts):  # a new rank keeps the random numbers that it has
-            self._own["generators"] = Generators.now(with_gpu=True).as_dict()
-        position = self._own["position"]
-        self.loaders.wanted = position and Position.from_dict(position)
-        self.saved = {key: self._unmapped(key, value) for key, value in state.items()}
-        self.saved[_OURS] = ours
+            self.own["generators"] = Generators.now(with_gpu=True).as_dict()
 
-    def _unmapped(self, key: str, value: Any) -> Any:
-        """Copy the tensors that the framework would keep, since their file will be pruned.
+    @property
+    def _is_old(self) -> bool:
+        return self.origin is not None and self.origin.manifest.format == SINGLE_FILE
 
-        The others stay mapped, so that the ranks of a node share them: it copies the weights into
-        the model, and an optimizer's state to the GPU.
-        """
-        is_on_gpu = self.device().type != "cpu"
-        stays_mapped = key == self.weights_key or (key == self.optimizers_key and is_on_gpu)
-        parts = pickled.Pickled(value)
-        return parts.rebuilt(
-            {
-                number: tensor if stays_mapped and tensor.ndim else tensor.clone()
-                for number, tensor in parts.tensors.items()
-            }
-        )
+    @property
+    def loads_schedulers(self) -> bool:
+        """True for another run's, whose settings apply too. The capture restores the run's own."""
+        return self.origin is not None and not self.origin.is_own
 
     @property
     def saved_step(self) -> int:
         assert self.saved
         return int(self.saved[_OURS]["step"])
 
-    def begin(self, team: Team, batches: Iterator[Any]) -> None:
-        """Note the state that set-up has built, and then restore the checkpoint if one is open.
-
-        `batches` is the framework's iterator over the epoch.
-        """
-        self._note_set_up(team)
-        if self.saved:
-            self.loaders.catch_up(batches)
-            self._restore(had_ended=False)
-        self._watch_gradients()
-        # A parameter may hold infinities by design, as a mask does.
-        self._finite = [
-            name
-            for name, parameter in self.model().named_parameters()
-            if nn.parameter.is_lazy(parameter) or _is_finite_here(parameter)
-        ]
-
-    def restore_end(self, team: Team) -> None:
-        """Restore the open checkpoint, which is of the call's end, in place of `begin`."""
-        self._note_set_up(team)
-        self._restore(had_ended=True)
-
-    def _note_set_up(self, team: Team) -> None:
-        self._team = team
-        modules = {f"model.{name}": module for name, module in self.model().named_modules()}
-        self._attributes = Attributes(modules | self.helpers(), self.spared)
+    def note_set_up(self) -> None:
+        """Take the present state as the one that every attempt starts from."""
+        model, self._mesh = self.model(), self.mesh
         self._first_schedulers = self.schedulers_state()
+        self._buckets = Buckets(model, self._ddp(), self.team.size, self._rank.caveat)
+        # A parameter may hold infinities by design, as a mask does.
+        self._finite = {name for name, weight in model.named_parameters() if _may_diverge(weight)}
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self._trained = set(map(id, trained))
+        roots, views = self.roots()
+        saved_apart = [(optimizer, _is_no_state) for optimizer in self.optimizers()]
+        capture = Capture({"model": model, **roots}, [*saved_apart, *views], trained)
+        capture.baseline.add(self._loader_roots())
+        self.resuming.note_set_up(capture, self.other_data(), is_whole=True)
 
-    def _restore(self, had_ended: bool) -> None:
+    def _loader_roots(self) -> dict[str, Any]:
+        loaders = [getattr(loader, "base_dataloader", loader) for loader in self.train_loaders()]
+        return {_LOADERS: loaders}
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        """Wrap the making of new training loaders, which a resume does again from this state."""
+        capture = self.resuming.capture
+        capture.baseline.remove(_LOADERS)
+        if self.saved and (reload := self.own.get("reload")):
+            capture.restore(Changes.of_rank([reload["changes"]], 0))
+            Generators(**reload["generators"]).restore()
+        (changes,) = capture.save().on_cpu().gathered(Team())
+        self._reload = {"changes": changes, "generators": Generators.now(with_gpu=True).as_dict()}
+        yield
+        capture.baseline.add(self._loader_roots())
+        self.resuming.set_up.note(*self.other_data())
+
+    def restore_early(self) -> None:
         assert self.saved
-        shared, own, self.saved, self._own = self.saved, self._own, None, {}
+        shared = self.saved
+        self._buckets.restore(shared[_OURS]["arrivals"])
+        for key in shared.keys() - {self.weights_key, self.optimizers_key, _OURS}:
+            shared[key] = fit_files.with_tensors(shared[key], self._unmapped)
+        self._restore_changes()
+        self.load_early(shared, self.own["framework"])
+
+    def _unmapped(self, saved: Any) -> torch.Tensor:
+        """Copy a tensor that the framework would keep, since its file will be pruned."""
+        return copy_of(saved, None, self._mesh)
+
+    def _restore_changes(self) -> tuple[list[Finding], Changes | None]:
+        """Restore the weights, and all that the capture has found."""
+        assert self.saved
+        if self._is_old:
+            self.load_weights(self.saved)
+            old_checkpoints.restore(self.own, self.saved[_OURS], self.model(), self.roots()[0])
+            return [], None
+        ours = self.saved[_OURS]
+        changes = Changes.of_rank(ours["changes"], self.team.rank)
+        changes.sharded = list(map(self._unmapped, ours["sharded"]))
+        return self.resuming.capture.restore(changes, ours["weights"]), changes
+
+    def restore(self, open_epoch: Callable[[Sequence[State]], Iterator[Any]] | None) -> None:
+        """Restore the checkpoint, and check the result unless the call had ended.
+
+        `open_epoch` makes the framework's iterator, given the places of its loaders.
+        """
+        assert self.saved
+        assert self.origin
+        shared, own, loaders = self.saved, self.own, self.resuming.loaders
+        if open_epoch:
+            self._restore_changes()
+            place = own.get("old_place") or self.resuming.restore_loaders(own["resuming"])
+            loaders.catch_up(open_epoch(place["sources"]), place["batches"])
+        findings, changes = self._restore_changes()  # a sampler or a stream may have changed some
+        self._load_the_rest(shared, own)
+        if open_epoch and changes and self.origin.is_own:
+            self._check(findings, changes)
+        loaders.findings.clear()
+        Generators(**own["generators"]).restore()
+        self.saved, self.own = None, {}
+
+    def _load_the_rest(self, shared: State, own: State) -> None:
         ours, parameters = shared[_OURS], dict(self.model().named_parameters())
-        if not had_ended and (ddp := self._order_sensitive_ddp()) and ours["arrivals"]:
-            self._arrivals = dict.fromkeys(ours["arrivals"])
-            warm_up_buckets(ddp, [parameters[name] for name in self._arrivals])
-        for optimizer, groups in zip(self.optimizers(), ours["groups"], strict=False):
+        optimizers, key = self.optimizers(), self.optimizers_key
+        for optimizer, groups in zip(optimizers, ours["groups"], strict=False):
             _regroup(optimizer, groups, parameters)
+        states = shared[key] if isinstance(shared[key], list) else [shared[key]]
+        states = list(map(self._for_optimizer, states, optimizers))
         schedulers.put_back_functions(shared[self.schedulers_key], self._first_schedulers)
-        self.load(shared, own["framework"], had_ended=had_ended)
-        self._attributes.restore(own["attributes"])
-        for name, parameter in parameters.items():
-            parameter.requires_grad_(name not in ours["frozen"])
+        held = [list(optimizer.param_groups) for optimizer in optimizers]
+        self.load(
+            shared | {key: states if isinstance(shared[key], list) else states[0]}, own["framework"]
+        )
+        for optimizer, groups in zip(optimizers, held, strict=True):  # the script may hold these
+            for place, (group, loaded) in enumerate(
+                zip(groups, optimizer.param_groups, strict=False)
+            ):
+                group.update(loaded)
+                optimizer.param_groups[place] = group
+        sharded = {name: self._unmapped(saved) for name, saved in ours.get("gradients", {}).items()}
+        for name, gradient in (own["gradients"] | sharded).items():
+            parameters[name].grad = gradient
         if ddp := self._ddp():
             ddp.require_forward_param_sync = own["syncs_buffers"]
-        Generators(**own["generators"]).restore()
+
+    def _for_optimizer(self, saved: State, optimizer: Optimizer) -> Any:
+        assert self.origin
+        if self.origin.manifest.format == SHARDED or self._mesh is not None:
+            return restored(saved, optimizer, None, {}, self._mesh)
+        # What goes to a GPU stays mapped until then, so that the ranks of a node share it.
+        stays = self.device().type != "cpu"
+        return fit_files.with_tensors(saved, lambda t: t if stays and t.ndim else t.clone())
+
+    def _check(self, findings: list[Finding], changes: Changes) -> None:
+        assert self.saved
+        assert self.origin
+        saved, key, mesh = self.saved, self.optimizers_key, self._mesh
+        states = saved[key] if isinstance(saved[key], list) else [saved[key]]
+        before = {"model": saved[_OURS]["weights"], "optimizer": states}
+        findings = [
+            *findings,
+            *self.resuming.capture.unfaithful(changes),
+            *state_check.differences(self._own_tensors(), before),
+        ]
+        self.resuming.check(
+            self.origin.manifest,
+            replace(layout_at(self.saved_step, self.team), mesh=list(mesh.shape) if mesh else []),
+            self.own["resuming"],
+            findings,
+            len(changes.entries) + sum(1 for _ in state_check.leaves(states)),
+            is_extended=self.origin.mark.end != self.mark.end,
+        )
+
+    def _own_tensors(self) -> State:
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers()]
+        return {"model": dict(self.model().named_parameters()), "optimizer": optimizers}
+
+    def watch_first_step(self) -> None:
+        self._buckets.watch(self.hooks)
 
     def reserve(self) -> list[torch.Tensor]:
         with generators_restored(with_gpu=True):  # the script's hooks may draw numbers
             shared = self._shared()
-            as_stored(self._own_part(final=False), (_OURS,), {})
-            if not self._rank.is_first:
+            as_stored(self._own_part(), (_OURS,), {})
+            self._changes(self._weights(shared))
+            if not self._rank.is_first and self._mesh is None:
                 return []
-            with _naming_what_fails_to_pickle(shared):
-                parts = pickled.Pickled(shared)
+            parts = fit_files.taken_apart(shared)
+            with fit_files.naming_what_fails_to_pickle(shared):
                 parts.rebuilt(parts.tensors)
-            return list(self._snapshotter.reserve(parts.tensors, (), True))
+            return list(self._snapshotter.reserve(parts.tensors, (), self._rank.is_first))
 
     def snapshot(self, manifest: Manifest) -> Snapshot | None:
+        manifest, team = replace(manifest, fit=self.mark), self.team
         with generators_restored(with_gpu=True) as generators:
             shared = self._shared()
-            own = self._own_part(manifest.final) | {"generators": generators.as_dict()}
-            parts = self._team.gather(self._snapshotter.copy(own, (_OURS,), {}))
-            if len(set(self._team.gather(weights_digest(self.model())))) > 1:
+            changes = self._changes(weights := self._weights(shared))
+            own = self._own_part() | {
+                "generators": generators.as_dict(),
+                "resuming": self.resuming.save(final=manifest.final),
+                "reload": self._reload,
+            }
+            ours = self._our_part(weights, changes)
+            ours["ranks"] = team.gather(self._snapshotter.copy(own, (_OURS,), {}))
+            if self._mesh is None and len(set(team.gather(weights_digest(self.model())))) > 1:
                 self._rank.caveat(
                     "its ranks hold different weights, and only rank 0's are saved. A scheduler "
                     "may follow a metric that is not synced across them."
                 )
-            if not self._rank.is_first:
+            state, finite = (
+                shared | {_OURS: ours},
+                [w for n, w in weights.items() if n in self._finite],
+            )
+            if self._mesh is not None:
+                manifest, named = (
+                    replace(manifest, mesh=list(self._mesh.shape)),
+                    shared[self.weights_key],
+                )
+                copy = fit_files.in_shards(
+                    state, named, finite, self._snapshotter, manifest, not team.rank
+                )
+            elif self._rank.is_first:
+                copy = fit_files.whole(state, finite, self._snapshotter, manifest)
+            else:
                 return None
-            state = self._copied(shared) | {_OURS: self._our_part(parts)}
-        weights = map(state.get(self.weights_key, {}).get, self._finite)
-        return Snapshot(
-            partial(self._write, state),
-            replace(manifest, fit=self.mark, format=ADAPTED),
-            [tensor for tensor in weights if type(tensor) is torch.Tensor and not tensor.is_meta],
+
+        def write(team: Team, folder: Path, manifest: Manifest) -> Manifest:
+            self._rank.wait_for_metrics()
+            return copy.contents(team, folder, manifest)
+
+        return replace(copy, contents=write) if self._rank.is_first else copy
+
+    def trace(self, tracer: Tracer, step: int) -> None:
+        entries = self.resuming.capture.entries()
+        parts = (
+            entry for part, entry in entries.items() if id(part.node.value) not in self._trained
         )
-
-    def _copied(self, shared: State) -> State:
-        with _naming_what_fails_to_pickle(shared):
-            parts = pickled.Pickled(shared)
-        state: State = parts.rebuilt(self._snapshotter.copy(parts.tensors, (), {}))
-        return state
-
-    def _write(self, state: State, team: Team, folder: Path, manifest: Manifest) -> Manifest:
-        self._rank.wait_for_metrics()
-        return in_one_file(state, team, folder, manifest)
-
-    def trace(self, tracer: Tracer, step: int) -> bool:
-        optimizers = [optimizer.state_dict() for optimizer in self.optimizers()]
-        state = {"model": self.model().state_dict(), "optimizer": optimizers}
-        return tracer.note(step, state, self.loaders.parts.values())
+        tracer.note(step, self._own_tensors(), parts)
 
     def _shared(self) -> State:
         state, key = self.shared_state(), self.schedulers_key
         return state | {key: schedulers.without_functions(state.get(key), self._first_schedulers)}
 
-    def _own_part(self, final: bool) -> State:
-        ddp = self._ddp()
+    def _weights(self, shared: State) -> dict[str, nn.Parameter]:
+        """Return the parameters that are trained, or that the framework saves in any case."""
+        theirs = shared.get(self.weights_key, {})
+        return {
+            name: weight
+            for name, weight in self.model().named_parameters()
+            if _is_plain(weight) and (id(weight) in self._trained or name in theirs)
+        }
+
+    def _changes(self, weights: dict[str, nn.Parameter]) -> Changes:
+        changes = self.resuming.capture.save(weights)
+        for lost in changes.lost:
+            stops = ", so a resume will stop" if lost.result == Result.DIFFERS else ""
+            self._rank.caveat(f"{lost.text}{stops}.")
+        return changes
+
+    def _own_part(self) -> State:
+        ddp, gradients = self._ddp(), self.waiting_gradients().items()
         return {
             "framework": self.own_state(),
-            "attributes": self._attributes.changed(),
-            "position": None if final else self.loaders.position().as_dict(),
+            "gradients": {name: value for name, value in gradients if not is_sharded(value)},
             "syncs_buffers": not ddp or ddp.require_forward_param_sync,
         }
 
-    def _our_part(self, parts: Sequence[object]) -> State:
+    def _our_part(self, weights: dict[str, nn.Parameter], changes: Changes) -> State:
         names = {parameter: name for name, parameter in self.model().named_parameters()}
+        gradients = self.waiting_gradients().items()
         return {
             "step": self._rank.step,
-            "ranks": parts,
-            "arrivals": list(self._arrivals),
-            "frozen": {name for parameter, name in names.items() if not parameter.requires_grad},
+            "weights": {name: weight.detach() for name, weight in weights.items()},
+            "changes": changes.gathered(self.team),
+            "sharded": changes.sharded,
+            "gradients": {name: value for name, value in gradients if is_sharded(value)},
+            "arrivals": list(self._buckets.arrivals),
             "groups": [
                 [list(map(names.get, group["params"])) for group in optimizer.param_groups]
                 for optimizer in self.optimizers()
@@ -265,53 +421,39 @@ class FitState(ABC):
         model = uncompiled(self.wrapped_model())
         return model if isinstance(model, DistributedDataParallel) else None
 
-    def _order_sensitive_ddp(self) -> DistributedDataParallel | None:
-        """Return DDP if the order of its buckets decides the rounding, as above two ranks."""
-        ddp = self._ddp()
-        if ddp is None or self._team.size < 3 or ddp.find_unused_parameters:
-            return None
-        if ddp.static_graph:
-            self._rank.caveat(
-                "with static_graph, DDP rounds the first step of a resume differently."
-            )
-            return None
-        return ddp
 
-    def _watch_gradients(self) -> None:
-        """Note the order in which gradients arrive in the first step, by which DDP groups them."""
-        if self._arrivals or not self._order_sensitive_ddp():
-            return
-        for name, parameter in self.model().named_parameters():
-
-            def arrived(_: torch.Tensor, name: str = name) -> None:
-                self._arrivals[name] = self._arrivals.pop(name, None)
-
-            if parameter.requires_grad:
-                self.hooks.enter_context(parameter.register_post_accumulate_grad_hook(arrived))
+def by_class(things: Sequence[Any]) -> dict[str, Any]:
+    """Name callbacks by their classes, since one attempt may have some that another lacks."""
+    named: dict[str, Any] = {}
+    for thing in things:
+        name = type(thing).__name__
+        while name in named:
+            name += "'"
+        named[name] = thing
+    return named
 
 
-def _is_finite_here(parameter: nn.Parameter) -> bool:
-    """False too for quantized and offloaded weights, whose numbers cannot be added up."""
-    is_plain = type(parameter) is nn.Parameter and not parameter.is_meta
-    return is_plain and parameter.element_size() > 1 and is_finite(parameter.detach())
+def _is_no_state(name: str) -> bool:
+    return name not in ("state", "param_groups")
 
 
-@contextmanager
-def _naming_what_fails_to_pickle(shared: State) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise TypeError(
-            f"Cannot checkpoint {pickled.unpicklable(shared) or error}. Leave it out of the "
-            "trainer's state, or launch with script_adapter=null to train without our checkpoints."
-        ) from error
+def _is_plain(weight: nn.Parameter) -> bool:
+    """False for lazy, quantized and offloaded weights."""
+    return (type(weight) is nn.Parameter or is_sharded(weight)) and not weight.is_meta
+
+
+def _may_diverge(weight: nn.Parameter) -> bool:
+    if nn.parameter.is_lazy(weight):
+        return True
+    return _is_plain(weight) and weight.element_size() > 1 and is_finite(local(weight).detach())
 
 
 def _regroup(optimizer: Optimizer, groups: list[list[Any]], parameters: State) -> None:
-    """Give an optimizer the groups that it had, since a script may add some as it trains."""
-    is_known = all(name in parameters for names in groups for name in names)
-    if is_known and len(groups) != len(optimizer.param_groups):
-        optimizer.param_groups[:] = [
-            {**optimizer.defaults, "params": [parameters[name] for name in names]}
-            for names in groups
-        ]
+    """Give an optimizer the groups that it had, since a script may change them as it trains."""
+    if not all(name in parameters for names in groups for name in names):
+        return
+    wanted = [[parameters[name] for name in names] for names in groups]
+    if len(wanted) != len(optimizer.param_groups):
+        optimizer.param_groups[:] = [{**optimizer.defaults, "params": []} for _ in wanted]
+    for group, members in zip(optimizer.param_groups, wanted, strict=True):
+        group["params"] = members

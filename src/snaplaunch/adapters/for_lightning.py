@@ -1,37 +1,34 @@
 """The adapter for Lightning's `Trainer`.
 
 Its callbacks come too early or too late to save between two steps, and its own resume is inexact.
-So this file wraps private parts of it, all of which `_NEEDED` lists.
+So this file and `lightning_state` use private parts of it, which `_NEEDED` lists.
 """
 
 import inspect
-import io
 import math
-import pickle
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-from torch.optim import Optimizer
-
 from snaplaunch import client
 from snaplaunch.adapters.fit import Fit
-from snaplaunch.adapters.fit_state import FitState, State
-from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
+from snaplaunch.adapters.fit_state import State
+from snaplaunch.adapters.lightning_state import LightningState
+from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, follow_loaders, validating
 from snaplaunch.adapters.scalars import ignoring_errors_at_a_stop
-from snaplaunch.checkpoints import pickled
-from snaplaunch.ranks.patching import Call, lacking, skip, wrap
+from snaplaunch.ranks import tracer
+from snaplaunch.ranks.patching import Call, ignoring_errors, lacking, skip, wrap, wrapping
 
 _NEEDED = (
     "_checkpoint_connector._loaded_checkpoint",
     "_checkpoint_connector.dump_checkpoint",
     "_checkpoint_connector.restore_callbacks",
     "_checkpoint_connector.restore_datamodule",
-    "_checkpoint_connector.restore_model",
-    "_checkpoint_connector.restore_optimizers_and_schedulers",
+    "_checkpoint_connector.restore_lr_schedulers",
+    "_checkpoint_connector.restore_optimizers",
     "_checkpoint_connector.restore_precision_plugin_state",
     "_checkpoint_connector.restore_training_state",
     "_checkpoint_connector.resume_start",
@@ -48,14 +45,21 @@ _NEEDED = (
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop._should_accumulate",
     "fit_loop.epoch_loop.advance",
+    "fit_loop.epoch_loop.on_run_start",
+    "fit_loop.epoch_loop.val_loop._data_source.instance",
     "fit_loop.epoch_loop.val_loop.run",
+    "fit_loop.on_advance_start",
+    "fit_loop.on_run_end",
+    "fit_loop.on_run_start",
+    "fit_loop.setup_data",
+    "strategy._lightning_optimizers",
 )
-_SAVED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
+_SAVED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
 _TUNERS = ("LearningRateFinder", "BatchSizeFinder")
-_HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 def adapt(module: Any) -> None:
+    follow_loaders()
     wrap(module.Trainer, "fit", _fit)
     for name in ("validate", "test"):
         wrap(module.Trainer, name, _evaluate)
@@ -92,120 +96,6 @@ def _evaluate(original: Call, trainer: Any, *args: Any, **options: Any) -> Any:
     return results
 
 
-class LightningState(FitState):
-    framework = "Lightning"
-    weights_key, optimizers_key, schedulers_key = "state_dict", "optimizer_states", "lr_schedulers"
-    spared = ("_metric_attributes", "_current_fx_name")
-
-    def __init__(self, rank: AdaptedRank, trainer: Any, package: Any) -> None:
-        super().__init__(rank)
-        self._trainer, self._package = trainer, package
-        self._loop, self._connector = trainer.fit_loop, trainer._checkpoint_connector
-
-    def is_theirs(self, kind: type) -> bool:
-        return kind.__module__.startswith(f"{self._package.__name__}.")
-
-    def model(self) -> nn.Module:
-        module: nn.Module = self._trainer.lightning_module
-        return module
-
-    def device(self) -> torch.device:
-        device: torch.device = self._trainer.strategy.root_device
-        return device
-
-    def wrapped_model(self) -> nn.Module:
-        module: nn.Module = self._trainer.strategy.model
-        return module
-
-    def optimizers(self) -> list[Optimizer]:
-        return list(self._trainer.optimizers)
-
-    def schedulers_state(self) -> list[State]:
-        return [config.scheduler.state_dict() for config in self._trainer.lr_scheduler_configs]
-
-    def helpers(self) -> dict[str, object]:
-        """Leave out Lightning's own callbacks, which have a state_dict and hold clocks."""
-        return {
-            f"callback.{number}": callback
-            for number, callback in enumerate(self._trainer.callbacks)
-            if not any(self.is_theirs(kind) for kind in type(callback).__mro__[:-2])
-        }
-
-    def shared_state(self) -> State:
-        state: State = self._connector.dump_checkpoint(False)
-        for key in state.keys() & _HYPER_PARAMETERS:
-            if pickled.unpicklable(state[key]):
-                del state[key]
-        return state
-
-    def own_state(self) -> State:
-        """Return this epoch's logged values, which callbacks and schedulers will act on."""
-        logs, model, packed = self._trainer._logger_connector, self.model(), io.BytesIO()
-        names = {id(lasting): name for name, lasting in self._lasting().items()}
-        pickler = type(
-            "Pickler", (pickle.Pickler,), {"persistent_id": lambda _, value: names.get(id(value))}
-        )
-        pickler(packed).dump(dict(self._loop.epoch_loop._results))
-        # Without automatic optimization, one optimizer may be collecting while another has stepped.
-        waiting = () if model.automatic_optimization else model.named_parameters()
-        return {
-            "results": packed.getvalue(),
-            "logs": (logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter),
-            "should_stop": self._trainer.should_stop,
-            "fetched": self._loop._data_fetcher.fetched,
-            "reloaded": self._loop._last_train_dl_reload_epoch,
-            "gradients": {name: parameter.grad for name, parameter in waiting},
-        }
-
-    def _lasting(self) -> dict[str, object]:
-        """Return, by name, the objects that logged results refer to and a resume builds anew."""
-        return {"strategy": self._trainer.strategy} | {
-            f".{name}": module for name, module in self.model().named_modules()
-        }
-
-    def load(self, shared: State, own: State, *, had_ended: bool) -> None:
-        connector, logs, loop = self._connector, self._trainer._logger_connector, self._loop
-        connector._loaded_checkpoint = shared
-        if not had_ended:  # no hook has run since the first time
-            connector.restore_model()
-            connector.restore_datamodule()
-            connector.restore_callbacks()
-        connector.restore_precision_plugin_state()
-        connector.restore_optimizers_and_schedulers()
-        connector._loaded_checkpoint = {}
-        self.load_counters(shared)
-        lasting = self._lasting()
-        reader = type(
-            "Reader", (pickle.Unpickler,), {"persistent_load": lambda _, name: lasting[name]}
-        )
-        loop.epoch_loop._results.clear()
-        dict.update(loop.epoch_loop._results, reader(io.BytesIO(own["results"])).load())
-        logs._callback_metrics, logs._logged_metrics, logs._first_loop_iter = own["logs"]
-        self._trainer.should_stop, loop._last_train_dl_reload_epoch = (
-            own["should_stop"],
-            own["reloaded"],
-        )
-        if not had_ended:  # more than we have replayed, if the run began at a `ckpt_path`
-            loop._data_fetcher.fetched = own["fetched"]
-        for name, gradient in own["gradients"].items():
-            self.model().get_parameter(name).grad = gradient
-
-    def load_weights(self, shared: State) -> None:
-        self._connector._loaded_checkpoint = shared
-        self._connector.restore_model()
-        self._connector._loaded_checkpoint = {}
-
-    def load_counters(self, saved: State) -> None:
-        """Restore the loops' counters. `load_state_dict` would switch on Lightning's own resume."""
-        pending = [("", self._loop)]
-        for prefix, loop in pending:
-            loop._load_from_state_dict(saved["loops"]["fit_loop"], prefix)
-            inner = (
-                item for item in vars(loop).items() if hasattr(item[1], "_load_from_state_dict")
-            )
-            pending += [(f"{prefix}{name}.", child) for name, child in inner]
-
-
 class LightningFit(Fit):
     state: LightningState
 
@@ -213,16 +103,20 @@ class LightningFit(Fit):
         super().__init__(rank, description, LightningState(rank, trainer, package))
         self._trainer, self._package = trainer, package
         self._loop, self._connector = trainer.fit_loop, trainer._checkpoint_connector
-        self._is_prepared = False
+        self._is_prepared = self._is_set_up = False
+        self._places: Sequence[State] = ()
 
     def attach(self) -> None:
         self._wrap(self._connector, "resume_start", self._read_checkpoint)
-        self._wrap(self._loop, "run", self._run)
+        self._wrap(self._loop, "on_run_start", self._begin_training)
+        self._wrap(self._loop, "on_run_end", self._end_training)
         self._wrap(self._loop.epoch_loop, "advance", self._advance)
         self._wrap(self._trainer._logger_connector, "log_metrics", self._log_metrics)
         self._wrap(self._trainer.strategy, "validation_step", self.evaluating)
         self._wrap(self._loop.epoch_loop.val_loop, "run", validating)
         self._wrap(self._trainer, "save_checkpoint", self.saving)
+        if self.rank.spec.is_rehearsal and self._trainer.limit_val_batches:
+            self._trainer.limit_val_batches = 2
 
     def _read_checkpoint(self, original: Call, *args: Any, **options: Any) -> None:
         """Load our checkpoint in preference to `ckpt_path`. The ranks and model exist by now."""
@@ -239,14 +133,21 @@ class LightningFit(Fit):
         if self.saves:
             self._wrap(trainer._signal_connector, "register_signal_handlers", skip)
             self._wrap(self._package.utilities.CombinedLoader, "__iter__", self._start_epoch)
-            if trainer.reload_dataloaders_every_n_epochs:
-                self.rank.caveat("it reloads its loaders, which a resume does in the middle too.")
-        if self.state.saved:
-            self._connector._loaded_checkpoint, self._connector._ckpt_path = self.state.saved, None
-            self._wrap(self._connector, "restore_training_state", self._set_counters)
-            self._keep_checkpoint_folders()
-        else:
+            self._wrap(self._loop, "setup_data", self._make_loaders)
+            self.take_first_weights()
+        if not self.state.saved:
             original(*args, **options)
+            self.state.began_from_a_file = bool(self._connector._loaded_checkpoint)
+            return
+        # Set-up gets what it got the first time, which is not the script's own newest checkpoint.
+        path = next(iter([*args, *options.values()]), None)
+        self.state.began_from_a_file = self.state.own["framework"].get("began_from_a_file", False)
+        if self.state.began_from_a_file and path and os.path.exists(path):
+            original(*args, **options)
+        self._connector._ckpt_path = None
+        self._wrap(self._connector, "restore_training_state", skip)
+        self._wrap(self._loop, "on_advance_start", self._begin_epoch_again)
+        self._wrap(self._loop.epoch_loop, "on_run_start", self._without_iterator)
 
     def _obstacle(self) -> str | None:
         trainer = self._trainer
@@ -270,34 +171,85 @@ class LightningFit(Fit):
             if folder and Path(folder).is_relative_to(self.rank.run.path):
                 callback.dirpath = folder
 
-    def _set_counters(self, original: Call) -> None:
-        """Restore the counters, so that start-up hooks see the saved epoch as about to begin."""
-        assert self.state.saved
-        self.state.load_counters(self.state.saved)
-        progress = self._loop.epoch_progress
-        for count in (progress.total, progress.current) if not self.had_ended else ():
-            count.ready = count.started = count.processed
+    def _begin_training(self, original: Call) -> None:
+        original()
+        self._shorten_epochs()
+        self.end_set_up(self._rebuild)
+        self._is_set_up = True
 
-    def _start_epoch(self, original: Call, loader: Any) -> Any:
-        if loader is self._loop._combined_loader:
-            self.state.loaders.begin_epoch(loader.flattened)
-        return original(loader)
+    def _shorten_epochs(self) -> None:
+        """In a rehearsal, end each epoch after a few steps, and validate then."""
+        trainer, loop = self._trainer, self._loop
+        if not self.rank.spec.is_rehearsal:
+            return
+        batches = tracer.EPOCH * trainer.accumulate_grad_batches
+        if loop.max_batches > batches and loop.max_epochs not in (None, -1):
+            loop.max_epochs = max(loop.max_epochs, tracer.EPOCHS)
+        loop.max_batches = min(loop.max_batches, batches)
+        trainer.val_check_batch = min(trainer.val_check_batch or math.inf, loop.max_batches)
+        trainer.check_val_every_n_epoch, trainer._val_check_time_interval = 1, None
 
-    def _run(self, original: Call) -> None:
-        if self.had_ended:
-            self.pass_over()
+    def _make_loaders(self, original: Call) -> None:
+        if self._is_set_up and self._loop._should_reload_train_dl:
+            with self.state.reloading():
+                original()
+            self._shorten_epochs()
         else:
             original()
-            self.finish()
+
+    def _rebuild(self) -> None:
+        assert self.state.saved
+        self._keep_checkpoint_folders()
+        if self.state.own.get("reload"):
+            self.state.load_counters(self.state.saved)
+            self._loop.epoch_progress.current.processed = self.state.own["framework"]["reloaded"]
+            self._loop._combined_loader = None
+            with self.state.reloading():
+                self._loop.setup_data()
+            self._shorten_epochs()
+
+    def _begin_epoch_again(self, original: Call) -> None:
+        """Run the hooks that begin an epoch for what they open. Their effects are saved already."""
+        if self.had_ended:
+            raise StopIteration  # which ends Lightning's loop
+        owners = [*self._trainer.callbacks, self.state.model()] if self.state.saved else []
+        with ignoring_errors(owners, "on_train_epoch_start"):
+            original()
+
+    def _without_iterator(self, original: Call, fetcher: Any) -> None:
+        """Start no workers for an iterator that `open_epoch` will replace."""
+        with ExitStack() as patches:
+            if self.state.saved:
+                patches.enter_context(wrapping(type(fetcher), "__iter__", lambda _, same: same))
+            original(fetcher)
+
+    def open_epoch(self, places: Sequence[State]) -> Iterator[Any]:
+        self._places = places
+        iterator: Iterator[Any] = iter(self._loop._data_fetcher)
+        return iterator
+
+    def _start_epoch(self, original: Call, combined: Any) -> Any:
+        if combined is not self._loop._combined_loader:
+            return original(combined)
+        theirs, places, self._places = combined._flattened, self._places, ()
+        combined._flattened = self.begin_epoch(theirs, places)
+        try:
+            return original(combined)
+        finally:
+            combined._flattened = theirs
+
+    def _end_training(self, original: Call) -> None:
+        self.finish()
+        original()
 
     def _advance(self, original: Call, batches: Iterator[Any]) -> None:
         loop = self._loop.epoch_loop
         is_first = loop.batch_progress.current.ready == 0
         if is_first or not loop._should_accumulate() or not self.rank.in_loop:
-            self.boundary(batches)
+            self.boundary()
         else:
             self.working()
-        self.state.loaders.fetching(1, looks_ahead=self._loop._data_fetcher.length is None)
+        self.fetching(1)
         original(batches)
         self.step_ended()
 

@@ -8,7 +8,7 @@ import copy
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,32 @@ from torch import nn
 from torch.optim import Optimizer
 
 from snaplaunch.adapters.fit import Fit
-from snaplaunch.adapters.fit_state import FitState, State
-from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, validating
-from snaplaunch.ranks.patching import Call, lacking, skip, wrap
+from snaplaunch.adapters.fit_state import FitState, State, by_class
+from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, follow_loaders, validating
+from snaplaunch.ranks import tracer
+from snaplaunch.ranks.capture.baseline import Views
+from snaplaunch.ranks.loading import loaders
+from snaplaunch.ranks.patching import Call, ignoring_errors, lacking, skip, wrap
 
 _VERSIONS = (4, 46), (6, 0)
 _NEEDED = ("_load_from_checkpoint", "callback_handler.on_step_end", "get_batch_samples")
-_SAVED_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU")
+_SAVED_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP2")
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+_NOT_CAPTURED = (*_SUMS, "is_in_train", "state", "_eval_dataloaders")  # of the trainer's attributes
+
+
+_PROGRESS = {  # fields of the trainer's state, as they are at the start
+    "global_step": 0,
+    "epoch": 0,
+    "log_history": [],
+    "best_metric": None,
+    "best_global_step": None,
+    "total_flos": 0,
+}
 
 
 def adapt(module: Any) -> None:
+    follow_loaders()
     wrap(module.Trainer, "train", _train)
     wrap(module.Trainer, "log", _log)
     wrap(module.Trainer, "evaluate", validating)
@@ -60,11 +75,12 @@ def _log(original: Call, trainer: Any, logs: State, *args: Any, **options: Any) 
 class TransformersState(FitState):
     framework = "transformers"
     weights_key, optimizers_key, schedulers_key = "model", "optimizer", "scheduler"
-    spared = (*_SUMS, "is_in_train")
 
     def __init__(self, rank: AdaptedRank, trainer: Any) -> None:
         super().__init__(rank)
         self._trainer = trainer
+        # The trainer takes these from the step, which is wrong once an epoch has ended early.
+        self.epoch = self.steps_in_epoch = 0
 
     def model(self) -> nn.Module:
         module: nn.Module = self._trainer.model
@@ -84,18 +100,23 @@ class TransformersState(FitState):
     def schedulers_state(self) -> Any:
         return self._trainer.lr_scheduler.state_dict()
 
-    def helpers(self) -> dict[str, object]:
-        """Return the trainer, the user's callbacks, and library callbacks that have a `state`."""
+    def roots(self) -> tuple[dict[str, Any], Views]:
         trainer = self._trainer
-        callbacks = [
-            callback
-            for callback in trainer.callback_handler.callbacks
-            if hasattr(callback, "state")
-            or not type(callback).__module__.startswith("transformers.")
+        roots = by_class(trainer.callback_handler.callbacks) | {"trainer": trainer}
+        inner = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        bars = (callback for callback in roots.values() if hasattr(callback, "training_bar"))
+        return roots | {"trainer_state": trainer.state}, [
+            (trainer, lambda name: name not in _NOT_CAPTURED),
+            (inner, lambda name: name not in ("state", "param_groups")),
+            *((handle, None) for handle in (trainer.state, trainer.callback_handler, *bars)),
         ]
-        return {"trainer": trainer} | {
-            f"callback.{number}": callback for number, callback in enumerate(callbacks)
-        }
+
+    def train_loaders(self) -> Sequence[Any]:
+        return [self._trainer.callback_handler.train_dataloader]
+
+    def other_data(self) -> Sequence[Any]:
+        held_out = self._trainer.eval_dataset
+        return list(held_out.values()) if isinstance(held_out, dict) else [held_out]
 
     def shared_state(self) -> State:
         trainer, model, scaler = self._trainer, self.model(), self._trainer.accelerator.scaler
@@ -113,6 +134,7 @@ class TransformersState(FitState):
             "scheduler": self.schedulers_state(),
             "scaler": scaler.state_dict() if scaler else None,
             "trainer_state": dict(vars(trainer.state)),
+            "place": (self.epoch, self.steps_in_epoch),
         }
 
     def own_state(self) -> State:
@@ -120,19 +142,26 @@ class TransformersState(FitState):
         values = vars(self._trainer)
         return {key: values[key] for key in _SUMS if key in values} if _SUMS[0] in values else {}
 
-    def load(self, shared: State, own: State, *, had_ended: bool) -> None:
-        trainer = self._trainer
-        self.load_weights(shared)
+    def load_early(self, shared: State, own: State) -> None:
+        self.load_extra_state(shared)
+        self._load_progress(shared)
+
+    def load(self, shared: State, own: State) -> None:
+        assert self.origin
+        trainer, had_ended = self._trainer, self.origin.manifest.final
         trainer.optimizer.load_state_dict(shared["optimizer"])
-        trainer.lr_scheduler.load_state_dict(shared["scheduler"])
+        if self.loads_schedulers:
+            trainer.lr_scheduler.load_state_dict(shared["scheduler"])
         if shared["scaler"] and trainer.accelerator.scaler:
             trainer.accelerator.scaler.load_state_dict(shared["scaler"])
         if had_ended and own:  # the trainer has added it to the total, and will do so again
             own["_tr_loss"] = torch.zeros_like(own["_tr_loss"])
         vars(trainer).update(own)
-        for key in ("epoch", "log_history", "best_metric", "best_global_step", "total_flos"):
-            if key in shared["trainer_state"]:  # the start-up may have changed them
-                setattr(trainer.state, key, shared["trainer_state"][key])
+        self._load_progress(shared)
+
+    def _load_progress(self, shared: State) -> None:
+        for key in _PROGRESS.keys() & shared["trainer_state"].keys():
+            setattr(self._trainer.state, key, copy.copy(shared["trainer_state"][key]))
 
     def load_weights(self, shared: State) -> None:
         model = self.model()
@@ -140,10 +169,15 @@ class TransformersState(FitState):
 
 
 class TransformersFit(Fit):
+    state: TransformersState
+
     def __init__(self, rank: AdaptedRank, description: str, trainer: Any) -> None:
         super().__init__(rank, description, TransformersState(rank, trainer))
         self._trainer = trainer
-        self._epoch: Iterator[Any] | None = None
+        self._steps_per_epoch = 0
+        self._folder: str | None = None  # from which the trainer resumes
+        self._source: loaders.Source | None = None
+        self._batches: Iterator[Any] | None = None  # in place of the trainer's iterator
 
     def attach(self) -> str | None:
         """Hook the trainer, and return the folder that it should resume from, if any."""
@@ -156,69 +190,117 @@ class TransformersFit(Fit):
             self._wrap(trainer, "_save_checkpoint", self.saving)
         if obstacle := self._obstacle():
             self.only_watch(obstacle)
+        else:
+            self.prepare(trainer.train_dataset, [arguments.num_train_epochs, arguments.max_steps])
+        if not self.saves:
             return None
-        self.prepare(trainer.train_dataset, [arguments.num_train_epochs, arguments.max_steps])
-        if not self.state.saved:
-            return None
+        self._wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
+        self._wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
+        if hasattr(trainer, "set_initial_training_values"):
+            self._wrap(trainer, "set_initial_training_values", self._count_epochs)
+        if self.state.saved:
+            self._lead_resume()
+        return self._folder
 
-        self._wrap(trainer, "_load_from_checkpoint", self._load_early)
-        self._wrap(trainer.callback_handler, "on_train_begin", self._begin_again)
+    def _obstacle(self) -> str | None:
+        trainer = self._trainer
+        distribution = trainer.accelerator.distributed_type.name
+        if distribution == "FSDP":
+            distribution += str(getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", ""))
+        if distribution not in _SAVED_DISTRIBUTIONS:
+            return f"it uses {distribution}"
+        if trainer.hp_search_backend is not None:
+            return "it searches for hyperparameters"
+        return "it uses auto_find_batch_size" if trainer.args.auto_find_batch_size else None
+
+    def _lead_resume(self) -> None:
+        """Have the trainer's own resume find the epoch and the step, and do nothing else."""
+        assert self.state.saved
+        trainer, arguments = self._trainer, self._trainer.args
         for owner, name in (
             (trainer, "get_resumed_dataloader"),
             (sys.modules["transformers.trainer"], "skip_first_batches"),
         ):
             if hasattr(owner, name):
                 self._wrap(owner, name, lambda original, loader, *args, **options: loader)
-        self._wrap(trainer, "_load_callback_state", skip)
+        for name in (
+            "_load_from_checkpoint",
+            "_load_callback_state",
+            "_load_optimizer_and_scheduler",
+        ):
+            self._wrap(trainer, name, skip)
         changed = {key: vars(arguments)[key] for key in ("eval_on_start", "ignore_data_skip")}
         vars(arguments).update(dict.fromkeys(changed, False))
         self.patches.callback(vars(arguments).update, changed)
+        self._folder = self.patches.enter_context(tempfile.TemporaryDirectory())
+        self._resume_at(self.state.saved["trainer_state"]["global_step"])
 
-        state = copy.copy(trainer.state)
-        vars(state).update(self.state.saved["trainer_state"])
-        if self.had_ended:  # beyond every epoch, so that only what follows the last is done again
-            state.global_step = sys.maxsize**2
-        folder = self.patches.enter_context(tempfile.TemporaryDirectory())
-        state.save_to_json(str(Path(folder, "trainer_state.json")))
-        return folder
-
-    def _obstacle(self) -> str | None:
-        trainer = self._trainer
-        distribution = trainer.accelerator.distributed_type.name
-        if distribution not in _SAVED_DISTRIBUTIONS:
-            return f"it uses {distribution}"
-        if any(hasattr(parameter, "device_mesh") for parameter in self.state.model().parameters()):
-            return "its model is sharded"
-        if trainer.hp_search_backend is not None:
-            return "it searches for hyperparameters"
-        return "it uses auto_find_batch_size" if trainer.args.auto_find_batch_size else None
-
-    def _load_early(self, original: Call, *args: Any, **options: Any) -> None:
+    def _resume_at(self, step: int) -> None:
         assert self.state.saved
-        self.state.load_weights(self.state.saved)
+        assert self._folder
+        state = copy.copy(self._trainer.state)
+        vars(state).update(self.state.saved["trainer_state"] | _PROGRESS)
+        # Beyond every epoch, only what follows the last is done again.
+        state.global_step = sys.maxsize**2 if self.had_ended else step
+        state.save_to_json(str(Path(self._folder, "trainer_state.json")))
 
-    def _begin_again(self, original: Call, arguments: Any, state: Any, control: Any) -> Any:
-        assert self.state.saved
-        state.global_step = self.state.saved["trainer_state"]["global_step"]
-        control = original(arguments, state, control)
-        if self.had_ended:
-            self.pass_over()
+    def _count_epochs(self, original: Call, *args: Any, **options: Any) -> tuple[Any, ...]:
+        epochs, self._steps_per_epoch, *rest = original(*args, **options)
+        if self.state.saved and (place := self.state.saved.get("place")):
+            self._resume_at(place[0] * self._steps_per_epoch + place[1])
+        if self.rank.spec.is_rehearsal and self._steps_per_epoch > tracer.EPOCH:
+            epochs = max(epochs, tracer.EPOCHS)
+        return epochs, self._steps_per_epoch, *rest
+
+    def _begin_training(self, original: Call, arguments: Any, state: Any, control: Any) -> Any:
+        place = divmod(state.global_step, self._steps_per_epoch or sys.maxsize)
+        self.state.epoch, self.state.steps_in_epoch = place
+        if self.state.saved:
+            state.global_step = 0
+        if self.state.saved or not state.global_step:  # or the script has resumed by itself
+            self.take_first_weights()
+        control = self._trainer.control = original(arguments, state, control)
+        self.end_set_up()
+        return self._trainer.control
+
+    def _begin_epoch(self, original: Call, *args: Any, **options: Any) -> Any:
+        """In a resume, the hooks run only for what they open. Their effects are saved already."""
+        trainer, state = self._trainer, self.state
+        with ignoring_errors(
+            trainer.callback_handler.callbacks if state.saved else (), "on_epoch_begin"
+        ):
+            control = original(*args, **options)
+        if self._source is not None:
+            state.epoch, state.steps_in_epoch = state.epoch + 1, 0
+        (self._source,), self._batches = self.begin_epoch(state.train_loaders()), None
+        if not (state.saved or trainer.args.ignore_data_skip):  # after the script's own resume
+            self.fetching(state.steps_in_epoch * trainer.args.gradient_accumulation_steps)
         return control
+
+    def open_epoch(self, places: Sequence[State]) -> Iterator[Any]:
+        (self._source,) = self.begin_epoch(self.state.train_loaders(), places)
+        self._batches = iter(self._source)
+        return self._batches
 
     def _fetch(
         self, original: Call, batches: Iterator[Any], count: int, *args: Any, **options: Any
     ) -> Any:
-        loader = self._trainer.callback_handler.train_dataloader
-        if self.saves and batches is not self._epoch:
-            self._epoch = batches
-            self.state.loaders.begin_epoch([loader])
-        self.boundary(batches)
-        self.state.loaders.fetching(count, looks_ahead=True)
-        return original(batches, count, *args, **options)
+        if self._source is not None and self._batches is None and not self.state.saved:
+            self._batches = self._source.following(batches)
+        self.boundary()
+        self.fetching(count)
+        return original(
+            batches if self._batches is None else self._batches, count, *args, **options
+        )
 
     def _end_step(self, original: Call, *args: Any, **options: Any) -> Any:
         self.step_ended()
-        return original(*args, **options)
+        self.state.steps_in_epoch += 1
+        control = original(*args, **options)
+        if self.rank.spec.is_rehearsal and self.state.steps_in_epoch == tracer.EPOCH:
+            control.should_epoch_stop = True
+            control.should_evaluate |= self._trainer.args.eval_strategy == "steps"
+        return control
 
     def _end(self, original: Call, *args: Any, **options: Any) -> Any:
         self.finish()

@@ -13,11 +13,14 @@ from typing import Any
 from snaplaunch import client
 from snaplaunch.adapters.scalars import numbers_in
 from snaplaunch.client import VALIDATION, Client, Role, StatusBlock, Stopped
+from snaplaunch.ranks.loading import loaders
 from snaplaunch.ranks.patching import Call
+from snaplaunch.ranks.tracer import Tracer
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.metrics.training_names import TrainingNames
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.traces import VALIDATED
 
 _RECEIPT_SECONDS = 30
 
@@ -33,10 +36,17 @@ def adapted_rank() -> "AdaptedRank | None":
     return rank
 
 
+def follow_loaders() -> None:
+    """Begin before any call of the training loop, as the script may open a loader for it."""
+    if variables.ADAPTED in os.environ:
+        loaders.install()
+
+
 def validating(original: Call, *args: Any, **options: Any) -> Any:
     """Wrap a whole validation, so that its time counts as validation."""
     if (rank := adapted_rank()) is None:
         return original(*args, **options)
+    Tracer.passed(VALIDATED)
     with rank.status_block.doing(VALIDATION):
         return original(*args, **options)
 

@@ -69,9 +69,9 @@ class Encoder:
         if kind in _BASES:
             return self._built_in(value, kind, place)
         if isinstance(value, Enum):
-            return _tagged("enum", self.encode(value.value, place), cls=_name(kind))
+            return _tagged("enum", self.encode(value.value, place), cls=name_of(kind))
         if isinstance(value, PurePath):
-            return _tagged("path", str(value), cls=_name(kind))
+            return _tagged("path", str(value), cls=name_of(kind))
         omegaconf = sys.modules.get("omegaconf")  # an adapted script's environment may lack it
         if omegaconf and isinstance(value, omegaconf.Container):
             configs = omegaconf.OmegaConf
@@ -113,7 +113,7 @@ class Encoder:
         items = [self.encode(item, (*place, key)) for key, item in value.items()]
         if base is defaultdict or not all(map(_is_key, keys)) or {_KIND, _ARRAY} & set(keys):
             factory = self._factory(value.default_factory, place) if base is defaultdict else None
-            return _tagged("mapping", items, keys=keys, cls=_name(base), factory=factory)
+            return _tagged("mapping", items, keys=keys, cls=name_of(base), factory=factory)
         stored = base(dict(zip(keys, items, strict=True)))
         if type(value) is OrderedDict:  # a module's state_dict notes its layers' versions here
             vars(stored).update(self.encode(vars(value), (*place, _Part.ATTRIBUTES)))
@@ -124,8 +124,8 @@ class Encoder:
         if factory is None:
             return None
         with suppress(AttributeError, LookupError):
-            if _find(_name(factory)) is factory:
-                return _tagged("name", _name(factory))
+            if find(name_of(factory)) is factory:
+                return _tagged("name", name_of(factory))
         if repr(place) in self._factories:
             return _tagged("own", repr(place))
         if _is_self_contained(factory):
@@ -151,7 +151,7 @@ class Encoder:
             return self._copy_tensor(tensor.detach(), place)
         content = self._copy_tensor(tensor.detach().as_subclass(torch.Tensor), place)
         attributes = self.encode(vars(tensor), (*place, _Part.ATTRIBUTES))
-        return _tagged("tensor", content, cls=_name(kind), learns=learns, attributes=attributes)
+        return _tagged("tensor", content, cls=name_of(kind), learns=learns, attributes=attributes)
 
     def _numpy(self, value: Any, place: Place) -> Any:
         if isinstance(value, np.generic):
@@ -162,7 +162,7 @@ class Encoder:
             rest = self.encode((np.ma.getmask(value), value.fill_value), (*place, "mask"))
             return _tagged("masked", self._numpy(value.data, place), rest=rest)
         if type(value) in (np.matrix, np.recarray):
-            return _tagged("view", self._numpy(np.asarray(value), place), cls=_name(type(value)))
+            return _tagged("view", self._numpy(np.asarray(value), place), cls=name_of(type(value)))
         if type(value) not in (np.ndarray, np.memmap):
             raise _refusal(place, f"is a {type(value).__name__}")
         if value.dtype == object:
@@ -188,9 +188,11 @@ class Encoder:
             {} if mirrors else attributes, (*place, _Part.ATTRIBUTES) if base else place
         )
         if base is None:
-            return _tagged("record", stored, cls=_name(kind))
+            return _tagged("record", stored, cls=name_of(kind))
         content = self._built_in(value, base, place)
-        return _tagged("subclass", content, cls=_name(kind), attributes=None if mirrors else stored)
+        return _tagged(
+            "subclass", content, cls=name_of(kind), attributes=None if mirrors else stored
+        )
 
 
 def own_factories(state: Any, place: Place) -> dict[str, Any]:
@@ -221,7 +223,7 @@ def decode(stored: Any, factories: Factories) -> Any:
     if _KIND in stored:
         parts = {name: inner(part) for name, part in stored.items() if name != _KIND}
         if "cls" in parts:
-            parts["cls"] = _find(parts["cls"])
+            parts["cls"] = find(parts["cls"])
         return _BUILDERS[stored[_KIND]](parts.pop("value"), **parts)
     if _ARRAY in stored:
         content = bytearray(stored[_ARRAY] or b"")
@@ -319,11 +321,11 @@ def with_items(mapping: Any, change: Callable[[Any], Any]) -> Any:
     return changed
 
 
-def _name(thing: Any) -> str:
+def name_of(thing: Any) -> str:
     return f"{thing.__module__}:{thing.__qualname__}"
 
 
-def _find(name: str) -> Any:
+def find(name: str) -> Any:
     """Return the class or function of this name. A class may also be local to a function."""
     module, _, path = name.partition(":")
     with suppress(AttributeError, ImportError):
@@ -405,7 +407,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "int": lambda value: int(value, 16),
     "mapping": _build_mapping,
     "masked": lambda value, rest: np.ma.array(value, mask=rest[0], fill_value=rest[1]),
-    "name": _find,
+    "name": find,
     "objects": lambda value, shape: np.fromiter(value, object, len(value)).reshape(shape),
     "path": lambda value, cls: _of_family(cls, PurePath)(value),
     "proxy": MappingProxyType,

@@ -46,6 +46,19 @@ class Manifest:
     format: int = SINGLE_FILE
     mesh: list[int] = field(default_factory=list)  # the shape of the ranks that hold the shards
     files: dict[str, Checksum] = field(default_factory=dict)  # of a sharded checkpoint
+    device: str = ""  # rank 0's model of GPU, or "CPU" and its instruction set
+
+    def change_from(self, saved: "Manifest") -> str | None:
+        """Describe what in this layout rounds differently from a checkpoint's, if anything."""
+        if saved.ranks != self.ranks:
+            return f"{saved.ranks} ranks to {self.ranks}"
+        if saved.mesh != self.mesh:
+            return f"{saved.strategy} to {self.strategy}"
+        if saved.device not in ("", self.device):
+            return f"{saved.device} to {self.device}"
+        if saved.threads != self.threads and self.device.startswith("CPU"):
+            return f"{saved.threads} threads a rank to {self.threads}"
+        return None
 
     @property
     def strategy(self) -> str:

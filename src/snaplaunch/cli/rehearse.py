@@ -42,27 +42,29 @@ def run(arguments: Namespace) -> int:
 def _finding(run: Run) -> Finding:
     status, spec = masked(status_now(run)), run.spec()
     if status.last and status.last.failure:
-        when = "as it resumed" if status.last.number == 3 else "before any resume"
+        when = "as it resumed" if status.last.number else "before any resume"
         return Finding(False, [status.last.failure.explanation(), f"It failed {when}."])
-    caveats = [f"Beyond these steps, it may be inexact: {text}" for text in status.caveats]
+    saved = status.history.attempts[0].saved_step if status.last else 0
     traces = [
-        [read_trace(run.attempt(number).trace_file(rank)) for number in range(4)]
+        [read_trace(run.attempt(number).trace_file(rank)) for number in range(3)]
         for rank in range(spec.ranks)
     ]
-    unbroken, *_, before, after = traces[0]
-    if not all(map(all, traces)) or len(before) + len(after) <= len(unbroken):
+    ranks = [
+        RankTraces(rank, [moment for moment in unbroken if moment.step >= saved], *resumes)
+        for rank, (unbroken, *resumes) in enumerate(traces)
+    ]
+    if not all(rank.resumed and len(rank.resumed) >= len(rank.unbroken) for rank in ranks):
         problem = f"It was cut short: {status.last.ending if status.last else status.state}."
-        if not unbroken and status.state == State.FINISHED:
+        if not traces[0][0] and status.state == State.FINISHED:
             problem = (
                 "It cannot be stopped between two steps. "
                 "A rehearsal needs the built-in loop, a Session, or an adapted Trainer."
             )
-        elif len(unbroken) <= 3 and status.state == State.FINISHED:
-            problem = "It took fewer than 3 steps between which we could stop it."
+        elif not ranks[0].resumed and status.state == State.FINISHED:
+            problem = "It took too few steps to save between two of them, and go on."
+        elif status.resume_check and status.resume_check.reasons:
+            problem = f"It ended at another step after a resume: {status.resume_check.reasons}."
         return Finding(False, [problem, *status.caveats])
-    ranks = [RankTraces(rank, *attempts) for rank, attempts in enumerate(traces)]
-    is_adapted = any(
-        rank.post.fits for node in run.attempt(0).node_records() for rank in node.ranks
-    )
-    finding = judge(ranks, is_adapted=is_adapted, on_gpu=spec.gpus_per_node > 0)
+    finding = judge(ranks, status.resume_check, on_gpu=spec.gpus_per_node > 0)
+    caveats = [f"Beyond these steps, it may be inexact: {text}" for text in status.caveats]
     return Finding(finding.is_exact, [*finding.lines, *caveats])

@@ -101,6 +101,7 @@ def run_environment(
     environment = {
         # In torch's shared default, one release's build of an extension would replace another's.
         "TORCH_EXTENSIONS_DIR": spec.torch_extensions_dir or str(run.extensions),
+        "PYTHONHASHSEED": str(run.identity().seed),  # so a set has one order in every attempt
         **defaults,
         **_in_clone(spec, environment),
     }

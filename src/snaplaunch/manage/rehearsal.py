@@ -22,11 +22,11 @@ from snaplaunch.slurm import options
 from snaplaunch.slurm.watch import watch
 
 _MINUTES = 30
-_ATTEMPTS = ("unbroken", "unbroken again", "up to a stop", "resumed")
+_ATTEMPTS = ("unbroken, with a save halfway", "resumed from there", "resumed once more, to compare")
 _ALWAYS = (
     *("resume=null", "overwrite=false", "ignore_uncommitted_changes=true", "wait_for=[]"),
     *("after_run=null", "sweep.prune=null", "sweep.zip=[]"),
-    *("job_sequence_length=1", "signal_lead_seconds=null"),
+    *("job_sequence_length=1", "signal_lead_seconds=null", "training.on_mismatch=continue"),
     *("logger=null", "env.symlink_output=null", "env.variables.WANDB_MODE=disabled"),
 )
 
@@ -94,7 +94,7 @@ class Watched(Backend):
     def _follow(self, plan: Plan, runner: "subprocess.Popen[bytes] | None") -> None:
         """Print each attempt as it begins, until the runner or its job is gone.
 
-        The run's state cannot tell that: it may be `finished` after any of the four attempts.
+        The run's state cannot tell that: it may be `finished` after any of the attempts.
         """
         shown = 0
         for poll in watch([plan.root]):
@@ -103,7 +103,7 @@ class Watched(Backend):
                 raise Refusal(status.problem)
             for name in _ATTEMPTS[shown : len(status.history.attempts)]:
                 shown += 1
-                say(f"  {shown} of {len(_ATTEMPTS)}: {name}")
+                say(f"  {shown}: {name}")
             if runner and runner.poll() is not None:
                 return
             if not runner and poll.observer.has_jobs(status.history.submission) is False:

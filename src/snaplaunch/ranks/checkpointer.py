@@ -54,8 +54,17 @@ class StateProvider(Protocol):
     def snapshot(self, manifest: Manifest) -> Snapshot | None:
         """Copy the state, and complete its manifest. Return None on a rank that writes no file."""
 
-    def trace(self, tracer: Tracer, step: int) -> bool:
-        """Show the state to a rehearsal, and return whether that wants a stop here."""
+    def trace(self, tracer: Tracer, step: int) -> None:
+        """Show the state to a rehearsal."""
+
+
+def layout_at(step: int, team: Team, *, final: bool = False) -> Manifest:
+    """Return the start of a manifest, with all of this process's layout but the sharding."""
+    if torch.cuda.is_initialized():
+        device = torch.cuda.get_device_name()
+    else:
+        device = f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+    return Manifest(step, team.size, torch.get_num_threads(), final=final, device=device)
 
 
 class Checkpointer:
@@ -96,9 +105,8 @@ class Checkpointer:
         self._writer.raise_if_failed()
         is_late = self._peers.rank == 0 and time.monotonic() > self._deadline
         stop, is_late = self._vote.vote(status_block.stop_signal(), is_late)
-        tracer = Tracer.of_this_rank()
-        if tracer and not leaving and self._provider.trace(tracer, step):
-            status_block.request_stop(stop := signal.SIGTERM)
+        if (tracer := Tracer.of_this_rank()) and not leaving:
+            return self._rehearse(tracer, final) or stop
         must_wait = final or leaving or bool(stop)
         if must_wait or is_late or self._policy.is_due(step):
             self.save(final=final, wait=must_wait)
@@ -108,14 +116,26 @@ class Checkpointer:
             self._has_buffers = True
         return stop
 
+    def _rehearse(self, tracer: Tracer, final: bool) -> int:
+        step = self._client.step
+        if not tracer.has_noted(step):
+            self._provider.trace(tracer, step)
+        if final or tracer.is_halfway(self._client.max_steps):
+            self.save(final=final)
+            tracer.has_saved |= not final
+        if tracer.is_over:
+            self._client.status_block.request_stop(signal.SIGTERM)
+        return signal.SIGTERM if tracer.is_over else 0
+
     def save(self, *, final: bool = False, wait: bool = True, again: bool = False) -> None:
         """Save this step unless it is saved already. `again` replaces that checkpoint."""
         step = self._client.step
+        if (tracer := Tracer.of_this_rank()) and tracer.has_saved:
+            return
         with self._pause():
             self._writer.wait()  # the last snapshot must be out of the buffers
             if again or step != self.saved_step:
-                manifest = Manifest(step, self._peers.size, torch.get_num_threads(), final=final)
-                if snapshot := self._provider.snapshot(manifest):
+                if snapshot := self._provider.snapshot(layout_at(step, self._peers, final=final)):
                     self._writer.start(snapshot.contents, snapshot.manifest, snapshot.parameters)
                 self._has_buffers = True
             elif final and self._peers.rank == 0 and self._output.checkpoint(step).is_dir():

@@ -1,8 +1,8 @@
 """Monkey-patch a library's method with a wrapper of ours."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 Call = Callable[..., Any]
@@ -27,9 +27,24 @@ def wrapping(owner: Any, name: str, wrapper: Call) -> Iterator[None]:
         yield
     finally:
         if own is None:
-            delattr(owner, name)
+            with suppress(AttributeError):
+                delattr(owner, name)
         else:
             setattr(owner, name, own)
+
+
+@contextmanager
+def ignoring_errors(owners: Iterable[Any], name: str) -> Iterator[None]:
+    """Have each owner's method return None where it would raise."""
+
+    def attempt(original: Call, *args: Any, **options: Any) -> Any:
+        with suppress(Exception):
+            return original(*args, **options)
+
+    with ExitStack() as patches:
+        for owner in (owner for owner in owners if hasattr(owner, name)):
+            patches.enter_context(wrapping(owner, name, attempt))
+        yield
 
 
 def skip(original: Call, *args: Any, **options: Any) -> None:

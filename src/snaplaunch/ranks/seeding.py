@@ -1,5 +1,8 @@
-"""Derive seeds from the position in training, so that no generator has to be saved."""
+"""Random generators: seeds that follow from the position in training, and saved states."""
 
+import marshal
+import os
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +16,8 @@ _MASK = 2**64 - 1
 STEP, SAMPLE, ORDER, VALIDATION, AFTER_LOOP, FILLING = range(6)  # keep the streams apart
 # The global functions are methods of one generator each.
 PYTHONS, NUMPYS = (vars(module)["shuffle"].__self__ for module in (random, np.random))
+GLOBALS = (PYTHONS, NUMPYS, torch.default_generator)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def mix(*numbers: int) -> int:
@@ -33,6 +38,35 @@ def warm_up_mkl() -> None:
     low precision, and that attempt then rounds differently from all others.
     """
     torch.ones(1, dtype=torch.float32, device="cpu").sqrt()
+
+
+def use_deterministic_kernels(*, strictly: bool) -> None:
+    """Have torch choose them. Unless `strictly`, an operation that has none only warns."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True, warn_only=not strictly)
+
+
+def state_of(generator: Any) -> bytes:
+    """Return the state of one of `GENERATORS`. Equal states give equal bytes."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        return marshal.dumps(generator.getstate(), 2)
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    return pickle.dumps(state)
+
+
+def set_state(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        generator.setstate(marshal.loads(state))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(pickle.loads(state))
+    else:
+        generator.bit_generator.state = pickle.loads(state)
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
@@ -79,7 +113,9 @@ class Generators:
         if self.gpu is not None and torch.cuda.is_initialized():
             generators = _gpu_generators(torch.cuda.current_device())
             for generator, state in zip(generators, (self.gpu, *self.later_gpus), strict=False):
-                generator.set_state(state)
+                # Setting it, even to the state that it has, reseeds the dropout of cuDNN's RNNs.
+                if not torch.equal(generator.get_state(), state):
+                    generator.set_state(state)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ tests/test_private_names.py fails when one of them moves.
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -17,6 +18,8 @@ from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import pin_memory
 
 LOADER_ITERATOR = dataloader._BaseDataLoaderIter  # the base of every DataLoader's iterator
+KEPT_ITERATOR = "_iterator"  # the attribute in which a loader keeps its persistent workers
+TENSOR_HOOKS = "_backward_hooks"  # the attribute in which a tensor keeps them
 
 
 def work_clock() -> int:
@@ -76,9 +79,23 @@ def batches_given(iterator: object) -> int:
     return getattr(iterator, "_num_yielded", 0)
 
 
-def data_of(iterator: object) -> object:
-    """Return the data set that a loader's iterator reads. It has no reference to its loader."""
-    return getattr(iterator, "_dataset", None)
+def uncount_batch(iterator: Any) -> None:
+    """Take back an iterator's last batch, or torch would warn that a stream exceeds its length."""
+    iterator._num_yielded -= 1
+
+
+def wrap_fetchers(wrapper: Callable[..., Any]) -> None:
+    """In a worker, have `wrapper(make, dataset, collate)` make what loads the batches of a pass.
+
+    No public hook sees both the indices that a worker gets and the batch that it returns.
+    """
+    original = dataloader._DatasetKind.create_fetcher
+
+    def create(kind: int, dataset: Any, collates: bool, collate: Any, drop_last: bool) -> Any:
+        make = partial(original, kind, dataset, collates, collate, drop_last)
+        return wrapper(make, dataset, collate)
+
+    dataloader._DatasetKind.create_fetcher = staticmethod(create)  # type: ignore[method-assign]
 
 
 def end_workers(iterator: object) -> None:

@@ -1,34 +1,29 @@
-"""A rank's part in a rehearsal: record its state after each step, and say when to stop."""
+"""A rank's part in a rehearsal: record its state after each step, and say when to save and stop."""
 
 import dataclasses
 import functools
-import gc
-import inspect
-import itertools
 import json
 import os
-import traceback
-import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
-from snaplaunch.ranks.digests import GENERATORS, generator_digest, tensor_digest
-from snaplaunch.ranks.seeding import NUMPYS, PYTHONS
-from snaplaunch.ranks.torch_private import LOADER_ITERATOR, batches_given, data_of
+from snaplaunch.ranks.capture.changes import Entry
+from snaplaunch.ranks.capture.values import digest_of
+from snaplaunch.ranks.check.state import leaves
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.traces import Digests, Moment
+from snaplaunch.runs.traces import Moment
 
-_KINDS = (LRScheduler, LOADER_ITERATOR, *GENERATORS)
+EPOCH, EPOCHS = 4, 4  # an adapter shortens an epoch to so many steps, and allows so many epochs
 
 
 class Tracer:
+    """The first attempt saves once, halfway. The later ones resume from there, and save nothing."""
+
     @staticmethod
     @functools.cache
     def of_this_rank() -> "Tracer | None":
@@ -37,105 +32,50 @@ class Tracer:
 
     def __init__(self) -> None:
         environment = os.environ
-        attempt = Run(Path(environment[variables.RUN_DIR])).attempt(
-            int(environment[variables.SUPERVISED])
-        )
+        number = int(environment[variables.SUPERVISED])
+        attempt = Run(Path(environment[variables.RUN_DIR])).attempt(number)
         self._file = attempt.trace_file(int(environment["RANK"]))
-        self._steps, self._notes = int(environment[variables.REHEARSED_STEPS]), 0
-        self._generators: dict[int, Any] = {}
+        self._wanted = int(environment[variables.REHEARSED_STEPS])
+        self._steps: list[int] = []
+        self._passed: list[str] = []
+        self.has_saved = number > 0
 
-    def note(self, step: int, state: Mapping[str, Any], saved: Iterable[object] = ()) -> bool:
-        """Record the state, and return whether to stop here.
+    def has_noted(self, step: int) -> bool:
+        return step in self._steps
 
-        `saved` are the objects and data sets that a resume restores.
-        """
-        moment = Moment(step, global_generators=_global_generators())
-        for name, value in _leaves(state):
-            if isinstance(value, torch.Tensor):
-                moment.tensors[name] = str(tensor_digest(value))
+    def note(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        captured: Iterable[Entry] = (),
+        unsaved: Iterable[str] = (),
+    ) -> None:
+        """Record a loop's own `state`, what the capture saves, and the names of what is lost."""
+        moment = Moment(step, passed=self._passed, unsaved=list(unsaved))
+        for name, value in leaves(state):
+            if isinstance(value, torch.Tensor | np.ndarray):
+                moment.tensors[name] = str(digest_of(value))
             else:
-                moment.values[name] = _text(value)
-        if self._notes < 2:  # the first step may create generators
-            self._generators |= _torch_generators()
-        found = _of_kinds(gc.get_objects(), *_KINDS) | self._generators
-        known = {*map(id, (*saved, torch.default_generator, PYTHONS, NUMPYS))} - {id(None)}
-        _add_bystanders(
-            moment,
-            {key: thing for key, thing in found.items() if not known & {key, id(data_of(thing))}},
-        )
+                moment.values[name] = repr(value)[:200]
+        moment.captured.update({entry.name: str(entry.digest) for entry in captured})
         with self._file.open("a") as file:
             print(json.dumps(dataclasses.asdict(moment)), file=file)
-        self._notes += 1
-        return self._notes > self._steps
+        self._steps, self._passed = [*self._steps, step], []
 
+    def is_halfway(self, last_step: int) -> bool:
+        """Whether to save now. `last_step` is that of the loop, or 0 if it is not known."""
+        first, *later = self._steps
+        if self.has_saved or not later:
+            return False
+        is_short = last_step and later[-1] >= (first + last_step) // 2
+        return bool(is_short) or len(later) >= self._wanted // 2
 
-def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{name}/{key}".lstrip("/"))
-    else:
-        yield name, value
+    @property
+    def is_over(self) -> bool:
+        return len(self._steps) > self._wanted
 
-
-def _text(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return str(zlib.crc32(value.tobytes()))
-    return repr(value)[:200]
-
-
-def _global_generators() -> Digests:
-    return {
-        "torch's": str(generator_digest(torch.default_generator)),
-        "Python's": str(generator_digest(PYTHONS)),
-        "NumPy's": str(generator_digest(NUMPYS)),
-    }
-
-
-def _add_bystanders(moment: Moment, things: dict[int, Any]) -> None:
-    """Describe the schedulers, loaders and generators that are not known to be saved."""
-    names = _names(things) if things else {}
-    found: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for key, thing in things.items():
-        called = f" `{names[key]}`" if key in names else ""
-        if isinstance(thing, LRScheduler):
-            found["schedulers", type(thing).__name__ + called].append(repr(thing.last_epoch))
-        elif isinstance(thing, GENERATORS):
-            library = type(thing).__module__.partition(".")[0]
-            description = f"{library}.{type(thing).__name__}{called}"
-            found["generators", description].append(str(generator_digest(thing)))
-        elif not (data := type(data_of(thing))).__module__.startswith("snaplaunch."):
-            found["loaders", f"DataLoader of {data.__name__}"].append(str(batches_given(thing)))
-    for (kind, description), digests in found.items():
-        getattr(moment, kind)[description] = " ".join(sorted(digests))
-
-
-def _of_kinds(things: list[Any], *wanted: type) -> dict[int, Any]:
-    """Return the instances of `wanted` by id. There are millions to test, so the loop runs in C."""
-    kinds = list(wanted)
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    found = itertools.compress(things, map(set(kinds).__contains__, map(type, things)))
-    return {id(thing): thing for thing in found}
-
-
-def _torch_generators() -> dict[int, Any]:
-    """Find torch's generators. `gc` lists them only as referents, which is ten times as slow."""
-    held = gc.get_referents(*gc.get_objects(), *_scopes())
-    return _of_kinds(held, torch.Generator)
-
-
-def _names(things: dict[int, Any]) -> dict[int, str]:
-    """Find each object's name: in a running function, or else as an attribute or a global."""
-    holders = [holder for holder in gc.get_referrers(*things.values()) if type(holder) is dict]
-    names: dict[int, str] = {}
-    for scope in (*_scopes(), *holders):
-        for name, value in scope.copy().items():
-            if id(value) in things and isinstance(name, str):
-                names.setdefault(id(value), name)
-    return names
-
-
-def _scopes() -> Iterator[dict[str, Any]]:
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if not frame.f_globals.get("__name__", "").startswith("snaplaunch."):
-            yield from (dict(frame.f_locals), frame.f_globals)
+    @classmethod
+    def passed(cls, event: str) -> None:
+        """Note, in a rehearsal, that the loop has gone through something more than a step."""
+        if tracer := cls.of_this_rank():
+            tracer._passed.append(event)

@@ -5,6 +5,7 @@ The price is that they must be ended explicitly, since Python's own clean-up rel
 """
 
 import atexit
+import itertools
 import multiprocessing
 import signal
 import weakref
@@ -84,11 +85,14 @@ def start_own(iterate: Call, loader: DataLoader[Any]) -> Iterator[Any]:
         return iterator
     generators, own = Generators.now(), loader.generator and loader.generator.get_state()
 
+    tries = itertools.count()
+
     def afresh() -> DataLoader[Any]:
-        forget_workers(loader)
-        generators.restore()
-        if loader.generator:
-            loader.generator.set_state(own)
+        if next(tries):
+            forget_workers(loader)
+            generators.restore()
+            if loader.generator:
+                loader.generator.set_state(own)
         return loader
 
     others = set(multiprocessing.active_children())

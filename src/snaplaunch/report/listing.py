@@ -59,6 +59,7 @@ def as_json(status: Status, observer: Observer) -> dict[str, Any]:
         "failure": _failure_json(status.failure),
         "inexact": status.inexact,
         "caveats": status.caveats,
+        "resume_check": check.result if (check := status.resume_check) else None,
         "code_from": status.identity.code_from,
         "after_run": status.identity.after and status.identity.after.path,
         "pruned": asdict(rung) if (rung := pruned_at(status)) else None,
@@ -237,6 +238,8 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield "  Recovery shrank the micro-batch, so the weights differ from an unbroken run's."
     lead = "It may be inexact" if status.inexact else "A resume may be inexact"
     yield from (f"  {lead}: {text}" for text in status.caveats)
+    if check := status.resume_check:
+        yield f"  Resume check: {check}"
     if status.mismatches:
         yield f"  It went on with what had changed since its launch: {some(status.mismatches)}."
     yield from (f"  {line}" for line in marks_explained([status]))

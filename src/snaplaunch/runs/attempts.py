@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from snaplaunch.client import Heartbeat, Role, Spent
 from snaplaunch.common.records import names_in, read_if_whole, write_record
+from snaplaunch.runs.checks import Check
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.history import Gpu, Outcome
 
@@ -89,6 +90,7 @@ class NodeRecord:
     threads: int | None = None  # of each rank
     logged_steps: list[int] = field(default_factory=list)  # a script's first and highest, if any
     caveats: list[str] = field(default_factory=list)  # why an adapter cannot resume exactly
+    check: Check | None = None
     unwritten_from: int | None = None  # the first step whose metrics are only in memory
     ticks: int = 0  # the agent's own heartbeats, while it waits for a tracker or for disk space
     time: float = 0  # by the node's own clock

@@ -296,5 +296,9 @@ class DivergedError(RunError):
     kind = FailureKind.DIVERGED
 
 
+class MismatchError(RunError):
+    kind = FailureKind.MISMATCH
+
+
 class SetupError(RunError):
     kind = FailureKind.SETUP

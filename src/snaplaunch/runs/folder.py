@@ -145,6 +145,10 @@ class Run:
     def attempt(self, number: int) -> AttemptFolder:
         return AttemptFolder(self.meta / "attempts" / str(number))
 
+    def step_records(self, rank: int) -> Path:
+        """What a rank has recorded of the steps after its last few checkpoints."""
+        return self.meta / "steps" / str(rank)
+
     def cancel_marker(self, submission: int) -> Path:
         return self.meta / f"cancelled_{submission}"
 

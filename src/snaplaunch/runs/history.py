@@ -2,6 +2,7 @@
 
 import math
 import time
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from snaplaunch.client import Spent
 from snaplaunch.common.processes import Owner, this_process
 from snaplaunch.common.records import Word
+from snaplaunch.runs.checks import Check
 from snaplaunch.runs.failures import Failure
 
 _UNSEEN = 30  # seconds that an attempt may have lived on after its runner's last report
@@ -65,6 +67,11 @@ class Identity:
     init_from: str | None = None
     code_from: str | None = None
     after: Parent | None = None
+
+    @property
+    def seed(self) -> int:
+        """A number of 32 bits that is this run's own."""
+        return zlib.crc32(f"{self.name} {self.created}".encode(errors="replace"))
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,7 @@ class Progress:
     spent: Spent | None = None
     hung_since: float | None = None
     unwritten_from: int | None = None
+    check: Check | None = None
 
 
 @dataclass(frozen=True)
@@ -175,6 +183,7 @@ class Attempt:
     unwritten_from: int | None = None  # the first step whose metrics the disk has not taken
     changed_packages: list[str] = field(default_factory=list)  # since the launch
     mismatches: list[str] = field(default_factory=list)  # changes that the ranks met
+    check: Check | None = None  # of its resume
 
     @property
     def ending(self) -> str:
@@ -214,6 +223,7 @@ class Attempt:
             spent=progress.spent,
             hung_since=progress.hung_since,
             unwritten_from=progress.unwritten_from,
+            check=progress.check,
             last_seen=progress.time,
         )
 

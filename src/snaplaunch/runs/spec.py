@@ -38,12 +38,13 @@ class SlurmSpec:
 class AdapterSpec:
     """`script_adapter`, and the keys that an adapter follows."""
 
-    is_fast: bool
+    is_fast: bool  # read only by the frozen code of runs from 0.2
     checkpoint_minutes: float | None
     checkpoint_every: int | None
     milestone_every: int | None
     keep_checkpoints: int
     init_weights_only: bool
+    deterministic: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from snaplaunch.common.processes import Alive, Owner
 from snaplaunch.common.records import Damaged, Unreadable, Word
 from snaplaunch.common.wording import os_error
 from snaplaunch.runs.attempts import PRUNED
+from snaplaunch.runs.checks import Check, Result, worst
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run, last_lines
 from snaplaunch.runs.history import Action, Attempt, History, Identity, Outcome, Submission
@@ -164,10 +165,20 @@ class Status:
         )
 
     @property
+    def resume_check(self) -> Check | None:
+        """The latest of the checks with the worst result, or None before any resume."""
+        checks = [attempt.check for attempt in self.history.attempts if attempt.check]
+        result = worst(check.result for check in checks)
+        return next((check for check in reversed(checks) if check.result == result), None)
+
+    @property
     def inexact(self) -> bool:
         """Whether the weights may differ from an unbroken run's."""
         trained = [attempt for attempt in self.history.attempts if attempt.training_since]
-        has_gone_on = bool(self.mismatches)
+        checks = (attempt.check for attempt in self.history.attempts if attempt.check)
+        has_gone_on = bool(self.mismatches) or any(
+            check.went_on and check.result == Result.DIFFERS for check in checks
+        )
         return self.was_shrunk or has_gone_on or (bool(self.caveats) and len(trained) > 1)
 
     def is_under_way(self, attempt: Attempt) -> bool:

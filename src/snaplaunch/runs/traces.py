@@ -7,6 +7,7 @@ from pathlib import Path
 from snaplaunch.common.records import decode
 
 Digests = dict[str, str]
+EPOCH_END, VALIDATED = "the end of an epoch", "a validation"
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,11 @@ class Moment:
     """One rank after one step."""
 
     step: int
-    tensors: Digests = field(default_factory=dict)  # of the saved state, as `model/0.weight`
+    tensors: Digests = field(default_factory=dict)  # of the loop's own state, as `model/0.weight`
     values: Digests = field(default_factory=dict)  # the rest of that
-    # Whatever else of these kinds the process holds, by its description.
-    schedulers: Digests = field(default_factory=dict)
-    loaders: Digests = field(default_factory=dict)
-    generators: Digests = field(default_factory=dict)
-    global_generators: Digests = field(default_factory=dict)
+    captured: Digests = field(default_factory=dict)  # whatever else has changed and is saved
+    unsaved: list[str] = field(default_factory=list)  # the names of what has changed, and is not
+    passed: list[str] = field(default_factory=list, compare=False)  # since the moment before
 
 
 def read_trace(path: Path) -> list[Moment]:

@@ -43,7 +43,7 @@ def describe(error: BaseException, rank: int) -> Failure:
         kind = proven or kind
 
     shown = error.__cause__ if isinstance(error, Blamed) and error.__cause__ else error
-    text = "".join(traceback.format_exception(shown))
+    text = "" if kind == FailureKind.MISMATCH else "".join(traceback.format_exception(shown))
     return Failure(
         kind, message, rank, hostname(), now, text, _memory() if kind == FailureKind.OOM else ""
     )

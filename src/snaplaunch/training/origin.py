@@ -20,6 +20,7 @@ class Origin:
     manifest: Manifest | None = None  # None if only weights carry over
     is_own: bool = False
     gradients: Saved | None = None
+    beside: dict[str, Any] | None = None  # what `Beside` has saved
 
     @classmethod
     def checkpoint(
@@ -39,7 +40,8 @@ class Origin:
         if weights_only:
             return cls(state["shared"])
         buffers.take_own(state["shared"], state.get("buffers", []), team)
-        return cls(state["shared"], state["per_rank"], manifest, is_own, state.get("gradients"))
+        rest = state.get("gradients"), state.get("beside")
+        return cls(state["shared"], state["per_rank"], manifest, is_own, *rest)
 
     @classmethod
     def initial(cls, folder: Path, team: Team, weights_only: bool) -> "Origin":

@@ -2,11 +2,12 @@
 
 import shutil
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from snaplaunch.checkpoints import store, weights
@@ -16,13 +17,16 @@ from snaplaunch.common.records import publishing
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.job.init_copy import newest_checkpoint
 from snaplaunch.job.trackers import Trackers
-from snaplaunch.ranks.checkpointer import Checkpointer, Policy
+from snaplaunch.ranks.check.checker import Checker
+from snaplaunch.ranks.check.state import leaves
+from snaplaunch.ranks.checkpointer import Checkpointer, Policy, layout_at
 from snaplaunch.ranks.ddp import is_of_shards
 from snaplaunch.ranks.group import Group
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.metrics.log import MetricLog
 from snaplaunch.runs.output import Output
+from snaplaunch.training.beside import Beside
 from snaplaunch.training.context import RankContext
 from snaplaunch.training.origin import Origin
 from snaplaunch.training.registry import Registry
@@ -65,8 +69,12 @@ class Recorder:
         policy = Policy(
             training.checkpoint_minutes, every, training.milestone_every, training.keep_checkpoints
         )
+        checker = Checker(group, run, training.on_mismatch, self._say)
+        self.beside = Beside(group, checker, self.warn, self._say)
+        self._saved_beside = origin.beside if origin.is_own else None
+        state = SessionState(self.registry, self.beside, group)
         self.checkpointer = Checkpointer(
-            SessionState(self.registry, group), policy, client, group, self.output, self._check_lock
+            state, policy, client, group, self.output, self._check_lock
         )
         self.metrics: MetricLog | None = None
         self._trackers: Trackers | None = None
@@ -103,30 +111,41 @@ class Recorder:
 
     def warn(self, text: str) -> None:
         """Have rank 0 print a warning, once."""
-        if self._group.rank == 0 and text not in self._warnings:
+        if text not in self._warnings:
             self._warnings.add(text)
-            print(f"snaplaunch: warning: {text}", file=sys.stderr, flush=True)
+            self._say(f"warning: {text}")
+
+    def _say(self, text: str) -> None:
+        if self._group.rank == 0:
+            print(f"snaplaunch: {text}", file=sys.stderr, flush=True)
 
     def end_set_up(self) -> None:
         """Close the registry, warn of a changed layout, and switch to sharded saves if needed."""
         self.registry.end_set_up()
-        if self._last_layout and (change := self._change_from(self._last_layout)):
+        if self._last_layout and (change := self._layout().change_from(self._last_layout)):
             self.warn(
                 f"the layout changed from {change}. The sample order holds, but rounding differs."
             )
         if self.registry.mesh is not None:
             self.checkpointer.write_on_all_ranks()
 
-    def _change_from(self, saved: Manifest) -> str | None:
+    def _layout(self) -> Manifest:
         mesh = [] if self.registry.mesh is None else list(self.registry.mesh.shape)
-        now = Manifest(saved.step, self._group.size, torch.get_num_threads(), mesh=mesh)
-        if saved.ranks != now.ranks:
-            return f"{saved.ranks} ranks to {now.ranks}"
-        if saved.mesh != now.mesh:
-            return f"{saved.strategy} to {now.strategy}"
-        if saved.threads != now.threads and self._group.device.type == "cpu":
-            return f"{saved.threads} threads a rank to {now.threads}"
-        return None
+        return replace(layout_at(0, self._group), mesh=mesh)
+
+    def arrive(self, undone: Sequence[str] = (), *, checks: bool = True) -> None:
+        """Finish a resume, where the script has come to the place of its checkpoint.
+
+        `undone` are the registered objects that had to be restored a second time.
+        """
+        saved, self._saved_beside = self._saved_beside, None
+        if saved and self._last_layout:
+            findings, count = self.beside.restore(saved)
+            if checks:
+                findings += self.registry.unrestored(undone)
+                count += sum(1 for _ in leaves(self.registry.states_here()))
+                self.beside.check(saved, self._last_layout, self._layout(), findings, count)
+        self.registry.release()
 
     def begin(self) -> None:
         """Rename the final weights of a run that was extended. Call this before the first step."""

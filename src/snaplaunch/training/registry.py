@@ -1,7 +1,8 @@
 """The objects whose state a session saves. Each is restored as it is registered."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -22,7 +23,8 @@ from snaplaunch.checkpoints.encoding import (
 from snaplaunch.checkpoints.restoring import restored
 from snaplaunch.checkpoints.shards import is_sharded, mesh_of
 from snaplaunch.common.errors import Warn
-from snaplaunch.ranks import workers
+from snaplaunch.ranks import seeding, workers
+from snaplaunch.ranks.check.state import differences
 from snaplaunch.ranks.ddp import unwrap
 from snaplaunch.ranks.group import Group
 from snaplaunch.ranks.torch_private import (
@@ -32,7 +34,7 @@ from snaplaunch.ranks.torch_private import (
     end_workers,
     iterator_of,
 )
-from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.runs.checks import Finding
 from snaplaunch.runs.failures import SetupError
 from snaplaunch.training.gradients import Gradients
 from snaplaunch.training.origin import Origin
@@ -48,6 +50,17 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class _Generator:
+    generator: Any
+
+    def state_dict(self) -> dict[str, bytes]:
+        return {"state": seeding.state_of(self.generator)}
+
+    def load_state_dict(self, state: dict[str, bytes]) -> None:
+        seeding.set_state(self.generator, state["state"])
 
 
 class Registry:
@@ -67,7 +80,7 @@ class Registry:
             raise RuntimeError(f"Register {name} before the first step.")
         if name in self.shared or name in self.per_rank:
             raise ValueError(f"{name} is already registered.")
-        thing = unwrap(thing)
+        thing = _Generator(thing) if isinstance(thing, seeding.GENERATORS) else unwrap(thing)
         if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):
             raise TypeError(f"Cannot register {name}: it needs state_dict and load_state_dict.")
         if isinstance(thing, DataLoader):
@@ -191,13 +204,20 @@ class Registry:
             self.gradients.restore(self.things, origin.gradients)
         return [name for name in undone if not name.startswith("batches/")]
 
-    def trace(self, tracer: Tracer, step: int) -> bool:
+    def unrestored(self, names: Iterable[str]) -> Iterator[Finding]:
+        """Name what these objects hold differently from the run's own checkpoint."""
+        assert self._origin
+        for name in names:
+            now = as_stored(_early_state(self.things[name]), (name,), self.factories)
+            yield from differences({name: now}, {name: self._saved(name, self._origin)[name]})
+
+    def states_here(self) -> dict[str, Any]:
+        """Return the states that this rank saves."""
         saved = self.things if self.saves_here else self.per_rank
         states = {name: _early_state(thing) for name, thing in saved.items()}
         for name in self.shared.keys() & states.keys() if self._group.rank else ():
             states[name] = _sharded_part(states[name])
-        things = self.things.values()
-        return tracer.note(step, states, [*things, *map(iterator_of, things)])
+        return states
 
     def release(self) -> None:
         """Free the loaded checkpoint. From here on, `restore_again` undoes nothing."""

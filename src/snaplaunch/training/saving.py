@@ -16,6 +16,7 @@ from snaplaunch.checkpoints.snapshot import Snapshotter
 from snaplaunch.ranks.checkpointer import Snapshot
 from snaplaunch.ranks.group import Group
 from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.training.beside import Beside
 from snaplaunch.training.parallel import buffers
 from snaplaunch.training.parallel.shard_checks import refuse_unsharded_state
 from snaplaunch.training.registry import Registry, Stateful
@@ -26,14 +27,14 @@ _GRADIENTS = "snaplaunch/gradients"
 class SessionState:
     """The checkpointer's state provider for a `Session`."""
 
-    def __init__(self, registry: Registry, group: Group) -> None:
-        self._registry, self._group = registry, group
+    def __init__(self, registry: Registry, beside: Beside, group: Group) -> None:
+        self._registry, self._beside, self._group = registry, beside, group
         self._snapshotter = Snapshotter()
 
     def reserve(self) -> list[torch.Tensor]:
-        if not self._registry.saves_here:
-            return []
-        states = self._shared_states()
+        states = self._shared_states() if self._registry.saves_here else {}
+        self._beside.changes()
+        self._beside.unsaved()
         for name, state in states.items():  # the first step may have added what cannot be saved
             as_stored(state, (name,), self._registry.factories)
         return list(self._snapshotter.reserve(states, (), self._group.rank == 0))
@@ -43,12 +44,15 @@ class SessionState:
         mine = self._copy(registry.per_rank)
         state = {"step": manifest.step, "per_rank": self._group.gather(mine) if mine else []}
         if registry.mesh is not None:
-            return self._in_shards(state, replace(manifest, mesh=list(registry.mesh.shape)))
-        snapshot = self._whole(state, manifest)
+            snapshot = self._in_shards(state, replace(manifest, mesh=list(registry.mesh.shape)))
+        else:
+            snapshot = self._whole(state, manifest)
+        state["beside"] = self._beside.save()  # now that a sharded model shows its shards
         return snapshot if registry.saves_here else None
 
-    def trace(self, tracer: Tracer, step: int) -> bool:
-        return self._registry.trace(tracer, step)
+    def trace(self, tracer: Tracer, step: int) -> None:
+        states, changes = self._registry.states_here(), self._beside.changes()
+        tracer.note(step, states, changes.entries if changes else (), self._beside.unsaved())
 
     def _whole(self, state: dict[str, Any], manifest: Manifest) -> Snapshot:
         registry = self._registry

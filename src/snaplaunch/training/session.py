@@ -21,10 +21,12 @@ from snaplaunch.config.schema import typed
 from snaplaunch.ranks import ddp, seeding
 from snaplaunch.ranks.group import Group
 from snaplaunch.ranks.torch_private import uncompiled
+from snaplaunch.ranks.tracer import Tracer
 from snaplaunch.runs.attempts import RankRecord
 from snaplaunch.runs.failures import MetricError
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.metrics.training_names import TrainingNames
+from snaplaunch.runs.traces import VALIDATED
 from snaplaunch.training import diagnosis
 from snaplaunch.training.context import RankContext
 from snaplaunch.training.data.batches import Batches, BatchMaker
@@ -64,9 +66,8 @@ class Session:
         self.config = self._context.config
         self._settings = settings = typed(self.config)
         self._seed = settings.training.seed if seed is None else seed
-        if settings.training.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
+        if settings.training.deterministic or Tracer.of_this_rank():
+            seeding.use_deterministic_kernels(strictly=settings.training.deterministic)
         if settings.training.tf32:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
 
@@ -82,6 +83,8 @@ class Session:
         self.recorder = Recorder(
             self._context, settings, self.group, self._client, checkpoint_every
         )
+        self._cleanup.callback(self.recorder.beside.close)
+        self._cleanup.enter_context(self.recorder.beside.resuming.watching())
         self._models = Models(settings.training, self._seed, self.group, self.recorder.warn)
         self.output_dir: Path = self.recorder.output.path
         self._streams: list[Batches] = []
@@ -147,6 +150,7 @@ class Session:
         maker = BatchMaker(dataset, self._seed + (len(self._streams) << 32), augment, collate)
         stream = Batches(maker, batch_size, num_workers, self.group, self.recorder.warn)
         self.recorder.registry.add(f"batches/{len(self._streams)}", stream, per_rank=False)
+        self.recorder.beside.data[f"batches_{len(self._streams)}"] = dataset
         self._streams.append(stream)
         self._cleanup.callback(stream.close)
         return stream
@@ -155,6 +159,11 @@ class Session:
         """End the set-up, and refuse now what could not be trained or saved."""
         self._models.check()
         self.recorder.end_set_up()
+        if not self.recorder.beside.is_set_up:
+            # When the script lets go of an early batch tells what the batch is for.
+            has_drawn = any(stream.has_drawn for stream in self._streams)
+            things = self.recorder.registry.things
+            self.recorder.beside.watch_script(things, may_hold_batches=not has_drawn)
 
     def steps(
         self, max_steps: int | None = None, *, until: Callable[[], bool] | None = None
@@ -177,7 +186,8 @@ class Session:
             done = client.step >= client.max_steps or (until is not None and until())
             is_past = done and self._checkpoint_is_of_a_later_loop()
             if not is_past:
-                recorder.registry.release()
+                recorder.arrive(undone, checks=not done)
+                recorder.beside.resuming.between_steps(client.step)
             if done or client.status_block.stop_signal():
                 client.status_block.promise_to_stop()
             recorder.flush_metrics()
@@ -198,6 +208,7 @@ class Session:
                 recorder.begin()
             client.beat(busy=client.step == client.start_step)  # the first step may compile
             client.step += 1
+            recorder.beside.resuming.begin_step()
             seeding.seed_all(seeding.mix(stream, client.step), self.device)
             self._in_step = self._looping = True
             for batches in self._streams:
@@ -245,6 +256,8 @@ class Session:
 
         Once the loop has begun, its time counts as validation.
         """
+        if self._looping:
+            Tracer.passed(VALIDATED)
         return self._client.busy(VALIDATION if self._has_looped else OUTSIDE)
 
     @property
@@ -259,7 +272,7 @@ class Session:
         if stop:
             self.recorder.flush_metrics()
             if self.step != self.recorder.checkpointer.saved_step:
-                self.recorder.end_set_up()  # a script need not have called `steps`
+                self.end_set_up()  # a script need not have called `steps`
             self.recorder.checkpointer.save()
             raise Stopped(stop)
 

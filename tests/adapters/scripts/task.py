@@ -11,6 +11,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +25,8 @@ gc.set_threshold(100_000)
 CONTROL = Path(os.environ["TOY_CONTROL"])
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 OPTIONS = dict(word.partition("=")[::2] for word in sys.argv[1:])
-_batches = itertools.count(1)
+_here = threading.local()  # which belongs to the process, so that no checkpoint holds the count
+_here.batches = itertools.count(1)
 
 
 def option(name, default=0):
@@ -42,7 +44,7 @@ if option("slow_disk"):
 
 
 def in_batch():
-    number = next(_batches)
+    number = next(_here.batches)
     if (CONTROL / f"broken_{os.uname().nodename}").exists():
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     with suppress(OSError, ValueError):

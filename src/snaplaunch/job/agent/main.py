@@ -256,10 +256,14 @@ class Agent:
         extra = dict.fromkeys((variables.ATTEMPT, variables.SUPERVISED), str(self.attempt))
         (program, *words), for_shell = kept_in_release(self.run, spec)
         extra |= for_shell
+        if spec.script.shell:
+            extra[variables.PROGRAMS] = str(self.run.attempt(self.attempt).path / "programs")
         if checkpoint := os.environ.pop(variables.RESUME_FROM, ""):
             words += [
                 word.replace(PLACEHOLDER, checkpoint) for word in spec.script.resume_arguments
             ]
+        elif not spec.built_in:  # a script that resumes by itself would repeat its random batches
+            extra[variables.SEED] = str(self.run.identity().seed)
         moves = moved_paths(self.run, spec, data_path)
         command = [program, *(with_paths_moved(word, moves) for word in words)]
         self.meter.poll(is_training=False)
@@ -391,6 +395,7 @@ class Agent:
             ticks=self.ticks,
             logged_steps=self.metrics.steps,
             caveats=self.metrics.caveats,
+            check=self.metrics.check,
             unwritten_from=self.metrics.unwritten_from,
             time=time.time(),
             gpus=self.meter.gpus,

@@ -17,10 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch.common import wording
+from snaplaunch.common.records import decode
 from snaplaunch.common.retrying import SECONDS
 from snaplaunch.common.terminal import write_all
 from snaplaunch.job.environment import contained, run_environment
 from snaplaunch.job.trackers import Trackers
+from snaplaunch.runs.checks import Check
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.metrics.log import ScriptLog
@@ -58,6 +60,7 @@ class ScriptMetrics:
         self.unwritten_from: int | None = None  # the first step that the disk has not taken
         self.steps: list[int] = []  # the first and the highest of this attempt
         self.caveats: list[str] = []
+        self.check: Check | None = None
 
     def fileno(self) -> int:
         return self._reader
@@ -71,6 +74,8 @@ class ScriptMetrics:
                 with suppress(ValueError):  # its writer was killed, or another cut into it
                     messages.append(json.loads(line))
         self.caveats += [message["caveat"] for message in messages if "caveat" in message]
+        for message in (message for message in messages if "check" in message):
+            self.check = decode(Check, message["check"])
         self._write([message for message in messages if "step" in message])
         if any("receipt" in message for message in messages):
             self._give_receipt()

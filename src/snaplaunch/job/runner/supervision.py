@@ -215,6 +215,7 @@ class Supervisor:
             max_steps=max((heartbeat.max_steps for heartbeat in heartbeats), default=0) or None,
             training_since=attempt.training_since or (time.time() if heartbeats else None),
             caveats=[text for node in nodes for text in node.caveats] or attempt.caveats,
+            check=next((node.check for node in nodes if node.check), attempt.check),
             steps_per_second=self._speedometer.read(nodes),
             gpus=GpuUse.of([gpu for node in nodes for gpu in node.gpus]) or attempt.gpus,
             gpu_count=self.spec.nodes * self.spec.gpus_per_node,

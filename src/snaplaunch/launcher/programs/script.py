@@ -121,6 +121,7 @@ def _adapter_spec(config: Config) -> AdapterSpec:
         milestone_every=training.milestone_every,
         keep_checkpoints=training.keep_checkpoints,
         init_weights_only=settings.init_weights_only,
+        deterministic=training.deterministic,
     )
 
 

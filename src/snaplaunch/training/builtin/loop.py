@@ -11,6 +11,7 @@ from torch import nn
 
 from snaplaunch.config.schema import Training, typed
 from snaplaunch.ranks.ddp import is_of_shards
+from snaplaunch.ranks.tracer import EPOCH, Tracer
 from snaplaunch.runs import variables
 from snaplaunch.runs.failures import DivergedError, MetricError
 from snaplaunch.runs.metrics.metric_names import mode_of
@@ -54,6 +55,8 @@ class Trainer:
     def __init__(self, session: Session) -> None:
         self.session, self.warn = session, session.recorder.warn
         self.settings = settings = typed(session.config).training
+        if Tracer.of_this_rank() and settings.val_every:
+            self.settings = settings = replace(settings, val_every=min(settings.val_every, EPOCH))
         share, remainder = divmod(settings.batch_size, session.world_size)
         self.micro_batch = int(
             os.environ.get(variables.MICRO_BATCH) or settings.micro_batch_size or share
@@ -111,10 +114,20 @@ class Trainer:
         if not session.resumed:  # the best of an `init_from` source is not this run's
             self.monitor.load_state_dict(Monitor(validated_step=session.step).state_dict())
 
+    def capture(self) -> None:
+        """Have the checkpoints hold whatever changes in the user's objects."""
+        beside, data = self.session.recorder.beside, self.data
+        beside.data = {"train_set": data.train, "val_set": data.validation}
+        parts = {"augment": data.augment, "loss": self.objective.criterion}
+        beside.capture(self.model, beside.data | parts)
+        beside.resuming.checker.setting = f"micro-batches of {self.micro_batch}"
+
     def run(self) -> None:
         session, settings = self.session, self.settings
+        self.capture()
         session.end_set_up()
-        session.recorder.registry.release()  # or `steps` would undo the next line's work
+        # Or `steps` would undo the next line's work.
+        session.recorder.arrive(checks=session.step < settings.max_steps)
         self.validate_if_due(session.step)  # one that a stop cut short
         for step in session.steps(until=self.out_of_patience):
             rate = self.schedule.before_step(step)
@@ -191,7 +204,7 @@ class Trainer:
             collate = self.objective.weighing(datasets.collate_of(dataset, self.warn))
         maker = BatchMaker(dataset, settings.seed, collate=collate)
         with session.busy():
-            with METRIC:
+            with METRIC, session.recorder.beside.repeatable():
                 size, workers = self.micro_batch, settings.num_workers
                 scores = evaluate(session, self.model, self.objective, maker, size, workers)
             if metrics := session.recorder.metrics:  # one that is redone replaces its own values

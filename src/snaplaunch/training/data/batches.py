@@ -25,7 +25,9 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from snaplaunch.common.errors import Warn
 from snaplaunch.ranks import seeding, workers
+from snaplaunch.ranks.check.steps import note_batch
 from snaplaunch.ranks.group import Group
+from snaplaunch.ranks.loading.loaders import opened_by
 from snaplaunch.ranks.torch_private import end_workers, pinned
 from snaplaunch.runs.failures import AugmentationError, DataError, RunError
 from snaplaunch.training.data.datasets import only_looks_up
@@ -92,6 +94,7 @@ def load(
     on_cpu = device.type == "cpu"
 
     def place(batch: Any) -> Any:
+        note_batch(batch)
         return batch if on_cpu else to_device(batch, device)
 
     # No variable here holds a batch, so that it is freed when the script lets go of it.
@@ -111,7 +114,8 @@ def load(
             generator=torch.Generator(),  # or it would draw a seed from the model's generator
         )
 
-    iterator = workers.start(make_loader)
+    with opened_by(None):
+        iterator = workers.start(make_loader)
     try:
         yield from map(place, map(attrgetter("batch"), iterator))
     finally:
@@ -168,6 +172,8 @@ def to_device(value: Any, device: torch.device) -> Any:
 class Batches(Iterator[Any]):
     """This rank's share of an endless stream of batches."""
 
+    resumes_by_itself = True
+
     def __init__(
         self,
         maker: BatchMaker,
@@ -186,6 +192,7 @@ class Batches(Iterator[Any]):
         self._stream = self._load_from(0)
         self._early = EarlyDraws()
         self._in_step = False
+        self.has_drawn = False  # outside a step
 
     def _load_from(self, position: int) -> Generator[Any, None, None]:
         requests = partial(self._requests, position)
@@ -201,6 +208,7 @@ class Batches(Iterator[Any]):
         if self._in_step:
             self._early.drawn_in_step()
             return self._advance()
+        self.has_drawn = True
         if doubt := self._early.doubt():
             self._warn(doubt)
         position = self._early.position_to_repeat()
