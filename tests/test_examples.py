@@ -199,7 +199,7 @@ def test_the_built_in_loop_trains_a_projects_own_model(example, finish):
 def test_an_example_passes_its_rehearsal(tmp_path, name):
     project = Project(tmp_path, ROOT / "examples" / name, server=forks.FRAMEWORKS)
     lines = [] if name == "built_in" else ["script=train.py"]
-    assert "It resumes exactly: 12 steps" in project.call("rehearse", *lines).out
+    assert "It resumes exactly: from step 6, 6 steps" in project.call("rehearse", *lines).out
 
 
 @pytest.mark.parametrize(("name", "steps"), [("gan", 200), ("stream", 800)])

@@ -147,6 +147,21 @@ class Model(Base):
         2,
         [4],
     )
+    assert "step 5 has a loss of" in project.launch(SCRIPT, "resume=latest", code=1).text
+
+
+def test_the_globals_of_a_module_that_is_called_model_are_saved(project):
+    project.write("model.py", "calls = 0")
+    model = """
+import model as own
+
+class Model(Base):
+    def training_step(self, batch):
+        own.calls += 1
+        return super().training_step(batch) * own.calls
+"""
+    write(project, model)
+    assert_exact(project)
 
 
 def test_adapters_follow_the_key_for_deterministic_kernels(project):

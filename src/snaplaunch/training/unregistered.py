@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from snaplaunch.ranks.capture import objects
 from snaplaunch.ranks.capture.baseline import VALUES, Part, Views
-from snaplaunch.ranks.capture.changes import Capture, Entry, is_clock
+from snaplaunch.ranks.capture.changes import Capture, Entry, is_clock, module_roots
 from snaplaunch.ranks.seeding import GENERATORS
 from snaplaunch.ranks.torch_private import LOADER_ITERATOR
 
@@ -37,7 +37,7 @@ class Unregistered:
         self._first = self._variables()
         self._scope = dict(self._first)
         own = {id(frame.f_globals) for frame in self._frames}
-        modules = objects.project_modules().items()
+        modules = module_roots().items()
         others = {name: module for name, module in modules if id(vars(module)) not in own}
         roots = {**registered, "": self._scope, **data, **others}
         self.capture = Capture(roots, list(_saved_parts(registered)), with_globals=False)

@@ -29,6 +29,7 @@ from snaplaunch.ranks.capture.objects import (
 from snaplaunch.ranks.capture.values import form_of, memory_of, pickle_stamp, stamp_of
 
 ATTRIBUTE, ITEM, ITEMS, VALUES = "attribute", "item", "items", "values"  # the facets of an object
+MODULE = "import "  # and its name: the root that holds a module's globals
 Step = tuple[str, Any, int]  # a facet, a key, and the key's position
 Path = tuple[Step, ...]
 Views = Iterable[tuple[object, Callable[[str], bool] | None]]
@@ -94,7 +95,7 @@ def name_of(path: Path) -> str:
             name += "" if key is None or key in _UNSPOKEN else f".{key}"
         elif facet == ITEM:
             name += f"[{position if key is None else key!r}]"
-    return name.removeprefix(".__main__.").removeprefix(".")
+    return name.removeprefix(".").removeprefix(MODULE).removeprefix("__main__.")
 
 
 def is_private_text(value: Any) -> bool:

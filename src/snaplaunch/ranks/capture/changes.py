@@ -20,6 +20,7 @@ from snaplaunch.ranks.capture.baseline import (
     ATTRIBUTE,
     ITEM,
     ITEMS,
+    MODULE,
     VALUES,
     Baseline,
     Node,
@@ -126,6 +127,11 @@ def is_clock(value: Any) -> bool:
     )
 
 
+def module_roots() -> dict[str, ModuleType]:
+    """Return the project's modules as roots, under names that no other root has."""
+    return {MODULE + name: module for name, module in project_modules().items()}
+
+
 class Capture:
     def __init__(
         self,
@@ -138,13 +144,13 @@ class Capture:
         """Take the present state of the roots, and of the project's modules, as that of set-up."""
         self.baseline = Baseline(views, weights)
         self._modules = len(sys.modules) if with_globals else None
-        self.baseline.add({**(project_modules() if with_globals else {}), **roots})
+        self.baseline.add({**(module_roots() if with_globals else {}), **roots})
 
     def notice_imports(self) -> None:
         """Add the modules that were imported since. This is cheap enough for every step."""
         if self._modules not in (None, len(sys.modules)):
             self._modules, known = len(sys.modules), self.baseline.roots
-            found = project_modules().items()
+            found = module_roots().items()
             self.baseline.add({name: module for name, module in found if name not in known})
 
     def entries(self, *, whole: bool = False) -> dict[Part, Entry]:
@@ -231,8 +237,9 @@ class Capture:
         RemovableHandle.next_id = max(RemovableHandle.next_id, saved.index["hooks"])
         paths, handles = saved.index["paths"], dict[int, Any]()
         for name in {path[0][1] for path, *_ in saved.index["entries"]} - baseline.roots.keys():
-            with suppress(ImportError, ValueError):  # the earlier attempt imported it as it trained
-                importlib.import_module(name)
+            if name.startswith(MODULE):  # the earlier attempt imported it as it trained
+                with suppress(ImportError):
+                    importlib.import_module(name.removeprefix(MODULE))
         self.notice_imports()
 
         def find(kind: str, key: Any) -> Any:

@@ -58,7 +58,7 @@ _ATOMS = (
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set, frozenset, deque})
 _HANDLE_MODULES = re.compile(
     r"(_?io|os|_?thread|threading|queue|multiprocessing|concurrent|_?asyncio|subprocess|socket"
-    r"|tempfile|logging|loguru|contextlib|typing|unittest|_pytest|urllib3|requests|httpx|fsspec"
+    r"|tempfile|filelock|logging|loguru|contextlib|typing|unittest|_pytest|urllib3|requests|httpx|fsspec"
     r"|tqdm|rich|matplotlib|tensorboardX?|wandb|mlflow|comet_ml|neptune|clearml|aim|swanlab|trackio"
     r"|optuna|ray|pyarrow|datasets\.table|snaplaunch|accelerate|deepspeed"
     r"|torch\.(distributed|_dynamo|_inductor|profiler|cuda\.streams|utils\.tensorboard)"

@@ -57,8 +57,8 @@ class Checker:
         if layout_change:
             findings = [*findings, Finding(Result.CLOSE, f"it went from {layout_change}")]
         counts = [count(number, kind) for kind, number in compared.items() if number]
-        if self._log:
-            self._earlier = {} if layout_change else self._log.read(mark["number"])
+        if self._log and not layout_change:
+            self._earlier = self._log.read(mark["number"])
             self._log.follow(mark["number"])
         self._check = Check(step, counts)
         self._add(findings)
@@ -75,7 +75,9 @@ class Checker:
         has_more = any(later > step for later in self._earlier)
         were_repeated, have_more = zip(*self._team.gather((bool(earlier), has_more)), strict=True)
         self._repeated += any(were_repeated)
-        if self._add(findings) or not all(have_more):
+        if (has_found := self._add(findings)) and self._log:
+            self._log.pause()
+        if has_found or not all(have_more):
             self._conclude()
 
     def _conclude(self) -> None:

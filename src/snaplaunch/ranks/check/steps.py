@@ -73,6 +73,7 @@ class StepLog:
     def __init__(self, path: Path) -> None:
         self._path, self._file = path, -1
         self._checkpoint = self._left = self._slot = 0
+        self._known: set[tuple[int, int]] = set()  # the records that the file has already
         self._unwritten: deque[tuple[Record, Any, Any]] = deque()  # with a loss on its way to us
         self._begin_step()
 
@@ -90,13 +91,22 @@ class StepLog:
                 os.close(self._file)
 
     def read(self, checkpoint: int) -> dict[int, Record]:
-        """Return, by step, what an earlier attempt recorded after this checkpoint."""
-        content = b""
+        """Return, by step, what earlier attempts recorded after this checkpoint. It is kept."""
+        content, found = b"", {}
         with suppress(OSError):
             content = os.pread(self._file, _SLOTS * _RECORD.size, 0)
         rows = _RECORD.iter_unpack(content[: len(content) - len(content) % _RECORD.size])
-        found = (Record(*row[:4], Sketch(*row[4:7]), row[7]) for row in rows)  # type: ignore[call-arg]
-        return {record.step: record for record in found if record.checkpoint == checkpoint}
+        for slot, (number, step, generators, samples, *batch, loss) in enumerate(rows):
+            if number == checkpoint:
+                found[step] = Record(number, step, generators, samples, Sketch(*batch), loss)
+                self._slot = (slot + 1) % _SLOTS if step == max(found) else self._slot
+        self._known = {(checkpoint, step) for step in found}
+        return found
+
+    def pause(self) -> None:
+        """Record nothing until the next checkpoint, since this attempt has gone its own way."""
+        self._left = 0
+        self._begin_step()
 
     def follow(self, checkpoint: int) -> None:
         """Record the steps after the checkpoint that holds this number."""
@@ -130,6 +140,8 @@ class StepLog:
         return record
 
     def _write(self, record: Record) -> None:
+        if record[:2] in self._known:
+            return
         content = _RECORD.pack(*record[:4], *record.batch, record.loss)
         with suppress(OSError):
             os.pwrite(self._file, content, self._slot * _RECORD.size)

@@ -12,17 +12,17 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from snaplaunch.ranks import workers
 from snaplaunch.ranks.capture.packing import packed, unpacked
 from snaplaunch.ranks.loading import state
 from snaplaunch.ranks.loading.passes import Feed, Iterate, Pass, Position, Saved
-from snaplaunch.ranks.patching import Call, wrap
+from snaplaunch.ranks.patching import wrap
 from snaplaunch.ranks.seeding import generators_restored
 from snaplaunch.runs.checks import Finding
 
 Opener = Callable[[DataLoader[Any], Iterate], Iterator[Any]]
 
 _feeds: "weakref.WeakKeyDictionary[Any, Feed]" = weakref.WeakKeyDictionary()
-_openers: list[Opener | None] = [None]  # the last one makes the next iterator of a DataLoader
 
 
 @cache
@@ -31,17 +31,31 @@ def install() -> None:
     wrap(DataLoader, "__iter__", _iterate)
 
 
-def _iterate(original: Call, loader: DataLoader[Any]) -> Iterator[Any]:
-    if (opener := _openers[-1]) and get_worker_info() is None:
-        return opener(loader, original)
-    if loader.persistent_workers or (len(_openers) == 1 and get_worker_info() is None):
-        return Pass(loader, _feed_of(loader), original)
-    return original(loader)  # type: ignore[no-any-return]
+def _iterate(original: Iterate, loader: DataLoader[Any]) -> Iterator[Any]:
+    return (_openers[-1] if get_worker_info() is None else as_torch_does)(loader, original)
+
+
+def as_torch_does(loader: DataLoader[Any], iterate: Iterate) -> Iterator[Any]:
+    return iterate(loader)
+
+
+def _followed(loader: DataLoader[Any], iterate: Iterate) -> Iterator[Any]:
+    return Pass(loader, _feed_of(loader), iterate)
+
+
+def _unfollowed(loader: DataLoader[Any], iterate: Iterate) -> Iterator[Any]:
+    """Keep no position, as what wraps the loader is read again. Persistent workers need a pass."""
+    if loader.persistent_workers:
+        return _followed(loader, iterate)
+    return workers.start_own(iterate, loader)
+
+
+_openers: list[Opener] = [_followed]  # the last one makes the next iterator of a DataLoader
 
 
 @contextmanager
-def opened_by(opener: Opener | None) -> Iterator[None]:
-    """Have `opener` make the iterators of DataLoaders. With None, no position is kept of them."""
+def opened_by(opener: Opener) -> Iterator[None]:
+    """Have `opener` make the iterators of DataLoaders."""
     _openers.append(opener)
     try:
         yield
@@ -96,14 +110,14 @@ class Source(Iterable[Any]):
             return iterator
         if self.loader is not self._given:
             return self._through(iterator, self._open)
-        return self._open(self.loader, lambda _: self._through(iterator, None))
+        return self._open(self.loader, lambda _: self._through(iterator, _unfollowed))
 
     def _whole(self, loader: Any) -> Iterator[Any]:
         """Iterate over anything but a plain DataLoader. Those inside it are its own affair."""
-        with opened_by(None):
-            return self._through(iter(loader), None)
+        with opened_by(_unfollowed):
+            return self._through(iter(loader), _unfollowed)
 
-    def _through(self, iterator: Iterator[Any], opener: Opener | None) -> Iterator[Any]:
+    def _through(self, iterator: Iterator[Any], opener: Opener) -> Iterator[Any]:
         while True:
             with opened_by(opener):
                 batch = next(iterator, self)
@@ -113,7 +127,7 @@ class Source(Iterable[Any]):
 
     def _open(self, loader: Any, iterate: Iterate) -> Iterator[Any]:
         if loader is not self.loader:
-            return iterate(loader)
+            return _unfollowed(loader, iterate)
         if self._latest:
             self._earlier.append(self._latest.batches)
         if len(self._earlier) < len(earlier := self._wanted.get("earlier", ())):

@@ -27,7 +27,7 @@ from snaplaunch.common.errors import Warn
 from snaplaunch.ranks import seeding, workers
 from snaplaunch.ranks.check.steps import note_batch
 from snaplaunch.ranks.group import Group
-from snaplaunch.ranks.loading.loaders import opened_by
+from snaplaunch.ranks.loading.loaders import as_torch_does, opened_by
 from snaplaunch.ranks.torch_private import end_workers, pinned
 from snaplaunch.runs.failures import AugmentationError, DataError, RunError
 from snaplaunch.training.data.datasets import only_looks_up
@@ -114,7 +114,7 @@ def load(
             generator=torch.Generator(),  # or it would draw a seed from the model's generator
         )
 
-    with opened_by(None):
+    with opened_by(as_torch_does):
         iterator = workers.start(make_loader)
     try:
         yield from map(place, map(attrgetter("batch"), iterator))
