@@ -23,7 +23,8 @@ from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel
 
 from snaplaunch.checkpoints.team import Team
-from snaplaunch.ranks.capture.changes import Capture, Changes
+from snaplaunch.ranks.capture.changes import Capture
+from snaplaunch.ranks.capture.entries import Changes
 from snaplaunch.ranks.digests import Sketch, array_digest, tensor_digest
 from snaplaunch.runs import variables
 from snaplaunch.runs.checks import Result
@@ -38,7 +39,7 @@ def stored(capture):
 
 def restore(capture, content):
     changes = Changes.of_rank(torch.load(io.BytesIO(content), weights_only=True), 0)
-    return capture.restore(changes) + capture.unfaithful(changes)
+    return capture.restore(changes) + capture.unfaithful()
 
 
 def watch(root):
@@ -320,9 +321,7 @@ def test_a_restore_that_something_has_undone_is_noticed():
     changes = before.save()
     assert after.restore(changes) == []
     new.sums[1] = 3.0
-    assert [found.text for found in after.unfaithful(changes)] == [
-        "root.sums is not as it was saved"
-    ]
+    assert [found.text for found in after.unfaithful()] == ["root.sums is not as it was saved"]
     assert b"snaplaunch" not in pickle.dumps(changes.index)
 
 

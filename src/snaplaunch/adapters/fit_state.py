@@ -34,7 +34,8 @@ from snaplaunch.checkpoints.store import is_finite
 from snaplaunch.checkpoints.team import Team
 from snaplaunch.ranks import schedulers
 from snaplaunch.ranks.capture.baseline import Views
-from snaplaunch.ranks.capture.changes import Capture, Changes
+from snaplaunch.ranks.capture.changes import Capture
+from snaplaunch.ranks.capture.entries import Changes
 from snaplaunch.ranks.check import state as state_check
 from snaplaunch.ranks.checkpointer import Snapshot, layout_at
 from snaplaunch.ranks.resuming import Resuming
@@ -243,11 +244,12 @@ class FitState(ABC):
         assert self.saved
         assert self.origin
         shared, own, loaders = self.saved, self.own, self.resuming.loaders
+        findings, changes = self._restore_changes()
         if open_epoch:
-            self._restore_changes()
             place = own.get("old_place") or self.resuming.restore_loaders(own["resuming"])
             loaders.catch_up(open_epoch(place["sources"]), place["batches"])
-        findings, changes = self._restore_changes()  # a sampler or a stream may have changed some
+            if not changes or self.resuming.capture.unfaithful():  # by a sampler or a stream
+                self._restore_changes()
         self._load_the_rest(shared, own)
         if open_epoch and changes and self.origin.is_own:
             self._check(findings, changes)
@@ -295,7 +297,7 @@ class FitState(ABC):
         before = {"model": saved[_OURS]["weights"], "optimizer": states}
         findings = [
             *findings,
-            *self.resuming.capture.unfaithful(changes),
+            *self.resuming.capture.unfaithful(),
             *state_check.differences(self._own_tensors(), before),
         ]
         self.resuming.check(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaplaunch.ranks.capture.changes import Entry
+from snaplaunch.ranks.capture.entries import Entry
 from snaplaunch.ranks.capture.values import digest_of
 from snaplaunch.ranks.check.state import leaves
 from snaplaunch.runs import variables

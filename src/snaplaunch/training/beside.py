@@ -11,7 +11,8 @@ from snaplaunch.checkpoints.manifest import Manifest
 from snaplaunch.checkpoints.team import Team
 from snaplaunch.common.errors import Warn
 from snaplaunch.common.wording import some
-from snaplaunch.ranks.capture.changes import Capture, Changes, Entry
+from snaplaunch.ranks.capture.changes import Capture
+from snaplaunch.ranks.capture.entries import Changes, Entry
 from snaplaunch.ranks.capture.packing import as_bytes, as_tensor
 from snaplaunch.ranks.check.checker import Checker
 from snaplaunch.ranks.resuming import Resuming
@@ -101,7 +102,7 @@ class Beside:
         if not saved["changes"]:
             return [], 0
         capture, changes = self.resuming.capture, Changes.of_rank(saved["changes"], self._team.rank)
-        return capture.restore(changes) + capture.unfaithful(changes), len(changes.entries)
+        return capture.restore(changes) + capture.unfaithful(), len(changes.entries)
 
     def _unregistered_findings(self, part: dict[str, Any]) -> list[Finding]:
         assert self._unregistered

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 
 from snaplaunch.ranks.capture import objects
 from snaplaunch.ranks.capture.baseline import VALUES, Part, Views
-from snaplaunch.ranks.capture.changes import Capture, Entry, is_clock, module_roots
+from snaplaunch.ranks.capture.changes import Capture, module_roots
+from snaplaunch.ranks.capture.entries import Entry, is_clock
 from snaplaunch.ranks.seeding import GENERATORS
 from snaplaunch.ranks.torch_private import LOADER_ITERATOR
 
@@ -69,7 +70,7 @@ class Unregistered:
 
     def differs(self, entries: list[Entry]) -> bool:
         with self._looking():
-            parts = filter(None, map(self.capture.locate, entries))
+            parts = filter(None, (entry.part_in(self.capture.baseline) for entry in entries))
             kinds = (objects.kind_of(self.capture.baseline.value_of(part)) for part in parts)
             return objects.Kind.OPAQUE in kinds or bool(self.capture.differing(entries, whole=True))
 

@@ -3,7 +3,6 @@
 No sample is loaded for this, since that could open files or draw numbers before their time.
 """
 
-import itertools
 import zlib
 from collections.abc import Iterator, Sized
 from contextlib import suppress
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from snaplaunch.ranks.capture.baseline import VALUES, Baseline, Node, Path, name_of
 from snaplaunch.ranks.capture.objects import attributes_of
+from snaplaunch.ranks.capture.values import has_plain_values
 from snaplaunch.ranks.digests import Sketch, file_name, spread
 from snaplaunch.runs.checks import Finding, Result
 
@@ -30,7 +30,10 @@ class Print(NamedTuple):
     is_data: bool
     size: object
     digest: int | None  # of all a tensor's values, or of a data set's files in any order
-    sketch: tuple[int, float, float]
+    sketch: tuple[Any, ...] = tuple(Sketch())
+
+    def against(self, other: "Print") -> Result:
+        return Sketch(*self.sketch).against(Sketch(*other.sketch))
 
 
 class SetUp:
@@ -55,7 +58,7 @@ class SetUp:
             elif _is_compared(node) and (not self._only_models_and_data or _is_vital(node, sets)):
                 assert isinstance(node.stamp, tuple)
                 sketch = Sketch().with_(node.value, on_gpu=True)
-                prints[node] = Print(key in sets, node.stamp[0], node.stamp[1], tuple(sketch))  # type: ignore[arg-type]
+                prints[node] = Print(key in sets, node.stamp[0], node.stamp[1], tuple(sketch))
             elif key in sets:
                 prints[node] = _print_of_data(node.value, is_split=key in split)
         self._prints, self._sets = prints, sets
@@ -81,47 +84,40 @@ class SetUp:
                 now, before = self._prints[node], Print(*fields)
                 counts["data set" if before.is_data else "unsaved tensor"] += 1
                 is_of_data = any(id(holder.value) in self._sets for holder in node.line())
-                found = self._differences(node, name_of(path), now, before)
+                pair = name_of(path), now, before
+                found = self._of_tensor(node, *pair) if _is_compared(node) else _of_data(*pair)
                 (of_data if is_of_data else of_tensors).extend(found)
         return of_data, of_tensors, counts
 
-    def _differences(self, node: Node, name: str, now: Print, before: Print) -> Iterator[Finding]:
-        result = Sketch(*now.sketch).against(Sketch(*before.sketch))
-        if _is_compared(node):
-            if (now.size, now.digest) != (before.size, before.digest):
-                is_float = "float" in str(now.size) or "complex" in str(now.size)
-                is_minor = np.prod(node.value.shape) <= _FEW_NUMBERS and not _is_vital(
-                    node, self._sets
-                )
-                if is_minor or (is_float and result != Result.DIFFERS):
-                    yield Finding(Result.CLOSE, f"set-up has given {name} slightly other values")
-                else:
-                    yield Finding(Result.DIFFERS, f"set-up has given {name} other values")
-        elif now.size != before.size:
-            text = f"the data set {name} has {now.size} samples, and had {before.size}"
-            yield Finding(Result.DIFFERS, text)
-        elif result == Result.DIFFERS and now.digest is not None and now.digest == before.digest:
-            yield Finding(Result.CLOSE, f"the data set {name} lists its files in another order")
-        elif result == Result.DIFFERS or now.digest != before.digest:
-            yield Finding(Result.DIFFERS, f"the data set {name} holds other samples")
-        elif result == Result.CLOSE:
-            yield Finding(result, f"the data set {name} is rounded differently")
+    def _of_tensor(self, node: Node, name: str, now: Print, before: Print) -> Iterator[Finding]:
+        if (now.size, now.digest) == (before.size, before.digest):
+            return
+        is_rounded = "float" in str(now.size) and now.against(before) != Result.DIFFERS
+        is_minor = np.prod(node.value.shape) <= _FEW_NUMBERS and not _is_vital(node, self._sets)
+        if is_rounded or is_minor:
+            yield Finding(Result.CLOSE, f"set-up has given {name} slightly other values")
+        else:
+            yield Finding(Result.DIFFERS, f"set-up has given {name} other values")
+
+
+def _of_data(name: str, now: Print, before: Print) -> Iterator[Finding]:
+    result, name = now.against(before), f"the data set {name}"
+    if now.size != before.size:
+        yield Finding(Result.DIFFERS, f"{name} has {now.size} samples, and had {before.size}")
+    elif result == Result.DIFFERS and now.digest is not None and now.digest == before.digest:
+        yield Finding(Result.CLOSE, f"{name} lists its files in another order")
+    elif result == Result.DIFFERS or now.digest != before.digest:
+        yield Finding(Result.DIFFERS, f"{name} holds other samples")
+    elif result == Result.CLOSE:
+        yield Finding(result, f"{name} is rounded differently")
 
 
 def _is_compared(node: Node) -> bool:
     """Whether this is a tensor or an array of which the baseline has a checksum."""
-    is_numbers = isinstance(node.value, torch.Tensor | np.ndarray)
-    return (
-        is_numbers
-        and isinstance(node.stamp, tuple)
-        and len(node.stamp) == 2
-        and "object" not in node.stamp[0]
-        and not _has_paths(node.value)
-    )
-
-
-def _has_paths(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "US"
+    if isinstance(node.value, torch.Tensor):
+        return isinstance(node.stamp, tuple) and has_plain_values(node.value)
+    is_array = isinstance(node.value, np.ndarray) and node.value.dtype.kind in "biufc"
+    return is_array and isinstance(node.stamp, tuple)
 
 
 def _is_vital(node: Node, sets: set[int]) -> bool:
@@ -132,7 +128,7 @@ def _is_vital(node: Node, sets: set[int]) -> bool:
 def _print_of_data(data: Any, *, is_split: bool) -> Print:
     """Describe a data set by its length, and by its lists and tables with a row for each sample."""
     if isinstance(data, IterableDataset) or not isinstance(data, Sized):
-        return Print(True, None, None, tuple(Sketch()))  # type: ignore[arg-type]
+        return Print(True, None, None)
     length = None
     with suppress(Exception):  # as from an abstract method
         length = len(data)
@@ -141,7 +137,7 @@ def _print_of_data(data: Any, *, is_split: bool) -> Print:
     whole = [part for part in candidates if type(part) in (list, tuple) and len(part) == length]
     # Under a split, another order of the files moves samples from one side to the other.
     files = None if is_split else next(filter(None, map(_files_digest, whole)), None)
-    return Print(True, length, files, tuple(Sketch().with_(columns, on_gpu=True)))  # type: ignore[arg-type]
+    return Print(True, length, files, tuple(Sketch().with_(columns, on_gpu=True)))
 
 
 def _is_column(value: Any, length: int | None) -> bool:
@@ -166,12 +162,4 @@ def _files_digest(samples: Any) -> int | None:
         samples = [sample[0] for sample in samples if type(sample) is tuple and sample]
     if not samples or not isinstance(samples[0], str | PurePath) or "/" not in str(samples[0]):
         return None
-    if " " in file_name(str(samples[0])) and "." not in str(samples[0])[-6:]:  # a sentence
-        return None
-    names = map(
-        str.encode,
-        map(file_name, map(str, samples)),
-        itertools.repeat("utf-8"),
-        itertools.repeat("replace"),
-    )
-    return sum(map(zlib.crc32, names))
+    return sum(zlib.crc32(file_name(str(path)).encode(errors="replace")) for path in samples)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from snaplaunch.checkpoints import shards
-from snaplaunch.ranks.capture.changes import is_clock
+from snaplaunch.ranks.capture.entries import is_clock
 from snaplaunch.ranks.capture.values import digest_of
 from snaplaunch.ranks.digests import Sketch
 from snaplaunch.runs.checks import Finding, Result
