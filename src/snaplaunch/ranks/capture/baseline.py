@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from snaplaunch.checkpoints.shards import is_sharded
+from snaplaunch.checkpoints.team import Team
 from snaplaunch.ranks.capture.objects import (
     BULK,
     GONE,
@@ -198,6 +200,15 @@ class Baseline:
             if node.kind in (Kind.VALUES, Kind.HOLDER):
                 parts += self._changed_parts(node)
         return parts
+
+    def agree_on_shards(self, team: Team) -> None:
+        """Count a sharded tensor as changed on all ranks if it has on one, as all must save it."""
+        sharded = [n for n in self.nodes.values() if n.kind == Kind.VALUES and is_sharded(n.value)]
+        own = [node.name for node in sharded if self._is_rewritten(node, set())]
+        changed = set().union(*team.gather(own))
+        for node in sharded:
+            if node.name in changed:
+                node.kept.add((VALUES, None))
 
     def _replace(self, node: Node) -> None:
         """Count an object as a new value from here on, and so any fixed one that holds it."""

@@ -207,7 +207,8 @@ def _dict_of(value: Any) -> dict[str, Any]:
 @functools.lru_cache(4096)
 def _fields(cls: type) -> tuple[str, ...]:
     names = [name for base in cls.__mro__ for name in _FIELDS.get(base, ())]
-    for base in (base for base in cls.__mro__ if "__slots__" in vars(base)):
+    is_sharded = issubclass(cls, torch.Tensor) and hasattr(cls, "device_mesh")  # slots hold values
+    for base in (base for base in cls.__mro__ if "__slots__" in vars(base) and not is_sharded):
         names += [name for name, slot in vars(base).items() if inspect.ismemberdescriptor(slot)]
     return (*names, "__class__")
 
