@@ -37,6 +37,7 @@ from snaplaunch.ranks.capture.baseline import Views
 from snaplaunch.ranks.capture.changes import Capture, Changes
 from snaplaunch.ranks.check import state as state_check
 from snaplaunch.ranks.checkpointer import Snapshot, layout_at
+from snaplaunch.ranks.ddp import is_fully_sharded
 from snaplaunch.ranks.resuming import Resuming
 from snaplaunch.ranks.seeding import Generators, generators_restored
 from snaplaunch.ranks.torch_private import uncompiled
@@ -226,6 +227,7 @@ class FitState(ABC):
     def _restore_changes(self) -> tuple[list[Finding], Changes | None]:
         """Restore the weights, and all that the capture has found."""
         assert self.saved
+        self._reshard()
         if self._is_old:
             self.load_weights(self.saved)
             old_checkpoints.restore(self.own, self.saved[_OURS], self.model(), self.roots()[0])
@@ -330,6 +332,8 @@ class FitState(ABC):
         manifest, team = replace(manifest, fit=self.mark), self.team
         with generators_restored(with_gpu=True) as generators:
             shared = self._shared()
+            if self._mesh is not None:
+                self.resuming.capture.baseline.agree_on_shards(team)
             changes = self._changes(weights := self._weights(shared))
             own = self._own_part() | {
                 "generators": generators.as_dict(),
@@ -367,13 +371,20 @@ class FitState(ABC):
         return replace(copy, contents=write) if self._rank.is_first else copy
 
     def trace(self, tracer: Tracer, step: int) -> None:
+        self._reshard()
         entries = self.resuming.capture.entries()
         parts = (
             entry for part, entry in entries.items() if id(part.node.value) not in self._trained
         )
         tracer.note(step, self._own_tensors(), parts)
 
+    def _reshard(self) -> None:
+        """Put the shards back. A forward pass with no backward leaves whole weights in place."""
+        for module in filter(is_fully_sharded, self.model().modules()):
+            module.reshard()  # type: ignore[operator]
+
     def _shared(self) -> State:
+        self._reshard()
         state, key = self.shared_state(), self.schedulers_key
         return state | {key: schedulers.without_functions(state.get(key), self._first_schedulers)}
 
