@@ -48,6 +48,19 @@ def test_a_compiled_module_holds_its_original_under_the_known_name():
     assert "_orig_mod.weight" in compiled.state_dict()
 
 
+def test_compiled_graphs_are_counted_and_the_oldest_that_fits_is_run():
+    numbers = iter(range(9))
+
+    def backend(graph, inputs):
+        number = next(numbers)
+        return lambda *_: [torch.tensor(number)]
+
+    before, compiled = torch_private.graphs_compiled(), torch.compile(torch.neg, backend=backend)
+    torch_private.prefer_oldest_graph()
+    assert [compiled(torch.ones(size)).item() for size in (2, 3, 4, 2)] == [0, 1, 1, 0]
+    assert torch_private.graphs_compiled() == before + 2
+
+
 def test_batch_norm_is_told_from_other_norms():
     layers = [nn.BatchNorm2d(1), nn.InstanceNorm1d(1)]
     assert list(map(torch_private.is_batch_norm, layers)) == [True, False]

@@ -47,6 +47,10 @@ def use_deterministic_kernels(*, strictly: bool) -> None:
     torch.use_deterministic_algorithms(True, warn_only=not strictly)
 
 
+def seed_step(seed: int, rank: int, step: int, device: torch.device) -> None:
+    seed_all(mix(mix(STEP, seed, rank), step), device)
+
+
 def state_of(generator: Any) -> bytes:
     """Return the state of one of `GENERATORS`. Equal states give equal bytes."""
     if isinstance(generator, torch.Generator):

@@ -4,6 +4,7 @@ tests/test_private_names.py fails when one of them moves.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -40,6 +41,21 @@ def fix_buckets(wrapped: DistributedDataParallel) -> None:
 def uncompiled(model: Any) -> Any:
     """Return the module inside `torch.compile`, which offers no public way to it."""
     return getattr(model, "_orig_mod", model)
+
+
+def graphs_compiled() -> int:
+    """Count the graphs that dynamo has compiled. Importing it to ask would be slow."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
+
+
+def prefer_oldest_graph() -> None:
+    """Of the graphs that fit an input, have dynamo run the oldest, and not the one it used last.
+
+    Which one that is would depend on every batch so far. Older versions of torch have no switch.
+    """
+    if switch := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
+        switch(False)
 
 
 def is_batch_norm(layer: nn.Module) -> bool:

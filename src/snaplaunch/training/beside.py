@@ -29,6 +29,7 @@ class Beside:
         self._team, self._warn, self._note = team, warn, note
         self.resuming = Resuming(checker)
         self.data: dict[str, Any] = {}  # the data sets of `Session.batches`, by name
+        self.compiled_at: dict[int, int] = {}  # the steps that compiled, with their data's position
         self._unregistered: Unregistered | None = None
         self._before_repeatable: Changes | None = None
         self._named: set[str] = set()
@@ -89,6 +90,7 @@ class Beside:
         changes, unsaved = self.changes(), self.unsaved().items()
         plain = {name: (is_sure, list(map(tuple, entries))) for name, (is_sure, entries) in unsaved}
         part = self.resuming.save(final=False) | {"unsaved": as_tensor(pickle.dumps(plain))}
+        part["compiled_at"] = dict(self.compiled_at)
         parts = changes.gathered(self._team) if changes else []
         return {"ranks": self._team.gather(part), "changes": parts}
 

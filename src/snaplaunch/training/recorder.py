@@ -72,6 +72,8 @@ class Recorder:
         checker = Checker(group, run, training.on_mismatch, self._say)
         self.beside = Beside(group, checker, self.warn, self._say)
         self._saved_beside = origin.beside if origin.is_own else None
+        for part in self._saved_beside["ranks"] if self._saved_beside else ():
+            self.beside.compiled_at |= part.get("compiled_at", {})
         state = SessionState(self.registry, self.beside, group)
         self.checkpointer = Checkpointer(
             state, policy, client, group, self.output, self._check_lock

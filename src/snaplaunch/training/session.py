@@ -180,7 +180,6 @@ class Session:
             )
         self._exhausted, self._has_looped = False, True
         recorder.checkpointer.begin_loop()
-        stream = seeding.mix(seeding.STEP, self._seed, self.rank)
         client.status_block.turn_to(TRAINING)
         while True:
             done = client.step >= client.max_steps or (until is not None and until())
@@ -209,7 +208,7 @@ class Session:
             client.beat(busy=client.step == client.start_step)  # the first step may compile
             client.step += 1
             recorder.beside.resuming.begin_step()
-            seeding.seed_all(seeding.mix(stream, client.step), self.device)
+            seeding.seed_step(self._seed, self.rank, client.step, self.device)
             self._in_step = self._looping = True
             for batches in self._streams:
                 batches.begin_step()

@@ -2,15 +2,18 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from snaplaunch.config.schema import Training, typed
+from snaplaunch.ranks import seeding
 from snaplaunch.ranks.ddp import is_of_shards
+from snaplaunch.ranks.torch_private import graphs_compiled, prefer_oldest_graph
 from snaplaunch.ranks.tracer import EPOCH, Tracer
 from snaplaunch.runs import variables
 from snaplaunch.runs.failures import DivergedError, MetricError
@@ -20,7 +23,7 @@ from snaplaunch.training.builtin.evaluation import Monitor, evaluate
 from snaplaunch.training.builtin.objective import TYPES, Objective
 from snaplaunch.training.builtin.reduction import Accumulation
 from snaplaunch.training.data import datasets
-from snaplaunch.training.data.batches import BatchMaker
+from snaplaunch.training.data.batches import Batches, BatchMaker
 from snaplaunch.training.diagnosis import DATA, METRIC, MODEL, OTHER, SETUP, TRAINING
 from snaplaunch.training.parallel import meta
 from snaplaunch.training.session import Session
@@ -72,13 +75,14 @@ class Trainer:
             self.build_model()
         self.objective = Objective(settings, session.device)
         with DATA:
-            self.batches = session.batches(
+            batches = session.batches(
                 self.data.train,
                 self.micro_batch * session.world_size,
                 num_workers=settings.num_workers,
                 augment=self.data.augment,
                 collate=self.objective.weighing(datasets.collate_of(self.data.train, self.warn)),
             )
+            self.batches = cast(Batches, batches)
         with TRAINING:
             self.build_optimization()
 
@@ -126,8 +130,11 @@ class Trainer:
         session, settings = self.session, self.settings
         self.capture()
         session.end_set_up()
+        prefer_oldest_graph()
+        has_steps = session.step < settings.max_steps
+        undone = self.compile_as_before() if has_steps else []
         # Or `steps` would undo the next line's work.
-        session.recorder.arrive(checks=session.step < settings.max_steps)
+        session.recorder.arrive(undone, checks=has_steps)
         self.validate_if_due(session.step)  # one that a stop cut short
         for step in session.steps(until=self.out_of_patience):
             rate = self.schedule.before_step(step)
@@ -143,14 +150,30 @@ class Trainer:
             )
         session.save_weights(self.model)
 
-    def take_step(self) -> torch.Tensor:
+    def compile_as_before(self) -> list[str]:
+        """Repeat the passes of the steps that compiled, and return what had to be restored again.
+
+        What dynamo compiles depends on the shapes that it has seen, and each kernel rounds in its
+        own way. The ranks repeat the same steps, since their passes communicate.
+        """
+        session = self.session
+        steps = sorted(session.recorder.beside.compiled_at.items())
+        for step, position in steps:
+            with session.busy(), TRAINING:
+                seeding.seed_step(self.settings.seed, session.rank, step, session.device)
+                self.accumulate(self.batches.again_from(position))
+                self.optimizer.zero_grad()
+        return session.recorder.registry.restore_again() if steps else []
+
+    def accumulate(self, batches: Iterator[Any]) -> torch.Tensor:
+        """Run a step's forward and backward passes, and return its loss."""
         scaler, passes = self.scaler, self.passes
         accumulation = Accumulation(
             self.objective.criterion, passes, self.session.group, self.parameters, self.is_sharded
         )
         for number in range(1, passes + 1):
             with DATA:
-                batch, weight = next(self.batches)
+                batch, weight = next(batches)
             if self.padding_unchecked:
                 self.check_padding(batch, is_last=number == passes)
             accumulation.announce(weight)
@@ -158,6 +181,15 @@ class Trainer:
                 loss = self.objective.loss(self.parallel, batch, weight)
                 loss = accumulation.share(loss)
                 torch.autograd.backward(scaler.scale(loss) if scaler else loss)
+        assert accumulation.loss is not None
+        return accumulation.loss
+
+    def take_step(self) -> torch.Tensor:
+        scaler, beside = self.scaler, self.session.recorder.beside
+        position, graphs = self.batches.position, graphs_compiled()
+        loss = self.accumulate(self.batches)
+        if graphs_compiled() != graphs:
+            beside.compiled_at[self.session.step] = position
 
         if self.settings.clip_grad_norm:
             if scaler:
@@ -170,8 +202,7 @@ class Trainer:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.schedule.after_step()
-        assert accumulation.loss is not None
-        return accumulation.loss
+        return loss
 
     def check_padding(self, batch: Any, is_last: bool) -> None:
         """Warn of padding in the first step's batches that the split would weigh wrongly."""

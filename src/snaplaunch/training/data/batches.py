@@ -232,6 +232,15 @@ class Batches(Iterator[Any]):
         self._stream_position = position + self._batch_size
         return batch
 
+    @property
+    def position(self) -> int:
+        """The number of samples that all ranks have drawn."""
+        return self._position
+
+    def again_from(self, position: int) -> Iterator[Any]:
+        """Return the batches from an earlier position on, and leave the present one as it is."""
+        return map(self._batch_at, itertools.count(position, self._batch_size))
+
     def begin_step(self) -> None:
         self._in_step = True
         self._early.begin_step()
