@@ -57,7 +57,9 @@ class Tracer:
                 moment.tensors[name] = str(digest_of(value))
             else:
                 moment.values[name] = repr(value)[:200]
-        moment.captured.update({entry.name: str(entry.digest) for entry in captured})
+        # Each attempt makes its own handles when it needs them, as FSDP does its hooks.
+        stateful = (entry for entry in captured if entry.has_state or not entry.handles)
+        moment.captured.update({entry.name: str(entry.digest) for entry in stateful})
         with self._file.open("a") as file:
             print(json.dumps(dataclasses.asdict(moment)), file=file)
         self._steps, self._passed = [*self._steps, step], []
