@@ -1,5 +1,6 @@
 """Both frameworks with FSDP2 and in mixed precision, against the same script left alone."""
 
+import itertools
 import json
 
 import pytest
@@ -38,8 +39,15 @@ def weights_of(run):
     return safetensors.torch.load(run.weights)
 
 
-@pytest.mark.parametrize("options", ["", "sanity", "precision=bf16", "precision=fp16"])
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+CASES = [
+    *itertools.product(FRAMEWORKS, ["", "busy", "precision=bf16", "precision=fp16"]),
+    ("lightning", "by_tensor"),
+    ("transformers", "peft"),
+    ("transformers", "llama"),
+]
+
+
+@pytest.mark.parametrize(("framework", "options"), CASES)
 @pytest.mark.sampled("^lightning-$")
 def test_a_sharded_run_is_exact_after_a_stop(project, unbroken, framework, options):
     """The stop follows a validation, which leaves whole weights in the place of the shards."""
@@ -73,16 +81,43 @@ def test_a_sharded_run_goes_on_with_another_number_of_ranks(project, framework):
     assert (run.status["state"], run.status["resume_check"]) == ("finished", "close")
 
 
-@pytest.mark.parametrize(("words", "ranks"), [("sharded", 2), ("", 1)], ids=["shards", "whole"])
+@pytest.mark.parametrize(
+    ("source", "target"), [("sharded", "sharded"), ("sharded", "whole"), ("whole", "sharded")]
+)
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.sampled("^$")
-def test_init_from_takes_the_weights_of_a_sharded_run(project, unbroken, framework, words, ranks):
-    origin = unbroken(*script(f"{framework} sharded"))
-    lines = script(f"{framework} {words} seed=1 lr=0.0", ranks)
+def test_init_from_takes_the_weights_in_either_form(project, unbroken, framework, source, target):
+    ranks = {"sharded": 2, "whole": 1}
+    origin = unbroken(*script(f"{framework} {source}", ranks[source]))
+    lines = script(f"{framework} {target} seed=1 lr=0.0", ranks[target])
     project.launch(*lines, f"init_from={origin.path}", "init_weights_only=true")
     ours, theirs = weights_of(project.run()), weights_of(origin)
     for name in ("first.weight", "gate.weight", "gate.bias", "middle.3.weight", "last.bias"):
         assert torch.equal(ours[name], theirs[name])
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.sampled("^$")
+def test_one_rank_goes_on_from_a_sharded_checkpoint_with_its_optimizer(project, framework):
+    origin = stop(project, script(f"{framework} sharded"))
+    result = project.launch(*script(framework, 1), f"init_from={origin.path}", "exp_suffix=whole")
+    assert "resuming at step 4" in result.text
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.sampled("^$")
+def test_shards_go_on_from_one_ranks_checkpoint_with_its_optimizer(project, framework):
+    """Nothing would tell how to shard a tensor that was made in training, so this has none."""
+    origin = stop(project, script(f"{framework} fixed_average", 1))
+    lines = script(f"{framework} fixed_average sharded")
+    result = project.launch(*lines, f"init_from={origin.path}", "exp_suffix=shards")
+    assert "resuming at step 4" in result.text
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.sampled("^$")
+def test_a_sharded_script_can_be_rehearsed(project, framework):
+    project.call("rehearse", *script(f"{framework} sharded"))
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -148,6 +148,16 @@ class LightningFit(Fit):
         self._wrap(self._connector, "restore_training_state", skip)
         self._wrap(self._loop, "on_advance_start", self._begin_epoch_again)
         self._wrap(self._loop.epoch_loop, "on_run_start", self._without_iterator)
+        if self.origin and (self.origin.manifest.ranks == 1) != (trainer.world_size == 1):
+            self._wrap(self._loop.epoch_loop._results, "log", self._log_in_new_layout)
+
+    def _log_in_new_layout(
+        self, original: Call, hook: str, name: str, *args: Any, **options: Any
+    ) -> None:
+        """Lightning drops `sync_dist` on one rank, and would refuse a value that had another."""
+        if (result := self._loop.epoch_loop._results.get(f"{hook}.{name}")) is not None:
+            result.meta.sync.should = options["sync_dist"]
+        original(hook, name, *args, **options)
 
     def _obstacle(self) -> str | None:
         trainer = self._trainer

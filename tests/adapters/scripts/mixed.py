@@ -1,4 +1,7 @@
-"""A script for either framework, whose options are FSDP2 (`sharded`) and a `precision`."""
+"""A script for either framework, whose options are FSDP2 (`sharded`) and a `precision`.
+
+With `busy`, the framework validates before it trains, and writes checkpoints of its own.
+"""
 
 import random
 from types import SimpleNamespace
@@ -8,10 +11,11 @@ import task  # noqa: F401 (first, since it makes the other imports faster)
 # isort: split
 import numpy as np
 import torch
-from task import RANKS, Net, Points, after_training, option
+from task import RANKS, Net, Points, after_training, in_batch, option
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 DEVICE, PRECISION = option("device", "cpu"), option("precision", "fp32")
@@ -24,6 +28,8 @@ class Tied(Net):
     def __init__(self):
         super().__init__()
         self.gate = nn.Linear(8, 1)
+        if option("sharded") and PRECISION != "fp32":  # FSDP would not cast the buffers
+            self.middle[0] = nn.LayerNorm(32)
         self.middle.append(nn.Linear(32, 32))
         self.middle[3].weight = self.middle[2].weight
 
@@ -35,12 +41,13 @@ class Average:
     """An EMA that no state_dict holds. A part is made in set-up, and the rest in training."""
 
     def begin(self, net):
-        weights = net.state_dict()
-        self.weights = {name: weights[name].clone() for name in ("gate.weight", "last.weight")}
+        weights, names = net.state_dict(), ("gate.weight", "last.weight", "model.norm.weight")
+        self.weights = {name: weights[name].clone() for name in names if name in weights}
 
     def update(self, net):
         for name, weight in net.named_parameters():
-            self.weights.setdefault(name, weight.detach().clone()).lerp_(weight.detach(), 0.1)
+            if name in self.weights or not option("fixed_average"):
+                self.weights.setdefault(name, weight.detach().clone()).lerp_(weight.detach(), 0.1)
 
     def state(self):
         return {f"average.{name}": value for name, value in self.weights.items()}
@@ -62,7 +69,11 @@ def with_lightning(net, average, scaler):
             self.net = net
 
         def configure_model(self):
-            if option("sharded"):
+            if option("by_tensor"):
+                plan = {"first": ColwiseParallel(output_layouts=Replicate())}
+                plan["last"] = RowwiseParallel(input_layouts=Replicate())
+                parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+            elif option("sharded"):
                 mesh = self.device_mesh["data_parallel"]
                 policy = MixedPrecisionPolicy(torch.bfloat16 if PRECISION == "bf16" else None)
                 for part in (self.net.first, self.net):
@@ -87,18 +98,19 @@ def with_lightning(net, average, scaler):
         def on_train_batch_end(self, *_):
             average.update(net)
 
+    mesh = (1, RANKS) if option("by_tensor") else (RANKS, 1)
     names = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
     lightning.Trainer(
         accelerator=DEVICE,
         devices=RANKS,
-        strategy=ModelParallelStrategy(RANKS, 1) if option("sharded") else "auto",
+        strategy=ModelParallelStrategy(*mesh) if option("sharded") else "auto",
         plugins=[MixedPrecision(names[PRECISION], DEVICE, scaler)] if PRECISION in names else [],
         max_epochs=2,
         val_check_interval=2,
-        num_sanity_val_steps=option("sanity"),
+        num_sanity_val_steps=option("busy"),
         callbacks=[Follow()],
         logger=False,
-        enable_checkpointing=False,
+        enable_checkpointing=bool(option("busy")),
         enable_progress_bar=False,
         enable_model_summary=False,
     ).fit(Model(), DataLoader(TRAIN, 4, shuffle=True), DataLoader(HELD_OUT, 4))
@@ -115,9 +127,13 @@ def with_transformers(net, average, scaler):
         def on_step_end(self, *_, **__):
             average.update(net)
 
+    if option("peft"):  # which is how the adapter knows of a base model that it need not save
+        net.peft_config = {}
+        net.first.requires_grad_(False)
     if option("sharded") and DEVICE == "cpu":
         allow_fsdp_on_cpu(accelerate)
     sharding = {"version": 2, "auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 1100}
+    sharding = ({} if option("llama") else sharding) | {"state_dict_type": "SHARDED_STATE_DICT"}
     arguments = transformers.TrainingArguments(
         "theirs",
         use_cpu=DEVICE == "cpu",
@@ -129,8 +145,8 @@ def with_transformers(net, average, scaler):
         learning_rate=option("lr", 0.01),
         eval_strategy="steps",
         eval_steps=2,
-        eval_on_start=bool(option("sanity")),
-        save_strategy="no",
+        eval_on_start=bool(option("busy")),
+        save_strategy="epoch" if option("busy") else "no",
         dataloader_pin_memory=False,
         disable_tqdm=True,
         report_to=[],
@@ -142,6 +158,27 @@ def with_transformers(net, average, scaler):
         trainer.accelerator.scaler, trainer.accelerator.native_amp = scaler, True
         trainer.accelerator.state._mixed_precision = "fp16"
     trainer.train()
+
+
+def llama():
+    """Return a real model with tied embeddings, and make the data sets hold words."""
+    import transformers
+
+    for data in (TRAIN, HELD_OUT):
+        data.inputs = (data.inputs.abs() * 3).long().clamp(max=10)
+    Points.__getitem__ = lambda data, at: dict.fromkeys(("input_ids", "labels"), data.inputs[at])
+    config = transformers.LlamaConfig(
+        vocab_size=11,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        attention_dropout=0.1,
+        tie_word_embeddings=True,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    model.register_forward_hook(lambda model, *_: in_batch() if model.training else None)
+    return model
 
 
 def allow_fsdp_on_cpu(accelerate):
@@ -160,10 +197,12 @@ def allow_fsdp_on_cpu(accelerate):
 def main():
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(option("seed"))
-    net, average = Tied(), Average()
+    net, average = llama() if option("llama") else Tied(), Average()
     scaler = new_scaler() if PRECISION == "fp16" else None
     (with_lightning if option("lightning") else with_transformers)(net, average, scaler)
-    assert isinstance(net.state_dict()["last.weight"], DTensor) == bool(option("sharded"))
+    assert any(isinstance(weight, DTensor) for weight in net.state_dict().values()) == bool(
+        option("sharded")
+    )
     result = {
         name: (value.full_tensor() if isinstance(value, DTensor) else value).to("cpu", copy=True)
         for name, value in (net.state_dict() | average.state()).items()
