@@ -4,13 +4,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import comparing, launching, packages, pruning, scaling, sharding, training
+from benchmarks import (
+    comparing,
+    launching,
+    packages,
+    pruning,
+    resuming,
+    scaling,
+    sharding,
+    training,
+)
 from benchmarks.measuring import Bench
 from tests.cluster import Cluster, obstacle
 
 CASES = {
     x.__name__: x
-    for each in (launching, packages, training, sharding, scaling, pruning, comparing)
+    for each in (launching, packages, training, resuming, sharding, scaling, pruning, comparing)
     for x in each.CASES
 }
 

@@ -73,15 +73,16 @@ def checkpoint_pause(bench: Bench) -> Iterator[str]:
     )
 
 
-def adapted_step(bench: Bench) -> Iterator[str]:
+def adapted_rows(bench: Bench, width: int, ranks: int, rounds: int, target: float) -> Iterator[str]:
     for framework in ("Lightning", "transformers"):
-        for width, ranks, rounds in ((1024, 2, 40), (64, 1, 200)):
-            words = f"script_args='{framework.lower()} {width} {rounds}'"
-            times = milliseconds(
-                bench, "adapted", words, f"procs_per_node={ranks}", "overwrite=true"
-            )
-            work = f"An adapted step of {framework}: width {width}, {count(ranks, 'rank')}"
-            yield row(work, times["adapted"], "the script alone", times["alone"], 1.03, "ms")
+        words = f"script_args='{framework.lower()} {width} {rounds}'"
+        times = milliseconds(bench, "adapted", words, f"procs_per_node={ranks}", "overwrite=true")
+        work = f"An adapted step of {framework}: width {width}, {count(ranks, 'rank')}"
+        yield row(work, times["adapted"], "the script alone", times["alone"], target, "ms")
+
+
+def adapted_tiny_step(bench: Bench) -> Iterator[str]:
+    yield from adapted_rows(bench, width=64, ranks=1, rounds=200, target=1.03)
 
 
 def adapted_checkpoint(bench: Bench) -> Iterator[str]:
@@ -104,4 +105,4 @@ def adapted_checkpoint(bench: Bench) -> Iterator[str]:
     yield row(work, added, "the checkpoint", size, 0.1, "MB")
 
 
-CASES = (mlp_step, own_data_step, gpt_step, adapted_step, checkpoint_pause, adapted_checkpoint)
+CASES = (mlp_step, own_data_step, gpt_step, adapted_tiny_step, checkpoint_pause, adapted_checkpoint)

@@ -1,4 +1,7 @@
-"""A framework's step with our adapter and without, in short trainings that take turns."""
+"""A framework's step with our adapter and without, in short trainings that take turns.
+
+An adapted training saves after its first step, so that the check records all steps that are timed.
+"""
 
 import itertools
 import json
@@ -6,15 +9,23 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
+
+from snaplaunch.ranks.check.steps import _recording
+from snaplaunch.ranks.checkpointer import Policy
+from snaplaunch.ranks.patching import wrap
 
 FRAMEWORK, WIDTH, ROUNDS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 RANKS, STEPS = int(os.environ["WORLD_SIZE"]), 40
 DATA = [{"inputs": each} for each in torch.randn(32 * STEPS * RANKS, 32)]
 times: list[float] = []
+recorded: list[bool] = []
 
 
 class Net(nn.Sequential):
@@ -23,7 +34,17 @@ class Net(nn.Sequential):
 
     def forward(self, inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         times.append(time.perf_counter())
+        recorded.append(bool(_recording))
         return {"loss": super().forward(inputs).square().mean()}
+
+
+@contextmanager
+def loaders_followed(are_followed: bool) -> Iterator[None]:
+    """An adapter patches DataLoader as its framework is imported, for the whole process."""
+    ours = DataLoader.__iter__
+    DataLoader.__iter__ = ours if are_followed else ours.__wrapped__
+    yield
+    DataLoader.__iter__ = ours
 
 
 def with_lightning(is_adapted: bool) -> None:
@@ -50,7 +71,8 @@ def with_lightning(is_adapted: bool) -> None:
         enable_progress_bar=False,
     )
     fit = lightning.Trainer.fit if is_adapted else lightning.Trainer.fit.__wrapped__
-    fit(trainer, Model(), torch.utils.data.DataLoader(DATA, 32, shuffle=True))
+    with loaders_followed(is_adapted):
+        fit(trainer, Model(), DataLoader(DATA, 32, shuffle=True))
 
 
 def with_transformers(is_adapted: bool) -> None:
@@ -65,13 +87,17 @@ def with_transformers(is_adapted: bool) -> None:
         disable_tqdm=True,
     )
     train = Trainer.train if is_adapted else Trainer.train.__wrapped__
-    train(Trainer(Net(), arguments, train_dataset=DATA))
+    with loaders_followed(is_adapted):
+        train(Trainer(Net(), arguments, train_dataset=DATA))
 
 
+wrap(Policy, "is_due", lambda _, policy, step: step % STEPS == 1)
 steps: dict[str, list[float]] = {"adapted": [], "alone": []}
 for name in ["adapted", "alone", "alone", "adapted"] * (ROUNDS // 2):
     times.clear()
+    recorded.clear()
     {"lightning": with_lightning, "transformers": with_transformers}[FRAMEWORK](name == "adapted")
+    assert set(recorded[16:]) == {name == "adapted"}
     steps[name].append(statistics.mean(b - a for a, b in itertools.pairwise(times[16:])))
 if os.environ["RANK"] == "0":
     Path("times.json").write_text(json.dumps(steps))

@@ -1,0 +1,61 @@
+"""What an exact resume costs an adapted script: in a step, in a save, and on the way back."""
+
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.measuring import LAUNCH, Bench, medians, row
+from benchmarks.training import adapted_rows, milliseconds
+
+
+def adapted_step(bench: Bench) -> Iterator[str]:
+    yield from adapted_rows(bench, width=1024, ranks=2, rounds=24, target=1.02)
+
+
+def captured_save(bench: Bench) -> Iterator[str]:
+    every_step, peer = "training.checkpoint_every=1", "without capture and digests"
+    times = milliseconds(bench, "captured_saves", "script_args=pause", every_step)
+    work = "An adapter's pause, 25M parameters and 1.28M samples"
+    yield row(work, times["captured"], peer, times["bare"], 1.3, "ms")
+
+    def peak(name: str) -> float:
+        lines = ["script=peers.captured_saves", f"script_args={name}", "overwrite=true"]
+        return _number_after("peak of", bench.output([*LAUNCH, *lines, every_step])) / 1e6
+
+    yield row("The same: the rank's peak memory", peak("captured"), peer, peak("bare"), 1.1, "MB")
+
+
+def late_resume(bench: Bench) -> Iterator[str]:
+    def seconds(batch: int) -> float:
+        lines = [f"script_args='stop {batch}'", f"exp_suffix=at{batch}", "resume=latest"]
+        start = time.time()
+        output = bench.start([*LAUNCH, "script=peers.interrupted", *lines]).communicate()[0]
+        return _number_after("took a step at", output) - start
+
+    # The round that warms up is the one that gets to the batch. Each other one goes a batch on.
+    late, early = medians(3, partial(seconds, 100_000), partial(seconds, 100))
+    yield row("Resume to first step, at batch 100,000", late, "at batch 100", early, 1.2)
+
+
+def killed_rank(bench: Bench) -> Iterator[str]:
+    launch = [*LAUNCH, "script=peers.interrupted", "script_args='kill 5'", "overwrite=true"]
+    launch += ["procs_per_node=2", "training.checkpoint_every=2"]
+    rounds = []
+    for _ in range(3):
+        start, output = time.time(), bench.output(launch)
+        first, again = (_number_after(f"attempt {n} took a step at", output) for n in "01")
+        rounds.append((again - _number_after("killed at", output), first - start))
+    restart, launched = map(statistics.median, zip(*rounds, strict=True))
+    work = "From a killed rank to the next step, Lightning, 2 ranks"
+    yield row(work, restart, "launch to first step", launched, 1.1)
+
+
+def _number_after(words: str, output: str) -> float:
+    found = re.search(rf"{words} ([\d.]+)", output)
+    assert found, output
+    return float(found[1])
+
+
+CASES = (adapted_step, captured_save, late_resume, killed_rank)
