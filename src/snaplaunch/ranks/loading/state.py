@@ -43,6 +43,7 @@ class LoaderState:
             if isinstance(part, GENERATORS) and part not in GLOBALS
         }
         self._holders = of_order if lazy_data else everything | of_order
+        self._copies: Values = {}  # the last of each long list
 
     def objects(self) -> list[Any]:
         """Return the objects under the loader whose state this reads."""
@@ -61,8 +62,19 @@ class LoaderState:
         }
 
     def now(self) -> Values:
-        lists = {path: _copy(part) for path, part in self._holders.items() if _is_list(part)}
+        lists = {
+            path: self._copy_of(path) for path, part in self._holders.items() if _is_list(part)
+        }
         return lists | self.numbers() | self.of_generators()
+
+    def _copy_of(self, path: tuple[Any, ...]) -> Any:
+        """Copy a long list only if it has changed. To compare it is several times as fast."""
+        part = self._holders[path]
+        if type(part) is not list or len(part) <= objects.BULK:
+            return _copy(part)
+        if not _is_alike(part, self._copies.get(path)):
+            self._copies[path] = _copy(part)
+        return self._copies[path]
 
 
 def generator_value(generator: Any) -> tuple[bytes, type, type]:
@@ -112,6 +124,8 @@ def changed(values: Values, *others: Values) -> Values:
 
 
 def _is_alike(one: Any, other: Any) -> bool:
+    if type(one) is list and one is other:
+        return True
     try:
         return bool(one == other) if isinstance(one, list | deque) else same(one, other)
     except Exception:  # so some array in the list has been replaced
