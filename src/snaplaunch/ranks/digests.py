@@ -11,25 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from snaplaunch.checkpoints.shards import local
+from snaplaunch.checkpoints.shards import is_sharded, local
 from snaplaunch.runs.checks import Result
 
 _ROW = 8 * 509  # bytes. A prime number of words, so that no row of a matrix lines up with it
 _MOST_SUMMED = 1 << 16  # bytes; a larger tensor is reduced where it is
 _MOST_ROWS = (1 << 30) // _ROW  # in host memory, where a tensor may map a huge file
 _SAMPLE, _MOST_ITEMS, _DEEPEST = 1024, 256, 5
+_INT = frozenset({int})
 _WEIGHTS = np.sin(np.arange(1, _SAMPLE + 1) ** 2)  # so that a sketch tells an order from another
 
 
 def tensor_digest(tensor: torch.Tensor) -> int:
     """Return a checksum of a tensor's values. Of a sharded tensor, it covers this rank's part."""
-    numbers = local(tensor).detach().to_dense().resolve_conj().reshape(-1)
+    numbers = _own_part(tensor).to_dense().resolve_conj().reshape(-1)
     if not numbers.numel():
         return 0
     if numbers.stride(0) != 1:
         numbers = numbers.clone(memory_format=torch.contiguous_format)
     raw = numbers.view(torch.uint8)
-    if len(raw) > _MOST_SUMMED:
+    if raw.numel() > _MOST_SUMMED:
         raw = raw.clone() if raw.storage_offset() % 8 else raw
         count = len(raw) // _ROW
         rows = raw[: _ROW * count].view(torch.int64).view(count, -1)
@@ -37,6 +38,10 @@ def tensor_digest(tensor: torch.Tensor) -> int:
         sums = torch.cat([rows.sum(0), rows.sum(1)])
         raw = torch.cat([sums.view(torch.uint8), raw[_ROW * count :]])
     return zlib.crc32(_as_array(raw).data)
+
+
+def _own_part(tensor: torch.Tensor) -> torch.Tensor:
+    return (local(tensor) if is_sharded(tensor) else tensor).detach()
 
 
 def _as_array(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> np.ndarray[Any, Any]:
@@ -70,6 +75,10 @@ class Sketch(NamedTuple):
         if isinstance(value, torch.Tensor):
             is_readable = value.layout == torch.strided and not (value.is_meta or value.is_nested)
             return self._with_tensor(value) if is_readable and (on_gpu or value.is_cpu) else self
+        if type(value) is list and _INT.issuperset(map(type, value[:_SAMPLE])):
+            is_long = len(value) > _SAMPLE
+            some = [value[at] for at in spread(len(value), _SAMPLE).tolist()] if is_long else value
+            return self._with_bytes(repr([len(value), *some]).encode())
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             numbers = value.flat[spread(value.size, _SAMPLE)]
             return self._with_bytes(repr(value.shape).encode())._with_numbers(numbers)
@@ -77,12 +86,6 @@ class Sketch(NamedTuple):
             return self._with_numbers(np.array([value]))
         if isinstance(value, str | PurePath | bytes | int | np.integer):
             return self._with_bytes(file_name(str(value)).encode(errors="replace"))
-        if type(value) is list and all(type(item) is int for item in value[:_SAMPLE]):
-            return self._with_bytes(
-                repr(
-                    [len(value), *(value[at] for at in spread(len(value), _SAMPLE).tolist())]
-                ).encode()
-            )
         if depth == _DEEPEST:
             return self
         sketch = self
@@ -91,7 +94,8 @@ class Sketch(NamedTuple):
         return sketch
 
     def _with_tensor(self, tensor: torch.Tensor) -> "Sketch":
-        numbers = local(tensor).detach().as_subclass(torch.Tensor)
+        numbers = _own_part(tensor)
+        numbers = numbers if type(numbers) is torch.Tensor else numbers.as_subclass(torch.Tensor)
         if numbers.is_quantized or numbers.is_complex():
             numbers = numbers.dequantize() if numbers.is_quantized else numbers.abs()
         if numbers.numel() > _SAMPLE:
@@ -108,8 +112,11 @@ class Sketch(NamedTuple):
     def _with_numbers(self, numbers: np.ndarray[Any, Any], rounding: float = 0) -> "Sketch":
         if numbers.dtype.kind != "f":
             return self._with_bytes(numbers.tobytes())
-        numbers = np.where(abs(numbers) < 1e30, numbers.astype(np.float64), 0)
-        slack = max(rounding, 1e-3) * math.sqrt((numbers * numbers).sum())
+        numbers = numbers.astype(np.float64, copy=False)
+        if not (squares := float(np.vdot(numbers, numbers))) < 1e59:
+            numbers = np.where(abs(numbers) < 1e30, numbers, 0)
+            squares = float(np.vdot(numbers, numbers))
+        slack = max(rounding, 1e-3) * math.sqrt(squares)
         total = float((numbers * _WEIGHTS[: len(numbers)]).sum())
         # The factor makes the order of the parts count.
         return Sketch(self.exact, total - 0.999 * self.total, math.hypot(self.slack, slack))
@@ -129,6 +136,8 @@ def spread(length: int, most: int) -> np.ndarray[Any, Any]:
 
 
 def _some_parts(value: Any) -> Sequence[Any]:
+    if type(value) in (list, tuple) and len(value) <= _MOST_ITEMS:
+        return [len(value), *value]
     if isinstance(value, np.ndarray):
         return list(value.flat[spread(value.size, _MOST_ITEMS)])
     if isinstance(value, list | tuple | deque | range):

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snaplaunch.checkpoints.shards import local
+from snaplaunch.checkpoints.shards import is_sharded, local
 from snaplaunch.ranks.digests import Sketch
 from snaplaunch.ranks.patching import Call, wrapping
-from snaplaunch.ranks.seeding import GLOBALS, state_of
+from snaplaunch.ranks.seeding import NUMPYS, PYTHONS, state_of
 from snaplaunch.runs.checks import Finding, Result
 
 STEPS = 100  # after a checkpoint. Rounding, if any, has grown too far by then to tell anything
@@ -112,8 +112,7 @@ class StepLog:
         """Record a step. The GPU is not waited for, unless `wait` asks for the whole record."""
         record = None
         if self._left:
-            states = [*GLOBALS, *_gpu_generator()]
-            generators = zlib.crc32(b"".join(map(state_of, states)))
+            generators = _generators_digest()
             record = Record(
                 self._checkpoint, step, generators, self.samples.exact, self.batch, math.nan
             )
@@ -136,6 +135,19 @@ class StepLog:
         self._slot = (self._slot + 1) % _SLOTS
 
 
+def _generators_digest() -> int:
+    """Checksum the global generators. To serialize their states would take twice as long."""
+    numpys = NUMPYS.get_state(legacy=False)
+    if numpys["bit_generator"] == "MT19937":
+        digest = zlib.crc32(numpys["state"]["key"], numpys["state"]["pos"])
+    else:
+        digest = zlib.crc32(state_of(NUMPYS))
+    digest ^= hash(PYTHONS.getstate()[1]) & 0xFFFFFFFF  # no seed goes into the hash of numbers
+    for generator in (torch.default_generator, *_gpu_generator()):
+        digest = zlib.crc32(generator.get_state().numpy().data, digest)
+    return digest
+
+
 def _gpu_generator() -> list[torch.Generator]:
     cuda = torch.cuda
     return [cuda.default_generators[cuda.current_device()]] if cuda.is_initialized() else []
@@ -145,7 +157,7 @@ def _on_its_way(loss: Any) -> tuple[Any, Any]:
     """Start to copy a loss to the CPU. Return the copy, and the event that ends it, if any."""
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or loss.is_complex():
         return math.nan, None
-    loss = local(loss).detach()
+    loss = (local(loss) if is_sharded(loss) else loss).detach()
     if not loss.is_cuda:
         return float(loss), None
     copy = loss.to("cpu", non_blocking=True)
