@@ -9,6 +9,8 @@ from functools import partial
 from benchmarks.measuring import LAUNCH, Bench, medians, row
 from benchmarks.training import adapted_rows, milliseconds
 
+_ROUNDS = 3  # of the cases that start a script again and again
+
 
 def adapted_step(bench: Bench) -> Iterator[str]:
     yield from adapted_rows(bench, width=1024, ranks=2, rounds=24, target=1.02)
@@ -35,7 +37,7 @@ def late_resume(bench: Bench) -> Iterator[str]:
         return _number_after("took a step at", output) - start
 
     # The round that warms up is the one that gets to the batch. Each other one goes a batch on.
-    late, early = medians(3, partial(seconds, 100_000), partial(seconds, 100))
+    late, early = medians(_ROUNDS, partial(seconds, 100_000), partial(seconds, 100))
     yield row("Resume to first step, at batch 100,000", late, "at batch 100", early, 1.2)
 
 
@@ -43,7 +45,7 @@ def killed_rank(bench: Bench) -> Iterator[str]:
     launch = [*LAUNCH, "script=peers.interrupted", "script_args='kill 5'", "overwrite=true"]
     launch += ["procs_per_node=2", "training.checkpoint_every=2"]
     rounds = []
-    for _ in range(3):
+    for _ in range(_ROUNDS):
         start, output = time.time(), bench.output(launch)
         first, again = (_number_after(f"attempt {n} took a step at", output) for n in "01")
         rounds.append((again - _number_after("killed at", output), first - start))
