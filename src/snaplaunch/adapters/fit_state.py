@@ -344,7 +344,8 @@ class FitState(ABC):
             }
             ours = self._our_part(weights, changes)
             ours["ranks"] = team.gather(self._snapshotter.copy(own, (_OURS,), {}))
-            if self._mesh is None and len(set(team.gather(weights_digest(self.model())))) > 1:
+            has_copies = self._mesh is None and team.size > 1
+            if has_copies and len(set(team.gather(weights_digest(self.model())))) > 1:
                 self._rank.caveat(
                     "its ranks hold different weights, and only rank 0's are saved. A scheduler "
                     "may follow a metric that is not synced across them."

@@ -7,7 +7,7 @@ objects as they are now, so it finds the same object in every attempt, whatever 
 import itertools
 import operator
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,6 +40,7 @@ Views = Iterable[tuple[object, Callable[[str], bool] | None]]
 _UNSPOKEN = ("", "_modules", "_parameters", "_buffers")  # their items read as attributes
 _CHUNK = 1000  # items of a large container that share a checksum
 _FIXED = (tuple, MethodWrapperType, partial)  # whose parts cannot be set
+_DICTS = (dict, OrderedDict)
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -196,6 +197,8 @@ class Baseline:
             if self._stamp(node) != node.stamp and kind_of(node.value) == Kind.OPAQUE:
                 self._replace(node)
         for node in self.nodes.values():
+            if type(node.value) in _DICTS and not (node.value or node.items or node.kept):
+                continue  # most objects of a model are its layers' empty tables of hooks
             if node.kind == Kind.VALUES and values and self._is_rewritten(node, unread):
                 parts.append(Part(node, VALUES))
             if node.kind in (Kind.VALUES, Kind.HOLDER):

@@ -71,10 +71,10 @@ class Capture:
     def save(self, common: Mapping[str, torch.Tensor] = {}) -> Changes:
         """Pickle the changes. The caller saves the tensors in `common`, once for all ranks."""
         names = {id(tensor): name for name, tensor in common.items()}
-        nodes = self.baseline.nodes.values()
+        nodes = (node for node in self.baseline.nodes.values() if node.kind == Kind.VALUES)
         # A generator that has not been used yet may have been seeded by the system.
         unread = [*names, *(id(node.value) for node in nodes if isinstance(node.value, GENERATORS))]
-        unread += borrowers(self.baseline.nodes)
+        unread += (views := borrowers(self.baseline.nodes))
         # Values come first, since a new tensor may be a view of one.
         parts = sorted(self.baseline.changes(unread=unread), key=lambda part: part.facet != VALUES)
         surveys: dict[Part, Survey | None] = {}
@@ -82,7 +82,7 @@ class Capture:
             is_common = part.facet == VALUES and id(part.node.value) in names
             surveys[part] = None if is_common else self._survey(part)
         lost: list[tuple[str, str]] = []
-        while isinstance(result := self._pack(surveys, names), tuple):
+        while isinstance(result := self._pack(surveys, names, views), tuple):
             part, error = result
             found = surveys.pop(part)
             is_vital = found is None or found.is_vital or found.tensors
@@ -92,13 +92,12 @@ class Capture:
         return result
 
     def _pack(
-        self, surveys: Mapping[Part, Survey | None], common: Mapping[int, str]
+        self, surveys: Mapping[Part, Survey | None], common: Mapping[int, str], views: set[int]
     ) -> Changes | tuple[Part, Exception]:
         """Return the changes, or the first part that fails. That leaves a pickler unusable."""
         found = list(filter(None, surveys.values()))
         handles = {key: key for of_part in found for key in of_part.handles}
         packer, entries = Packer(self.baseline.nodes, common, handles), []
-        views = borrowers(self.baseline.nodes)
         for part, of_part in surveys.items():
             value, entry = self.baseline.value_of(part), _entry(part, of_part)
             if is_clock(value):  # so that the time between two attempts does not count

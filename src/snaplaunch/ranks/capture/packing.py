@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import PurePath
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -171,8 +171,11 @@ class Packer(pickle.Pickler):
         self.references: dict[Node, int] = {}
         self._folders = {os.environ[name]: name for name in _FOLDERS if os.environ.get(name)}
         self._variables = {text: name for name, text in os.environ.items() if len(text) > 15}
-        tensors = (node.value for node in nodes.values() if node.kind == Kind.VALUES)
-        self._memory = {memory_of(tensor): tensor for tensor in tensors} | anchors(nodes)
+
+    @cached_property
+    def _memory(self) -> dict[Any, Any]:
+        tensors = (node.value for node in self._nodes.values() if node.kind == Kind.VALUES)
+        return {memory_of(tensor): tensor for tensor in tensors} | anchors(self._nodes)
 
     def pack(self, value: Any) -> None:
         with warnings.catch_warnings():

@@ -52,13 +52,14 @@ class Feed:
         self.is_persistent = bool(self.count and loader.persistent_workers)
         self.passes: list[weakref.ref[Pass]] = []
         self.order: Order | None = None
+        self._copies: Values = {}
         self._first = self.state(loader).now()
         self._at_fork: tuple[Saved, Values] | None = None
         self._inherited: list[Worker] | None = None  # from a checkpoint, for the next pass
         self._epochs: Values = {}
 
     def state(self, loader: Any) -> LoaderState:
-        return LoaderState(loader, lazy_data=not (self.is_stream or self.count))
+        return LoaderState(loader, self._copies, lazy_data=not (self.is_stream or self.count))
 
     def changed(self, values: Values, *others: Values) -> Values:
         """Return those of the loader's values that set-up does not give it."""

@@ -28,7 +28,9 @@ class LoaderState:
     A data set that this process reads may keep a file open, and notes on it that go with the file.
     """
 
-    def __init__(self, loader: Any, *, lazy_data: bool = False) -> None:
+    def __init__(
+        self, loader: Any, copies: Values | None = None, *, lazy_data: bool = False
+    ) -> None:
         data = getattr(loader, "dataset", None)
         samplers = {
             name: vars(loader)[name]
@@ -43,7 +45,7 @@ class LoaderState:
             if isinstance(part, GENERATORS) and part not in GLOBALS
         }
         self._holders = of_order if lazy_data else everything | of_order
-        self._copies: Values = {}  # the last of each long list
+        self._copies = {} if copies is None else copies  # the last of each long list
 
     def objects(self) -> list[Any]:
         """Return the objects under the loader whose state this reads."""
