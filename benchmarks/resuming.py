@@ -13,7 +13,7 @@ _ROUNDS = 3  # of the cases that start a script again and again
 
 
 def adapted_step(bench: Bench) -> Iterator[str]:
-    yield from adapted_rows(bench, width=1024, ranks=2, rounds=24, target=1.02)
+    yield from adapted_rows(bench, width=1280, ranks=2, rounds=24, target=1.02)
 
 
 def captured_save(bench: Bench) -> Iterator[str]:

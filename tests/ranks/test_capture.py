@@ -315,13 +315,15 @@ def test_state_whose_holder_is_missing_is_named():
 
 
 def test_a_restore_that_something_has_undone_is_noticed():
-    old, new = Box(sums=[1.0]), Box(sums=[1.0])
+    old, new = (Box(sums=[1.0], total=torch.zeros(2)) for _ in range(2))
     before, after = watch(old), watch(new)
     old.sums.append(2.0)
+    old.total += 1
     changes = before.save()
     assert after.restore(changes) == []
-    new.sums[1] = 3.0
-    assert [found.text for found in after.unfaithful()] == ["root.sums is not as it was saved"]
+    new.sums[1] = new.total[0] = 3.0
+    said = [f"root.{name} is not as it was saved" for name in ("total", "sums")]
+    assert [found.text for found in after.unfaithful()] == said
     assert b"snaplaunch" not in pickle.dumps(changes.index)
 
 

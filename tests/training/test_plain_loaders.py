@@ -1,5 +1,6 @@
 """A session's script that draws from ordinary DataLoaders."""
 
+import io
 import itertools
 import random
 import time
@@ -173,6 +174,21 @@ def test_a_stream_that_gives_other_samples_stops_the_run(tmp_path):
         MismatchError, match="the loader of FromFile gives other samples at batch 3"
     ):
         seen(tmp_path / "run", make, (3,))
+
+
+def test_a_stream_may_keep_a_list_of_open_files(tmp_path):
+    class FromFiles(IterableDataset):
+        def __init__(self):
+            self.files = []
+
+        def __iter__(self):
+            self.files[:] = [io.StringIO("1\n2\n3\n"), io.StringIO("4\n5\n")]
+            return map(int, itertools.chain(*self.files))
+
+    def make():
+        return forever(DataLoader(FromFiles(), 2))
+
+    assert seen(tmp_path / "a", make, (2, 7)) == seen(tmp_path / "b", make)
 
 
 def test_a_stream_that_nobody_could_repeat_goes_on(tmp_path, capsys):

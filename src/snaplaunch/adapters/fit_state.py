@@ -322,6 +322,7 @@ class FitState(ABC):
         with generators_restored(with_gpu=True):  # the script's hooks may draw numbers
             shared = self._shared()
             as_stored(self._own_part(), (_OURS,), {})
+            self.resuming.loaders.save()
             self._changes(self._weights(shared))
             if not self._rank.is_first and self._mesh is None:
                 return []

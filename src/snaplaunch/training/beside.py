@@ -77,6 +77,10 @@ class Beside:
             self._warn(f"{lost.text}{', so a resume will stop' * (lost.result == Result.DIFFERS)}.")
         return changes
 
+    def captured(self) -> list[Entry]:
+        """Describe what `changes` would save."""
+        return [] if self._unregistered else list(self.resuming.capture.entries().values())
+
     @contextmanager
     def repeatable(self) -> Iterator[None]:
         """Wrap work that a resume does again from its start, if a stop cuts it short."""

@@ -51,8 +51,8 @@ class SessionState:
         return snapshot if registry.saves_here else None
 
     def trace(self, tracer: Tracer, step: int) -> None:
-        states, changes = self._registry.states_here(), self._beside.changes()
-        tracer.note(step, states, changes.entries if changes else (), self._beside.unsaved())
+        states, beside = self._registry.states_here(), self._beside
+        tracer.note(step, states, beside.captured(), beside.unsaved())
 
     def _whole(self, state: dict[str, Any], manifest: Manifest) -> Snapshot:
         registry = self._registry

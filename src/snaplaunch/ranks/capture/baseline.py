@@ -59,6 +59,7 @@ class Node:
     chunks: list[int] | None = None  # the checksums of a large container's mutable items
     holders: list["Part"] = field(default_factory=list)  # of an opaque or a fixed object
     kept: set[tuple[str, Any]] = field(default_factory=set)  # parts that count as changed for good
+    _path: Path = ()
 
     def line(self) -> list["Node"]:
         """Return the nodes from the root to this one."""
@@ -69,7 +70,8 @@ class Node:
 
     @property
     def path(self) -> Path:
-        return tuple(node.step for node in self.line())
+        self._path = self._path or tuple(node.step for node in self.line())
+        return self._path
 
     @property
     def name(self) -> str:

@@ -1,10 +1,12 @@
 """Find and save what has changed since set-up, and have it restored."""
 
+import gc
 import importlib
 import sys
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +18,6 @@ from snaplaunch.ranks.capture.entries import Changes, Entry, is_clock
 from snaplaunch.ranks.capture.objects import Kind, project_modules
 from snaplaunch.ranks.capture.packing import Packer, Survey, content_of, survey
 from snaplaunch.ranks.capture.restoring import Restoration
-from snaplaunch.ranks.capture.values import digest_of
 from snaplaunch.ranks.seeding import GENERATORS
 from snaplaunch.runs.checks import Finding, Result
 
@@ -24,6 +25,20 @@ from snaplaunch.runs.checks import Finding, Result
 def module_roots() -> dict[str, ModuleType]:
     """Return the project's modules as roots, under names that no other root has."""
     return {MODULE + name: module for name, module in project_modules().items()}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Pause the garbage collector, which would go through every list of samples, and warnings."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # itertools are giving up pickle
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Capture:
@@ -68,6 +83,7 @@ class Capture:
             return Survey()
         return survey(value, self.baseline.nodes if known is None else known)
 
+    @_quietly()
     def save(self, common: Mapping[str, torch.Tensor] = {}) -> Changes:
         """Pickle the changes. The caller saves the tensors in `common`, once for all ranks."""
         names = {id(tensor): name for name, tensor in common.items()}
@@ -77,15 +93,13 @@ class Capture:
         unread += (views := borrowers(self.baseline.nodes))
         # Values come first, since a new tensor may be a view of one.
         parts = sorted(self.baseline.changes(unread=unread), key=lambda part: part.facet != VALUES)
-        surveys: dict[Part, Survey | None] = {}
-        for part in parts:
-            is_common = part.facet == VALUES and id(part.node.value) in names
-            surveys[part] = None if is_common else self._survey(part)
+        # A tensor is compared with its copy at the resume, which spares the pause a checksum.
+        surveys = {part: None if _is_of_a_tensor(part) else self._survey(part) for part in parts}
         lost: list[tuple[str, str]] = []
         while isinstance(result := self._pack(surveys, names, views), tuple):
             part, error = result
             found = surveys.pop(part)
-            is_vital = found is None or found.is_vital or found.tensors
+            is_vital = found is None or found.is_vital or found.has_tensors
             severity = Result.DIFFERS if is_vital else Result.CLOSE
             lost.append((severity.value, f"{part.name} cannot be saved ({error})"))
         result.index["lost"] = lost
@@ -107,15 +121,13 @@ class Capture:
             elif part.facet == VALUES:
                 value = content_of(value)
             try:
-                packer.pack(value)
+                packer.dump(value)
             except Exception as error:
                 return part, error
             entries.append(tuple(entry))
         paths = [node.path for node in packer.references]
         index = {"entries": entries, "paths": paths, "hooks": RemovableHandle.next_id}
-        known = {key: digest for of_part in found for key, digest in of_part.tensors.items()}
-        digests = [known.get(id(tensor)) or digest_of(tensor) for tensor in packer.tensors]
-        return Changes(index, packer.file.getvalue(), packer.tensors, digests, packer.sharded)
+        return Changes(index, packer.file.getvalue(), packer.tensors, packer.sharded)
 
     def restore(self, saved: Changes, common: Mapping[str, Any] = {}) -> list[Finding]:
         """Make the objects those of set-up with the saved changes, and return what was left out."""
@@ -148,6 +160,10 @@ class Capture:
         """Name the restored parts that differ from those at the save."""
         names = (entry.name for entry in self.differing(self.restored))
         return [Finding(Result.DIFFERS, f"{name} is not as it was saved") for name in names]
+
+
+def _is_of_a_tensor(part: Part) -> bool:
+    return part.facet == VALUES and isinstance(part.node.value, torch.Tensor)
 
 
 def _entry(part: Part, found: Survey | None) -> Entry:

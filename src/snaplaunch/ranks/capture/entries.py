@@ -20,6 +20,7 @@ from snaplaunch.ranks.capture.baseline import (
 )
 from snaplaunch.ranks.capture.objects import Kind
 from snaplaunch.ranks.capture.packing import as_bytes, as_tensor
+from snaplaunch.ranks.capture.values import digest_of
 from snaplaunch.runs.checks import Finding, Result
 
 _OLDEST_CLOCK = 90 * 86400
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
     path: Path
     facet: str
     key: Any
-    digest: int | None  # None for a clock, and for a tensor that the caller saves
+    digest: int | None  # None for a clock, and for the values of a tensor
     handles: Mapping[int, Path] = {}  # by their numbers in the pickle
     has_state: bool = True
     is_clock: bool = False  # then its age is saved
@@ -62,7 +63,6 @@ class Changes:
     index: dict[str, Any]
     content: bytes
     tensors: list[Any]
-    digests: list[object] = field(default_factory=list)  # of those tensors
     sharded: list[Any] = field(default_factory=list)
 
     @property
@@ -81,10 +81,11 @@ class Changes:
 
     def gathered(self, team: Team) -> list[dict[str, Any]]:
         """Return every rank's changes as plain data. What equals rank 0's is stored once."""
-        firsts = {digest: place for place, digest in enumerate(team.gather(self.digests)[0])}
+        digests = list(map(digest_of, self.tensors)) if team.size > 1 else []
+        firsts = {digest: place for place, digest in enumerate(team.gather(digests)[0])}
         tensors = [
             firsts[digest] if digest in firsts else tensor.detach().to("cpu", copy=True)
-            for tensor, digest in zip(self.tensors, self.digests, strict=True)
+            for tensor, digest in zip(self.tensors, digests, strict=False)
         ]
         index, content = as_tensor(pickle.dumps(self.index)), as_tensor(self.content)
         parts = team.gather({"index": index, "content": content, "tensors": tensors})

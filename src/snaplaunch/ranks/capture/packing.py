@@ -6,7 +6,6 @@ import marshal
 import os
 import pickle
 import sys
-import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -48,7 +47,7 @@ class Survey:
     handles: dict[int, Path] = field(default_factory=dict)  # by id, with the path from the value
     has_state: bool = False  # whether it holds more than handles
     is_vital: bool = False  # whether it holds a model, an iterator or a random generator
-    tensors: dict[int, object] = field(default_factory=dict)  # their digests, by id
+    has_tensors: bool = False
     counts: bool = True  # whether what is added now goes into the digest
 
     def add(self, summary: object) -> None:
@@ -88,7 +87,8 @@ def survey(value: Any, nodes: Mapping[int, Node]) -> Survey:
         values = items.values() if isinstance(items, dict) else items or ()
         found.add(len(values))
         if kind == Kind.VALUES:
-            found.add(found.tensors.setdefault(id(part), digest_of(part)))
+            found.add(digest_of(part))
+            found.has_tensors = True
         if kind != Kind.HOLDER or isinstance(part, set | frozenset):  # whose order may change
             found.has_state, items = True, None
         elif _SIMPLE.issuperset(map(type, values)):  # one by one, a long list would take seconds
@@ -176,11 +176,6 @@ class Packer(pickle.Pickler):
     def _memory(self) -> dict[Any, Any]:
         tensors = (node.value for node in self._nodes.values() if node.kind == Kind.VALUES)
         return {memory_of(tensor): tensor for tensor in tensors} | anchors(self._nodes)
-
-    def pack(self, value: Any) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # itertools are giving up pickle
-            self.dump(value)
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         cls = type(value)
@@ -274,7 +269,7 @@ class Unpacker(pickle.Unpickler):
 def packed(value: Any) -> torch.Tensor:
     """Return a value that refers to nothing of set-up's as bytes, which any checkpoint can hold."""
     packer = Packer()
-    packer.pack(value)
+    packer.dump(value)
     tensors = [tensor.detach().to("cpu", copy=True) for tensor in packer.tensors]
     return as_tensor(pickle.dumps((packer.file.getvalue(), tensors)))
 

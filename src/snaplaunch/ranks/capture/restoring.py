@@ -7,6 +7,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset
 
 from snaplaunch.ranks.capture import objects
@@ -34,6 +35,7 @@ class Restoration:
 
     def __init__(self, baseline: Baseline, saved: Changes, common: Mapping[str, Any]) -> None:
         self._baseline, self._saved, self._common = baseline, saved, common
+        self._of_the_caller = set(map(id, common.values()))  # which checks those by itself
         self._wanted: dict[Node, dict[tuple[str, Any], Any]] = defaultdict(dict)  # but for set-up's
         self._handles: dict[int, Any] = {}  # this attempt's, by the numbers of the saved ones
         self._lacking_handles: set[Node] = set()
@@ -113,6 +115,8 @@ class Restoration:
             part.node.value.data = value
         elif part.facet == VALUES:
             fill(part.node.value, value)
+            if type(value) is torch.Tensor and id(value) not in self._of_the_caller:
+                self.restored[part] = entry._replace(digest=survey(value, {}).digest)
         else:
             self._wanted[part.node][part[1:]] = time.time() - value if entry.is_clock else value
 

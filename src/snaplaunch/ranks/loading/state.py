@@ -14,6 +14,7 @@ from torch import nn
 
 from snaplaunch.checkpoints.encoding import same
 from snaplaunch.ranks.capture import objects
+from snaplaunch.ranks.capture.packing import packed
 from snaplaunch.ranks.seeding import GENERATORS, GLOBALS, set_state, state_of
 
 Values = dict[tuple[Any, ...], Any]  # by the keys that lead to each. A tuple is a generator's state
@@ -121,8 +122,18 @@ def changed(values: Values, *others: Values) -> Values:
     return {
         path: value
         for path, value in values.items()
-        if type(value) is tuple or not all(_is_alike(value, other.get(path)) for other in others)
+        if type(value) is tuple
+        or (not all(_is_alike(value, other.get(path)) for other in others) and _can_be_saved(value))
     }
+
+
+def _can_be_saved(value: Any) -> bool:
+    """False for a list of open files or of iterators, which a stream makes again as it is read."""
+    try:
+        packed(list(itertools.islice(value, _MOST_ITEMS)) if isinstance(value, list | deque) else 0)
+    except Exception:
+        return False
+    return True
 
 
 def _is_alike(one: Any, other: Any) -> bool:
