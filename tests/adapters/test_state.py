@@ -150,6 +150,26 @@ class Model(Base):
     assert "step 5 has a loss of" in project.launch(SCRIPT, "resume=latest", code=1).text
 
 
+def test_a_script_that_swallows_the_mismatch_has_failed_all_the_same(project):
+    text = (project.path / "hf.py").read_text()
+    text = text.replace('option("size", 20)', 'int((task.CONTROL / "size").read_text())')
+    project.write("hf.py", text)
+    project.write("careless.py", "try: import hf\nexcept Exception: pass")
+    project.commit()
+    project.set("size", 20)
+    project.set("stop_after", 3)
+    project.launch("script=careless.py", code=143)
+    project.set("size", 21)
+    said = project.launch("script=careless.py", "resume=latest", code=1).text
+    assert re.search(
+        "Cause: mismatch: the resume at step 2 differs: .* 21 samples, and had 20", said
+    )
+    project.set("size", 20)
+    project.unset("stop_after")
+    project.launch("script=careless.py", "resume=latest")
+    assert (project.run().status["state"], project.run().status["inexact"]) == ("finished", False)
+
+
 def test_the_globals_of_a_module_that_is_called_model_are_saved(project):
     project.write("model.py", "calls = 0")
     model = """

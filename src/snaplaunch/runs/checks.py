@@ -44,6 +44,10 @@ class Check:
         texts = [finding.text for finding in self.findings if finding.result == self.result]
         return "; ".join(texts[:3]) + (f"; and {len(texts) - 3:,} more" if texts[3:] else "")
 
+    @property
+    def complaint(self) -> str:
+        return f"the resume at step {self.step} differs: {self.reasons}"
+
     def __str__(self) -> str:
         reasons = f" ({self.reasons})" if self.reasons else ""
         return f"{self.result} at step {self.step}{reasons}. Compared: {some(self.compared)}."

@@ -129,6 +129,9 @@ def needs_todays_packages(attempts: Sequence[Attempt]) -> bool:
 
 def with_mismatches(run: Run, spec: JobSpec, attempt: Attempt) -> Attempt:
     """Return a closed attempt, failed or marked for the mismatches that its ranks reported."""
+    if attempt.check and not attempt.check.went_on:  # even if the script has caught the error
+        failure = Failure(FailureKind.MISMATCH, attempt.check.complaint)
+        return replace(attempt, outcome=Outcome.FAILED, reason="", failure=failure)
     lines = filter(None, last_lines(_report(run, attempt.number)).splitlines())
     changes = list(dict.fromkeys(json.loads(line) for line in lines if re.fullmatch('".*"', line)))
     if not changes or spec.on_mismatch != "stop" or attempt.outcome == Outcome.FINISHED:

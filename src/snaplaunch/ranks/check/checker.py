@@ -107,7 +107,7 @@ class Checker:
         client.send(check=asdict(check))
         if stops:
             self._team.gather(None)  # so that no rank ends before the report is sent
-            raise MismatchError(f"the resume at step {check.step} differs: {self._check.reasons}")
+            raise MismatchError(self._check.complaint)
         if check.result != Result.MATCHED and check.reasons != self._said:
             self._said = check.reasons
             self._say(f"the resume check's result is {check}")
