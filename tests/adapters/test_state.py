@@ -69,6 +69,21 @@ class Model(Base):
     assert_exact(project, batches=14)
 
 
+def test_what_set_up_drew_with_no_seed_does_not_matter_once_it_is_replaced(project):
+    model = """
+import numpy
+
+class Model(Base):
+    def on_train_start(self):
+        self.history = [torch.from_numpy(numpy.random.default_rng().random(99))]
+
+    def on_train_batch_start(self, batch, index):
+        self.history[:] = [batch["inputs"]]
+"""
+    write(project, model)
+    assert_exact(project)
+
+
 ADAPTERS = """
 import torch, transformers
 from task import Net, Points, after_training

@@ -39,7 +39,8 @@ with snaplaunch.Session() as session:
         optimizer.zero_grad()
         (model(next(batches)) - scale).square().mean().backward()
         optimizer.step()
-        decay.step()
+        if fault != "idle scheduler":
+            decay.step()
 """
 
 
@@ -59,6 +60,7 @@ def test_the_built_in_loop_resumes_exactly_and_nothing_is_left(project):
 FINDINGS = {
     "scheduler": "differs at step 4, in optimizer (param_groups/0/lr)",
     "slow scheduler": "A resume would stop: decay (StepLR) is not registered",
+    "idle scheduler": "A later resume would stop: decay (StepLR) is not registered.",
     "generator": "A resume would stop: noise (Generator) is not registered",
     "numpy": "A resume would stop: own (Generator) is not registered",
     "variable": "Likely cause: count changed, and is not saved.",
@@ -76,7 +78,7 @@ def test_a_plain_loader_and_weights_from_before_the_session_pass(project, fault)
 
 
 @pytest.mark.parametrize("fault", FINDINGS)
-@pytest.mark.sampled("generator|variable|crash")
+@pytest.mark.sampled("generator|variable|crash|idle")
 def test_each_cause_is_named_and_no_other(project, fault):
     output = project.call(
         "rehearse", script(project, LOOP), "training.max_steps=6", "--", fault, code=1

@@ -61,12 +61,11 @@ def test_unregistered_state_is_named_at_once_stops_a_resume_and_can_be_registere
         attempts(loop(*UNREGISTERED[name]), tmp_path / "run", (3,))
     assert f"{name} is not registered" in str(raised.value)
     assert (
-        f"a resume will stop, as this changes and is not registered: {name}."
-        in capsys.readouterr().err
+        f"register {name}, or a resume will find it different and stop." in capsys.readouterr().err
     )
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_3"]
     assert_resumes_exactly(loop(*UNREGISTERED[name], register=True), tmp_path, (3,))
-    assert "not registered" not in capsys.readouterr().err
+    assert "register" not in capsys.readouterr().err.replace("unregister", "")
 
 
 def test_a_cycle_over_a_loader_stops_a_resume(tmp_path):
@@ -172,10 +171,31 @@ def test_data_that_has_changed_stops_a_resume_unless_nobody_could_help_it(tmp_pa
 
     if said in ("", "close"):
         attempts(script, tmp_path, (1,))
-        assert ("result is close" in capsys.readouterr().err) == bool(said)
+        assert ("resume check: close" in capsys.readouterr().err) == bool(said)
     else:
         with pytest.raises(MismatchError, match=f"batches_0.* {said}"):
             attempts(script, tmp_path, (1,))
+
+
+def test_a_stream_that_has_lost_a_file_stops_a_resume(tmp_path):
+    class Shards(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.source = {"files": sorted(map(str, tmp_path.glob("*.jsonl")))}
+
+        def __iter__(self):
+            return iter(self.source["files"])
+
+    def script(session, steps):
+        session.register(model=nn.Linear(1, 1))
+        loader = DataLoader(Shards())
+        for _ in steps(3):
+            (tmp_path / "c.jsonl").unlink(missing_ok=True)
+        return loader
+
+    for name in "abc":
+        (tmp_path / f"{name}.jsonl").touch()
+    with pytest.raises(MismatchError, match=r"loader\.dataset has 2 files, and had 3"):
+        attempts(script, tmp_path / "run", (1,))
 
 
 CALLS = {"forward": 0}

@@ -147,6 +147,20 @@ def test_a_script_that_opens_its_loader_by_the_step_gets_a_whole_pass(tmp_path):
     assert found[:6] == found[6:]
 
 
+@pytest.mark.parametrize("skips_epochs", [False, True])
+def test_a_loop_for_each_epoch_gets_a_pass_for_each(tmp_path, skips_epochs):
+    def script(session, steps):
+        session.register(model=torch.nn.Linear(1, 1))
+        loader = DataLoader(range(8), 2, shuffle=True)
+        for epoch in range(1 + skips_epochs * session.step // 4, 4):
+            found.extend((step, x.tolist()) for step, x in zip(steps(4 * epoch), loader))  # noqa: B905
+
+    found = []
+    attempts(script, tmp_path / "broken", (2, 4, 9))
+    attempts(script, tmp_path / "unbroken")
+    assert found[:12] == found[12:]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_nothing_is_loaded_again(tmp_path, workers):
     class Noting(Noisy):

@@ -43,7 +43,7 @@ from snaplaunch.ranks.resuming import Resuming
 from snaplaunch.ranks.seeding import Generators, generators_restored
 from snaplaunch.ranks.torch_private import uncompiled
 from snaplaunch.ranks.tracer import Tracer
-from snaplaunch.runs.checks import Finding, Result
+from snaplaunch.runs.checks import Finding
 
 _OURS = "snaplaunch"  # the key in the checkpoint beside the framework's own
 _LOADERS = "train_loaders"  # the root of the capture that a reload replaces
@@ -404,8 +404,7 @@ class FitState(ABC):
     def _changes(self, weights: dict[str, nn.Parameter]) -> Changes:
         changes = self.resuming.capture.save(weights)
         for lost in changes.lost:
-            stops = ", so a resume will stop" if lost.result == Result.DIFFERS else ""
-            self._rank.caveat(f"{lost.text}{stops}.")
+            self._rank.caveat(lost.text + self.resuming.checker.consequence_of(lost))
         return changes
 
     def _own_part(self) -> State:

@@ -44,6 +44,9 @@ def judge(ranks: Sequence[RankTraces], check: Check | None, *, on_gpu: bool) -> 
     if reasons:
         lines.append(f"A resume would stop: {reasons}.")
     unsaved = {name: None for rank in ranks for name in rank.unbroken[0].unsaved}
+    later = (name for rank in ranks for moment in rank.unbroken for name in moment.stopping)
+    if untried := list({name: None for name in later if name not in unsaved}):
+        lines.append(f"A later resume would stop: {some(untried)} is not registered.")
     if lost and unsaved and not any(f"{name} is not" in reasons for name in unsaved):
         lines.append(f"Likely cause: {some(list(unsaved))} changed, and is not saved.")
     elif lost and not reasons:

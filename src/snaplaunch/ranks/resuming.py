@@ -44,17 +44,19 @@ class Resuming:
 
     def between_steps(self, step: int) -> None:
         self.capture.notice_imports()
+        self.loaders.is_in_step = False
         if self._step not in (None, step):
             self.checker.end_step(step)
         self._step = step
 
     def begin_step(self) -> None:
         self.loaders.steps += 1
+        self.loaders.is_in_step = True
 
     def save(self, *, final: bool) -> Part:
         """Return this rank's part of a checkpoint. Let the capture find its changes first."""
         return {
-            "set_up": as_tensor(pickle.dumps(self.set_up.save())),
+            "set_up": as_tensor(pickle.dumps(self.set_up.save(self.capture.dropped))),
             "loaders": None if final else self.loaders.save(),
             "mark": self.checker.mark(),
         }

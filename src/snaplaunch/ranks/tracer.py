@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +48,13 @@ class Tracer:
         step: int,
         state: Mapping[str, Any],
         captured: Iterable[Entry] = (),
-        unsaved: Iterable[str] = (),
+        unsaved: Mapping[str, tuple[bool, Sequence[Entry]]] = {},
     ) -> None:
         """Record a loop's own `state`, what the capture saves, and the names of what is lost."""
-        moment = Moment(step, passed=self._passed, unsaved=list(unsaved))
+        moment = Moment(step, passed=self._passed)
+        for name, (is_sure, entries) in unsaved.items():
+            moment.unsaved.extend([name] if entries else [])
+            moment.stopping.extend([name] if is_sure else [])
         for name, value in leaves(state):
             if isinstance(value, torch.Tensor | np.ndarray):
                 moment.tensors[name] = str(digest_of(value))

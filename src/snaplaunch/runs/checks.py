@@ -42,7 +42,7 @@ class Check:
     def reasons(self) -> str:
         """The findings that decide the result."""
         texts = [finding.text for finding in self.findings if finding.result == self.result]
-        return "; ".join(texts[:3]) + (f"; and {len(texts) - 3:,} more" if texts[3:] else "")
+        return "; ".join(texts[:3]) + ("; and more" if texts[3:] else "")
 
     @property
     def complaint(self) -> str:

@@ -32,6 +32,10 @@ class _ForNewRun(str):
 
 
 _ANEW = "Launch the fix as a new run; init_from=RUN takes over a checkpoint."
+_AS_IT_IS = (
+    "To go on with it as it is now, resume with training.on_mismatch=continue, which marks the run "
+    "as inexact."
+)
 ADVICE = {
     FailureKind.OOM: "Resume with more memory, a smaller training.micro_batch_size, "
     "recovery.shrink_micro_batch=true or training.activation_checkpointing=true. "
@@ -48,8 +52,7 @@ ADVICE = {
     "Resume, with sbatch_args.exclude if one host recurs.",
     FailureKind.SETUP: "Fix the environment (interpreter, packages, paths, disk space), "
     "then resume, with other values of the env.* keys or dataset.path if need be.",
-    FailureKind.MISMATCH: "Put back what has changed, and resume. To go on with it as it is now, "
-    "resume with training.on_mismatch=continue, which marks the run as inexact.",
+    FailureKind.MISMATCH: f"Put back what has changed, and resume. {_AS_IT_IS}",
     FailureKind.ERROR: _ForNewRun(
         "Read the traceback or the log. A run keeps its code, so launch the fix as a new run."
     ),
@@ -104,6 +107,12 @@ _GPU_SIGNS = {
 }
 
 _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
+    " is not registered, and starts": "Pass it to session.register, and launch that as a new run "
+    f"with init_from=RUN. {_AS_IT_IS}",
+    "differs: .*(cannot be saved|that is not saved)": "Keep that state in plain objects, and "
+    f"launch that as a new run with init_from=RUN. {_AS_IT_IS}",
+    "differs: .*(set-up has given|other samples)": "Put back what has changed, and resume. If it "
+    f"is drawn at random, give its generator a seed, in a new run. {_AS_IT_IS}",
     "BdbQuit": "A debugger needs the terminal. Launch from one, with one rank, "
     "and without slurm=true, quiet=true or a sweep.",
     NOT_RELEASED: "The release leaves out what git ignores. Resume with that link.",

@@ -19,6 +19,7 @@ class Moment:
     values: Digests = field(default_factory=dict)  # the rest of that
     captured: Digests = field(default_factory=dict)  # whatever else has changed and is saved
     unsaved: list[str] = field(default_factory=list)  # the names of what has changed, and is not
+    stopping: list[str] = field(default_factory=list)  # of what will stop a resume once it has
     passed: list[str] = field(default_factory=list, compare=False)  # since the moment before
 
 

@@ -61,8 +61,9 @@ class Beside:
         found = self._unregistered.changes(self.resuming.loaders.saved_objects())
         new = {name: is_sure for name, (is_sure, _) in found.items() if name not in self._named}
         self._named.update(new)
+        stops = " and stop" if self.resuming.checker.stops else ""
         if sure := [name for name in new if new[name]]:
-            self._warn(f"a resume will stop, as this changes and is not registered: {some(sure)}.")
+            self._warn(f"register {some(sure)}, or a resume will find it different{stops}.")
         if others := [name for name in new if not new[name]]:
             self._note(
                 f"a resume does not restore this, as it is not registered: {some(others, 8)}."
@@ -73,8 +74,9 @@ class Beside:
         if self._unregistered or self._before_repeatable:
             return self._before_repeatable
         changes = self.resuming.capture.save().on_cpu()
+        checker = self.resuming.checker
         for lost in changes.lost:
-            self._warn(f"{lost.text}{', so a resume will stop' * (lost.result == Result.DIFFERS)}.")
+            self._warn(lost.text + checker.consequence_of(lost))
         return changes
 
     def captured(self) -> list[Entry]:

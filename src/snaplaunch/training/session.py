@@ -189,6 +189,8 @@ class Session:
                 recorder.beside.resuming.between_steps(client.step)
             if done or client.status_block.stop_signal():
                 client.status_block.promise_to_stop()
+            if done:
+                recorder.beside.resuming.loaders.end_loop()
             recorder.flush_metrics()
             stop = recorder.checkpointer.between_steps(final=done and not is_past, leaving=is_past)
             if client.step == client.start_step + 1:

@@ -15,9 +15,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from snaplaunch.ranks.capture import objects
-from snaplaunch.ranks.capture.baseline import VALUES, Part, Views
+from snaplaunch.ranks.capture.baseline import VALUES, Node, Part, Views
 from snaplaunch.ranks.capture.changes import Capture, module_roots
 from snaplaunch.ranks.capture.entries import Entry, is_clock
+from snaplaunch.ranks.capture.objects import Kind
 from snaplaunch.ranks.seeding import GENERATORS
 from snaplaunch.ranks.torch_private import LOADER_ITERATOR
 
@@ -57,7 +58,10 @@ class Unregistered:
 
     def changes(self, with_loaders: Collection[Any]) -> dict[str, tuple[bool, list[Entry]]]:
         """Return, by name, what has changed, and whether it surely decides the training."""
-        found: dict[str, tuple[bool, list[Entry]]] = {}
+        nodes = (node for node in self.capture.baseline.nodes.values() if node.kind != Kind.HANDLE)
+        # A scheduler may not take its first step for a whole epoch.
+        idle = (_with_class(node) for node in nodes if issubclass(type(node.value), LRScheduler))
+        found: dict[str, tuple[bool, list[Entry]]] = {name: (True, []) for name in idle}
         saved = set(map(id, with_loaders))
         with self._looking():
             for part, entry in self.capture.entries(whole=True).items():
@@ -72,7 +76,7 @@ class Unregistered:
         with self._looking():
             parts = filter(None, (entry.part_in(self.capture.baseline) for entry in entries))
             kinds = (objects.kind_of(self.capture.baseline.value_of(part)) for part in parts)
-            return objects.Kind.OPAQUE in kinds or bool(self.capture.differing(entries, whole=True))
+            return Kind.OPAQUE in kinds or bool(self.capture.differing(entries, whole=True))
 
     @contextmanager
     def _looking(self) -> Iterator[None]:
@@ -123,14 +127,18 @@ def _saved_parts_of_model(model: nn.Module) -> Views:
         yield layer, None if has_own_way else lambda name: name not in _OF_EVERY_MODULE
 
 
+def _with_class(node: Node) -> str:
+    return f"{node.name} ({type(node.value).__name__})"
+
+
 def _owner(part: Part, value: Any) -> tuple[str, bool]:
     """Return the name of the object that a change belongs to, and whether that is surely state."""
     line = part.node.line()
     if stateful := next((node for node in line if isinstance(node.value, _STATEFUL)), None):
-        return f"{stateful.name} ({type(stateful.value).__name__})", True
+        return _with_class(stateful), True
     if part.facet == VALUES and isinstance(value, nn.Parameter):
         model = next((node for node in line if isinstance(node.value, nn.Module)), part.node)
-        return f"{model.name} ({type(model.value).__name__})", True
+        return _with_class(model), True
     is_in_a_list = isinstance(value, itertools.cycle | LOADER_ITERATOR) or hasattr(
         type(value), "__length_hint__"
     )

@@ -8,7 +8,7 @@ import itertools
 import operator
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePath
@@ -206,6 +206,19 @@ class Baseline:
             if node.kind in (Kind.VALUES, Kind.HOLDER):
                 parts += self._changed_parts(node)
         return parts
+
+    def cut_off(self, changed: Iterable[Part], still_held: Container[Node]) -> set[Node]:
+        """Return the nodes whose paths a change has broken, and that no new value holds."""
+        broken, found = {part for part in changed if part.facet != VALUES}, set[Node]()
+        holders = {part.node for part in broken}
+        for node in self.nodes.values() if broken else ():
+            if (parent := node.parent) and (parent in found or parent in holders):
+                is_cut = Part(parent, *node.step[:2]) in broken or (
+                    node.step[0] == ITEM and Part(parent, ITEMS) in broken
+                )
+                if (is_cut or parent in found) and node not in still_held:
+                    found.add(node)
+        return found
 
     def agree_on_shards(self, team: Team) -> None:
         """Count a sharded tensor as changed on all ranks if it has on one, as all must save it."""

@@ -53,6 +53,7 @@ class Capture:
         """Take the present state of the roots, and of the project's modules, as that of set-up."""
         self.baseline = Baseline(views, weights)
         self._modules = len(sys.modules) if with_globals else None
+        self.dropped: set[Node] = set()  # what the last `save` found to be out of use
         self.restored: list[Entry] = []  # by the last `restore`
         self.baseline.add({**(module_roots() if with_globals else {}), **roots})
 
@@ -125,6 +126,7 @@ class Capture:
             except Exception as error:
                 return part, error
             entries.append(tuple(entry))
+        self.dropped = self.baseline.cut_off(surveys, packer.references)
         paths = [node.path for node in packer.references]
         index = {"entries": entries, "paths": paths, "hooks": RemovableHandle.next_id}
         return Changes(index, packer.file.getvalue(), packer.tensors, packer.sharded)

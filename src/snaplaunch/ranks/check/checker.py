@@ -21,7 +21,7 @@ class Checker:
     def __init__(
         self, team: Team, run: Run | None, on_mismatch: str, say: Callable[[str], None]
     ) -> None:
-        self._team, self._stops, self._say = team, on_mismatch == "stop", say
+        self._team, self.stops, self._say = team, on_mismatch == "stop", say
         self._log = StepLog(run.step_records(team.rank)) if run else None
         self.is_first = team.rank == 0
         self._said = ""
@@ -35,6 +35,10 @@ class Checker:
     def recording(self) -> Iterator[None]:
         with self._log.opened() if self._log else nullcontext():
             yield
+
+    def consequence_of(self, lost: Finding) -> str:
+        """Return the end of a warning about state that cannot be saved."""
+        return ", so a resume will stop." if self.stops and lost.result == Result.DIFFERS else "."
 
     def mark(self) -> dict[str, Any]:
         """Return what a checkpoint must hold, so that the steps after it can be compared."""
@@ -101,16 +105,16 @@ class Checker:
 
     def _report(self) -> None:
         assert self._check
-        stops = self._stops and self._check.result == Result.DIFFERS
+        stops = self.stops and self._check.result == Result.DIFFERS
         ordered = sorted(self._check.findings, key=lambda found: found.result != Result.DIFFERS)
         check = replace(self._check, findings=ordered[:20], went_on=not stops)
         client.send(check=asdict(check))
         if stops:
             self._team.gather(None)  # so that no rank ends before the report is sent
-            raise MismatchError(self._check.complaint)
+            raise MismatchError(check.complaint)
         if check.result != Result.MATCHED and check.reasons != self._said:
             self._said = check.reasons
-            self._say(f"the resume check's result is {check}")
+            self._say(f"resume check: {check}")
 
 
 def softened(findings: Sequence[Finding]) -> list[Finding]:

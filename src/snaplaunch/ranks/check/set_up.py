@@ -3,8 +3,9 @@
 No sample is loaded for this, since that could open files or draw numbers before their time.
 """
 
+import os
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Container, Iterator, Sized
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from snaplaunch.ranks.capture.baseline import VALUES, Baseline, Node, Path, name_of
-from snaplaunch.ranks.capture.objects import attributes_of
+from snaplaunch.ranks.capture.objects import attributes_of, items_of, reachable
 from snaplaunch.ranks.capture.values import has_plain_values
 from snaplaunch.ranks.digests import Sketch, file_name, spread
 from snaplaunch.runs.checks import Finding, Result
@@ -63,12 +64,15 @@ class SetUp:
                 prints[node] = _print_of_data(node.value, is_split=key in split)
         self._prints, self._sets = prints, sets
 
-    def save(self) -> list[tuple[Path, tuple[Any, ...]]]:
-        """Return the fingerprints of what the checkpoint does not hold. Save the changes first."""
+    def save(self, dropped: Container[Node] = ()) -> list[tuple[Path, tuple[Any, ...]]]:
+        """Return the fingerprints of what the checkpoint does not hold. Save the changes first.
+
+        What training has `dropped` no longer matters.
+        """
         return [
             (node.path, tuple(found))
             for node, found in self._prints.items()
-            if (VALUES, None) not in node.kept
+            if (VALUES, None) not in node.kept and node not in dropped
         ]
 
     def compare(
@@ -103,7 +107,9 @@ class SetUp:
 def _of_data(name: str, now: Print, before: Print) -> Iterator[Finding]:
     result, name = now.against(before), f"the data set {name}"
     if now.size != before.size:
-        yield Finding(Result.DIFFERS, f"{name} has {now.size} samples, and had {before.size}")
+        yield Finding(
+            Result.DIFFERS, f"{name} has {now.size}, and had {str(before.size).split()[0]}"
+        )
     elif result == Result.DIFFERS and now.digest is not None and now.digest == before.digest:
         yield Finding(Result.CLOSE, f"{name} lists its files in another order")
     elif result == Result.DIFFERS or now.digest != before.digest:
@@ -128,7 +134,7 @@ def _is_vital(node: Node, sets: set[int]) -> bool:
 def _print_of_data(data: Any, *, is_split: bool) -> Print:
     """Describe a data set by its length, and by its lists and tables with a row for each sample."""
     if isinstance(data, IterableDataset) or not isinstance(data, Sized):
-        return Print(True, None, None)
+        return _print_of_stream(data)
     length = None
     with suppress(Exception):  # as from an abstract method
         length = len(data)
@@ -137,7 +143,20 @@ def _print_of_data(data: Any, *, is_split: bool) -> Print:
     whole = [part for part in candidates if type(part) in (list, tuple) and len(part) == length]
     # Under a split, another order of the files moves samples from one side to the other.
     files = None if is_split else next(filter(None, map(_files_digest, whole)), None)
-    return Print(True, length, files, tuple(Sketch().with_(columns, on_gpu=True)))
+    return Print(True, f"{length} samples", files, tuple(Sketch().with_(columns, on_gpu=True)))
+
+
+def _print_of_stream(data: Any) -> Print:
+    """Describe a stream by the names in its lists of files, wherever in it those are."""
+    found = reachable({"": data}, lambda part: not isinstance(part, nn.Module), _ROWS)
+    lists = (items for _, part in found if isinstance(items := items_of(part), list) and items)
+    names = {file_name(str(path)) for items in lists if _is_file(items[0]) for path in items}
+    return Print(True, f"{len(names):,} files", zlib.crc32(os.fsencode("/".join(sorted(names)))))
+
+
+def _is_file(value: Any) -> bool:
+    is_text = isinstance(value, str | PurePath) and len(str(value)) < 4096
+    return is_text and ("://" in str(value)[:12] or os.path.isfile(value))
 
 
 def _is_column(value: Any, length: int | None) -> bool:

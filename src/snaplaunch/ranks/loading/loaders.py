@@ -161,7 +161,8 @@ class Loaders:
         self._batches = 0  # that the trainer has taken in this epoch
         self._unclaimed: list[Saved] = []  # of loaders that this attempt has yet to open
         self._births: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
-        self.steps = 0
+        self._opened_outside: weakref.WeakSet[Pass] = weakref.WeakSet()  # of any step
+        self.steps, self.is_in_step = 0, False
         self.findings: list[Finding] = []
 
     @contextmanager
@@ -184,7 +185,9 @@ class Loaders:
         fields = next(iter(saved["open_again"]), None) if saved else None
         # A loop that counts the batches starts the next pass, and expects no end of this one.
         if not fields or (saved and saved["is_at_end"] and not _is_in_a_generator()):
-            return Pass(loader, feed, iterate)
+            opened = Pass(loader, feed, iterate)
+            self._opened_outside.update([] if self.is_in_step else [opened])
+            return opened
         position = Position(**fields)
         feed.count_epochs_on(position)
         with generators_restored():
@@ -284,6 +287,11 @@ class Loaders:
         if saved["open_again"] and not passes:
             self._births.pop(loader, None)
             self._unclaimed.append(saved)
+
+    def end_loop(self) -> None:
+        """End the passes that were opened for a loop, and used up by it. The next has its own."""
+        for opened in self._opened_outside:
+            opened.is_over |= opened.is_at_end
 
     def has_fetched_early(self) -> bool:
         """Whether an iterator that is still open has given a batch. Ask before the first step."""
