@@ -180,7 +180,7 @@ def test_data_that_has_changed_stops_a_resume_unless_nobody_could_help_it(tmp_pa
 def test_a_stream_that_has_lost_a_file_stops_a_resume(tmp_path):
     class Shards(torch.utils.data.IterableDataset):
         def __init__(self):
-            self.source = {"files": sorted(map(str, tmp_path.glob("*.jsonl")))}
+            self.source = {"files": [*sorted(map(str, tmp_path.glob("*.jsonl"))), time.time()]}
 
         def __iter__(self):
             return iter(self.source["files"])

@@ -150,7 +150,8 @@ def _print_of_stream(data: Any) -> Print:
     """Describe a stream by the names in its lists of files, wherever in it those are."""
     found = reachable({"": data}, lambda part: not isinstance(part, nn.Module), _ROWS)
     lists = (items for _, part in found if isinstance(items := items_of(part), list) and items)
-    names = {file_name(str(path)) for items in lists if _is_file(items[0]) for path in items}
+    paths = (path for items in lists if _is_file(items[0]) for path in items)
+    names = {file_name(str(path)) for path in paths if isinstance(path, str | PurePath)}
     return Print(True, f"{len(names):,} files", zlib.crc32(os.fsencode("/".join(sorted(names)))))
 
 
