@@ -4,6 +4,7 @@ import io
 import itertools
 import random
 import time
+import types
 
 import numpy as np
 import pytest
@@ -116,6 +117,16 @@ def test_the_batches_are_those_of_an_unbroken_run(tmp_path, loader, workers, wra
         return wrap(LOADERS[loader](**WORKERS[workers]))
 
     assert seen(tmp_path / "a", make, (1, 4, 5, 6, 10, 12)) == seen(tmp_path / "b", make)
+
+
+def test_a_generator_may_stand_in_a_folder_with_our_name(tmp_path):
+    moved = forever.__code__.replace(co_filename="/data/snaplaunch-runs/code/train.py")
+    again = types.FunctionType(moved, globals())
+
+    def make():
+        return again(by_epoch())
+
+    assert seen(tmp_path / "broken", make, (5, 10)) == seen(tmp_path / "whole", make)
 
 
 def test_persistent_workers_come_back_after_a_pass_that_was_cut_short(tmp_path):

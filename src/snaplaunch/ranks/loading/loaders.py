@@ -299,10 +299,9 @@ class Loaders:
 
 
 def _is_in_a_generator() -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    own = (
-        frame
-        for frame in itertools.islice(frames, 8)
-        if "snaplaunch" not in frame.f_code.co_filename
+    nearest = itertools.islice(traceback.walk_stack(inspect.currentframe()), 8)
+    return any(
+        frame.f_code.co_flags & inspect.CO_GENERATOR
+        and not frame.f_globals.get("__name__", "").startswith("snaplaunch.")
+        for frame, _ in nearest
     )
-    return any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame in own)
