@@ -64,8 +64,9 @@ def test_a_link_that_is_killed_outright_is_continued_from_its_last_checkpoint(
 @pytest.mark.lengthy
 def test_a_save_that_takes_most_of_the_grace_time_is_left_to_finish(project, cluster):
     slow = (
-        "import time, torch, toy\nsave = torch.save\ndef slowly(*arguments):\n"
-        "    time.sleep(40)\n    save(*arguments)\ntorch.save = slowly\nNet = toy.Net"
+        "import time, torch, toy\nsave = torch.save\ndef slowly(*arguments, **options):\n"
+        "    time.sleep(0 if options else 40)  # with options, pickle has called it\n"
+        "    save(*arguments, **options)\ntorch.save = slowly\nNet = toy.Net"
     )
     project.write("slow.py", slow)
     project.commit()
@@ -81,4 +82,4 @@ def test_a_save_that_takes_most_of_the_grace_time_is_left_to_finish(project, clu
     run.wait_training()
     cluster.preempt(run.job_ids[0])
     (attempt, *_) = run.attempts
-    assert (attempt["outcome"], run.checkpoints) == ("interrupted", [attempt["step"]])
+    assert (attempt["outcome"], run.checkpoints) == ("interrupted", [attempt["step"]]), run.log

@@ -33,7 +33,7 @@ def colleague(project):
         folder.chmod(0o755)
     project.write(".gitignore", "experiments\n")
     project.commit()
-    as_root("git", "config", "--system", "safe.directory", "*")
+    as_root("git", "-C", "/", "config", "--system", "safe.directory", "*")
 
     def call(*arguments, **options):
         own, project.program = project.program, as_user("colleague", *project.program)
