@@ -256,6 +256,9 @@ class Stopped(SystemExit):
 keeper: Callable[[Mapping[str, float]], None] | None = None
 """The function that `log` calls once a session or an adapter counts the steps."""
 
+metric_step: Callable[[int | None], int | None] | None = None
+"""Under `script_adapter=loop`, it gives the step for `log`'s, or None for values to be dropped."""
+
 _sending = threading.Lock()
 
 
@@ -273,7 +276,7 @@ def log(values: Mapping[str, SupportsFloat], step: int | None = None) -> None:
         numbers = {str(name): number(name, value) for name, value in values.items()}
         if keeper:
             keeper(numbers)
-        else:
+        elif metric_step is None or (step := metric_step(step)) is not None:
             send(values=numbers, step=None if step is None else int(step))
 
 

@@ -20,6 +20,7 @@ _ADAPTERS = {  # a module of a library, and the module and function of ours that
     "numpy.random": ("same_start", "seed"),
     "torch": ("same_start", "seed"),
     "torch.serialization": ("torch_save", "adapt"),
+    "safetensors.torch": ("torch_save", "adapt_safetensors"),
     "torch.utils.tensorboard.writer": ("scalars", "adapt_summary_writer"),
     "tensorboardX.writer": ("scalars", "adapt_summary_writer"),
     "hydra.core.utils": ("hydra_app", "keep_result"),
@@ -43,12 +44,22 @@ _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
 def install() -> None:
     importlib.import_module(f"{__name__}.same_start").take_seed()
     sys.meta_path.insert(0, _AfterImport())
+    if _follows_loops():
+        if sys.version_info < (3, 10):
+            raise SystemExit("SetupError: script_adapter=loop needs Python 3.10 or later.")
+        importlib.import_module(f"{__name__}.loops.importing").install()
     for name in _ADAPTERS.keys() & sys.modules.keys():
         _adapt(sys.modules[name])
 
 
+def _follows_loops() -> bool:
+    return os.environ.get("_SNAPLAUNCH_ADAPTED") == "loop"
+
+
 def _adapt(module: ModuleType) -> None:
     ours, function = _ADAPTERS[module.__name__]
+    if module.__name__ == "torch" and _follows_loops():
+        importlib.import_module(f"{__name__}.loops.steps").install()
     if ours.startswith("for_") and sys.version_info < (3, 10):
         client = importlib.import_module("snaplaunch.client")
         client.send(caveat="Lightning and transformers are adapted only on Python 3.10 or later.")

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import Subset
 
 from snaplaunch.checkpoints import removal
-from snaplaunch.checkpoints.manifest import MANIFEST_FILE, FitMark, Manifest, damage
+from snaplaunch.checkpoints.manifest import HAND_WRITTEN, MANIFEST_FILE, FitMark, Manifest, damage
 from snaplaunch.checkpoints.shards import local
 from snaplaunch.checkpoints.store import newest_intact
 from snaplaunch.common.errors import Warn
@@ -34,12 +34,12 @@ def mark_of(framework: str, number: int, model: nn.Module, data: object, end: ob
     shape = [(name, tuple(parameter.shape)) for name, parameter in _parameters(model)]
     fold = list(map(int, data.indices[:100])) if isinstance(data, Subset) else []
     start = [weights_digest(model), fold]
-    return FitMark(framework, number, _digest(shape), _digest(start), repr(end))
+    return FitMark(framework, number, digest(shape), digest(start), repr(end))
 
 
 def weights_digest(model: nn.Module) -> str:
     """Hash the first values of each parameter, which is enough to tell two trainings apart."""
-    return _digest(
+    return digest(
         [
             tensor_digest(local(weight).detach().reshape(-1)[:256])
             for _, weight in _parameters(model)
@@ -51,7 +51,7 @@ def _parameters(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return [named for named in model.named_parameters() if not nn.parameter.is_lazy(named[1])]
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
@@ -62,10 +62,7 @@ def choose(run: Run, mark: FitMark, step: int, warn: Warn) -> ResumePoint | None
     """
     output = Output(run.output)
     while newest := newest_intact(output, warn):
-        later = (
-            _origin(output.checkpoint(saved)) for saved in output.checkpoint_steps() if saved > step
-        )
-        own = _of_this_call(list(filter(None, later)), mark)
+        own = _of_this_call(after(output, step), mark)
         if own is None:
             _set_aside(output, step + 1, warn)
             break
@@ -74,6 +71,12 @@ def choose(run: Run, mark: FitMark, step: int, warn: Warn) -> ResumePoint | None
             return own
         _set_aside(output, own.manifest.step, warn)  # and look for an earlier one
     return None
+
+
+def after(output: Output, step: int) -> list[ResumePoint]:
+    """Return the adapters' checkpoints of later steps, the oldest first."""
+    steps = (saved for saved in output.checkpoint_steps() if saved > step)
+    return list(filter(None, (_origin(output.checkpoint(saved)) for saved in steps)))
 
 
 def given(run: Run, mark: FitMark) -> ResumePoint | None:
@@ -104,6 +107,8 @@ def _of_this_call(later: list[ResumePoint], mark: FitMark) -> ResumePoint | None
     that it began with, not by its number. Only a sole call may begin differently each time.
     """
     alike = [point for point in later if point.mark.shape == mark.shape]
-    if any(point.mark.number > 1 for point in later) or mark.number > 1:
+    if mark.framework == HAND_WRITTEN:
+        alike = [point for point in alike if point.mark.offset == mark.offset]
+    elif any(point.mark.number > 1 for point in later) or mark.number > 1:
         alike = [point for point in alike if point.mark.start == mark.start]
     return next((point for point in alike if point.manifest.final or point == later[-1]), None)

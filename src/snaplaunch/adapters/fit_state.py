@@ -8,11 +8,10 @@ A resumed call sets up as the first attempt's did, and knows nothing of the chec
 effect on that state already, so `restore` undoes what they do.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,15 +20,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from snaplaunch.adapters import fit_files, old_checkpoints
+from snaplaunch.adapters.adapted_state import OURS, AdaptedState
 from snaplaunch.adapters.buckets import Buckets
 from snaplaunch.adapters.fit_checkpoints import ResumePoint, weights_digest
 from snaplaunch.adapters.fit_files import State as State
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.encoding import as_stored
-from snaplaunch.checkpoints.manifest import SHARDED, SINGLE_FILE, FitMark, Manifest
+from snaplaunch.checkpoints.manifest import SHARDED, SINGLE_FILE, Manifest
 from snaplaunch.checkpoints.restoring import copy_of, restored
 from snaplaunch.checkpoints.shards import is_sharded, local, mesh_of
-from snaplaunch.checkpoints.snapshot import Snapshotter
 from snaplaunch.checkpoints.store import is_finite
 from snaplaunch.checkpoints.team import Team
 from snaplaunch.ranks import schedulers
@@ -39,34 +38,23 @@ from snaplaunch.ranks.capture.entries import Changes
 from snaplaunch.ranks.check import state as state_check
 from snaplaunch.ranks.checkpointer import Snapshot, layout_at
 from snaplaunch.ranks.ddp import is_fully_sharded
-from snaplaunch.ranks.resuming import Resuming
 from snaplaunch.ranks.seeding import Generators, generators_restored
 from snaplaunch.ranks.torch_private import uncompiled
 from snaplaunch.ranks.tracer import Tracer
 from snaplaunch.runs.checks import Finding
 
-_OURS = "snaplaunch"  # the key in the checkpoint beside the framework's own
 _LOADERS = "train_loaders"  # the root of the capture that a reload replaces
 
 
-class FitState(ABC):
+class FitState(AdaptedState):
     """The state provider for one call of a framework's training loop."""
 
-    framework: str
     weights_key: str  # these three are keys of `shared_state`
     optimizers_key: str
     schedulers_key: str
-    mark: FitMark  # which call this is. `Fit` sets these three before the call sets up
-    team: Team
-    resuming: Resuming
 
     def __init__(self, rank: AdaptedRank) -> None:
-        self._rank = rank
-        self.origin: ResumePoint | None = None
-        self.saved: State | None = None  # its content, from `open` until `restore`
-        self.own: State = {}  # this rank's part of that
-        self.hooks = ExitStack()  # for the first step
-        self._snapshotter = Snapshotter()
+        super().__init__(rank)
         self._reload: State | None = None  # the state from which the loaders were last made
 
     @abstractmethod
@@ -149,21 +137,11 @@ class FitState(ABC):
             )
         self.load_weights(state)
 
-    def open(self, origin: ResumePoint) -> None:
-        """Read the checkpoint that will be restored after set-up."""
-        self.origin, team = origin, self.team
-        self.saved = fit_files.read(origin.path, origin.manifest)
-        parts = self.saved[_OURS]["ranks"]
-        if len(parts) != team.size:
-            self._rank.caveat(f"it went from {len(parts)} ranks to {team.size}.")
-        part = parts[team.rank % len(parts)]
-        if self._is_old:
-            self.own = old_checkpoints.upgraded(self.saved, part)
-        else:
-            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-            self.own = restored(part, None, None, {}, None, device)
-        if team.rank >= len(parts):  # a new rank keeps the random numbers that it has
-            self.own["generators"] = Generators.now(with_gpu=True).as_dict()
+    def _own_from(self, part: Any) -> State:
+        assert self.saved
+        return (
+            old_checkpoints.upgraded(self.saved, part) if self._is_old else super()._own_from(part)
+        )
 
     @property
     def _is_old(self) -> bool:
@@ -173,11 +151,6 @@ class FitState(ABC):
     def loads_schedulers(self) -> bool:
         """True for another run's, whose settings apply too. The capture restores the run's own."""
         return self.origin is not None and not self.origin.is_own
-
-    @property
-    def saved_step(self) -> int:
-        assert self.saved
-        return int(self.saved[_OURS]["step"])
 
     def note_set_up(self) -> None:
         """Take the present state as the one that every attempt starts from."""
@@ -215,8 +188,8 @@ class FitState(ABC):
     def restore_early(self) -> None:
         assert self.saved
         shared = self.saved
-        self._buckets.restore(shared[_OURS]["arrivals"])
-        for key in shared.keys() - {self.weights_key, self.optimizers_key, _OURS}:
+        self._buckets.restore(shared[OURS]["arrivals"])
+        for key in shared.keys() - {self.weights_key, self.optimizers_key, OURS}:
             shared[key] = fit_files.with_tensors(shared[key], self._unmapped)
         self._restore_changes()
         self.load_early(shared, self.own["framework"])
@@ -231,9 +204,9 @@ class FitState(ABC):
         self._reshard()
         if self._is_old:
             self.load_weights(self.saved)
-            old_checkpoints.restore(self.own, self.saved[_OURS], self.model(), self.roots()[0])
+            old_checkpoints.restore(self.own, self.saved[OURS], self.model(), self.roots()[0])
             return [], None
-        ours = self.saved[_OURS]
+        ours = self.saved[OURS]
         changes = Changes.of_rank(ours["changes"], self.team.rank)
         changes.sharded = list(map(self._unmapped, ours["sharded"]))
         return self.resuming.capture.restore(changes, ours["weights"]), changes
@@ -260,7 +233,7 @@ class FitState(ABC):
         self.saved, self.own = None, {}
 
     def _load_the_rest(self, shared: State, own: State) -> None:
-        ours, parameters = shared[_OURS], dict(self.model().named_parameters())
+        ours, parameters = shared[OURS], dict(self.model().named_parameters())
         optimizers, key = self.optimizers(), self.optimizers_key
         for optimizer, groups in zip(optimizers, ours["groups"], strict=False):
             _regroup(optimizer, groups, parameters)
@@ -296,7 +269,7 @@ class FitState(ABC):
         assert self.origin
         saved, key, mesh = self.saved, self.optimizers_key, self._mesh
         states = saved[key] if isinstance(saved[key], list) else [saved[key]]
-        before = {"model": saved[_OURS]["weights"], "optimizer": states}
+        before = {"model": saved[OURS]["weights"], "optimizer": states}
         findings = [
             *findings,
             *self.resuming.capture.unfaithful(),
@@ -321,15 +294,12 @@ class FitState(ABC):
     def reserve(self) -> list[torch.Tensor]:
         with generators_restored(with_gpu=True):  # the script's hooks may draw numbers
             shared = self._shared()
-            as_stored(self._own_part(), (_OURS,), {})
+            as_stored(self._own_part(), (OURS,), {})
             self.resuming.loaders.save()
             self._changes(self._weights(shared))
             if not self._rank.is_first and self._mesh is None:
                 return []
-            parts = fit_files.taken_apart(shared)
-            with fit_files.naming_what_fails_to_pickle(shared):
-                parts.rebuilt(parts.tensors)
-            return list(self._snapshotter.reserve(parts.tensors, (), self._rank.is_first))
+            return self._reserve(shared)
 
     def snapshot(self, manifest: Manifest) -> Snapshot | None:
         manifest, team = replace(manifest, fit=self.mark), self.team
@@ -340,11 +310,11 @@ class FitState(ABC):
             changes = self._changes(weights := self._weights(shared))
             own = self._own_part() | {
                 "generators": generators.as_dict(),
-                "resuming": self.resuming.save(final=manifest.final),
+                "resuming": self.resuming.save(with_loaders=not manifest.final),
                 "reload": self._reload,
             }
             ours = self._our_part(weights, changes)
-            ours["ranks"] = team.gather(self._snapshotter.copy(own, (_OURS,), {}))
+            ours["ranks"] = team.gather(self._snapshotter.copy(own, (OURS,), {}))
             has_copies = self._mesh is None and team.size > 1
             if has_copies and len(set(team.gather(weights_digest(self.model())))) > 1:
                 self._rank.caveat(
@@ -352,7 +322,7 @@ class FitState(ABC):
                     "may follow a metric that is not synced across them."
                 )
             state, finite = (
-                shared | {_OURS: ours},
+                shared | {OURS: ours},
                 [w for n, w in weights.items() if n in self._finite],
             )
             if self._mesh is not None:
@@ -367,12 +337,7 @@ class FitState(ABC):
                 copy = fit_files.whole(state, finite, self._snapshotter, manifest)
             else:
                 return None
-
-        def write(team: Team, folder: Path, manifest: Manifest) -> Manifest:
-            self._rank.wait_for_metrics()
-            return copy.contents(team, folder, manifest)
-
-        return replace(copy, contents=write) if self._rank.is_first else copy
+        return self._after_metrics(copy)
 
     def trace(self, tracer: Tracer, step: int) -> None:
         self._reshard()
@@ -403,8 +368,7 @@ class FitState(ABC):
 
     def _changes(self, weights: dict[str, nn.Parameter]) -> Changes:
         changes = self.resuming.capture.save(weights)
-        for lost in changes.lost:
-            self._rank.caveat(lost.text + self.resuming.checker.consequence_of(lost))
+        self._warn_of(changes.lost)
         return changes
 
     def _own_part(self) -> State:

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch import client
-from snaplaunch.adapters.fit import Fit
 from snaplaunch.adapters.fit_state import State
 from snaplaunch.adapters.lightning_state import LightningState
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, follow_loaders, validating
 from snaplaunch.adapters.scalars import ignoring_errors_at_a_stop
+from snaplaunch.adapters.trainer_fit import TrainerFit
 from snaplaunch.ranks import tracer
 from snaplaunch.ranks.patching import Call, ignoring_errors, lacking, skip, wrap, wrapping
 
@@ -96,7 +96,7 @@ def _evaluate(original: Call, trainer: Any, *args: Any, **options: Any) -> Any:
     return results
 
 
-class LightningFit(Fit):
+class LightningFit(TrainerFit):
     state: LightningState
 
     def __init__(self, rank: AdaptedRank, description: str, trainer: Any, package: Any) -> None:

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from snaplaunch.adapters.fit import Fit
 from snaplaunch.adapters.fit_state import FitState, State, by_class
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, follow_loaders, validating
+from snaplaunch.adapters.trainer_fit import TrainerFit
 from snaplaunch.ranks import tracer
 from snaplaunch.ranks.capture.baseline import Views
 from snaplaunch.ranks.loading import loaders
@@ -168,7 +168,7 @@ class TransformersState(FitState):
         model.load_state_dict(shared["model"], strict=not hasattr(model, "peft_config"))
 
 
-class TransformersFit(Fit):
+class TransformersFit(TrainerFit):
     state: TransformersState
 
     def __init__(self, rank: AdaptedRank, description: str, trainer: Any) -> None:

@@ -25,7 +25,7 @@ from snaplaunch.runs.traces import VALIDATED
 _RECEIPT_SECONDS = 30
 
 
-def adapted_rank() -> "AdaptedRank | None":
+def adapted_rank(*, for_trainer: bool = True) -> "AdaptedRank | None":
     """Return this rank, or None if nothing is to be adapted, as in a script with a session."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or multiprocessing.parent_process() or variables.RUN_DIR not in os.environ:
@@ -33,6 +33,8 @@ def adapted_rank() -> "AdaptedRank | None":
     rank = _adapted_rank()
     if rank and rank.stopped_by:  # the script caught the first `Stopped`, and went on
         raise Stopped(rank.stopped_by)
+    if rank and for_trainer and not rank.has_trainer:
+        rank.has_trainer, client.keeper = True, rank.log
     return rank
 
 
@@ -82,7 +84,7 @@ class AdaptedRank(Client):
         self.in_loop = False  # from the first step of such a call to its end
         self._names = TrainingNames(self.output)
         self._evaluated: dict[str, int] = {}  # the step of each score from outside such a call
-        client.keeper = self.log
+        self.has_trainer = False  # which logs the metrics
 
     @property
     def role(self) -> Role:

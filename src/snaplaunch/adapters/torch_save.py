@@ -1,4 +1,4 @@
-"""Back up a checkpoint before `torch.save` overwrites it, which bypasses Python's `open`.
+"""Notice a file before torch or safetensors overwrites it, as they bypass Python's `open`.
 
 This file must stay valid for Python 3.8.
 """
@@ -24,3 +24,8 @@ def adapt(module: Any) -> None:
 
     if overwrites.rule:
         module.save = vars(sys.modules["torch"])["save"] = save
+
+
+def adapt_safetensors(module: Any) -> None:
+    if files := sys.modules.get("snaplaunch.adapters.loops.files"):
+        files.watch_writer(module, "serialize_file")

@@ -12,6 +12,7 @@ from snaplaunch.runs.output import is_checkpoint as is_checkpoint
 STATE_FILE = "state.pt"
 REST_FILE = "rest.pt"  # what a sharded checkpoint holds beside its tensors
 SINGLE_FILE, SHARDED, ADAPTED = 1, 2, 3  # the formats of a manifest
+HAND_WRITTEN = "loop"  # the framework in the mark of `script_adapter=loop`
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ class Settings(Launch):
     hydra_app: str | None = None
     script_args: list[Scalar] | str = field(default_factory=list)
     script_dir: str | None = None
-    script_adapter: Annotated[Literal["exact", "fast"] | None, Rule.RESUMABLE] = "exact"
+    script_adapter: Annotated[Literal["exact", "fast", "loop"] | None, Rule.RESUMABLE] = "exact"
     script_checkpoint: Annotated[str | None, Rule.RESUMABLE] = None
     script_resume_args: Annotated[list[Scalar] | str, Rule.RESUMABLE] = field(default_factory=list)
     script_signal: Annotated[str | None, Rule.RESUMABLE] = None

@@ -178,7 +178,7 @@ def rank_environment(
     if not spec.built_in:
         own |= {variables.SCRIPT: "1", "PWD": os.path.normpath(run.path / spec.script.folder)}
     if spec.script.adapter:
-        own[variables.ADAPTED] = "1"
+        own[variables.ADAPTED] = "loop" if spec.script.adapter.follows_loops else "1"
     if run.app_answers.exists():
         own[variables.RETURN_VALUE] = str(run.return_value)
     defaults = _defaults(spec, layout, threads, interface)

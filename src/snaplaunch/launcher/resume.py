@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from snaplaunch.checkpoints.manifest import HAND_WRITTEN, MANIFEST_FILE, Manifest
 from snaplaunch.common.errors import Refusal, Warn, nearest
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.records import Damaged, Unreadable, read_if_whole
@@ -13,7 +14,7 @@ from snaplaunch.common.wording import some
 from snaplaunch.config.compose import Composer, Composition, Config
 from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import Override, value_of
-from snaplaunch.config.schema import LAUNCH_KEYS, SITE
+from snaplaunch.config.schema import LAUNCH_KEYS, SITE, Settings
 from snaplaunch.config.stored import StoredConfig, profile_changes, typed_changes
 from snaplaunch.config.tree import differences, lookup, map_text, under
 from snaplaunch.environments.packages import Interpreter
@@ -284,7 +285,7 @@ class Resumption:
         changes = {key: lookup(self.config.tree, key) for key in self.changed}
         self._source.code.check_settings(changes, run.path.name)
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
-        if saved and "script_adapter" in self.changed and not settings.script_adapter:
+        if saved and "script_adapter" in self.changed and not _can_resume(run, saved, settings):
             raise Refusal(f"Without its adapter, the script could not go on from step {saved}.")
         if _MAX_STEPS in self.changed and last < saved:
             raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
@@ -323,6 +324,14 @@ class Resumption:
         if old and "script_args" not in self.changed and not self._pending_keys:
             return Start(list(map(self._moved, old.arguments)), old.script.folder, old.script.shell)
         return JobPlanner(self.config).entry_point.start(self._source, interpreter, lambda _: None)
+
+
+def _can_resume(run: Run, step: int, settings: Settings) -> bool:
+    """Whether `script_adapter` still covers the loop that has saved this step."""
+    manifest = read_if_whole(Output(run.output).checkpoint(step) / MANIFEST_FILE, Manifest)
+    if manifest and manifest.fit and manifest.fit.framework == HAND_WRITTEN:
+        return settings.script_adapter == "loop"
+    return bool(settings.script_adapter)
 
 
 def checkout_note(run: Run, has_read_profile: bool = False) -> list[str]:

@@ -53,11 +53,11 @@ class Resuming:
         self.loaders.steps += 1
         self.loaders.is_in_step = True
 
-    def save(self, *, final: bool) -> Part:
+    def save(self, *, with_loaders: bool = True) -> Part:
         """Return this rank's part of a checkpoint. Let the capture find its changes first."""
         return {
             "set_up": as_tensor(pickle.dumps(self.set_up.save(self.capture.dropped))),
-            "loaders": None if final else self.loaders.save(),
+            "loaders": self.loaders.save() if with_loaders else None,
             "mark": self.checker.mark(),
         }
 

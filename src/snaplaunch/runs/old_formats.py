@@ -64,7 +64,7 @@ _VERSION_0_2 = FrozenCode(
     replays_resolvers=False,
     checks_packages=False,
     infers_monitor_mode=False,
-    unknown_settings=("env.freeze_packages=auto",),
+    unknown_settings=("env.freeze_packages=auto", "script_adapter=loop"),
     old_defaults={"env.freeze_packages": False},
 )
 _VERSION_0_1 = FrozenCode(

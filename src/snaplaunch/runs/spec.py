@@ -45,6 +45,7 @@ class AdapterSpec:
     keep_checkpoints: int
     init_weights_only: bool
     deterministic: bool = False
+    follows_loops: bool = False
 
 
 @dataclass(frozen=True)

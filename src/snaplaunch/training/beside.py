@@ -96,7 +96,7 @@ class Beside:
         """Return all ranks' parts of a checkpoint, as plain data."""
         changes, unsaved = self.changes(), self.unsaved().items()
         plain = {name: (is_sure, list(map(tuple, entries))) for name, (is_sure, entries) in unsaved}
-        part = self.resuming.save(final=False) | {"unsaved": as_tensor(pickle.dumps(plain))}
+        part = self.resuming.save() | {"unsaved": as_tensor(pickle.dumps(plain))}
         part["compiled_at"] = dict(self.compiled_at)
         parts = changes.gathered(self._team) if changes else []
         return {"ranks": self._team.gather(part), "changes": parts}

@@ -39,6 +39,12 @@ class Script(EntryPoint):
                 "script_resume_args are added once the script has saved, which we cannot tell.",
                 "Name the files that it saves, as in 'script_checkpoint=out/*.pt'.",
             )
+        if settings.script_adapter == "loop" and settings.script_checkpoint:
+            raise Refusal(
+                "script_adapter=loop resumes the script from the run's checkpoints, and "
+                "script_checkpoint from its own.",
+                "Leave out script_checkpoint and script_resume_args, or else script_adapter.",
+            )
         for word in _words(settings.script_resume_args):
             if re.search(r"\{(?!checkpoint\})\w+\}", word):
                 raise Refusal(f"script_resume_args has {word}. Only {{checkpoint}} is filled in.")
@@ -122,6 +128,7 @@ def _adapter_spec(config: Config) -> AdapterSpec:
         keep_checkpoints=training.keep_checkpoints,
         init_weights_only=settings.init_weights_only,
         deterministic=training.deterministic,
+        follows_loops=settings.script_adapter == "loop",
     )
 
 
@@ -300,12 +307,14 @@ def notes_on_script(spec: JobSpec, has_init_from: bool) -> Iterator[str]:
             f"Each rank runs all of {spec.arguments[0]}, so it needs no srun or torchrun. "
             'It must pass any arguments on with "$@".'
         )
-    if spec.built_in or spec.script.checkpoint:
+    adapter = spec.script.adapter
+    if spec.built_in or spec.script.checkpoint or (adapter and adapter.follows_loops):
         return
     if spec.slurm and (spec.slurm.max_links > 1 or spec.slurm.executor == "submitit"):
         yield (
             "Each link runs the script from its top. A Session or an adapted Trainer resumes by "
-            "itself. For any other script, set script_checkpoint and script_resume_args."
+            "itself. For a loop that was written by hand, add script_adapter=loop. For a script "
+            "with its own checkpoints, you can also set script_checkpoint and script_resume_args."
         )
     if has_init_from:
         yield (

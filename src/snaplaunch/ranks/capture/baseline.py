@@ -109,8 +109,17 @@ def is_private_text(value: Any) -> bool:
 
 
 class Baseline:
-    def __init__(self, views: Views = (), weights: Iterable[torch.Tensor] = ()) -> None:
-        """`weights` are tensors that are saved in any case, so their values are not watched."""
+    def __init__(
+        self,
+        views: Views = (),
+        weights: Iterable[torch.Tensor] = (),
+        wrappers: Mapping[str, Container[str]] = {},
+    ) -> None:
+        """`weights` are tensors that are saved in any case, so their values are not watched.
+
+        `wrappers` names classes of handles, each with the attributes in which they hold state.
+        """
+        self._wrappers = wrappers
         self._viewed = [*views, (sys.modules, None), (sys.path, None)]  # this keeps their ids valid
         self._views = {id(value): view for value, view in self._viewed}
         self._weights = {id(tensor): tensor for tensor in weights}
@@ -148,6 +157,9 @@ class Baseline:
         is_new = node is None
         if node is None:
             kind = kind_of(value)
+            for cls in type(value).__mro__ if kind == Kind.HANDLE else ():
+                if cls.__name__ in self._wrappers:
+                    self._views[id(value)] = self._wrappers[cls.__name__].__contains__
             if id(value) in self._views:
                 kind = Kind.HOLDER if self._views[id(value)] else Kind.HANDLE
             is_constant = kind == Kind.ATOM or (type(value) is tuple and _is_public(value))

@@ -5,7 +5,7 @@ import importlib
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
@@ -49,9 +49,11 @@ class Capture:
         weights: Iterable[torch.Tensor] = (),
         *,
         with_globals: bool = True,
+        wrappers: Mapping[str, Container[str]] = {},
     ) -> None:
         """Take the present state of the roots, and of the project's modules, as that of set-up."""
-        self.baseline = Baseline(views, weights)
+        self.baseline = Baseline(views, weights, wrappers)
+        self.named: dict[str, Any] = {}  # objects that the caller saves, and brings back, by itself
         self._modules = len(sys.modules) if with_globals else None
         self.dropped: set[Node] = set()  # what the last `save` found to be out of use
         self.restored: list[Entry] = []  # by the last `restore`
@@ -72,17 +74,19 @@ class Capture:
         parts, known = self.baseline.changes(), self._known(whole)
         return {part: _entry(part, self._survey(part, known)) for part in parts}
 
-    def _known(self, whole: bool) -> Mapping[int, Node]:
+    def _known(self, whole: bool = False) -> Container[int]:
         nodes = self.baseline.nodes
-        return {key: n for key, n in nodes.items() if n.kind == Kind.HANDLE} if whole else nodes
+        if whole:
+            return {key for key, node in nodes.items() if node.kind == Kind.HANDLE}
+        return {*nodes, *map(id, self.named.values())} if self.named else nodes
 
-    def _survey(self, part: Part, known: Mapping[int, Node] | None = None) -> Survey:
+    def _survey(self, part: Part, known: Container[int]) -> Survey:
         value = self.baseline.value_of(part)
         if part.facet == VALUES:
             return survey(value, {})
         if is_clock(value):
             return Survey()
-        return survey(value, self.baseline.nodes if known is None else known)
+        return survey(value, known)
 
     @_quietly()
     def save(self, common: Mapping[str, torch.Tensor] = {}) -> Changes:
@@ -95,7 +99,10 @@ class Capture:
         # Values come first, since a new tensor may be a view of one.
         parts = sorted(self.baseline.changes(unread=unread), key=lambda part: part.facet != VALUES)
         # A tensor is compared with its copy at the resume, which spares the pause a checksum.
-        surveys = {part: None if _is_of_a_tensor(part) else self._survey(part) for part in parts}
+        known = self._known()
+        surveys = {
+            part: None if _is_of_a_tensor(part) else self._survey(part, known) for part in parts
+        }
         lost: list[tuple[str, str]] = []
         while isinstance(result := self._pack(surveys, names, views), tuple):
             part, error = result
@@ -112,7 +119,8 @@ class Capture:
         """Return the changes, or the first part that fails. That leaves a pickler unusable."""
         found = list(filter(None, surveys.values()))
         handles = {key: key for of_part in found for key in of_part.handles}
-        packer, entries = Packer(self.baseline.nodes, common, handles), []
+        named = {id(value): name for name, value in self.named.items()}
+        packer, entries = Packer(self.baseline.nodes, common, handles, named), []
         for part, of_part in surveys.items():
             value, entry = self.baseline.value_of(part), _entry(part, of_part)
             if is_clock(value):  # so that the time between two attempts does not count
@@ -140,7 +148,7 @@ class Capture:
                 with suppress(ImportError):
                     importlib.import_module(name.removeprefix(MODULE))
         self.notice_imports()
-        restoration = Restoration(self.baseline, saved, common)
+        restoration = Restoration(self.baseline, saved, common, self.named)
         restoration.run()
         self.restored = list(restoration.restored.values())
         return restoration.findings

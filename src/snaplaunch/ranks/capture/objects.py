@@ -134,10 +134,10 @@ def _kind_of_instances(cls: type) -> Kind | None:
 def can_start_again(generator: "GeneratorType[Any, Any, Any]") -> bool:
     """Whether a new generator would go on as this one does.
 
-    That holds if it keeps nothing, or if it runs through a loader that is put back in its place.
+    That holds if it has ended, keeps nothing, or runs through a loader that is restored.
     """
     frame = generator.gi_frame
-    if frame and _HANDLE_MODULES.match(frame.f_globals.get("__name__", "")):
+    if frame is None or _HANDLE_MODULES.match(frame.f_globals.get("__name__", "")):
         return True
     held: list[Any] = [generator]
     for holder in held:

@@ -8,7 +8,7 @@ import pickle
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
@@ -68,7 +68,7 @@ class Survey:
             self.has_state |= any(type(atom) is not bool for atom in steady)
 
 
-def survey(value: Any, nodes: Mapping[int, Node]) -> Survey:
+def survey(value: Any, nodes: Container[int]) -> Survey:
     found, seen = Survey(), {}
     waiting: list[tuple[Path, Any, bool]] = [((), value, True)]
     while waiting:
@@ -154,7 +154,7 @@ class Packer(pickle.Pickler):
     """Pickles values one after another, so that they may share objects.
 
     `common` names the tensors that the caller saves by itself, by their ids. `handles` numbers
-    the handles that the reader will supply.
+    the handles that the reader will find by their paths. It will be given those in `named`.
     """
 
     def __init__(
@@ -162,10 +162,12 @@ class Packer(pickle.Pickler):
         nodes: Mapping[int, Node] = {},
         common: Mapping[int, str] = {},
         handles: Mapping[int, int] = {},
+        named: Mapping[int, str] = {},
     ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
         self._nodes, self._common, self._handles = nodes, common, handles
+        self._named = named
         self.tensors: list[torch.Tensor] = []
         self.sharded: list[torch.Tensor] = []
         self.references: dict[Node, int] = {}
@@ -181,6 +183,8 @@ class Packer(pickle.Pickler):
         cls = type(value)
         if cls is float:
             return None
+        if id(value) in self._named:
+            return "named", self._named[id(value)].encode()
         if node := self._nodes.get(value if cls is int else id(value)):
             number = self.references.setdefault(node, len(self.references))
             return "id" if cls is int else "object", number

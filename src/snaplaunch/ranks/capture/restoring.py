@@ -33,7 +33,14 @@ from snaplaunch.runs.checks import Finding, Result
 class Restoration:
     """It also undoes what has changed in this process since set-up. Handles stay as they are."""
 
-    def __init__(self, baseline: Baseline, saved: Changes, common: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        baseline: Baseline,
+        saved: Changes,
+        common: Mapping[str, Any],
+        named: Mapping[str, Any],
+    ) -> None:
+        self._named = named
         self._baseline, self._saved, self._common = baseline, saved, common
         self._of_the_caller = set(map(id, common.values()))  # which checks those by itself
         self._wanted: dict[Node, dict[tuple[str, Any], Any]] = defaultdict(dict)  # but for set-up's
@@ -72,8 +79,8 @@ class Restoration:
     def _find(self, kind: str, key: Any) -> Any:
         if kind == "object":
             return self._baseline.find(self._saved.index["paths"][key])
-        if kind == "common":
-            return self._common[key.decode()]
+        if kind in ("common", "named"):
+            return (self._common if kind == "common" else self._named)[key.decode()]
         if kind == "handle":
             return self._handles[key]
         return (self._saved.sharded if kind == "sharded" else self._saved.tensors)[key]

@@ -18,6 +18,7 @@ from snaplaunch.ranks.loading import state
 from snaplaunch.ranks.loading.passes import Feed, Iterate, Pass, Position, Saved
 from snaplaunch.ranks.patching import wrap
 from snaplaunch.ranks.seeding import generators_restored
+from snaplaunch.ranks.torch_private import end_workers, forget_workers, iterator_of
 from snaplaunch.runs.checks import Finding
 
 Opener = Callable[[DataLoader[Any], Iterate], Iterator[Any]]
@@ -69,11 +70,32 @@ def _feed_of(loader: DataLoader[Any]) -> Feed:
     return _feeds[loader]
 
 
+def feeds() -> list[tuple[DataLoader[Any], Feed]]:
+    return list(_feeds.items())
+
+
+def move(live: Pass, loader: DataLoader[Any], position: Position) -> list[Finding]:
+    """Make a pass one over this loader, at this position. Return what shows that it differs."""
+    with generators_restored():
+        iterate = inspect.unwrap(DataLoader.__iter__)
+        Pass.__init__(live, loader, _feed_of(loader), iterate, position)
+        return live.seek(position)
+
+
+def restart_workers(saved: Iterable[tuple[DataLoader[Any], Saved]]) -> None:
+    """End all persistent workers. Those of the saved feeds will start as they stood."""
+    for loader, _ in feeds():
+        end_workers(iterator_of(loader))
+        forget_workers(loader)
+    for loader, of_feed in saved:
+        _feed_of(loader).restore(of_feed)
+
+
 def _is_plain(loader: Any) -> bool:
     return getattr(type(loader), "__iter__", None) is DataLoader.__iter__
 
 
-def _likeness(loader: DataLoader[Any]) -> str:
+def likeness(loader: DataLoader[Any]) -> str:
     """Return what a loader has in common with its counterpart in another attempt."""
     length = None
     with suppress(TypeError, NotImplementedError):
@@ -196,9 +218,9 @@ class Loaders:
         return opened
 
     def _claim(self, loader: DataLoader[Any]) -> Saved | None:
-        likeness = _likeness(loader)
+        wanted = likeness(loader)
         for place, saved in enumerate(self._unclaimed):
-            if saved["likeness"] == likeness:
+            if saved["likeness"] == wanted:
                 _feed_of(loader).restore(saved["feed"])
                 return self._unclaimed.pop(place)
         return None
@@ -232,7 +254,7 @@ class Loaders:
         return any(source.loader is loader for source in self._sources)
 
     def _others(self) -> list[tuple[DataLoader[Any], Feed]]:
-        return [pair for pair in list(_feeds.items()) if not self._is_named(pair[0])]
+        return [pair for pair in feeds() if not self._is_named(pair[0])]
 
     def save(self) -> torch.Tensor:
         found = (self._save_other(loader, feed) for loader, feed in self._others())
@@ -253,7 +275,7 @@ class Loaders:
             -1:
         ]
         return {
-            "likeness": _likeness(loader),
+            "likeness": likeness(loader),
             "feed": feed.save(loader),
             "now": feed.changed(feed.state(loader).of_generators()),
             "positions": positions,

@@ -2,11 +2,11 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -57,6 +57,8 @@ class Feed:
         self._at_fork: tuple[Saved, Values] | None = None
         self._inherited: list[Worker] | None = None  # from a checkpoint, for the next pass
         self._epochs: Values = {}
+        self.example: list[Any] = []  # a batch that was trained on, if `Pass.on_batch` keeps one
+        self.longest = 0  # the most batches that a pass had given by then
 
     def state(self, loader: Any) -> LoaderState:
         return LoaderState(loader, self._copies, lazy_data=not (self.is_stream or self.count))
@@ -173,6 +175,10 @@ class Pass(Iterator[Any]):
     """
 
     resumes_by_itself = True  # the capture leaves a generator alone that holds such an iterator
+    on_batch: ClassVar[Callable[[Feed, int, Any], None] | None] = None
+    _all: ClassVar["weakref.WeakKeyDictionary[Pass, None]"] = weakref.WeakKeyDictionary()
+    loader: Any = None
+    _instead: Iterator[Any] | None = None  # what it gives until it is started again
 
     def __init__(
         self,
@@ -184,16 +190,34 @@ class Pass(Iterator[Any]):
         is_led: bool = False,
         reloads: bool = False,
     ) -> None:
-        self._loader, self._feed, self._iterate = loader, feed, iterate
+        self.loader, self._feed, self._iterate = loader, feed, iterate
         self._is_led, self._reloads = is_led, reloads or feed.is_stream
         self.trains = False  # whether its last batch was taken with gradients on
         self._inner: Any = None
-        feed.passes = [*(known for known in feed.passes if known()), weakref.ref(self)]
+        others = (known for known in feed.passes if known() not in (None, self))
+        feed.passes, self._all[self] = [*others, weakref.ref(self)], None
         self._start(position)
 
+    @classmethod
+    def all(cls) -> list["Pass"]:
+        """Return the passes that exist, the oldest first."""
+        return list(cls._all)
+
+    @classmethod
+    def idle(cls, batches: Iterable[Any] = ()) -> "Pass":
+        """Return a pass over no loader yet."""
+        new = cls.__new__(cls)
+        new.give(iter(batches))
+        cls._all[new] = None
+        return new
+
+    def give(self, batches: Iterator[Any]) -> None:
+        """Give these in place of the loader's batches."""
+        self._instead, self._inner, self.is_over = batches, None, True
+
     def _start(self, position: Position | None) -> None:
-        loader, feed = self._loader, self._feed
-        self._inner, self._wanted = None, position
+        loader, feed = self.loader, self._feed
+        self._inner, self._instead, self._wanted = None, None, position
         self.batches, self.is_over = 0, False
         self._last: Any = None
         self._sketch: Sketch | None = None
@@ -213,6 +237,8 @@ class Pass(Iterator[Any]):
             next(self._inner)
 
     def __next__(self) -> Any:
+        if self._instead is not None:
+            return next(self._instead)
         wanted = self._wanted
         if wanted and not wanted.reloads and self.batches < wanted.batches:
             self.batches += 1
@@ -231,6 +257,8 @@ class Pass(Iterator[Any]):
         # A stream is sketched now, since the step may change the batch in place.
         self._sketch = Sketch().with_(batch) if self._reloads else None
         steps.note_batch(batch, None if self._feed.is_stream else self._order.last)
+        if Pass.on_batch and self.trains:
+            Pass.on_batch(self._feed, self.batches, batch)
         return batch
 
     def _load(self) -> Any:
@@ -247,7 +275,7 @@ class Pass(Iterator[Any]):
         return batch
 
     def __len__(self) -> int:
-        return len(self._inner)
+        return len(self.loader if self._inner is None else self._inner)
 
     def __bool__(self) -> bool:
         return True
@@ -259,7 +287,7 @@ class Pass(Iterator[Any]):
     def is_at_end(self) -> bool:
         """Whether it has given all its batches, though it may not have said so yet."""
         with suppress(TypeError):  # its sampler has no length
-            return not self._feed.is_stream and self.batches >= len(self._loader)
+            return not self._feed.is_stream and self.batches >= len(self.loader)
         return False
 
     def position(self, *, is_ahead: bool = False) -> Saved:
@@ -300,18 +328,18 @@ class Pass(Iterator[Any]):
         result = Result.MATCHED if self.batches == wanted.batches else Result.DIFFERS
         if found and wanted.last and result == Result.MATCHED:
             result = found.against(Sketch(*wanted.last))
-        name = type(getattr(self._loader, "dataset", self._loader)).__name__
+        name = type(getattr(self.loader, "dataset", self.loader)).__name__
         problem = f"the loader of {name} gives other samples at batch {wanted.batches:,}"
         if result == Result.DIFFERS and not self._repeats():
             result, problem = Result.CLOSE, f"{problem}, as it draws them with no seed"
-        state.apply(self._loader, wanted.now)
+        state.apply(self.loader, wanted.now)
         return [] if result == Result.MATCHED else [Finding(result, problem)]
 
     def _repeats(self) -> bool:
         """Whether two passes from the same state begin alike. If not, nobody could resume one."""
         if not self._feed.is_torchs:
             return True
-        twin, now, firsts = copy.copy(self._loader), self._state.now(), []
+        twin, now, firsts = copy.copy(self.loader), self._state.now(), []
         forget_workers(twin)
         for _ in range(2):
             with generators_restored():

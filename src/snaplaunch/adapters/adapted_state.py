@@ -1,0 +1,98 @@
+"""What the state providers of all adapters share: their checkpoint, and each rank's part of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snaplaunch.adapters import fit_files
+from snaplaunch.adapters.fit_checkpoints import ResumePoint
+from snaplaunch.adapters.fit_files import State
+from snaplaunch.adapters.rank import AdaptedRank
+from snaplaunch.checkpoints.manifest import FitMark, Manifest
+from snaplaunch.checkpoints.restoring import restored
+from snaplaunch.checkpoints.snapshot import Snapshotter
+from snaplaunch.checkpoints.team import Team
+from snaplaunch.ranks.checkpointer import Snapshot
+from snaplaunch.ranks.resuming import Resuming
+from snaplaunch.ranks.seeding import Generators
+from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.runs.checks import Finding
+
+OURS = "snaplaunch"  # the key in the checkpoint beside a framework's own
+
+
+class AdaptedState(ABC):
+    framework: str
+    mark: FitMark  # which training this is. `Fit` sets these three once the ranks have joined
+    team: Team
+    resuming: Resuming
+
+    def __init__(self, rank: AdaptedRank) -> None:
+        self._rank = rank
+        self.origin: ResumePoint | None = None
+        self.saved: State | None = None  # its content, from `open` until it is restored
+        self.own: State = {}  # this rank's part of that
+        self.hooks = ExitStack()  # for the first step
+        self._snapshotter = Snapshotter()
+
+    @abstractmethod
+    def watch_first_step(self) -> None: ...
+
+    @abstractmethod
+    def reserve(self) -> list[torch.Tensor]: ...
+
+    @abstractmethod
+    def snapshot(self, manifest: Manifest) -> Snapshot | None: ...
+
+    @abstractmethod
+    def trace(self, tracer: Tracer, step: int) -> None: ...
+
+    @property
+    def mesh(self) -> Any:
+        """The device mesh of the model if it is sharded, or else None."""
+        return None
+
+    def open(self, origin: ResumePoint) -> None:
+        """Read the checkpoint that will be restored after set-up."""
+        self.origin, team = origin, self.team
+        self.saved = fit_files.read(origin.path, origin.manifest)
+        parts = self.saved[OURS]["ranks"]
+        if len(parts) != team.size:
+            self._rank.caveat(f"it went from {len(parts)} ranks to {team.size}.")
+        self.own = self._own_from(parts[team.rank % len(parts)])
+        if team.rank >= len(parts):  # a new rank keeps the random numbers that it has
+            self.own["generators"] = Generators.now(with_gpu=True).as_dict()
+
+    def _own_from(self, part: State) -> State:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        own: State = restored(part, None, None, {}, None, device)
+        return own
+
+    @property
+    def saved_step(self) -> int:
+        assert self.saved
+        return int(self.saved[OURS]["step"])
+
+    def _reserve(self, state: State) -> list[torch.Tensor]:
+        parts = fit_files.taken_apart(state)
+        with fit_files.naming_what_fails_to_pickle(state):
+            parts.rebuilt(parts.tensors)
+        return list(self._snapshotter.reserve(parts.tensors, (), self._rank.is_first))
+
+    def _warn_of(self, lost: Iterable[Finding]) -> None:
+        for finding in lost:
+            self._rank.caveat(finding.text + self.resuming.checker.consequence_of(finding))
+
+    def _after_metrics(self, copy: Snapshot) -> Snapshot:
+        """Have the write wait for the metrics so far, since a resume will not log them again."""
+
+        def write(team: Team, folder: Path, manifest: Manifest) -> Manifest:
+            self._rank.wait_for_metrics()
+            return copy.contents(team, folder, manifest)
+
+        return replace(copy, contents=write) if self._rank.is_first else copy
