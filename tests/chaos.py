@@ -25,7 +25,7 @@ import psutil
 from snaplaunch.common.records import discard
 from snaplaunch.runs.state import LIVE
 from tests.cluster import Cluster, filled, obstacle, wait_until
-from tests.harness import FRAMEWORK_SCRIPTS, TOY, Project, flip_a_bit, isolate
+from tests.harness import FRAMEWORK_SCRIPTS, ROOT, TOY, Project, flip_a_bit, isolate
 
 MOMENTS = ("start-up", "mid-save", "training")
 TRAINING = (
@@ -54,6 +54,20 @@ ADAPTED = {
     )
     for script in ("lit.py", "hf.py")
 }
+LOOP_STEPS = 400
+LOOP = (
+    *("script=hooked.py", "script_adapter=loop", f"script_args=--epochs {LOOP_STEPS // 20}"),
+    r"script_metrics=epoch (?P<step>\d+): loss (?P<loss>\S+)",
+    "training.checkpoint_every=8",
+    "env.variables.OMP_NUM_THREADS=1",
+)
+HOOKED = """\
+import task, torch, train
+torch.save = task.save_slowly
+forward = torch.nn.Tanh.forward
+torch.nn.Tanh.forward = lambda *args: task.in_batch() or forward(*args)
+train.main()
+"""
 SLOW_DISK = """\
 import time, torch, toy
 Net, save = toy.Net, torch.save
@@ -100,7 +114,9 @@ class Saboteur:
             for process in self._project.processes():
                 with suppress(psutil.Error):
                     words, parent = process.cmdline(), process.parent().cmdline()
-                    is_rank = {"snaplaunch.training", *ADAPTED} & {*words} and "agent" in parent
+                    is_rank = {"snaplaunch.training", "hooked.py", *ADAPTED} & {
+                        *words
+                    } and "agent" in parent
                     if is_rank if role == "rank" else words[1:3] == ["-I", "-S"] and role in words:
                         found.append(process)
             return found
@@ -191,6 +207,9 @@ def schedule(chance, count):
 def campaign(project, cluster, seed, count, training=TRAINING):
     chance, tally = random.Random(seed), Tally()
     project.write("slow_disk.py", SLOW_DISK)
+    if training == LOOP:
+        project.write("train.py", (ROOT / "examples/loop/train.py").read_text())
+        project.write("hooked.py", HOOKED)
     project.keep_runs_on(cluster.small_disk)
     project.launch(*training, "procs_per_node=2", "exp_suffix=unbroken")
     for planned in list(schedule(chance, count)):
@@ -245,7 +264,7 @@ def _torment(project, cluster, run, planned, chance, tally):
 
     def is_near_its_end():
         progress = run.record("progress.json")
-        return progress.get("max_steps") and progress["max_steps"] - progress["step"] < 80
+        return (progress.get("max_steps") or LOOP_STEPS) - (progress.get("step") or 0) < 80
 
     while planned and not is_near_its_end():
         fault, wanted = planned.popleft()
@@ -378,7 +397,7 @@ def _project_on_a_cluster(template):
 
 def _part(training, seed, count):
     """One worker's share."""
-    template = FRAMEWORK_SCRIPTS if training in ADAPTED.values() else TOY
+    template = FRAMEWORK_SCRIPTS if training in (*ADAPTED.values(), LOOP) else TOY
     with _project_on_a_cluster(template) as (project, cluster):
         return campaign(project, cluster, seed, count, training)
 
@@ -400,6 +419,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=208, help="for the built-in loop")
     parser.add_argument("--adapted-faults", type=int, default=len(FAULTS), help="for each adapter")
+    parser.add_argument(
+        "--loop-faults", type=int, default=2 * len(FAULTS), help="for examples/loop"
+    )
     parser.add_argument("--sharded-faults", type=int, default=2 * len(FAULTS), help="under FSDP")
     parser.add_argument("--workers", type=int, default=4, help="each with a cluster of its own")
     arguments = parser.parse_args()
@@ -418,6 +440,8 @@ def main():
             each: [pool.submit(_part, ADAPTED[each], seed, arguments.adapted_faults)]
             for each in scripts
         }
+        if arguments.loop_faults:
+            parts["The example of a loop"] = [pool.submit(_part, LOOP, seed, arguments.loop_faults)]
         rest = [pool.submit(_three_faults, each, ranks) for each in scripts for ranks in (2, 3)]
         if arguments.sharded_faults:
             parts["FSDP"] = [pool.submit(_part, SHARDED, seed, arguments.sharded_faults)]

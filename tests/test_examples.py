@@ -177,6 +177,13 @@ def test_a_torchrun_script_runs_unchanged(example, finish):
     assert (run.output / "model.pt").exists()
 
 
+def test_a_hand_written_loop_is_saved_unchanged(example, finish):
+    example("loop")
+    run = finish("script=train.py", "script_adapter=loop")
+    assert run.checkpoints == [60]
+    assert run.weights
+
+
 @pytest.mark.lengthy
 def test_a_hydra_application_finds_the_installed_launcher(project, example, program):
     example("hydra_app")

@@ -24,6 +24,8 @@ from typing import Any, SupportsFloat
 
 STATUS_VARIABLE = "_SNAPLAUNCH_BOARD"  # holds the descriptor of the shared memory
 PIPE_VARIABLE = "_SNAPLAUNCH_PIPE"  # holds a path, so that the children of a script can write too
+# Rank 0 prints this on both its streams. What it has printed until then, it had printed before.
+BACK_IN_LOOP = b"snaplaunch: script_metrics applies from here on."
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 _MAGIC = b"snaplaunch-board"

@@ -46,7 +46,8 @@ def install() -> None:
     sys.meta_path.insert(0, _AfterImport())
     if _follows_loops():
         if sys.version_info < (3, 10):
-            raise SystemExit("SetupError: script_adapter=loop needs Python 3.10 or later.")
+            print("script_adapter=loop needs Python 3.10 or later.", file=sys.stderr, flush=True)
+            os._exit(1)
         importlib.import_module(f"{__name__}.loops.importing").install()
     for name in _ADAPTERS.keys() & sys.modules.keys():
         _adapt(sys.modules[name])

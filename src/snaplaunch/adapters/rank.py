@@ -81,6 +81,7 @@ class AdaptedRank(Client):
         self.stopped_by = 0  # the number of the stop signal, once the ranks have stopped
         self._caveats: set[str] = set()
         self.in_fit = False  # anywhere in a call of the framework's training loop
+        self.in_own_loop = False  # whether that loop is one that was written by hand
         self.in_loop = False  # from the first step of such a call to its end
         self._names = TrainingNames(self.output)
         self._evaluated: dict[str, int] = {}  # the step of each score from outside such a call

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from snaplaunch.common.records import Unreadable, read_record
+from snaplaunch.common.records import Unreadable, read_if_whole, read_record
 from snaplaunch.runs.output import MANIFEST_FILE as MANIFEST_FILE
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.output import is_checkpoint as is_checkpoint
 
 STATE_FILE = "state.pt"
@@ -71,6 +72,14 @@ class Manifest:
     def checksums(self) -> dict[str, Checksum]:
         """The checksum of every file but the manifest, by name."""
         return self.files or {STATE_FILE: Checksum(self.size, self.crc32)}
+
+
+def has_saved_a_loop(output: Output) -> bool:
+    """Whether the newest checkpoint is one that `script_adapter=loop` has saved."""
+    folders = map(output.checkpoint, reversed(output.checkpoint_steps()))
+    manifests = (read_if_whole(folder / MANIFEST_FILE, Manifest) for folder in folders)
+    newest = next(filter(None, manifests), None)
+    return bool(newest and newest.fit and newest.fit.framework == HAND_WRITTEN)
 
 
 def damage(checkpoint: Path, share: slice = slice(None)) -> str | None:

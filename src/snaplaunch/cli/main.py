@@ -37,7 +37,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.set_defaults(command=name, run=module.run)
     end = argv.index("--") if "--" in argv and name in (*_LAUNCHING, "exec") else len(argv)
     arguments, unknown = parser.parse_known_intermixed_args(argv[1:end])
-    arguments.words = list(argv[end + 1 :])
+    arguments.typed, arguments.words = list(argv), list(argv[end + 1 :])
     if unknown:
         hint = " Give key=value pairs, and a script's own options after --, or in script_args."
         parser.error(f"there is no option {unknown[0]}.{hint if name in _LAUNCHING else ''}")

@@ -1,17 +1,20 @@
 """`snaplaunch rehearse`."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 
 from snaplaunch.backends.launching import carry_out
+from snaplaunch.checkpoints.manifest import has_saved_a_loop
 from snaplaunch.cli import launch
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import discard
 from snaplaunch.common.wording import say
 from snaplaunch.config.masking import callers_secrets, masked
-from snaplaunch.manage.rehearsal import Watched, plan_rehearsal
+from snaplaunch.manage.rehearsal import WITH_LOOPS, Watched, plan_rehearsal
 from snaplaunch.manage.rehearsal_findings import Finding, RankTraces, judge
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.output import Output
 from snaplaunch.runs.state import State
 from snaplaunch.runs.traces import read_trace
 from snaplaunch.slurm.observer import status_now
@@ -33,10 +36,22 @@ def run(arguments: Namespace) -> int:
     finding = _finding(plan.root)
     say(*finding.lines)
     if finding.is_exact:
+        output = Output(plan.root.output)
+        if WITH_LOOPS not in arguments.overrides and has_saved_a_loop(output):
+            say(f"That was with {WITH_LOOPS}. Launch it with: {_launch_command(arguments)}")
         discard(plan.root.path)
         return 0
     say(f"Its log is kept: {advice.command('logs', plan.root)}")
     return 1
+
+
+def _launch_command(arguments: Namespace) -> str:
+    typed = arguments.typed[1:]
+    end = typed.index("--") if "--" in typed else len(typed)
+    kept = [word for word in typed[:end] if not word.startswith("script_adapter=")]
+    return callers_secrets().text(
+        shlex.join(["snaplaunch", "launch", *kept, WITH_LOOPS, *typed[end:]])
+    )
 
 
 def _finding(run: Run) -> Finding:
@@ -58,7 +73,8 @@ def _finding(run: Run) -> Finding:
         if not traces[0][0] and status.state == State.FINISHED:
             problem = (
                 "It cannot be stopped between two steps. "
-                "A rehearsal needs the built-in loop, a Session, or an adapted Trainer."
+                "A rehearsal needs the built-in loop, a Session, an adapted Trainer, or a loop "
+                "that script_adapter=loop finds."
             )
         elif not ranks[0].resumed and status.state == State.FINISHED:
             problem = "It took too few steps to save between two of them, and go on."

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from snaplaunch.checkpoints.manifest import HAND_WRITTEN, MANIFEST_FILE, Manifest
+from snaplaunch.checkpoints.manifest import has_saved_a_loop
 from snaplaunch.common.errors import Refusal, Warn, nearest
 from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.common.records import Damaged, Unreadable, read_if_whole
@@ -285,7 +285,7 @@ class Resumption:
         changes = {key: lookup(self.config.tree, key) for key in self.changed}
         self._source.code.check_settings(changes, run.path.name)
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
-        if saved and "script_adapter" in self.changed and not _can_resume(run, saved, settings):
+        if saved and "script_adapter" in self.changed and not _can_resume(run, settings):
             raise Refusal(f"Without its adapter, the script could not go on from step {saved}.")
         if _MAX_STEPS in self.changed and last < saved:
             raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
@@ -326,10 +326,9 @@ class Resumption:
         return JobPlanner(self.config).entry_point.start(self._source, interpreter, lambda _: None)
 
 
-def _can_resume(run: Run, step: int, settings: Settings) -> bool:
-    """Whether `script_adapter` still covers the loop that has saved this step."""
-    manifest = read_if_whole(Output(run.output).checkpoint(step) / MANIFEST_FILE, Manifest)
-    if manifest and manifest.fit and manifest.fit.framework == HAND_WRITTEN:
+def _can_resume(run: Run, settings: Settings) -> bool:
+    """Whether `script_adapter` still covers the loop that has saved the run."""
+    if has_saved_a_loop(Output(run.output)):
         return settings.script_adapter == "loop"
     return bool(settings.script_adapter)
 

@@ -21,6 +21,7 @@ from snaplaunch.manage.cancel import cancel_runs
 from snaplaunch.slurm import options
 from snaplaunch.slurm.watch import watch
 
+WITH_LOOPS = "script_adapter=loop"
 _MINUTES = 30
 _ATTEMPTS = ("unbroken, with a save halfway", "resumed from there", "resumed once more, to compare")
 _ALWAYS = (
@@ -40,17 +41,25 @@ def plan_rehearsal(
     request = read_request(lines, multirun, flags, words)
     if request.is_sweep:
         raise Refusal("A rehearsal is of one run. Give one value for each key of the sweep.")
-    if as_one_job := _one_short_job(request):
-        request = read_request([*lines, *as_one_job], multirun, flags, words)
+    if added := [*_one_short_job(request), *_with_loops(request)]:
+        request = read_request([*lines, *added], multirun, flags, words)
 
     plan = make_plan(request)
     (planned,) = plan.runs
     if program := planned.config.settings.program:
-        note = f"If {program} has no Session and no adapted Trainer, it will run to its end."
+        note = f"If {program} has no loop that snaplaunch can save, it will run to its end."
         plan = replace(plan, notes=[*plan.notes, note])
     planned = replace(planned, spec=replace(planned.spec, is_rehearsal=True))
     launch = replace(plan.launch, quiet=True)
     return replace(plan, runs=[planned], launch=launch)
+
+
+def _with_loops(request: Request) -> list[str]:
+    """Try the loop adapter on a script that is not said to resume in another way."""
+    assert request.composition
+    settings = request.composition.config().settings
+    is_open = settings.program and settings.script_adapter and not settings.script_checkpoint
+    return [WITH_LOOPS] if is_open else []
 
 
 def _one_short_job(request: Request) -> list[str]:

@@ -9,7 +9,10 @@ from pathlib import Path
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
 
-SCRIPT_STARTS_OVER = "The script will run again from its top, and must find its own checkpoint."
+SCRIPT_STARTS_OVER = (
+    "The script will run again from its top, and must find its own checkpoint. "
+    "With script_adapter=loop, its training loop is saved and resumed for it."
+)
 
 
 def resume(run: Run) -> str:

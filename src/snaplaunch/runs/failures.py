@@ -107,9 +107,9 @@ _GPU_SIGNS = {
 }
 
 _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
-    "script_adapter=loop cannot": "If the script has checkpoints of its own, resume with "
-    "script_adapter=exact, and name them in script_checkpoint and script_resume_args. Or give its "
-    "loop a Session, in a new run.",
+    "script_adapter=loop cannot": "If the script has checkpoints of its own, "
+    "resume with script_adapter=exact, and name them in script_checkpoint and script_resume_args. "
+    "Or give its loop a Session, in a new run.",
     " is not registered, and starts": "Pass it to session.register, and launch that as a new run "
     f"with init_from=RUN. {_AS_IT_IS}",
     "differs: .*(cannot be saved|that is not saved)": "Keep that state in plain objects, and "

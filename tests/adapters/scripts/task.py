@@ -33,14 +33,14 @@ def option(name, default=0):
     return type(default)(OPTIONS[name] or 1) if name in OPTIONS else default
 
 
-def _save_slowly(state, file, *, save=torch.save, **options):
+def save_slowly(state, file, *, save=torch.save, **options):
     save(state, file, **options)
     if isinstance(state, dict) and "snaplaunch" in state and (CONTROL / "pace").exists():
         time.sleep(0.5)
 
 
 if option("slow_disk"):
-    torch.save = _save_slowly
+    torch.save = save_slowly
 
 
 def in_batch():

@@ -20,6 +20,7 @@ from typing import IO, Any
 
 from snaplaunch import client
 from snaplaunch.adapters.loops.journal import EXTENDED, FOLDER, REPLACED, Journal, first_after
+from snaplaunch.checkpoints.manifest import has_saved_a_loop
 from snaplaunch.runs import variables
 from snaplaunch.runs.output import Output
 
@@ -41,11 +42,13 @@ class Files:
         self._hidden: dict[str, str | None] = {}  # each with a copy of what it was, if anything
         self._unmade: set[str] = set()  # folders around those, until set-up has made them again
         self._of_set_up: set[str] = set()
+        self._emptied: set[str] = set()  # by this script, so no other run adds to them
         self._open: weakref.WeakKeyDictionary[IO[Any], tuple[str, bool]] = (
             weakref.WeakKeyDictionary()
         )
         self._stale = set(self.journal.undo(newest := output.newest_step(), at_stop=False))
-        if newest > step:
+        if newest > step and has_saved_a_loop(output):
+            client.metric_step = lambda step: None
             self.hide_after(step)
             made = (self.journal.path_of(c) for c in self.journal.own() if c.since < 0)
             self._unmade = set(filter(self._holds_hidden, made))
@@ -145,11 +148,15 @@ class Files:
         if self.since is None or self.is_repeating:
             self._of_set_up.update([] if exists else [name])
             if kind == FOLDER:
-                self.journal.note(-1, name, kind, is_of_set_up=True, moves=False)
+                self.journal.note(-1, name, kind)
         else:
             self._stale.difference_update([name] if moves else [])
-            is_of_set_up = name in self._of_set_up
-            self.journal.note(self.since, name, kind, is_of_set_up=is_of_set_up, moves=moves)
+            is_own = name.startswith(f"{self._run}/") or name in self._emptied
+            facts = {
+                "is_of_set_up": name in self._of_set_up,
+                "is_shared": kind == EXTENDED and not is_own,
+            }
+            self.journal.note(self.since, name, kind, moves=moves, **facts)
 
     # The wrappers follow. Each gets the original function, and its arguments.
 
@@ -159,10 +166,11 @@ class Files:
                 text = f"{os.fsdecode(file)} is read, and is newer than the checkpoint."
                 client.send(caveat=text)
             return original(self.to_read(file), mode, *args, **options)
-        path = self.to_write(file, EXTENDED if {*mode} & {*"ax"} else REPLACED, moves="w" in mode)
+        path = self.to_write(file, EXTENDED if "a" in mode else REPLACED, moves="w" in mode)
         opened = original(path, mode, *args, **options)
         if name := self.name(file):
             self._open[opened] = name, path is not file
+            self._emptied.update([name] if "w" in mode else [])
         return opened
 
     def save(self, original: Call, *args: Any, **options: Any) -> Any:
@@ -226,7 +234,7 @@ class Files:
 
     def link(self, original: Call, src: Any, dst: Any, *args: Any, **options: Any) -> None:
         if self.name(dst, follows=False) not in self._hidden:
-            original(src, self.to_write(dst, EXTENDED, follows=False), *args, **options)
+            original(src, self.to_write(dst, REPLACED, follows=False), *args, **options)
 
 
 class _Entries(Iterator["os.DirEntry[Any]"]):

@@ -7,7 +7,7 @@ little time. With a name too few, a step is taken outside the loops, and that is
 import re
 from collections.abc import Iterable, Iterator
 
-_TRAINING_CALLS = ("backward", "manual_backward", "zero_grad")
+TRAINING_CALLS = ("backward", "manual_backward", "zero_grad", "grad")
 OPTIMIZER_STEP = re.compile(r"(?i)opt.*\.step$")
 _DEPTH = 5  # of calls between a loop and the training that it leads to
 _CALLED_BY_OTHERS = re.compile(r"__\w+__$|forward$|main$|test_")
@@ -21,7 +21,7 @@ def training_names(sources: Iterable[str]) -> frozenset[str]:
     text = _NEXT_FILE + _NEXT_FILE.join(sources)
     steps = (match.end() - 1 for match in re.finditer(r"\.step\(", text))
     places = [at for at in steps if OPTIMIZER_STEP.search(_line_before(text, at))]
-    names, new = set[str](), {*_TRAINING_CALLS, *(f for at in places for f in _around(text, at))}
+    names, new = set[str](), {*TRAINING_CALLS, *(f for at in places for f in _around(text, at))}
     for _ in range(_DEPTH):
         new = {name for name in new - names if not _CALLED_BY_OTHERS.match(name)}
         names |= new

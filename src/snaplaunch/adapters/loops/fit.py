@@ -9,6 +9,7 @@ import copy
 import operator
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -47,6 +48,7 @@ class LoopFit(Fit):
         self._reached = 0  # how many of those have repeated their turn
         self._steps, self._spare = 0, -1
         self._step_began = time.monotonic()
+        client.metric_step = self._metric_step
 
     @property
     def step(self) -> int:
@@ -87,6 +89,8 @@ class LoopFit(Fit):
         if self._peers.size != rank.spec.ranks:
             raise cannot(f"its {rank.spec.ranks} ranks have no process group")
         self._while_running.enter_context(self.running())
+        rank.in_own_loop = True
+        self.patches.callback(setattr, rank, "in_own_loop", False)
         runs, end = (
             " ".join(map(str, self._peers.gather(self._run))),
             fit_checkpoints.digest(rank.spec.arguments),
@@ -96,7 +100,6 @@ class LoopFit(Fit):
         state.join()
         self.patches.enter_context(state.resuming.checker.recording())
         self.patches.enter_context(beating_while_moving(rank))
-        client.metric_step = self._metric_step
         if origin := self._peers.on_first(lambda: self._choose(is_expected=bool(saved))):
             state.open(origin)
             self._route = state.own["route"]
@@ -188,15 +191,19 @@ class LoopFit(Fit):
     def _restore(self) -> None:
         step = self.state.saved_step
         self.state.restore()
-        if step < self.rank.output.newest_step():
-            self._files.hide_after(step)
-        else:
+        if step >= self.rank.output.newest_step():
             self._go_on_from(step, step if self.had_ended else self.state.mark.offset)
+        elif self._files.is_repeating:
+            self._files.hide_after(step)
 
     def _go_on_from(self, step: int, start: int) -> None:
         self._files.roll_back(step, at_stop=False)
         self._peers.barrier()
         self._files.go_on_from(step, start)
+        if self.rank.is_first and self.rank.spec.script.metrics:
+            for descriptor, stream in enumerate((sys.stdout, sys.stderr), 1):
+                stream.flush()
+                os.write(descriptor, client.BACK_IN_LOOP + b"\n")
 
     def _resume_metrics(self) -> None:
         """Keep the rows, which may count the script's own steps. It logs the later ones again."""

@@ -35,8 +35,8 @@ class Leader(Protocol):
 class Loop(Iterator[Any]):
     """One run of a `for` or `while` statement."""
 
-    def __init__(self, site: str, frame: FrameType) -> None:
-        self.site, self.frame = site, frame
+    def __init__(self, site: str, scratch: str, frame: FrameType) -> None:
+        self.site, self.scratch, self.frame = site, scratch, frame
         self.leader: Leader | None = None
         self.iterator: Any = None
         self.item: Any = None  # of the turn that is under way
@@ -133,10 +133,10 @@ def note_step() -> bool:
     return is_led
 
 
-def loop(site: str) -> Loop | nullcontext[None]:
+def loop(site: str, scratch: str) -> Loop | nullcontext[None]:
     if not _is_followed():
         return nullcontext()
-    return Loop(site, sys._getframe(1))
+    return Loop(site, scratch, sys._getframe(1))
 
 
 def over(items: Iterable[Any]) -> Iterable[Any]:

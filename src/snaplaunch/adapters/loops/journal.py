@@ -19,6 +19,7 @@ class Change(NamedTuple):
     kind: str
     size: int = 0  # before it
     is_of_set_up: bool = False  # then the file was not there when the script started
+    is_shared: bool = False  # then other runs may have added to it
 
 
 class Journal:
@@ -53,7 +54,7 @@ class Journal:
             self._spare.append(change)
         self._latest[change.path] = change
 
-    def note(self, since: int, path: str, kind: str, *, is_of_set_up: bool, moves: bool) -> None:
+    def note(self, since: int, path: str, kind: str, *, moves: bool = False, **facts: bool) -> None:
         """Call this before a change. With `moves`, the file need not be left in its place."""
         name = path.removeprefix(f"{self._run}/")
         latest = self._latest.get(name)
@@ -62,7 +63,7 @@ class Journal:
         size = 0
         if kind != FOLDER:
             kind, size = (kind, os.lstat(path).st_size) if os.path.lexists(path) else (NEW, 0)
-        self._remember(change := Change(self._attempt, since, name, kind, size, is_of_set_up))
+        self._remember(change := Change(self._attempt, since, name, kind, size, **facts))
         self._folder.mkdir(parents=True, exist_ok=True)
         with self._file.open("a") as file:
             print("\n" + json.dumps(change), end="", file=file)
@@ -102,10 +103,12 @@ class Journal:
             os.rmdir(path)
         elif change.kind == EXTENDED:
             if os.path.getsize(path) > change.size:
-                if os.path.isabs(change.path):
-                    raise PermissionError  # other runs may have added to it
+                if change.is_shared:
+                    raise PermissionError
                 _put(path, aside, moves=False)
                 os.truncate(path, change.size)
+        elif change.is_shared:
+            raise PermissionError
         else:
             kept = self.copy_of(change) if change.kind == REPLACED else None
             if kept:

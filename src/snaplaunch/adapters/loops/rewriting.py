@@ -1,28 +1,29 @@
 """Rewrite the loops that train, so that each reports its turns. No file or line number changes.
 
-    for x in ITEMS:         with S.loop(SITE):
+    for x in ITEMS:         with S.loop(SITE, SCRATCH):
         ...                     for x in S.over(ITEMS): ...
 
-    while TEST:             with S.loop(SITE):
+    while TEST:             with S.loop(SITE, SCRATCH):
         ...                     while S.goes_on(S.turn() and TEST): ...
 
     if TEST:                if S.branch(SITE, TEST):     where it decides the way to such a loop
     return X                return S.returns(X)          inside one, which is then followed by
                             if S.has_returned(): return S.returned()
 
-S is the module `following`, under the name `RUNTIME` among the built-ins.
+S is the module `following`, under the name `RUNTIME` among the built-ins. SCRATCH names the
+variables that need no saving.
 """
 
 import ast
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from types import CodeType
 
-from snaplaunch.adapters.loops.finding import OPTIMIZER_STEP
+from snaplaunch.adapters.loops.finding import OPTIMIZER_STEP, TRAINING_CALLS
+from snaplaunch.adapters.loops.liveness import SCOPES, scratch_names, within
 
 RUNTIME = "__snaplaunch__"
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _JUMPS = (ast.Break, ast.Continue, ast.Return)
 _OF_TRAINING = re.compile(r"(?i)epoch")  # in a loop's header, for a step that a library takes
 _COMPILERS = re.compile(r"\b(compile|jit)\b")
@@ -49,14 +50,6 @@ def rewritten(source: bytes | str, path: str, names: Collection[str]) -> CodeTyp
     return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
 
 
-def _within(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield what a node holds, but for the bodies of other scopes."""
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, _SCOPES):
-            yield from _within(child)
-
-
 def _call(name: str, place: ast.AST, *arguments: ast.expr) -> ast.expr:
     function = ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load())
     return ast.copy_location(ast.Call(function, list(arguments), []), place)
@@ -79,15 +72,16 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(scope, ast.FunctionDef) and (
             scope.name in (*self._compiled, "forward")
             or any(_COMPILERS.search(ast.unparse(line)) for line in scope.decorator_list)
-            or any(isinstance(node, ast.Yield | ast.YieldFrom) for node in _within(scope))
+            or any(isinstance(node, ast.Yield | ast.YieldFrom) for node in within(scope))
         ):
             return
-        if any(map(self._is_followed, _within(scope))):
+        if any(map(self._is_followed, within(scope))):
             self.has_loops = True
+            self._scratch = scratch_names(scope, self._is_followed, self._may_save)
             self.generic_visit(scope)
 
     def _trains(self, node: ast.AST) -> bool:
-        called = (inner.func for inner in _within(node) if isinstance(inner, ast.Call))
+        called = (inner.func for inner in within(node) if isinstance(inner, ast.Call))
         return any(
             _name_of(function) in self._names
             or (_name_of(function) == "step" and OPTIMIZER_STEP.search(ast.unparse(function)))
@@ -100,7 +94,14 @@ class _Rewriter(ast.NodeTransformer):
         return isinstance(node, ast.While) and self._trains(node)
 
     def _leads_on(self, node: ast.AST) -> bool:
-        return self._trains(node) or any(map(self._is_followed, _within(node)))
+        return self._trains(node) or any(map(self._is_followed, within(node)))
+
+    def _may_save(self, node: ast.AST) -> bool:
+        """Whether a node is or holds a followed loop, or calls a function that may have one."""
+        nodes = (node, *within(node))
+        called = {_name_of(inner.func) for inner in nodes if isinstance(inner, ast.Call)}
+        own = called.intersection(self._names).difference(TRAINING_CALLS)
+        return bool(own) or any(map(self._is_followed, nodes))
 
     def _site(self, node: ast.stmt) -> ast.expr:
         return ast.Constant(f"{self._file}:{node.lineno}")
@@ -108,17 +109,17 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
         if isinstance(node, ast.For | ast.While) and self._is_followed(node):
             return self._loop(node)
-        if isinstance(node, (*_SCOPES, ast.expr)):
+        if isinstance(node, (*SCOPES, ast.expr)):
             return node
         if isinstance(node, ast.If) and (self._depth or self._is_function):
-            if self._leads_on(node) or any(isinstance(part, _JUMPS) for part in _within(node)):
+            if self._leads_on(node) or any(isinstance(part, _JUMPS) for part in within(node)):
                 node.test = _call("branch", node.test, self._site(node), node.test)
         elif isinstance(node, ast.Return) and self._depth:
             node.value = _call("returns", node, node.value or ast.Constant(None))
         return self.generic_visit(node)
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
-        returns = any(isinstance(part, ast.Return) for part in _within(node))
+        returns = any(isinstance(part, ast.Return) for part in within(node))
         self._depth += 1
         self.generic_visit(node)
         self._depth -= 1
@@ -127,8 +128,9 @@ class _Rewriter(ast.NodeTransformer):
         else:
             test = ast.BoolOp(ast.And(), [_call("turn", node.test), node.test])
             head = node.test = _call("goes_on", node.test, test)
+        scratch = ast.Constant(" ".join(sorted(self._scratch)))
         added: list[ast.stmt] = [
-            ast.With([ast.withitem(_call("loop", head, self._site(node)))], [node])
+            ast.With([ast.withitem(_call("loop", head, self._site(node), scratch))], [node])
         ]
         if returns:
             again = ast.Return(_call("returned", head))

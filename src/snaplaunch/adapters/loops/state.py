@@ -5,6 +5,7 @@ filled with what only frames hold: their variables, and each open loop's iterato
 """
 
 import re
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -29,7 +30,7 @@ from snaplaunch.checkpoints.manifest import HAND_WRITTEN, FitMark, Manifest
 from snaplaunch.checkpoints.shards import is_sharded
 from snaplaunch.checkpoints.store import is_finite
 from snaplaunch.ranks.capture import objects
-from snaplaunch.ranks.capture.baseline import VALUES
+from snaplaunch.ranks.capture.baseline import VALUES, Views
 from snaplaunch.ranks.capture.changes import Capture, module_roots
 from snaplaunch.ranks.capture.entries import Changes
 from snaplaunch.ranks.capture.objects import Kind
@@ -78,7 +79,7 @@ class LoopState(AdaptedState):
         self._read_frames()
         self._iterators = Iterators(self._roots())
         roots = {"": self._scope, "passes": self._iterators.passes}
-        self._capture = Capture(roots, wrappers=_WRAPPERS)
+        self._capture = Capture(roots, _of_globals(outermost), wrappers=_WRAPPERS)
         nodes = self._capture.baseline.nodes.values()
         tensors = [node for node in nodes if issubclass(type(node.value), torch.Tensor)]
         self.weights = [n.value for n in tensors if n.value.requires_grad and n.value.is_leaf]
@@ -141,11 +142,14 @@ class LoopState(AdaptedState):
 
     def _read_frames(self) -> None:
         """Fill the scope anew. Keys that it had keep their order, so that each is a part."""
-        frames = variables.functions_above((self.loops or [self.outermost])[-1].frame)
+        loops = self.loops or [self.outermost]
+        frames = variables.functions_above(loops[-1].frame)
+        scratch = {loop.frame: loop.scratch.split() for loop in loops}
         found = {
             f"{owner}.{name}": value
             for owner, frame in frames.items()
             for name, value in variables.read(frame).items()
+            if name not in scratch.get(frame, ())
         }
         for depth, loop in enumerate(self.loops):
             found |= dict(zip(_keys(depth, loop), (loop.iterator, loop.item), strict=True))
@@ -334,6 +338,13 @@ class LoopState(AdaptedState):
 class _Counterparts(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         return self.setdefault(name, Iterators.stand_in(name))
+
+
+def _of_globals(loop: Loop) -> Views:
+    """Leave out the scratch variables of a loop at a module's top level."""
+    module, scratch = sys.modules.get(loop.frame.f_globals["__name__"]), set(loop.scratch.split())
+    is_of_module = loop.frame.f_code.co_name == "<module>"
+    return [(module, lambda name: name not in scratch)] if is_of_module else []
 
 
 def _keys(depth: int, loop: Loop) -> tuple[str, str]:

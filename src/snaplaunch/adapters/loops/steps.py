@@ -7,6 +7,7 @@ import sys
 import traceback
 import weakref
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,9 +18,9 @@ from snaplaunch.adapters.loops import files, following, variables
 from snaplaunch.adapters.loops.fit import LoopFit
 from snaplaunch.adapters.loops.following import Loop
 from snaplaunch.adapters.loops.state import LoopState, cannot
-from snaplaunch.adapters.rank import adapted_rank, follow_loaders
+from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, follow_loaders
 from snaplaunch.client import Role, StatusBlock
-from snaplaunch.ranks.patching import Call, wrap
+from snaplaunch.ranks.patching import Call, wrap, wrapping
 
 _MOST_IDLE = 3  # runs of a loop without a step. To note its set-up each time would be slow
 _MOST_STRAY = 3  # steps outside the loops, such as those of a warm-up
@@ -31,11 +32,18 @@ class _Script:
         self.has_optimizer = False
         self._runs, self._idle = Counter[str](), Counter[str]()
         self._stray = 0
+        self._rank: AdaptedRank | None = None
+        self._status_block = StatusBlock.inherited()
+        self.until_an_optimizer = ExitStack()
+
+    def _has_session(self) -> bool:
+        is_imported = "snaplaunch.training.session" in sys.modules
+        return is_imported and self._status_block.read().role == Role.SESSION
 
     def lead(self, loop: Loop) -> LoopFit | None:
         """Return a leader, unless the loop builds its models, as one over folds does."""
         own_files = files.of_this_rank()
-        if own_files is None or self._idle[loop.site] >= _MOST_IDLE or _has_session():
+        if own_files is None or self._idle[loop.site] >= _MOST_IDLE or self._has_session():
             return None
         with own_files:
             rank = adapted_rank(for_trainer=False)
@@ -46,12 +54,13 @@ class _Script:
             state = LoopState(rank, own_files, loop, self.optimizers)
         if not state.weights:
             return None
-        return LoopFit(
-            rank, state, self._runs[loop.site], on_step=lambda: self._idle.pop(loop.site)
-        )
+        run, on_step = self._runs[loop.site], lambda: self._idle.pop(loop.site)
+        self._rank = rank
+        return LoopFit(rank, state, run, on_step)
 
     def stepped(self) -> None:
-        if following.note_step() or _has_session():
+        is_of_a_trainer = self._rank and self._rank.in_fit and not self._rank.in_own_loop
+        if is_of_a_trainer or self._has_session() or following.note_step():
             return
         if multiprocessing.parent_process() or not files.of_this_rank():
             raise cannot("it trains in a process that the script has started")
@@ -69,6 +78,7 @@ class _Script:
         original(optimizer, *args, **options)
         self.optimizers.add(optimizer)
         self.has_optimizer = True
+        self.until_an_optimizer.close()
 
     def backward(self, original: Call, *args: Any, **options: Any) -> Any:
         """In a script that updates its weights by hand, a backward pass counts as a step."""
@@ -85,17 +95,13 @@ def _caller() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{line}" if frame else "a library's line"
 
 
-def _has_session() -> bool:
-    sessions = sys.modules.get("snaplaunch.training.session")
-    return bool(sessions) and StatusBlock.inherited().read().role == Role.SESSION
-
-
 def install() -> None:
     script = _Script()
     follow_loaders()
     following.lead, following.is_compiling = script.lead, torch.compiler.is_compiling
     wrap(Optimizer, "__init__", script.made)
     wrap(torch.autograd, "backward", script.backward)
+    script.until_an_optimizer.enter_context(wrapping(torch.autograd, "grad", script.backward))
     register_optimizer_step_post_hook(lambda *_: script.stepped())
     files.watch_writer(torch.serialization, "save")
     torch.save = torch.serialization.save

@@ -278,7 +278,7 @@ class Agent:
             self.threads = int(threads) if threads.isdecimal() else None
             self.ranks.append(self._start_rank(number, command, environment, keyboard))
         for stream in self.ranks[0].streams if self.layout.node == 0 else ():
-            stream.reader = self.metrics.scan
+            stream.reader = self.metrics.scanner()
 
     def _start_rank(
         self, number: int, command: list[str], given: dict[str, str], keyboard: int | None

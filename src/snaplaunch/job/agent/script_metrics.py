@@ -16,6 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from snaplaunch.checkpoints.manifest import has_saved_a_loop
+from snaplaunch.client import BACK_IN_LOOP
 from snaplaunch.common import wording
 from snaplaunch.common.records import decode
 from snaplaunch.common.retrying import SECONDS
@@ -85,7 +87,21 @@ class ScriptMetrics:
         if time.monotonic() > self._tried_at + _RETRY_SECONDS:
             self._write([])
 
-    def scan(self, line: bytes) -> None:
+    def scanner(self) -> Callable[[bytes], None]:
+        """Return a reader of one stream's lines. It skips what a resumed loop prints again."""
+        output = Output(self._run.output)
+        is_repeated = bool(self._patterns) and has_saved_a_loop(output)
+
+        def scan(line: bytes) -> None:
+            nonlocal is_repeated
+            if is_repeated:
+                is_repeated = BACK_IN_LOOP not in line
+            else:
+                self._scan(line)
+
+        return scan
+
+    def _scan(self, line: bytes) -> None:
         """Log the metrics that `script_metrics` matches in a line of rank 0's output."""
         text = _COLOURS.sub("", line.decode(errors="replace")) if self._patterns else ""
         for match in filter(None, (pattern.search(text) for pattern in self._patterns)):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.checkpoints.manifest import MANIFEST_FILE
+from snaplaunch.checkpoints.manifest import MANIFEST_FILE, has_saved_a_loop
 from snaplaunch.common.machine import nvidia_smi
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.job.environment import package_environment
@@ -74,6 +74,8 @@ def close(
     failure = failure and _with_unreleased_file(run, spec, failure)
 
     saved_step = Output(run.output).newest_step()
+    if outcome == Outcome.FINISHED and (failure := _skipped_its_loop(run, evidence, saved_step)):
+        outcome = Outcome.FAILED
     saves = _way_of_saving(run, spec, evidence, saved_step)
     if saves == Saves.WITH_US:
         progressed = saved_step > attempt.start_step
@@ -106,6 +108,15 @@ def close(
             filter(None, [attempt.trouble, *_idle_script_keys(run, spec, evidence, saves)])
         ),
     )
+
+
+def _skipped_its_loop(run: Run, evidence: Evidence, saved_step: int) -> Failure | None:
+    """Return the failure of a resumed script that has ended without going back into its loop."""
+    is_short = evidence.heartbeat(0).step < saved_step
+    if is_short and has_saved_a_loop(Output(run.output)):
+        text = f"the script has ended before it came to the loop that saved step {saved_step}"
+        return Failure(FailureKind.MISMATCH, text)
+    return None
 
 
 def _after_storage_fault(failure: Failure, fault: str) -> Failure:
