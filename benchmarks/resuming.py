@@ -1,15 +1,21 @@
 """What an exact resume costs an adapted script: in a step, in a save, and on the way back."""
 
+import importlib.util
+import random
 import re
+import shutil
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from benchmarks.measuring import LAUNCH, Bench, medians, row
 from benchmarks.training import adapted_rows, milliseconds
 
 _ROUNDS = 3  # of the cases that start a script again and again
+_OWN_LOOP = [*LAUNCH, "script=peers/own_loop.py", "overwrite=true"]
 
 
 def adapted_step(bench: Bench) -> Iterator[str]:
@@ -54,10 +60,41 @@ def killed_rank(bench: Bench) -> Iterator[str]:
     yield row(work, restart, "launch to first step", launched, 1.1)
 
 
+def own_loop_step(bench: Bench) -> Iterator[str]:
+    def seconds(start: list[str], *size: int) -> float:
+        return _number_after("median of", bench.output([*start, *map(str, size)]))
+
+    def steps(*size: int) -> list[float]:
+        starts = [*_OWN_LOOP, "script_adapter=loop", "--"], [sys.executable, "peers/own_loop.py"]
+        return [1000 * at for at in medians(9, *(partial(seconds, s, *size) for s in starts))]
+
+    ours, alone = steps(1536, 100)
+    yield row("A hand-written loop's step", ours, "the script alone", alone, 1.03, "ms")
+    ours, alone = steps(8, 4000)
+    yield row("What it adds to a trivial step", 1000 * (ours - alone), "the limit", 100, 1, "µs")
+
+
+def own_loop_start(bench: Bench) -> Iterator[str]:
+    """The project is a thousand files of transformers, of which the script imports none."""
+    library = Path(str(importlib.util.find_spec("transformers").origin)).parent
+    files = sorted(library.rglob("*.py"))
+    (bench.project / "large").mkdir()
+    for number, file in enumerate(random.Random(0).sample(files, 1000)):
+        shutil.copy(file, bench.project / "large" / f"module_{number}.py")
+    bench.commit()
+
+    def seconds(adapter: str) -> float:
+        start, line = time.time(), f"script_adapter={adapter}"
+        return _number_after("step at", bench.output([*_OWN_LOOP, line, "--", "8", "4"])) - start
+
+    ours, without = medians(9, partial(seconds, "loop"), partial(seconds, "null"))
+    yield row("Launch to first step, 1,000 files", ours, "script_adapter=null", without, 1.05)
+
+
 def _number_after(words: str, output: str) -> float:
-    found = re.search(rf"{words} ([\d.]+)", output)
+    found = re.search(rf"{words} ([\d.e-]+)", output)
     assert found, output
     return float(found[1])
 
 
-CASES = (adapted_step, captured_save, late_resume, killed_rank)
+CASES = (adapted_step, captured_save, late_resume, killed_rank, own_loop_step, own_loop_start)

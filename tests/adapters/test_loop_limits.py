@@ -127,6 +127,25 @@ def test_a_stop_does_not_wait_for_a_long_validation_after_its_save(project):
     assert (project.run().status["state"], project.run().checkpoints) == ("interrupted", [3])
 
 
+def test_a_script_that_catches_the_stop_trains_no_further(project):
+    inner = "    try:\n        for _ in range(8): STEP\n    except BaseException: pass"
+    write(project, f"for _ in range(9):\n{inner}", [(3, STOP)])
+    project.launch(*LOOP, "training.checkpoint_every=2", code=143)
+    assert project.run().checkpoints == [2, 3]
+
+
+def test_a_training_that_has_ended_is_not_repeated_after_a_later_failure(project):
+    fail = "assert os.environ['SNAPLAUNCH_ATTEMPT'] != '0'"
+    write(
+        project,
+        f"for _ in range(4): print('a step', STEP)\nprint('FINAL 0', digest([model]))\n{fail}",
+    )
+    first = project.launch(*LOOP, code=1)
+    again = project.run().train_on()
+    assert (again.code, "a step" in again.text) == (0, False)
+    assert finals(again.text) == finals(first.text) != []
+
+
 def test_state_that_is_not_seen_stops_the_resume_after_a_stop(project):
     hidden = "os.seen = 0\nfor _ in range(9):\n    os.seen += 1\n"
     write(project, f"{hidden}    update(model, optimizer, ROWS, os.seen)", [(3, STOP)])

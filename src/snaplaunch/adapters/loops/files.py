@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from snaplaunch import client
-from snaplaunch.adapters.loops.journal import EXTENDED, FOLDER, REPLACED, Journal, first_after
+from snaplaunch.adapters.loops.journal import EXTENDED, FOLDER, REPLACED, Journal, Way, first_after
 from snaplaunch.checkpoints.manifest import has_saved_a_loop
 from snaplaunch.runs import variables
 from snaplaunch.runs.output import Output
@@ -133,15 +133,15 @@ class Files:
             return self._scratch + name
         return (self._hidden[name] or self._scratch + name) if self.is_in_set_up else path
 
-    def to_write(self, path: Any, kind: str, *, follows: bool = True, moves: bool = False) -> Any:
+    def to_write(self, path: Any, kind: str, way: Way = None, *, follows: bool = True) -> Any:
         if (name := self.name(path, follows=follows)) is None:
             return path
         if name in self._hidden:
             return self._diverted(name)
-        self._note(name, kind, moves=moves)
+        self._note(name, kind, way if os.access(name, os.W_OK) else None)
         return path
 
-    def _note(self, name: str, kind: str, *, moves: bool = False) -> None:
+    def _note(self, name: str, kind: str, way: Way = None) -> None:
         exists = os.path.lexists(name)
         if exists and (kind == FOLDER or not (os.path.isfile(name) or os.path.islink(name))):
             return
@@ -150,13 +150,13 @@ class Files:
             if kind == FOLDER:
                 self.journal.note(-1, name, kind)
         else:
-            self._stale.difference_update([name] if moves else [])
+            self._stale.difference_update([name] if way else [])
             is_own = name.startswith(f"{self._run}/") or name in self._emptied
             facts = {
                 "is_of_set_up": name in self._of_set_up,
                 "is_shared": kind == EXTENDED and not is_own,
             }
-            self.journal.note(self.since, name, kind, moves=moves, **facts)
+            self.journal.note(self.since, name, kind, way, **facts)
 
     # The wrappers follow. Each gets the original function, and its arguments.
 
@@ -166,7 +166,9 @@ class Files:
                 text = f"{os.fsdecode(file)} is read, and is newer than the checkpoint."
                 client.send(caveat=text)
             return original(self.to_read(file), mode, *args, **options)
-        path = self.to_write(file, EXTENDED if "a" in mode else REPLACED, moves="w" in mode)
+        path = self.to_write(
+            file, EXTENDED if "a" in mode else REPLACED, os.replace if "w" in mode else None
+        )
         opened = original(path, mode, *args, **options)
         if name := self.name(file):
             self._open[opened] = name, path is not file
@@ -176,9 +178,9 @@ class Files:
     def save(self, original: Call, *args: Any, **options: Any) -> Any:
         """Wrap a function whose second argument is a file that it writes."""
         if len(args) > 1:
-            args = args[0], self.to_write(args[1], REPLACED, moves=True), *args[2:]
+            args = args[0], self.to_write(args[1], REPLACED, os.replace), *args[2:]
         elif "f" in options:
-            options["f"] = self.to_write(options["f"], REPLACED, moves=True)
+            options["f"] = self.to_write(options["f"], REPLACED, os.replace)
         return original(*args, **options)
 
     def look(self, original: Call, path: Any, *args: Any, **options: Any) -> Any:
@@ -214,7 +216,7 @@ class Files:
                 original(self._scratch + name)
             return
         for file in _files_in(name):
-            self._note(file, REPLACED)
+            self._note(file, REPLACED, os.link)
         original(path, *args, **options)
 
     def rename(self, original: Call, src: Any, dst: Any, *args: Any, **options: Any) -> None:
@@ -227,9 +229,11 @@ class Files:
             self._note(target, FOLDER)
         for file in _files_in(source or os.path.abspath(os.fsdecode(src))):
             if source:
-                self._note(file, REPLACED)
+                self._note(file, REPLACED, os.link)
             if target:
-                self._note(target + (file.removeprefix(source) if source else ""), REPLACED)
+                self._note(
+                    target + (file.removeprefix(source) if source else ""), REPLACED, os.link
+                )
         original(src, dst, *args, **options)
 
     def link(self, original: Call, src: Any, dst: Any, *args: Any, **options: Any) -> None:

@@ -12,32 +12,41 @@ OPTIMIZER_STEP = re.compile(r"(?i)opt.*\.step$")
 _DEPTH = 5  # of calls between a loop and the training that it leads to
 _CALLED_BY_OTHERS = re.compile(r"__\w+__$|forward$|main$|test_")
 _DEFINITION = re.compile(r"(\s*)(?:async )?def (\w+)")
-_TOP_LEVEL = re.compile(r"\n(if|for|while|with|try|class)\b")
+_STATEMENT = (
+    r"\n[ \t]{{0,{}}}(if|for|while|with|try|class)\b"  # that is indented by so much at most
+)
 _ALIAS = re.compile(r"\s*(?:\w+\.)*(\w+) = (?:[\w.]+\()*(?:\w+\.)*$")  # `f = torch.compile(`
-_NEXT_FILE = "\nclass _:\n"
 
 
 def training_names(sources: Iterable[str]) -> frozenset[str]:
-    text = _NEXT_FILE + _NEXT_FILE.join(sources)
-    steps = (match.end() - 1 for match in re.finditer(r"\.step\(", text))
-    places = [at for at in steps if OPTIMIZER_STEP.search(_line_before(text, at))]
-    names, new = set[str](), {*TRAINING_CALLS, *(f for at in places for f in _around(text, at))}
+    texts, names, new = list(sources), set[str](), set(TRAINING_CALLS)
+    for text, place in _mentions(texts, ".step("):
+        if OPTIMIZER_STEP.search(_line_before(text, place) + ".step"):
+            new.update(_around(text, place))
     for _ in range(_DEPTH):
         new = {name for name in new - names if not _CALLED_BY_OTHERS.match(name)}
         names |= new
-        new = {user for name in new for user in _users(text, name)}
+        new = {user for name in new for user in _users(texts, name)}
     return frozenset(names)
 
 
-def _users(text: str, name: str) -> Iterator[str]:
+def _mentions(texts: list[str], word: str) -> Iterator[tuple[str, int]]:
+    for text in texts:
+        place = -1
+        while (place := text.find(word, place + 1)) >= 0:
+            yield text, place
+
+
+def _users(texts: list[str], name: str) -> Iterator[str]:
     """Yield the functions that call `name`, and the other names that are given to it."""
-    for match in re.finditer(rf"{name}\b(\(?)", text):
-        before = _line_before(text, match.start())
+    word = f"{name}(" if name in TRAINING_CALLS else name
+    for text, place in _mentions(texts, word):
+        before, after = _line_before(text, place), text[(end := place + len(name)) : end + 1]
         if before[-1:].isalnum() or before.endswith(("_", "def ")) or "#" in before:
             continue
-        if match[1]:
-            yield from _around(text, match.start())
-        elif alias := _ALIAS.match(before):
+        if after == "(":
+            yield from _around(text, place)
+        elif after in ",) \r\n" and (alias := _ALIAS.match(before)):
             yield alias[1]
 
 
@@ -47,12 +56,11 @@ def _line_before(text: str, place: int) -> str:
 
 def _around(text: str, place: int) -> Iterator[str]:
     """Yield the names of the functions whose bodies hold this place."""
-    line = _line_before(text, place)
+    line, end = _line_before(text, place), place
     depth = len(line) - len(line.lstrip())
-    while depth and (start := text.rfind("def ", 0, place)) > 0:
-        if _TOP_LEVEL.search(text, start, place):
-            return
+    while depth and (start := text.rfind("def ", 0, place)) >= 0:
         place = text.rfind("\n", 0, start) + 1
         if (found := _DEFINITION.match(text, place)) and len(found[1]) < depth:
             depth = len(found[1])
-            yield found[2]
+            if not re.compile(_STATEMENT.format(depth)).search(text, start, end):
+                yield found[2]

@@ -12,8 +12,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from snaplaunch import client
@@ -47,6 +47,7 @@ class LoopFit(Fit):
         self._route: list[tuple[str, Trail, int]] = []  # the loops of the checkpoint, until there
         self._reached = 0  # how many of those have repeated their turn
         self._steps, self._spare = 0, -1
+        self._ending: BaseException | None = None
         self._step_began = time.monotonic()
         client.metric_step = self._metric_step
 
@@ -119,15 +120,28 @@ class LoopFit(Fit):
         )
 
     def turn(self, loop: Loop) -> Turn:
-        if self._route:
-            with self._files:
+        if not (self._route or loop.has_stepped or self._ending):
+            loop.trail = {}
+            return self._next_turn(loop)
+        with self._own_work():
+            if self._route:
                 return self._lead_back(loop)
-        loop.trail, loop.item = {}, None
-        if loop.has_stepped:
+            loop.trail, loop.item = {}, None
+            self._count_step()
+            self._end_step()
+            return self._next_turn(loop)
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """Raise a stop or an error again if the script has caught it, as its state is now amiss."""
+        if self._ending:
+            raise self._ending
+        try:
             with self._files:
-                self._count_step()
-                self._end_step()
-        return self._next_turn(loop)
+                yield
+        except (Exception, Stopped) as error:
+            self._ending = error
+            raise
 
     def _next_turn(self, loop: Loop) -> Turn:
         """A rehearsal shortens each epoch but the last."""
@@ -215,13 +229,16 @@ class LoopFit(Fit):
         return self.rank.step + is_in_step if step is None else step
 
     def leave(self, loop: Loop, error: BaseException | None) -> None:
-        with self._files:
-            try:
-                self._leave(loop, error)
-            except BaseException:
-                self._close_after(loop)
-                raise
-            self._close_after(loop)
+        try:
+            if not (self._ending and error):
+                with self._own_work():
+                    self._leave(loop, error)
+        finally:
+            self._loops.remove(loop)
+            if not self._loops:
+                with self._files:
+                    self._while_running.close()
+                    self.state.close()
 
     def _leave(self, loop: Loop, error: BaseException | None) -> None:
         is_outermost = loop is self._loops[0]
@@ -240,12 +257,6 @@ class LoopFit(Fit):
             self._count_step()
         self.state.has_ended = True
         self.finish()
-
-    def _close_after(self, loop: Loop) -> None:
-        self._loops.remove(loop)
-        if not self._loops:
-            self._while_running.close()
-            self.state.close()
 
     def _stop_on(self, signal_number: int) -> None:
         """Train a few steps more if they are short, for the resume to be checked against."""
@@ -269,4 +280,5 @@ class LoopFit(Fit):
         self._spare = 0
         with self._files:
             self._files.roll_back(self.rank.step, at_stop=True)
-        raise Stopped(self.rank.stopped_by)
+        self._ending = Stopped(self.rank.stopped_by)
+        raise self._ending

@@ -39,7 +39,7 @@ def _sources() -> Iterator[str]:
         inner[:] = [name for name in inner if name[0] != "." and name not in _NO_CODE]
         for name in (name for name in names if name.endswith(".py")):
             with suppress(OSError):
-                yield Path(folder, name).read_bytes().decode(errors="replace")
+                yield Path(folder, name).read_bytes().decode("utf-8-sig", "replace")
 
 
 @functools.cache

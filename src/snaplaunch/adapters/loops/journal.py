@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
 NEW, FOLDER, REPLACED, EXTENDED = "new", "folder", "replaced", "extended"
+Way = Callable[[str, Path], None] | None  # `os.replace` or `os.link`
 
 
 class Change(NamedTuple):
@@ -54,8 +55,8 @@ class Journal:
             self._spare.append(change)
         self._latest[change.path] = change
 
-    def note(self, since: int, path: str, kind: str, *, moves: bool = False, **facts: bool) -> None:
-        """Call this before a change. With `moves`, the file need not be left in its place."""
+    def note(self, since: int, path: str, kind: str, way: Way = None, **facts: bool) -> None:
+        """Call this before a change. `way` keeps the file without a copy, if the change allows."""
         name = path.removeprefix(f"{self._run}/")
         latest = self._latest.get(name)
         if latest and latest.since == since and (latest.kind, kind) != (EXTENDED, REPLACED):
@@ -68,7 +69,7 @@ class Journal:
         with self._file.open("a") as file:
             print("\n" + json.dumps(change), end="", file=file)
         if kind == REPLACED:
-            _put(path, self.copy_of(change), moves=moves and os.lstat(path).st_nlink == 1)
+            _put(path, self.copy_of(change), way)
 
     def prune(self, before: int) -> None:
         """Delete the copies that only checkpoints before this step would need."""
@@ -105,7 +106,7 @@ class Journal:
             if os.path.getsize(path) > change.size:
                 if change.is_shared:
                     raise PermissionError
-                _put(path, aside, moves=False)
+                _put(path, aside, None)
                 os.truncate(path, change.size)
         elif change.is_shared:
             raise PermissionError
@@ -114,9 +115,9 @@ class Journal:
             if kept:
                 kept.lstat()
             if os.path.lexists(path):
-                _put(path, aside, moves=True)
+                _put(path, aside, os.replace)
             if kept:
-                _put(str(kept), Path(path), moves=True)
+                _put(str(kept), Path(path), os.replace)
 
 
 def first_after(step: int, changes: Iterable[Change]) -> list[Change]:
@@ -138,13 +139,14 @@ def _flat(path: str) -> str:
     return quote(os.fsencode(path), safe="")[-230:]
 
 
-def _put(source: str, target: Path, *, moves: bool) -> None:
-    """Move or copy a file, so that the target is whole or is not there."""
+def _put(source: str, target: Path, way: Way) -> None:
+    """Move, link or copy a file, so that the target is whole or is not there."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".partial-{os.getpid()}")
-    if moves:
+    if way:
         with suppress(OSError):  # as across file systems
-            return os.replace(source, target)
-    shutil.copy2(source, partial, follow_symlinks=False)
+            return way(source, target)
+    shutil.copy2(
+        source, partial := target.with_name(f".partial-{os.getpid()}"), follow_symlinks=False
+    )
     partial.replace(target)
-    return os.remove(source) if moves else None
+    return os.remove(source) if way is os.replace else None

@@ -88,6 +88,7 @@ class LoopState(AdaptedState):
 
     def _note_set_up(self, of_models: list[Any]) -> None:
         self._of_models = {re.sub(r"\.(module|_orig_mod)\b", "", n.name): n for n in of_models}
+        self._unfit = ""
         self._take_first_weights()
         self._set_up = SetUp(self._capture.baseline)
         self._set_up.note()
@@ -112,11 +113,12 @@ class LoopState(AdaptedState):
         if given := fit_checkpoints.given(self._rank.run, mark):
             saved = fit_files.read_weights(given.path, given.manifest, "model")["model"]
             for name, tensor in saved.items():
-                if name not in self._of_models or self._of_models[name].value.shape != tensor.shape:
-                    raise SetupError(
+                if name in self._of_models and self._of_models[name].value.shape == tensor.shape:
+                    fill(self._of_models[name].value, tensor)
+                else:  # which matters only if this loop trains
+                    self._unfit = (
                         f"init_from has {name}, {list(tensor.shape)}, and the script has not."
                     )
-                fill(self._of_models[name].value, tensor)
 
     def _keep_example(self, feed: Feed, number: int, batch: Any) -> None:
         feed.example = [batch.copy() if type(batch) in (list, dict) else batch]
@@ -127,6 +129,8 @@ class LoopState(AdaptedState):
     def join(self) -> None:
         """Call this once `resuming` exists."""
         self.resuming.capture, self.resuming.set_up = self._capture, self._set_up
+        if self._unfit:
+            raise SetupError(self._unfit)
         classes = {cls.__name__ for value in self._built(object) for cls in type(value).__mro__}
         if any(map(_SHARDING.fullmatch, classes)) or any(map(is_sharded, self.weights)):
             raise cannot("its model is sharded, as by FSDP or DeepSpeed")
