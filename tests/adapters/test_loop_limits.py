@@ -225,19 +225,18 @@ def test_a_hang_is_noticed_and_a_long_validation_is_none(project, wait, code):
     assert ("Cause: hang" in text) == bool(code)
 
 
-def test_a_script_has_the_globals_and_the_traceback_that_python_gives_it(tmp_path):
+@pytest.mark.parametrize("loop", ["for step in range(3): STEP, 1 / (2 - step)", "1 / 0"])
+def test_a_script_has_the_globals_and_the_output_that_python_gives_it(tmp_path, loop):
     project = Project(tmp_path, template=ROOT / "tests" / "programs", server=forks.COMMAND)
-    show = (
-        "print('SEEN', __name__, __spec__, __package__, __file__, sys.path[0], sys.argv, dir()[:9])"
-    )
-    write(project, f"{show}\nfor step in range(3):\n    STEP\n    1 / (2 - step)")
+    names = "__name__, __spec__, __package__, __file__, sys.path[0], sys.argv, dir()"
+    write(project, f"print({names}, file=sys.stderr)\n{loop}")
     found = []
     for adapter in ("null", "loop"):
-        text = project.launch(LOOP[0], f"script_adapter={adapter}", "overwrite=true", code=1).text
-        found.append(re.findall(r"SEEN .*|File .*", text))
+        project.launch(LOOP[0], f"script_adapter={adapter}", "overwrite=true", code=1)
+        found.append(re.sub(r"(?m)^snaplaunch: .*\n|^Failed(\.| at).*\n", "", project.run().log))
     project.close()
     assert found[0] == found[1]
-    assert found[1][-1].endswith('own.py", line 7, in <module>')
+    assert 'own.py", line 5, in <module>' in found[1]
 
 
 def test_a_rehearsal_tries_the_adapter_and_its_command_works(project):

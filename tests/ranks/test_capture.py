@@ -358,3 +358,23 @@ def test_a_sketch_allows_for_rounding_and_another_folder_but_for_nothing_else():
     assert against(x=batch["x"] * (1 + 1e-6)) == Result.CLOSE
     others = [{"x": batch["x"].flip(0)}, {"y": batch["y"].flip(0)}, {"file": "/one/b.jpg"}]
     assert [against(**changes) for changes in others] == [Result.DIFFERS] * 3
+
+
+class Meters:
+    def __init__(self):
+        self.meters = {"loss": 1.5}
+
+    def __getattr__(self, name):
+        if name in self.meters:
+            return self.meters[name]
+        raise AttributeError(name)
+
+
+class Dotted(dict):
+    def __getattr__(self, name):
+        return self[name]
+
+
+def test_a_new_object_may_look_up_its_attributes_by_itself():
+    _, new, findings = moved(list, lambda root: root.extend([Meters(), Dotted(lr=0.5)]))
+    assert (new[0].loss, new[1].lr, findings) == (1.5, 0.5, [])

@@ -64,7 +64,6 @@ class _Script:
     def __init__(self, path: str) -> None:
         if not (os.path.isfile(path) and _is_released(path)):
             raise ImportError
-        sys.path_hooks.remove(_Script)
         try:
             code = rewriting.rewritten(Path(path).read_bytes(), path, _names())
         except (SyntaxError, ValueError):  # Python will report it

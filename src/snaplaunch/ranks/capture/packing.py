@@ -114,12 +114,16 @@ def _pickled_attributes(value: Any, kind: Kind) -> tuple[dict[str, Any], bool] |
         reduced = value.__reduce_ex__(4)
     except Exception:
         return ({}, True) if isinstance(value, nn.Module) else None  # a model is named as lost
-    own = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
-    if all(getattr(cls, name, None) is getattr(object, name, None) for name in own):
+    if _pickles_as_any(cls):
         return attributes_of(value), True
     parts = {} if isinstance(reduced, str) else dict(zip(("", "state"), reduced[1:], strict=False))
     state = parts.get("state")
     return (state, isinstance(value, nn.Module)) if type(state) is dict else (parts, False)
+
+
+def _pickles_as_any(cls: type) -> bool:
+    own = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+    return all(getattr(cls, name, None) is getattr(object, name, None) for name in own)
 
 
 def _is_importable(value: Any) -> bool:
@@ -232,6 +236,10 @@ class Packer(pickle.Pickler):
             return weakref.ref, (value(),)
         if cls is not FunctionType and kind_of(value) == Kind.HANDLE:
             raise TypeError(f"it holds a {cls.__name__}")
+        if hasattr(cls, "__getattr__") and _pickles_as_any(cls):
+            # Pickle would ask the empty copy for `__setstate__`, and `__getattr__` needs its state.
+            make, arguments, _, *items = value.__reduce_ex__(4)
+            return make, arguments, _but(value), *items, _set_attributes
         return NotImplemented
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
