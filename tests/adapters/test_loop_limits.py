@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -45,7 +46,15 @@ model = fully_shard(model.module)
 optimizer = torch.optim.SGD(model.parameters())
 for _ in range(9): STEP
 """
+WITH_A_PIPE = """
+class Environments:
+    step = reset = None
+envs = Environments()
+envs.remotes = torch.multiprocessing.Pipe()
+for _ in range(9): STEP
+"""
 REFUSED = {
+    "environments": (WITH_A_PIPE, r"envs.remotes\[0\] cannot be saved"),
     "no loop": ("[STEP for _ in range(9)]", r"takes a step at loops.py:\d+, which is in no loop"),
     "a file": ("for line in open(__file__): STEP", "loop at own.py:4, a TextIOWrapper, cannot be"),
     "a thread": (IN_A_THREAD, "a thread of its own"),
@@ -105,8 +114,72 @@ def test_a_file_that_other_runs_may_share_keeps_its_lines_and_a_read_of_it_is_na
     project.launch(*LOOP, "training.checkpoint_every=3")
     assert shared.read_text() == "1\n" * 8
     assert project.run().status["caveats"] == [
-        f"{shared} is read, and is newer than the checkpoint."
+        f"{shared} is read, and is not as it was at the checkpoint."
     ]
+
+
+BEST = """
+import contextlib, tempfile
+with NEW_FOLDER as folder, open(f"{folder}/log.txt", "w") as log:
+    best = os.path.join(folder, "best.pt")
+    torch.save(model.state_dict(), best)
+    for step in range(9):
+        print(STEP, file=log, flush=True)
+        if step == 1:
+            torch.save(model.state_dict(), best)
+    if os.path.exists(best):
+        model.load_state_dict(torch.load(best))
+    print("FINAL 0", digest([model, [open(f"{folder}/log.txt").read()]]))
+"""
+NEW_FOLDERS = {
+    "temporary": "tempfile.TemporaryDirectory(dir=os.environ['TOY_CONTROL'])",
+    "by the time": "contextlib.nullcontext(os.makedirs(at := f'out/{time.time_ns()}') or at)",
+}
+
+
+@pytest.mark.parametrize("end", [STOP, KILL])
+@pytest.mark.parametrize("folder", NEW_FOLDERS)
+def test_a_folder_with_a_new_name_in_each_attempt_keeps_its_files(project, folder, end):
+    write(project, BEST.replace("NEW_FOLDER", NEW_FOLDERS[folder]))
+    alone = project.launch("script=own.py", "exp_suffix=alone")
+    project.env["ENDS"] = json.dumps({0: (4, end), 1: (7, end)})
+    result = project.launch(*LOOP, "training.checkpoint_every=3", code=None)
+    while result.code == 143:
+        result = project.run().train_on()
+    assert finals(result.text) == finals(alone.text) != [], project.run().log
+    assert (len(project.run().attempts), project.run().status["inexact"]) == (3, False)
+
+
+def test_a_file_that_is_gone_is_named_when_the_script_looks_for_it(project):
+    write(project, BEST.replace("NEW_FOLDER", NEW_FOLDERS["by the time"]), [(4, STOP)])
+    project.launch(*LOOP, code=143)
+    shutil.rmtree(project.run().path / "out")
+    project.run().train_on()
+    assert project.run().status["inexact"]
+    assert "best.pt is read, and is not as it was" in project.call("status", project.run().path).out
+
+
+@pytest.mark.parametrize("command", ["cp", "mv"])
+@pytest.mark.sampled("mv")
+def test_a_shells_commands_between_two_trainings_see_the_files_of_then(project, command):
+    text = "for step in range(4):\n    STEP\n    torch.save([sys.argv[1], step], 'output/model.pt')"
+    write(project, text, [(7, STOP)])
+    between = f"{command} output/model.pt output/first.pt"
+    project.write("both.sh", f"set -e\npython own.py one\n{between}\npython own.py two\n")
+    project.commit()
+    project.launch("script=both.sh", "script_adapter=loop", code=143)
+    run = project.run()
+    project.launch(f"resume={run.name}")
+    saved = [torch.load(run.output / name) for name in ("first.pt", "model.pt")]
+    assert (saved, run.attempts[1]["start_step"]) == ([["one", 3], ["two", 3]], 7)
+
+
+def test_a_function_that_each_turn_defines_is_saved(project):
+    closure = "    def closure():\n        return STEP\n    closure()"
+    write(project, f"for _ in range(6):\n{closure}", [(3, STOP)])
+    project.launch(*LOOP, code=143)
+    assert project.run().train_on().code == 0
+    assert project.run().status["resume_check"] == "matched"
 
 
 def test_a_stop_leaves_three_steps_for_the_check_and_no_file_from_them(project):
@@ -187,14 +260,16 @@ for epoch in range(3):
 
 
 @pytest.mark.parametrize("first_ends", [[], [(3, STOP)]], ids=["finished", "stopped"])
-@pytest.mark.parametrize("items", ["range(int(sys.argv[1]))", "tqdm(range(int(sys.argv[1])))"])
+@pytest.mark.parametrize(
+    "items", ["range(2 * int(sys.argv[1]))", "tqdm(range(2 * int(sys.argv[1])))"]
+)
 @pytest.mark.sampled(r"^range")
 def test_new_arguments_move_the_end(project, items, first_ends):
     write(project, f"for _ in {items}: STEP\nprint('FINAL 0', digest([model]))", first_ends)
-    last = "script_args=${training.max_steps}", "training.max_steps=6"
+    last = "script_args=${training.max_steps}", "training.max_steps=3"
     project.launch(*LOOP, "training.checkpoint_every=4", *last, code=None)
-    longer = project.launch(f"resume={project.run().name}", "training.max_steps=9")
-    alone = project.launch("script=own.py", "exp_suffix=alone", "--", "9")
+    longer = project.launch(f"resume={project.run().name}", "training.max_steps=5")
+    alone = project.launch("script=own.py", "exp_suffix=alone", "--", "5")
     assert finals(longer.text) == finals(alone.text) != []
     assert project.run().attempts[1]["start_step"] == (3 if first_ends else 4)
 

@@ -162,7 +162,7 @@ class FitState(AdaptedState):
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         self._trained = set(map(id, trained))
         roots, views = self.roots()
-        saved_apart = [(optimizer, _is_no_state) for optimizer in self.optimizers()]
+        saved_apart = [(optimizer, is_no_state) for optimizer in self.optimizers()]
         capture = Capture({"model": model, **roots}, [*saved_apart, *views], trained)
         capture.baseline.add(self._loader_roots())
         self.resuming.note_set_up(capture, self.other_data(), is_whole=True)
@@ -411,7 +411,7 @@ def by_class(things: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
-def _is_no_state(name: str) -> bool:
+def is_no_state(name: str) -> bool:
     return name not in ("state", "param_groups")
 
 

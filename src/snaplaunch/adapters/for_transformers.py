@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from snaplaunch.adapters.fit_state import FitState, State, by_class
+from snaplaunch.adapters.fit_state import FitState, State, by_class, is_no_state
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, follow_loaders, validating
 from snaplaunch.adapters.trainer_fit import TrainerFit
 from snaplaunch.ranks import tracer
@@ -107,7 +107,7 @@ class TransformersState(FitState):
         bars = (callback for callback in roots.values() if hasattr(callback, "training_bar"))
         return roots | {"trainer_state": trainer.state}, [
             (trainer, lambda name: name not in _NOT_CAPTURED),
-            (inner, lambda name: name not in ("state", "param_groups")),
+            (inner, is_no_state),
             *((handle, None) for handle in (trainer.state, trainer.callback_handler, *bars)),
         ]
 

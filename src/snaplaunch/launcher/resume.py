@@ -287,7 +287,8 @@ class Resumption:
         saved, last = Output(run.output).newest_step(), settings.training.max_steps
         if saved and "script_adapter" in self.changed and not _can_resume(run, settings):
             raise Refusal(f"Without its adapter, the script could not go on from step {saved}.")
-        if _MAX_STEPS in self.changed and last < saved:
+        # A hand-written loop may have been given it as its number of epochs.
+        if _MAX_STEPS in self.changed and last < saved and not has_saved_a_loop(Output(run.output)):
             raise Refusal(f"{_MAX_STEPS}={last} is behind the run, which has saved step {saved}.")
         if not settings.allow_changed_release and run.release_root() == run:
             check_release(run)  # a sweep's trials check this when an attempt starts

@@ -35,6 +35,11 @@ class Output:
         return self.path / OWN_FOLDER
 
     @property
+    def written(self) -> Path:
+        """The journal of a hand-written loop's files, with their earlier versions."""
+        return self.own / "written"
+
+    @property
     def public_metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 

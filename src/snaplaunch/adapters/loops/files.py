@@ -5,6 +5,7 @@ it sees the files that training has changed as the first attempt did, and its wr
 scratch folder. So it finds no checkpoint of the script's own, and cannot write over a log.
 """
 
+import atexit
 import builtins
 import functools
 import io
@@ -13,13 +14,22 @@ import re
 import shutil
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import IO, Any
 
 from snaplaunch import client
-from snaplaunch.adapters.loops.journal import EXTENDED, FOLDER, REPLACED, Journal, Way, first_after
+from snaplaunch.adapters.loops.journal import (
+    EXTENDED,
+    FOLDER,
+    REPLACED,
+    Journal,
+    Parking,
+    Way,
+    first_after,
+)
 from snaplaunch.checkpoints.manifest import has_saved_a_loop
 from snaplaunch.runs import variables
 from snaplaunch.runs.output import Output
@@ -33,9 +43,10 @@ class Files:
     def __init__(self, run: Path, step: int) -> None:
         output, attempt = Output(run / "output"), int(os.environ[variables.SUPERVISED])
         self._run, self._output = os.path.realpath(run), os.path.realpath(output.path)
-        self.journal = Journal(output.own / "written", self._run, os.environ["RANK"], attempt)
-        self._scratch = f"{output.own}/written/scratch/{attempt}"
+        self.journal = Journal(output.written, self._run, os.environ["RANK"], attempt)
+        self._scratch = f"{output.written}/scratch/{attempt}"
         self.thread: int | None = threading.get_ident()  # whose calls are watched
+        self._is_first = os.environ["RANK"] == "0"
         self._threads: list[int | None] = []
         self.since: int | None = None  # the step of the last checkpoint, once a loop has begun
         self.is_repeating = self.is_in_set_up = False
@@ -46,6 +57,13 @@ class Files:
         self._open: weakref.WeakKeyDictionary[IO[Any], tuple[str, bool]] = (
             weakref.WeakKeyDictionary()
         )
+        self._renamed: Mapping[str, str] = {}
+        self._expected: list[str] = []
+        self._of_last_training: list[str] = []
+        self._has_skipped = False  # a training that had ended, here or in an earlier program
+        self._parking = Parking(output.written / "parked")
+        if self._is_first:
+            self._parking.swap_out(self._diverted if step else lambda _: self._diverted("/dropped"))
         self._stale = set(self.journal.undo(newest := output.newest_step(), at_stop=False))
         if newest > step and has_saved_a_loop(output):
             client.metric_step = lambda step: None
@@ -68,16 +86,35 @@ class Files:
     def hide_after(self, step: int) -> None:
         journal, self._hidden = self.journal, {}
         self.is_repeating = self.is_in_set_up = True
+        self._has_skipped = step > 0
         for change in first_after(step, journal.of_all_ranks()):
             path, before = journal.path_of(change), None
             if change.kind in (REPLACED, EXTENDED) and not change.is_of_set_up:
                 before = str(journal.copy_of(change)) if change.kind == REPLACED else path
             self._hidden[path] = before
 
+    def leave_to_the_shell(self) -> None:
+        """Call this as a program exits. The shell's next commands may copy or move its files."""
+        with self:
+            if self._has_skipped and self.is_repeating and self._is_first:
+                self._parking.swap_in({name: self.to_read(name) for name in self._hidden})
+            for path in self._of_last_training if not self.is_repeating else ():
+                if os.path.isfile(path):
+                    self._note(path, REPLACED, os.link)
+
+    def expect(self, names: Iterable[str], renamed: Mapping[str, str]) -> None:
+        """Note the files that a checkpoint had, and the old words for the new ones in paths."""
+        self._expected, self._renamed = [os.path.join(self._run, name) for name in names], renamed
+
     def go_on_from(self, step: int, start: int) -> None:
         """Show the files as they are, and have those that are open write to the real ones."""
-        for file, (path, is_diverted) in self._open_files():
-            if is_diverted:
+        for path in filterfalse(os.path.lexists, self._expected):  # as on another node's disk
+            self._stale.add(path)
+            with suppress(OSError):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+        self._emptied.update(list(map(self._as_named_before, self._emptied)))
+        for file, (own, is_diverted) in self._open_files():
+            if (path := self._as_named_before(own)) != own or is_diverted:
                 real = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
                 os.dup2(real, file.fileno(), inheritable=False)
                 os.close(real)
@@ -87,10 +124,15 @@ class Files:
         self.journal.begin(start)
         self.note_checkpoint(step)
 
+    def _as_named_before(self, path: str) -> str:
+        olds = (path.replace(new, old) for new, old in self._renamed.items())
+        return next((old for old in olds if old in self._expected), path)
+
     def note_checkpoint(self, step: int, *, is_start: bool = False) -> None:
         """With `is_start`, code that each resume repeats will follow, and see these files."""
         self.journal.prune(self.since or 0)  # the checkpoint before this one is on the disk
         if is_start:
+            self._of_last_training = self.journal.paths()
             self.journal.begin(step)
         self.since = step
         for _, (path, _) in self._open_files():
@@ -127,6 +169,9 @@ class Files:
     def to_read(self, path: Any) -> Any:
         if not (self._hidden or self._stale) or (name := self.name(path, follows=False)) is None:
             return path
+        if name in self._stale:
+            self._stale.remove(name)
+            client.send(caveat=f"{name} is read, and is not as it was at the checkpoint.")
         if name not in self._hidden:
             return self._scratch + "/none" if name in self._unmade else path
         if os.path.lexists(self._scratch + name):
@@ -162,9 +207,6 @@ class Files:
 
     def open(self, original: Call, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         if not {*mode} & {*"wax+"}:
-            if self._stale and self.name(file) in self._stale:
-                text = f"{os.fsdecode(file)} is read, and is newer than the checkpoint."
-                client.send(caveat=text)
             return original(self.to_read(file), mode, *args, **options)
         path = self.to_write(
             file, EXTENDED if "a" in mode else REPLACED, os.replace if "w" in mode else None
@@ -202,6 +244,7 @@ class Files:
     def mkdir(self, original: Call, path: Any, *args: Any, **options: Any) -> None:
         if (name := self.name(path)) in self._unmade:
             self._unmade.remove(name)
+            os.makedirs(name, exist_ok=True)
         elif name in self._hidden:
             os.makedirs(self._diverted(name), exist_ok=True)
         else:
@@ -301,6 +344,8 @@ def install() -> None:
     os.register_at_fork(after_in_child=functools.partial(setattr, _files, "thread", None))
     builtins.open = io.open = _Watched(builtins.open, Files.open)
     shutil.rmtree = _Watched(shutil.rmtree, Files.remove)  # type: ignore[assignment]
+    if variables.PROGRAMS in os.environ:  # a shell script has started it
+        atexit.register(_files.leave_to_the_shell)
     wrappers: dict[str, Call] = {"mkdir": Files.mkdir}
     wrappers |= dict.fromkeys(("remove", "unlink", "rmdir"), Files.remove)
     wrappers |= dict.fromkeys(("rename", "replace"), Files.rename)

@@ -3,11 +3,15 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
+
+from snaplaunch.common.wording import some
 
 NEW, FOLDER, REPLACED, EXTENDED = "new", "folder", "replaced", "extended"
 Way = Callable[[str, Path], None] | None  # `os.replace` or `os.link`
@@ -36,6 +40,15 @@ class Journal:
     def of_all_ranks(self) -> list[Change]:
         return [change for file in self._folder.glob("rank_*.jsonl") for change in _read(file)]
 
+    def paths(self) -> list[str]:
+        """Return what this training has written so far."""
+        return list(map(self.path_of, self._latest.values()))
+
+    def existing(self) -> list[str]:
+        return [
+            name for name, change in self._latest.items() if os.path.isfile(self.path_of(change))
+        ]
+
     def path_of(self, change: Change) -> str:
         return os.path.join(self._run, change.path)
 
@@ -60,6 +73,8 @@ class Journal:
         name = path.removeprefix(f"{self._run}/")
         latest = self._latest.get(name)
         if latest and latest.since == since and (latest.kind, kind) != (EXTENDED, REPLACED):
+            if way is os.replace and os.path.isfile(path) and os.stat(path).st_nlink > 1:
+                os.remove(path)  # one of its links may be our copy
             return
         size = 0
         if kind != FOLDER:
@@ -91,6 +106,9 @@ class Journal:
                 self._undo(change)
             except OSError:
                 left += [] if change.kind == FOLDER else [self.path_of(change)]
+        if (names := {c.path for c in undone if c.kind != FOLDER}) and not at_stop:
+            text = f"undid what the last attempt wrote after step {step} to {some(sorted(names))}."
+            print(f"snaplaunch: {text}", file=sys.stderr)
         if undone:
             rest = "\n".join(json.dumps(change) for change in changes if change not in undone)
             (partial := self._file.with_suffix(".partial")).write_text(rest)
@@ -118,6 +136,39 @@ class Journal:
                 _put(path, aside, os.replace)
             if kept:
                 _put(str(kept), Path(path), os.replace)
+
+
+@dataclass(frozen=True)
+class Parking:
+    """Holds the real files while a shell's own commands must see older ones in their places."""
+
+    folder: Path
+
+    def swap_in(self, older: Mapping[str, str]) -> None:
+        """`older` gives the file to show at each path. If that does not exist, none is shown."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path, shown in older.items():
+            if shown == path or os.path.isdir(path):
+                continue
+            is_real = os.path.lexists(path)
+            note = self.folder / f"{_flat(path)}.{'moved' if is_real else 'absent'}"
+            note.write_bytes(os.fsencode(path))
+            if is_real:
+                _put(path, note.with_suffix(".file"), os.replace)
+            if os.path.isfile(shown):
+                _put(shown, Path(path), None)
+
+    def swap_out(self, keep_at: Callable[[str], str]) -> None:
+        """Put the real files back. What the shell has left in their places goes to `keep_at`."""
+        for note in (*self.folder.glob("*.moved"), *self.folder.glob("*.absent")):
+            path, real = os.fsdecode(note.read_bytes()), note.with_suffix(".file")
+            if os.path.lexists(real) or note.suffix == ".absent":
+                Path(keep_at(path)).unlink(missing_ok=True)
+                if os.path.isfile(path):
+                    _put(path, Path(keep_at(path)), os.replace)
+            if os.path.lexists(real):
+                _put(str(real), Path(path), os.replace)
+            note.unlink()
 
 
 def first_after(step: int, changes: Iterable[Change]) -> list[Change]:

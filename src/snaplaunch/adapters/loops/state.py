@@ -4,12 +4,15 @@ The capture's roots are the project's modules and one dict, the scope. Before ea
 filled with what only frames hold: their variables, and each open loop's iterator and item.
 """
 
+import os
 import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import PurePath
 from types import GeneratorType
 from typing import Any
 
@@ -57,6 +60,7 @@ _WRAPPERS = {  # classes that the capture takes for handles, and the state that 
 }
 _SHARDING = re.compile("FSDPModule|FullyShardedDataParallel|DeepSpeed(Engine|Strategy)")
 _GRADIENTS, _RESULT = "the gradients", "the loop's result"
+_SHORTEST_NAME = 4  # characters
 _ITEMS_A_STEP = 1000  # that a generator may have given, on average
 
 
@@ -100,8 +104,20 @@ class LoopState(AdaptedState):
         ]
         for buckets, hooks in self._buckets:
             buckets.watch(hooks)
-        self._lost: list[Finding] = []
+        self._lost = list(self._out_of_reach())
+        self._written = ""
         Pass.on_batch = self._keep_example
+
+    def _out_of_reach(self) -> Iterator[Finding]:
+        """Name the environments in C or in other processes. Few steps would show their loss."""
+        for node in self._capture.baseline.nodes.values():
+            cls = type(node.value)
+            is_in_c = node.kind == Kind.HOLDER and objects.is_of_an_extension(cls)
+            if issubclass(cls, Connection) or (is_in_c and not hasattr(cls, "__members__")):
+                owners = (type(owner.value) for owner in node.line())
+                if any(hasattr(owner, "step") and hasattr(owner, "reset") for owner in owners):
+                    where = "in C" if is_in_c else "in another process"
+                    yield Finding(Result.DIFFERS, f"{node.name} cannot be saved (it is {where})")
 
     def _built(self, cls: type) -> Iterator[Any]:
         values = (node.value for node in self._capture.baseline.nodes.values())
@@ -180,6 +196,7 @@ class LoopState(AdaptedState):
         return places
 
     def _changes(self) -> tuple[Changes, Scope, list[Finding]]:
+        self._keep_file_names()
         places, scope = self._read(), self._scope
         scope |= self._iterators.read_loaders(self._capture.named, with_examples=bool(places))
         scope[_GRADIENTS] = [(w, w.grad) for w in self._trained() if w.grad is not None]
@@ -191,6 +208,27 @@ class LoopState(AdaptedState):
             self._forget()
         changes.index["lost"] = [(found.result.value, found.text) for found in lost]
         return changes, {k: v for k, v in places.items() if not isinstance(v, Exception)}, lost
+
+    def _keep_file_names(self) -> None:
+        """Save what set-up has put into the names of training's files, as a time or a random word.
+
+        So a resumed script goes on with the same files, though its set-up has chosen new names.
+        """
+        written = "\n".join(self.files.journal.paths())
+        if written != self._written:
+            self._written = written
+            for part, value in list(self._capture.baseline.plain_parts()):
+                if len(text := _as_in_a_path(value)) >= _SHORTEST_NAME and text in written:
+                    self._capture.baseline.keep(part)
+
+    def _renamed(self) -> dict[str, str]:
+        """Return, by this attempt's names, the restored ones that differ from them."""
+        baseline = self._capture.baseline
+        kept = (
+            (value, part) for part, value in baseline.plain_parts() if part[1:] in part.node.kept
+        )
+        pairs = ((_as_in_a_path(own), _as_in_a_path(baseline.value_of(part))) for own, part in kept)
+        return {own: old for own, old in pairs if own != old and len(own) >= _SHORTEST_NAME}
 
     def _forget(self) -> None:
         """Hold nothing that the script may drop."""
@@ -251,6 +289,7 @@ class LoopState(AdaptedState):
             "route": [(loop.site, loop.trail, loop.steps) for loop in self.loops],
             "has_run_out": self.outermost.has_run_out,
             "places": places,
+            "files": self.files.journal.existing(),
         }
         ours = {
             "step": self._rank.step,
@@ -327,6 +366,7 @@ class LoopState(AdaptedState):
         for weight, gradient in scope.get(_GRADIENTS, ()):
             weight.grad = gradient
         self.outermost.result = scope.get(_RESULT, [])
+        self.files.expect(self.own["files"], self._renamed())
         self._forget()
         saved, now = self.origin.manifest, layout_at(self.saved_step, self.team)
         if not saved.final or any(
@@ -349,6 +389,11 @@ def _of_globals(loop: Loop) -> Views:
     module, scratch = sys.modules.get(loop.frame.f_globals["__name__"]), set(loop.scratch.split())
     is_of_module = loop.frame.f_code.co_name == "<module>"
     return [(module, lambda name: name not in scratch)] if is_of_module else []
+
+
+def _as_in_a_path(value: Any) -> str:
+    text = str(value) if isinstance(value, str | int | PurePath) else ""
+    return os.path.realpath(text) if "/" in text and "\0" not in text and len(text) < 4096 else text
 
 
 def _keys(depth: int, loop: Loop) -> tuple[str, str]:

@@ -76,6 +76,8 @@ def close(
     saved_step = Output(run.output).newest_step()
     if outcome == Outcome.FINISHED and (failure := _skipped_its_loop(run, evidence, saved_step)):
         outcome = Outcome.FAILED
+    if outcome == Outcome.FINISHED:
+        shutil.rmtree(Output(run.output).written / "before", ignore_errors=True)
     saves = _way_of_saving(run, spec, evidence, saved_step)
     if saves == Saves.WITH_US:
         progressed = saved_step > attempt.start_step

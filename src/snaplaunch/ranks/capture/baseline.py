@@ -219,6 +219,23 @@ class Baseline:
                 parts += self._changed_parts(node)
         return parts
 
+    def plain_parts(self) -> Iterator[tuple[Part, Any]]:
+        """Yield the attributes and named items that set-up gave a text, a path or an integer."""
+        for node in self.nodes.values():
+            items = node.items if type(node.items) is dict and len(node.items) <= BULK else {}
+            for facet, values in ((ATTRIBUTE, node.attributes), (ITEM, items)):
+                for key, value in values.items():
+                    if type(key) is str and (
+                        type(value) in (str, int) or isinstance(value, PurePath)
+                    ):
+                        yield Part(node, facet, key), value
+
+    def keep(self, part: Part) -> None:
+        """Have one of the `plain_parts` saved by its value from now on, though it is unchanged."""
+        part.node.kept.add(part[1:])
+        if isinstance(value := self.value_of(part), str | PurePath):
+            self.nodes.pop(id(value), None)
+
     def cut_off(self, changed: Iterable[Part], still_held: Container[Node]) -> set[Node]:
         """Return the nodes whose paths a change has broken, and that no new value holds."""
         broken, found = {part for part in changed if part.facet != VALUES}, set[Node]()

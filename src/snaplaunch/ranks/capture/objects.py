@@ -127,8 +127,19 @@ def _kind_of_instances(cls: type) -> Kind | None:
     )
     if any(_HANDLE_MODULES.match(str(base.__module__)) for base in (cls, *bases)):
         return Kind.HANDLE
+    if is_of_an_extension(cls) and hasattr(cls, "__setstate__") and not hasattr(cls, "__members__"):
+        return Kind.OPAQUE
     is_built_in_iterator = hasattr(cls, "__next__") and not inspect.isfunction(cls.__next__)
     return Kind.OPAQUE if is_built_in_iterator or "NDFrame" in names else Kind.HOLDER
+
+
+def is_of_an_extension(cls: type) -> bool:
+    """Whether a class is written in C, by a library that the capture does not know."""
+    package = str(cls.__module__).partition(".")[0]
+    if package in sys.stdlib_module_names or package in (*_LIBRARIES, "pandas"):
+        return cls.__name__ == "SwigPyObject"
+    file = vars(sys.modules.get(cls.__module__, sys)).get("__file__")
+    return type(cls).__name__ in ("pybind11_type", "nb_type") or str(file).endswith(".so")
 
 
 def can_start_again(generator: "GeneratorType[Any, Any, Any]") -> bool:

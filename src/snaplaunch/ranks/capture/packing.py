@@ -26,6 +26,7 @@ from snaplaunch.ranks.capture.baseline import Node, Path, anchors, is_private_te
 from snaplaunch.ranks.capture.objects import (
     Kind,
     attributes_of,
+    is_of_project,
     items_of,
     kind_of,
     set_attribute,
@@ -130,7 +131,8 @@ def _is_importable(value: Any) -> bool:
     """Whether a value is code that a pickle holds by its name."""
     if type(value) is not FunctionType:
         return isinstance(value, type | ModuleType)
-    return _found_by_name(value)
+    # The project's own has been defined since set-up, as in the body of a loop.
+    return _found_by_name(value) and not is_of_project(sys.modules[value.__module__])
 
 
 def _found_by_name(code: Any) -> bool:
@@ -225,7 +227,7 @@ class Packer(pickle.Pickler):
             return importlib.import_module, (value.__name__,)
         if isinstance(value, PurePath):
             return cls, (str(value),)
-        if cls is FunctionType and not _found_by_name(value):
+        if cls is FunctionType and not _is_importable(value):
             code = marshal.dumps(value.__code__), value.__globals__["__name__"], value.__closure__
             return _function, code, _but(value, "__closure__"), None, None, _set_attributes
         if cls is CellType:
