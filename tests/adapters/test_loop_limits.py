@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import textwrap
 
 import pytest
 import torch
@@ -140,7 +141,11 @@ NEW_FOLDERS = {
 @pytest.mark.parametrize("end", [STOP, KILL])
 @pytest.mark.parametrize("folder", NEW_FOLDERS)
 def test_a_folder_with_a_new_name_in_each_attempt_keeps_its_files(project, folder, end):
-    write(project, BEST.replace("NEW_FOLDER", NEW_FOLDERS[folder]))
+    text = BEST.replace("NEW_FOLDER", NEW_FOLDERS[folder])
+    write(
+        project,
+        f"def main():{textwrap.indent(text, '  ')}main()" if folder == "temporary" else text,
+    )
     alone = project.launch("script=own.py", "exp_suffix=alone")
     project.env["ENDS"] = json.dumps({0: (4, end), 1: (7, end)})
     result = project.launch(*LOOP, "training.checkpoint_every=3", code=None)

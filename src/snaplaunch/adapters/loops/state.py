@@ -196,8 +196,8 @@ class LoopState(AdaptedState):
         return places
 
     def _changes(self) -> tuple[Changes, Scope, list[Finding]]:
-        self._keep_file_names()
         places, scope = self._read(), self._scope
+        self._keep_file_names()
         scope |= self._iterators.read_loaders(self._capture.named, with_examples=bool(places))
         scope[_GRADIENTS] = [(w, w.grad) for w in self._trained() if w.grad is not None]
         scope[_RESULT] = self.outermost.result
