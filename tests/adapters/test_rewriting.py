@@ -177,3 +177,11 @@ for _ in range(1):
     code = rewriting.rewritten(source, "a/b.py", {"backward"})
     exec(code, {"backward": bool, "compile": id})
     assert leader.sites == ["b.py:9", "b.py:10"]
+
+
+def test_a_name_that_a_function_gives_is_followed_only_in_its_own_file():
+    giving = "def build():\n    model = compile(learn)\n\ndef run():\n    model()\n"
+    other = "def generate(model):\n    model()\n"
+    found = training_names([LIBRARY, giving, other])
+    assert {"model", "run"} <= found
+    assert "generate" not in found

@@ -19,14 +19,24 @@ _ALIAS = re.compile(r"\s*(?:\w+\.)*(\w+) = (?:[\w.]+\()*(?:\w+\.)*$")  # `f = to
 
 
 def training_names(sources: Iterable[str]) -> frozenset[str]:
-    texts, names, new = list(sources), set[str](), set(TRAINING_CALLS)
+    texts, names = list(sources), set[str]()
+    new = dict.fromkeys(TRAINING_CALLS, texts)  # each with the texts in which it is looked for
     for text, place in _mentions(texts, ".step("):
         if OPTIMIZER_STEP.search(_line_before(text, place) + ".step"):
-            new.update(_around(text, place))
+            new.update(dict.fromkeys(_around(text, place), texts))
+    searched = set[str]()
     for _ in range(_DEPTH):
-        new = {name for name in new - names if not _CALLED_BY_OTHERS.match(name)}
-        names |= new
-        new = {user for name in new for user in _users(texts, name)}
+        last = {name: new[name] for name in new.keys() - searched}
+        last = {name: seen for name, seen in last.items() if not _CALLED_BY_OTHERS.match(name)}
+        names.update(last)
+        searched.update(name for name, seen in last.items() if seen is texts)
+        new = {}
+        for name, seen in last.items():
+            for user, only_in in _users(seen, name):
+                if only_in is None:
+                    new[user] = texts
+                elif only_in not in new.setdefault(user, []):
+                    new[user].append(only_in)
     return frozenset(names)
 
 
@@ -37,17 +47,20 @@ def _mentions(texts: list[str], word: str) -> Iterator[tuple[str, int]]:
             yield text, place
 
 
-def _users(texts: list[str], name: str) -> Iterator[str]:
-    """Yield the functions that call `name`, and the other names that are given to it."""
+def _users(texts: list[str], name: str) -> Iterator[tuple[str, str | None]]:
+    """Yield the functions that call `name`, and the other names that are given to it.
+
+    A name that is given inside a function comes with its file's text, as it means nothing outside.
+    """
     word = f"{name}(" if name in TRAINING_CALLS else name
     for text, place in _mentions(texts, word):
         before, after = _line_before(text, place), text[(end := place + len(name)) : end + 1]
         if before[-1:].isalnum() or before.endswith(("_", "def ")) or "#" in before:
             continue
         if after == "(":
-            yield from _around(text, place)
+            yield from ((function, None) for function in _around(text, place))
         elif after in ",) \r\n" and (alias := _ALIAS.match(before)):
-            yield alias[1]
+            yield alias[1], text if before[:1].isspace() else None
 
 
 def _line_before(text: str, place: int) -> str:
