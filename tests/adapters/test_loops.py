@@ -19,6 +19,7 @@ FORMS = (
     *("accumulation", "two_optimizers", "by_hand", "loops_in_a_row", "phases", "folds"),
     *("models_made_in_the_loop", "own_checkpoints", "compiled", "accelerate", "fabric"),
 )
+UNSEEN = {"phases": (5, 9), "folds": (5, 9)}  # a script cannot see its step in a training's first
 
 
 @pytest.fixture
@@ -55,11 +56,12 @@ def assert_exact(project, form, ends, *lines):
 def test_a_loop_is_exact_from_its_first_turn_its_last_and_one_between(project, form):
     ends = [(4, STOP), (5, STOP), (10, KILL), (11, STOP)]
     run = assert_exact(project, form, ends, "training.checkpoint_every=7")
-    is_new = form in ("phases", "folds")  # these cannot see their step in a training's first
+    is_new = 5 in UNSEEN.get(form, ())
     assert [attempt["start_step"] for attempt in run.attempts][:3] == [0, 4, 5 + is_new]
 
 
 @pytest.mark.variant
 @pytest.mark.parametrize("form", FORMS)
 def test_a_loop_is_exact_from_every_step(project, form):
-    assert_exact(project, form, [(step, STOP) for step in range(2, 12)])
+    steps = (step for step in range(2, 12) if step not in UNSEEN.get(form, ()))
+    assert_exact(project, form, [(step, STOP) for step in steps])
