@@ -102,7 +102,8 @@ def test_a_script_gets_the_variables_listed(project):
     of_the_caller = {*project.env, "SLURM_JOB_ID", "SHLVL", "LC_CTYPE"}
     assert seen - of_the_caller - set(PRIVATE["variables"]) == set(SURFACE["variables"])
     ours = {value for name, value in vars(variables).items() if name.isupper()}
-    assert {name for name in ours if not name.startswith("_")} <= set(SURFACE["variables"])
+    public = {name for name in ours if not name.startswith("_")}
+    assert public - set(SURFACE["variables"]) == {"SNAPLAUNCH_ENV"}  # which the user sets
 
 
 def test_json_has_the_fields_listed(project):

@@ -267,7 +267,7 @@ _sending = threading.Lock()
 def send(**message: Any) -> None:
     """Send a message to the agent. Does nothing except in rank 0 of a run."""
     path = os.environ.get(PIPE_VARIABLE)
-    if path and os.environ.get("RANK") == "0":
+    if path and os.environ.get("RANK", "0") == "0":
         with _sending, suppress(OSError), open(path, "a") as pipe:
             print(json.dumps(message), file=pipe)
 

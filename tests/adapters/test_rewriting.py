@@ -176,7 +176,7 @@ for _ in range(1):
     leader = follow(Follower())
     code = rewriting.rewritten(source, "a/b.py", {"backward"})
     exec(code, {"backward": bool, "compile": id})
-    assert leader.sites == ["b.py:9", "b.py:10"]
+    assert leader.sites == ["loop 1 in b.py", "loop 2 in b.py"]
 
 
 def test_a_name_that_a_function_gives_is_followed_only_in_its_own_file():

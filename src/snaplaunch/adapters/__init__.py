@@ -10,7 +10,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -33,6 +33,8 @@ _ADAPTERS = {  # a module of a library, and the module and function of ours that
     "pytorch_lightning.loggers.csv_logs": ("lightning_files", "adapt_csv_logger"),
     "lightning.pytorch.cli": ("lightning_files", "adapt_command_line"),
     "pytorch_lightning.cli": ("lightning_files", "adapt_command_line"),
+    "torch.distributed.launcher.api": ("launchers", "adapt_torchrun"),
+    "accelerate.utils.launch": ("launchers", "adapt_accelerate"),
     "accelerate.state": ("single_rank", "adapt_accelerate"),
     "transformers.training_args": ("single_rank", "adapt_training_arguments"),
     "transformers.modeling_utils": ("single_rank", "adapt_models"),
@@ -44,6 +46,8 @@ _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
 def install() -> None:
     importlib.import_module(f"{__name__}.same_start").take_seed()
     sys.meta_path.insert(0, _AfterImport())
+    with suppress(KeyError, OSError):
+        open(os.environ["_SNAPLAUNCH_STEP_MARK"], "a").close()
     if _follows_loops():
         if sys.version_info < (3, 10):
             print("script_adapter=loop needs Python 3.10 or later.", file=sys.stderr, flush=True)

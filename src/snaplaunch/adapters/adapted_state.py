@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from snaplaunch.adapters import fit_files
 from snaplaunch.adapters.fit_checkpoints import ResumePoint
@@ -17,11 +18,12 @@ from snaplaunch.checkpoints.manifest import FitMark, Manifest
 from snaplaunch.checkpoints.restoring import restored
 from snaplaunch.checkpoints.snapshot import Snapshotter
 from snaplaunch.checkpoints.team import Team
+from snaplaunch.common.wording import some
 from snaplaunch.ranks.checkpointer import Snapshot
 from snaplaunch.ranks.resuming import Resuming
 from snaplaunch.ranks.seeding import Generators
 from snaplaunch.ranks.tracer import Tracer
-from snaplaunch.runs.checks import Finding
+from snaplaunch.runs.checks import Finding, Result
 
 OURS = "snaplaunch"  # the key in the checkpoint beside a framework's own
 
@@ -51,6 +53,24 @@ class AdaptedState(ABC):
 
     @abstractmethod
     def trace(self, tracer: Tracer, step: int) -> None: ...
+
+    @abstractmethod
+    def models(self) -> dict[str, nn.Module]:
+        """Return the models whose weights a checkpoint holds, by the start of their names there."""
+
+    def tokenizer(self) -> Any:
+        return None
+
+    @property
+    def moves(self) -> dict[str, str]:
+        """For a fork's first restore: the run that it must not write to, and its own folder."""
+        forked = self._rank.run.identity().forked
+        is_first_restore = forked and self.origin and not self.origin.is_own
+        return {str(forked): str(self._rank.run.path)} if is_first_restore else {}
+
+    def note_what_a_fork_lacks(self, findings: Iterable[Finding]) -> None:
+        if texts := [finding.text for finding in findings if finding.result == Result.DIFFERS]:
+            self._rank.say(f"warning: some state of init_from starts afresh: {some(texts, 3)}.")
 
     @property
     def mesh(self) -> Any:

@@ -12,6 +12,7 @@ from snaplaunch.adapters.adapted_state import AdaptedState
 from snaplaunch.adapters.fit_checkpoints import ResumePoint
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.manifest import FitMark
+from snaplaunch.checkpoints.models import describe
 from snaplaunch.client import OUTSIDE, STOP_SIGNALS, TRAINING, Stopped
 from snaplaunch.common.records import encode_record
 from snaplaunch.ranks.check.checker import Checker
@@ -96,7 +97,7 @@ class Fit(ABC):
     @property
     def had_ended(self) -> bool:
         """Whether an earlier attempt saw this call to its end."""
-        return bool(self.origin and self.origin.manifest.final)
+        return bool(self.origin and self.origin.had_ended)
 
     def boundary(self) -> None:
         """Call this between two steps."""
@@ -130,6 +131,8 @@ class Fit(ABC):
             state.mark = replace(state.mark, offset=self._offset)
             self._checkpointer = self._new_checkpointer()
             state.watch_first_step()
+            if rank.is_first:
+                describe(state.models(), rank.output, state.tokenizer())
             rank.catch_stop_signals()
         self._resume_metrics()
         rank.status_block.turn_to(TRAINING)

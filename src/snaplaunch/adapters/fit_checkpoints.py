@@ -29,6 +29,11 @@ class ResumePoint:
         assert self.manifest.fit
         return self.manifest.fit
 
+    @property
+    def had_ended(self) -> bool:
+        """Whether the training is over. A fork goes on from where another run's had ended."""
+        return self.manifest.final and self.is_own
+
 
 def mark_of(framework: str, number: int, model: nn.Module, data: object, end: object) -> FitMark:
     shape = [(name, tuple(parameter.shape)) for name, parameter in _parameters(model)]
@@ -81,8 +86,9 @@ def after(output: Output, step: int) -> list[ResumePoint]:
 
 def given(run: Run, mark: FitMark) -> ResumePoint | None:
     """Return the checkpoint of `init_from`, if it is for this call."""
-    found = _origin(run.init) if mark.number == 1 else None
-    if found and found.mark.framework == mark.framework:
+    found = _origin(run.init)
+    number = found.mark.number if found and run.identity().forked else 1
+    if found and (found.mark.framework, number) == (mark.framework, mark.number):
         return ResumePoint(found.path, found.manifest, is_own=False)
     return None
 

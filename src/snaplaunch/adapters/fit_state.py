@@ -60,6 +60,9 @@ class FitState(AdaptedState):
     @abstractmethod
     def model(self) -> nn.Module: ...
 
+    def models(self) -> dict[str, nn.Module]:
+        return {"": self.model()}
+
     @abstractmethod
     def device(self) -> torch.device:
         """Return the device on which the model will train."""
@@ -222,15 +225,22 @@ class FitState(AdaptedState):
         findings, changes = self._restore_changes()
         if open_epoch:
             place = own.get("old_place") or self.resuming.restore_loaders(own["resuming"])
+            place = place | self._place_after_the_end() if self.origin.manifest.final else place
             loaders.catch_up(open_epoch(place["sources"]), place["batches"])
             if not changes or self.resuming.capture.unfaithful():  # by a sampler or a stream
                 self._restore_changes()
         self._load_the_rest(shared, own)
         if open_epoch and changes and self.origin.is_own:
             self._check(findings, changes)
+        elif not self.origin.is_own:
+            self.note_what_a_fork_lacks(findings)
         loaders.findings.clear()
         Generators(**own["generators"]).restore()
         self.saved, self.own = None, {}
+
+    def _place_after_the_end(self) -> State:
+        """Return where a fork goes on in the epoch at which training had ended: at its start."""
+        return {}
 
     def _load_the_rest(self, shared: State, own: State) -> None:
         ours, parameters = shared[OURS], dict(self.model().named_parameters())

@@ -145,6 +145,8 @@ class TransformersState(FitState):
     def load_early(self, shared: State, own: State) -> None:
         self.load_extra_state(shared)
         self._load_progress(shared)
+        if self.origin and not self.origin.is_own:
+            self._trainer.control.should_training_stop = False
 
     def load(self, shared: State, own: State) -> None:
         assert self.origin
@@ -158,6 +160,14 @@ class TransformersState(FitState):
             own["_tr_loss"] = torch.zeros_like(own["_tr_loss"])
         vars(trainer).update(own)
         self._load_progress(shared)
+        if had_ended and not self.origin.is_own:
+            trainer.control.should_training_stop = trainer.control.should_epoch_stop = False
+
+    def _place_after_the_end(self) -> State:
+        return {"batches": self.steps_in_epoch * self._trainer.args.gradient_accumulation_steps}
+
+    def tokenizer(self) -> Any:
+        return getattr(self._trainer, "processing_class", None)
 
     def _load_progress(self, shared: State) -> None:
         for key in _PROGRESS.keys() & shared["trainer_state"].keys():
@@ -240,6 +250,7 @@ class TransformersFit(TrainerFit):
         assert self._folder
         state = copy.copy(self._trainer.state)
         vars(state).update(self.state.saved["trainer_state"] | _PROGRESS)
+        state.train_batch_size = None  # or it would take the place of a fork's
         # Beyond every epoch, only what follows the last is done again.
         state.global_step = sys.maxsize**2 if self.had_ended else step
         state.save_to_json(str(Path(self._folder, "trainer_state.json")))
@@ -247,7 +258,7 @@ class TransformersFit(TrainerFit):
     def _count_epochs(self, original: Call, *args: Any, **options: Any) -> tuple[Any, ...]:
         epochs, self._steps_per_epoch, *rest = original(*args, **options)
         if self.state.saved and (place := self.state.saved.get("place")):
-            self._resume_at(place[0] * self._steps_per_epoch + place[1])
+            self._resume_at(place[0] * self._steps_per_epoch + min(place[1], self._steps_per_epoch))
         if self.rank.spec.is_rehearsal and self._steps_per_epoch > tracer.EPOCH:
             epochs = max(epochs, tracer.EPOCHS)
         return epochs, self._steps_per_epoch, *rest

@@ -20,7 +20,7 @@ def keep_result(module: Any) -> None:
     @functools.wraps(theirs)
     def run_job(*args: Any, **options: Any) -> Any:
         result = theirs(*args, **options)
-        if path and os.environ.get("RANK") == "0" and result.status.name == "COMPLETED":
+        if path and os.environ.get("RANK", "0") == "0" and result.status.name == "COMPLETED":
             with open(path, "w") as file:
                 json.dump(result.return_value, file, default=_plain, skipkeys=True)
         return result

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from snaplaunch.adapters.fit_checkpoints import ResumePoint
 from snaplaunch.adapters.fit_state import FitState, State, by_class
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints import pickled
@@ -115,6 +116,18 @@ class LightningState(FitState):
         return {"strategy": self._trainer.strategy} | {
             f".{name}": module for name, module in self.model().named_modules()
         }
+
+    def open(self, origin: ResumePoint) -> None:
+        """A fork of a training that had ended begins a new epoch."""
+        super().open(origin)
+        assert self.saved
+        if origin.manifest.final and not origin.is_own:
+            loop = self.saved["loops"]["fit_loop"]
+            batches = loop["epoch_loop.batch_progress"]
+            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+            for count in loop["epoch_progress"].values():
+                count.update(ready=count["processed"] + 1, started=count["processed"] + 1)
+            self.own["framework"].update(should_stop=False, fetched=0)
 
     def load_early(self, shared: State, own: State) -> None:
         """Have the saved epoch be the one that is about to begin."""

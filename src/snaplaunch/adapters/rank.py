@@ -60,8 +60,8 @@ def _adapted_rank() -> "AdaptedRank | None":
         return None
     if status_block.descriptor < 0:
         client.send(
-            caveat="another program, such as torchrun, starts the trainer, which is therefore "
-            "not adapted. Launch its script itself, with num_gpus or procs_per_node."
+            caveat="another program starts the trainer, which is therefore not adapted. Launch "
+            "its script itself, or by srun, torchrun or accelerate in a shell script."
         )
         return None
     return AdaptedRank(run)
@@ -73,7 +73,7 @@ class AdaptedRank(Client):
         self.run, self.spec, self.output = run, run.spec(), Output(run.output)
         assert self.spec.script.adapter
         self.settings = self.spec.script.adapter
-        self.is_first = os.environ.get("RANK") == "0"
+        self.is_first = variables.own_rank() == "0"
         before = self.status_block.read()  # of an earlier program of the same shell script
         self.start_step, self.step, self.training = before.start_step, before.step, before.training
         self.fits, self.saving = before.fits, before.saving

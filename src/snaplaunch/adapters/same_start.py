@@ -24,20 +24,25 @@ def take_seed() -> None:
     _given[:] = filter(None, [os.environ.pop(variables.SEED, "")])
 
 
+def seed_variables() -> dict[str, str]:
+    """Return what a launcher must give back, as the program that it starts is the rank."""
+    return {variables.SEED: _given[0]} if _given else {}
+
+
 @functools.lru_cache(maxsize=None)
 def _seed() -> int:
     program = os.path.basename(sys.argv[0]) if sys.argv else ""
-    text = f"{_given[0]} {os.environ.get('RANK')} {program} {_earlier_starts(program)}"
+    text = f"{_given[0]} {variables.own_rank()} {program} {earlier_starts(program)}"
     return zlib.crc32(os.fsencode(text))
 
 
-def _earlier_starts(program: str) -> int:
+def earlier_starts(program: str) -> int:
     """Count the times that a shell script has started this program, so that each draws anew."""
     folder, number = os.environ.get(variables.PROGRAMS), 0
     with suppress(OSError):
         for number in itertools.count() if folder else ():
             with suppress(FileExistsError):
-                os.makedirs(f"{folder}/{os.environ.get('RANK')}-{program}-{number}")
+                os.makedirs(f"{folder}/{variables.own_rank()}-{program}-{number}")
                 break
     return number
 

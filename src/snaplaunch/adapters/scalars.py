@@ -7,6 +7,8 @@ This file must stay valid for Python 3.8.
 from __future__ import annotations
 
 import functools
+import itertools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +16,14 @@ from contextlib import suppress
 from typing import Any
 
 from snaplaunch import client
+from snaplaunch.adapters.same_start import earlier_starts
+from snaplaunch.runs import variables
 
 _STEP_NAMES = ("step", "global_step", "iter", "iteration")
 _SIGNAL_SECONDS = 2  # that may lie between the signals to two processes of a job
 # What a loop calls on a W&B run, beside `log`. The hooks of `watch` call `_log`.
 _WANDB_CALLS = ("_log", "alert", "define_metric", "log_artifact", "save")
+_wandb_runs = itertools.count()
 
 
 def ignoring_errors_at_a_stop(logger: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -92,13 +97,30 @@ def adapt_summary_writer(module: Any) -> None:
     writer.add_scalar, writer.add_scalars = add_scalar, add_scalars
 
 
+def _same_run_each_attempt(wandb: Any, options: Mapping[str, Any]) -> dict[str, str]:
+    """Return the options that continue the W&B run of the attempt before, unless it has an id.
+
+    A script that opens one run after another keeps them apart.
+    """
+    ours = os.environ.get(variables.WANDB_ID)
+    if not ours or ours != os.environ.get("WANDB_RUN_ID") or options.get("id"):
+        return {}
+    if isinstance(options.get("resume"), str) and options["resume"] not in ("allow", "never"):
+        return {}
+    if wandb.run is not None and not options.get("reinit"):  # it gets that one again
+        return {}
+    number = earlier_starts("wandb") if variables.PROGRAMS in os.environ else next(_wandb_runs)
+    resume = {"resume": "allow"} if os.environ.get(variables.ATTEMPT) != "0" else {}
+    return {"id": f"{ours}-{number}" if number else ours, **resume}
+
+
 def adapt_wandb(wandb: Any) -> None:
     """Wrap `init`, which makes a new `log` for each run, and a special one if W&B is disabled."""
     start = wandb.init
 
     @functools.wraps(start)
     def init(*args: Any, **options: Any) -> Any:
-        run = start(*args, **options)
+        run = start(*args, **{**options, **_same_run_each_attempt(wandb, options)})
         theirs = run.log
         if not hasattr(theirs, "is_copied"):  # `init` may return the same run again
 

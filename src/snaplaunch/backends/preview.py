@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from snaplaunch.common.wording import show
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import as_list
+from snaplaunch.config.tree import lookup
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.slurm.srun import srun_command
 
@@ -25,6 +26,7 @@ def preview(plan: Plan, commands: list[list[str]]) -> Iterator[str]:
     for question in plan.questions():
         yield f"{question.problem} {question.ways_out}"
 
+    yield from dict.fromkeys(filter(None, (_from_script(planned, mask) for planned in plan.runs)))
     yield "Commands:"
     yield from (f"  {shown(line)}" for line in commands)
     steps = {
@@ -36,11 +38,22 @@ def preview(plan: Plan, commands: list[list[str]]) -> Iterator[str]:
         "Each job starts one agent on each node with:": (
             shown(srun_command(run.spec)) for run in plan.runs if run.spec.slurm
         ),
-        "Each rank runs:": (shown(run.spec.command) for run in plan.runs),
+        "Each rank runs:": (
+            shown(run.spec.command) for run in plan.runs if not run.spec.script.tasks
+        ),
+        "This runs once, and its launcher lines start the ranks:": (
+            shown(run.spec.command) for run in plan.runs if run.spec.script.tasks
+        ),
     }
     for title, lines in steps.items():
         if distinct := [f"  {line}" for line in dict.fromkeys(lines)]:
             yield from (title, *distinct)
+
+
+def _from_script(planned: PlannedRun, mask: Mask) -> str:
+    keys, config = planned.new.recipe.from_script if planned.new else [], planned.config
+    taken = " ".join(f"{key}={show(mask.value(key, lookup(config.tree, key)))}" for key in keys)
+    return taken and f"From {config.settings.script}: {taken}"
 
 
 def _swept(planned: PlannedRun, mask: Mask) -> str:

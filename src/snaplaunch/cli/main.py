@@ -17,7 +17,7 @@ from snaplaunch.common.terminal import decoupled
 from snaplaunch.common.version import __version__
 from snaplaunch.common.wording import os_error, say
 
-_LAUNCHING = ("launch", "rehearse")
+_LAUNCHING = ("launch", "rehearse", "fork")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -11,9 +11,10 @@ from snaplaunch.common.records import discard
 from snaplaunch.common.wording import say
 from snaplaunch.config.masking import callers_secrets, masked
 from snaplaunch.manage.rehearsal import WITH_LOOPS, Watched, plan_rehearsal
-from snaplaunch.manage.rehearsal_findings import Finding, RankTraces, judge
+from snaplaunch.manage.rehearsal_findings import Finding, RankTraces, judge, judge_own_checkpoints
 from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Saves
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.state import State
 from snaplaunch.runs.traces import read_trace
@@ -35,7 +36,7 @@ def run(arguments: Namespace) -> int:
         return status
     finding = _finding(plan.root)
     say(*finding.lines)
-    if finding.is_exact:
+    if finding.is_good:
         output = Output(plan.root.output)
         if WITH_LOOPS not in arguments.overrides and has_saved_a_loop(output):
             say(f"That was with {WITH_LOOPS}. Launch it with: {_launch_command(arguments)}")
@@ -59,6 +60,9 @@ def _finding(run: Run) -> Finding:
     if status.last and status.last.failure:
         when = "as it resumed" if status.last.number else "before any resume"
         return Finding(False, [status.last.failure.explanation(), f"It failed {when}."])
+    if status.last and status.last.saves == Saves.BY_ITSELF:
+        names = {name: None for row in Output(run.output).rows() for name in row if name != "step"}
+        return judge_own_checkpoints(status.history.attempts, list(names))
     saved = status.history.attempts[0].saved_step if status.last else 0
     traces = [
         [read_trace(run.attempt(number).trace_file(rank)) for number in range(3)]
@@ -83,4 +87,4 @@ def _finding(run: Run) -> Finding:
         return Finding(False, [problem, *status.caveats])
     finding = judge(ranks, status.resume_check, on_gpu=spec.gpus_per_node > 0)
     caveats = [f"Beyond these steps, it may be inexact: {text}" for text in status.caveats]
-    return Finding(finding.is_exact, [*finding.lines, *caveats])
+    return Finding(finding.is_good, [*finding.lines, *caveats])

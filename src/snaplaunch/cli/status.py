@@ -17,18 +17,10 @@ _SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 def add_arguments(parser: ArgumentParser) -> None:
     ChosenRuns.add_arguments(parser)
-    text = "only runs in these states, such as failed,interrupted"
-    parser.add_argument("--state", type=_states, action="extend", default=[], help=text)
+    ChosenRuns.add_state_argument(parser)
     text = "only runs that were launched or resumed since then, such as 12h, 3d or 2026-12-01"
     parser.add_argument("--since", type=_moment, metavar="WHEN", help=text)
     parser.add_argument("--json", action="store_true", help="print a JSON list")
-
-
-def _states(text: str) -> list[State]:
-    try:
-        return [State(word.strip().lower()) for word in text.split(",")]
-    except ValueError:
-        raise ArgumentTypeError(f"the states are {', '.join(State)}") from None
 
 
 def _moment(text: str) -> float:
@@ -54,7 +46,7 @@ def run(arguments: Namespace) -> int:
             json.dumps([listing.as_json(status, chosen.observer) for status in statuses], indent=2)
         )
     elif not statuses:
-        say("No run matches." if found else f"There are no runs in {chosen.experiments_dir}.")
+        say("No run matches." if found else chosen.no_runs())
     elif chosen.references and chosen.entries() == [statuses[0].run]:
         say(*listing.detail(statuses[0], chosen.observer))
     else:

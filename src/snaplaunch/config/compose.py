@@ -1,6 +1,7 @@
 """Compose one experiment: defaults, then groups, then `config_file`, then the command line."""
 
 import copy
+import os
 import re
 import shlex
 from collections.abc import Collection, Iterable, Sequence
@@ -13,7 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import show
 from snaplaunch.config.files import read_mapping, read_text
+from snaplaunch.config.flags import ARGS, with_settings
 from snaplaunch.config.groups import Groups
+from snaplaunch.config.job_files import SHELL_ENDINGS, JobFile
 from snaplaunch.config.overrides import (
     APP,
     ARGUMENTS,
@@ -37,6 +40,7 @@ from snaplaunch.config.resolve import (
 from snaplaunch.config.schema import (
     KEYS,
     LAUNCH_KEYS,
+    OPEN,
     Launch,
     Settings,
     check_names,
@@ -44,6 +48,7 @@ from snaplaunch.config.schema import (
     validated,
 )
 from snaplaunch.config.tree import Tree, assign, flatten, lookup, map_text, under
+from snaplaunch.runs import variables
 
 _STEER_COMPOSING = (APP, "script", "hydra", "config_file", "model.name", "dataset.name")
 _DEFAULTS = {"model": "gpt", "dataset": "pydoc"}
@@ -61,6 +66,7 @@ class Recipe:
     time: float
     configs: str | None = None  # the project's configs/ folder, relative to the project
     given: list[str] = field(default_factory=list)  # our keys that a file or an override set
+    from_script: list[str] = field(default_factory=list)  # and those that come from the script
 
 
 @dataclass(frozen=True)
@@ -152,7 +158,9 @@ class Composer:
     ours: Path  # the folder of configs that snaplaunch ships
     theirs: Path | None
     context: Context
+    profile: str | None = None  # for a launch that chooses no `env`
     _groups: dict[str, Groups] = field(default_factory=dict, init=False, compare=False)
+    _job_files: dict[Path, JobFile] = field(default_factory=dict, init=False, compare=False)
 
     def groups(self, overrides: Sequence[Override]) -> Groups:
         flags = {
@@ -161,6 +169,20 @@ class Composer:
         if repr(flags) not in self._groups:
             self._groups[repr(flags)] = Groups(self.ours, self.theirs, self.context, flags)
         return self._groups[repr(flags)]
+
+    def job_file(self, script: object) -> JobFile | None:
+        """Read the project's file that `script` names, if there is one."""
+        context = self.context
+        for folder in (context.cwd, context.project) if isinstance(script, str) else ():
+            path = absolute(str(script), folder)
+            path = path if path.is_relative_to(context.project) else path.resolve()
+            if path.is_relative_to(context.project):
+                path = context.top / path.relative_to(context.project)
+            if path not in self._job_files and os.path.isfile(path):
+                self._job_files[path] = JobFile.read(path, context.top)
+            if path in self._job_files:
+                return self._job_files[path]
+        return None
 
     def read_config_file(self, name: object) -> list[Override]:
         if name is None:
@@ -181,6 +203,13 @@ class Composer:
         if from_file is None:
             from_file = self.read_config_file(value_of("config_file", overrides))
         groups, everything = self.groups(overrides), [*from_file, *overrides]
+        if self.profile and not any(override.key == "env" for override in everything):
+            if self.profile not in groups.options("env"):
+                raise Refusal(
+                    f"{variables.PROFILE} is {self.profile}, and there is no such profile here.",
+                    f"Unset it, or choose among: {', '.join(groups.options('env'))}.",
+                )
+            return self.compose([Override("env", self.profile), *overrides], from_file or None)
         choices = [
             override
             for override in everything
@@ -191,16 +220,17 @@ class Composer:
         in_files = unresolved(node)
         if is_open and (name := in_files.get("config_file")):  # a YAML file names one
             return self.compose([*overrides, Override("config_file", name)])
-        variables = from_mapping({"env": {"variables": hydra["job"]["env_set"]}})
+        env_set = from_mapping({"env": {"variables": hydra["job"]["env_set"]}})
         hydra = self._settings(hydra, groups, everything)
         is_app = value_of("hydra_app", everything) or in_files.get("hydra_app")
         for_app = [override for override in everything if is_app and override.key.startswith(APP)]
-        elsewhere = [*choices, *for_app]
+        flags = [] if is_app else _flag_settings(everything, in_files)
+        elsewhere = [*choices, *for_app, *flags]
 
         def overridden(base: DictConfig) -> DictConfig:
             config = copy.deepcopy(base)
             register_resolvers(hydra, self.context)
-            apply(config, (variable for variable in variables if variable.key != "env.variables"))
+            apply(config, (variable for variable in env_set if variable.key != "env.variables"))
             for name, layer in ((value_of("config_file", overrides), from_file), (None, overrides)):
                 try:
                     apply(
@@ -216,7 +246,9 @@ class Composer:
             return config
 
         node = overridden(node)
-        if names := _names_for_script(unresolved(node), hydra["runtime"]["choices"]):
+        raw, keys = unresolved(node), given_keys(given, everything)
+        job_file = self.job_file(raw.get("script"))
+        if names := _names_for_script(raw, hydra["runtime"]["choices"], job_file):
             unused = [
                 Override(group, None)
                 for group in names
@@ -233,14 +265,19 @@ class Composer:
             as_word(override.prefix + override.key.removeprefix(APP), override.value)
             for override in for_app
         ]
-        _add_arguments(node, [*(value_of(ARGUMENTS, overrides) or []), *words])
+        if typed_words := value_of(ARGUMENTS, overrides) or []:  # a launch adds them last
+            typed_words = with_settings(typed_words, {flag.key: flag.value for flag in flags})
+        _add_arguments(node, [*typed_words, *words])
+        from_script = job_file.settings(_chosen(raw, keys, everything)) if job_file else {}
+        apply(node, [Override(key, value, "++") for key, value in from_script.items()])
 
         context, theirs = self.context, self.theirs
         inside = theirs and theirs != self.ours and theirs.is_relative_to(context.top)
         configs = str(theirs.relative_to(context.top)) if theirs and inside else None
         raw, cwd = unresolved(node), str(context.cwd)
-        keys = given_keys(given, everything)
-        recipe = Recipe(list(overrides), from_file, raw, hydra, cwd, context.time, configs, keys)
+        recipe = Recipe(
+            list(overrides), from_file, raw, hydra, cwd, context.time, configs, keys, [*from_script]
+        )
         return Composition(recipe, node, context)
 
     def _settings(self, composed: Tree, groups: Groups, overrides: Sequence[Override]) -> Tree:
@@ -267,6 +304,25 @@ def given_keys(before: Iterable[str], overrides: Iterable[Override]) -> list[str
     return sorted(keys & KEYS.keys())
 
 
+def _flag_settings(overrides: Sequence[Override], in_files: Tree) -> list[Override]:
+    """Return the overrides that set a script's flags. A project may have an `args` of its own."""
+    found = [override for override in overrides if under(override.key, [ARGS.rstrip(".")])]
+    is_own = ARGS.rstrip(".") in in_files or any(override.prefix for override in found)
+    return [] if is_own else found
+
+
+def _chosen(raw: Tree, given: Collection[str], overrides: Sequence[Override]) -> Tree:
+    """Return the values of our keys that a profile or the user has set, or removed."""
+    typed = flatten({override.key: override.value for override in overrides})
+    removed = {override.key: None for override in overrides if override.prefix == "~"}
+    return removed | {
+        key: value
+        for key, value in flatten(raw).items()
+        if (key in given or under(key, OPEN)) and "${snaplaunch.ranks:" not in str(value)
+        if key in typed or not (value is None or value is False)  # as in a profile's blank lines
+    }
+
+
 def typed_launch(overrides: Sequence[Override]) -> Launch:
     """Read the launch keys from the command line alone, without composing a config."""
     config = editable(OmegaConf.create())
@@ -288,14 +344,14 @@ def _add_arguments(config: DictConfig, words: list[str]) -> None:
         config.script_args = f"{show(given)} {literal(shlex.join(words))}"
 
 
-def _names_for_script(raw: Tree, choices: Tree) -> dict[str, str]:
+def _names_for_script(raw: Tree, choices: Tree, file: JobFile | None) -> dict[str, str]:
     """Return model and dataset names for a script's run, in place of the unused defaults."""
     script = raw.get("hydra_app") or raw.get("script")
     if not isinstance(script, str):
         return {}
     stem = (
         PurePath(script).stem
-        if script.endswith((".py", ".sh", ".bash"))
+        if script.endswith((".py", *SHELL_ENDINGS)) or (file and file.shell)
         else script.rpartition(".")[2]
     )
     return {

@@ -34,6 +34,7 @@ _USED_IN_THE_RUN = (
     "script_args",
     "script_resume_args",
     "script_checkpoint",
+    "script_metrics_file",
     "env.variables",
     "env.before_train_commands",
 )

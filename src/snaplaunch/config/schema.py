@@ -174,6 +174,8 @@ class Settings(Launch):
     script_resume_args: Annotated[list[Scalar] | str, Rule.RESUMABLE] = field(default_factory=list)
     script_signal: Annotated[str | None, Rule.RESUMABLE] = None
     script_metrics: Annotated[list[str] | str, Rule.RESUMABLE] = field(default_factory=list)
+    script_metrics_file: Annotated[str | None, Rule.RESUMABLE] = None
+    script_rank_variables: Annotated[bool, Rule.RESUMABLE] = True
 
     num_nodes: Annotated[int, Rule.RESUMABLE, Bounds(1, 65536)] = 1
     num_gpus: Annotated[int, Rule.RESUMABLE, Bounds(0, 1024)] = 0

@@ -1,8 +1,15 @@
 """A run's config in the form in which commands show and compare it."""
 
+from contextlib import suppress
+
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import read_if_whole
+from snaplaunch.config import flags
+from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.overrides import APP
 from snaplaunch.config.tree import Tree, flatten
+from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status
 
 NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_dir")
@@ -16,7 +23,7 @@ NOT_OF_THE_RESULT = (
 
 
 def shown_config(status: Status) -> Tree:
-    """Return a run's config, with a Hydra application's config in place of its arguments."""
+    """Return a run's config, with a Hydra application's config or a script's flags."""
     run = status.run
     config = read_frozen(run.config)
     if config.get("hydra_app") and run.app_config.exists():
@@ -24,6 +31,23 @@ def shown_config(status: Status) -> Tree:
         for key, value in status.identity.swept.items():  # group choices are not in the config
             if key.startswith(APP) and key not in flatten(config):
                 config[key] = value
+    elif config.get("script"):
+        config = with_flags(config)
+    return config
+
+
+def formulas_of(run: Run) -> Tree:
+    """Return a run's values as they were written, by dotted key, with its script's flags."""
+    raw = recipe.raw if (recipe := read_if_whole(run.launch_file, Recipe)) else {}
+    return flatten(with_flags(raw) if raw.get("script") else raw)
+
+
+def with_flags(config: Tree) -> Tree:
+    """Add a script's flags, by their dotted keys. The project's own keys come first."""
+    with suppress(Refusal):
+        own = flatten(config)
+        found = flags.settings_in(flags.words_of(config.get("script_args", [])))
+        return config | {key: value for key, value in found.items() if key not in own}
     return config
 
 

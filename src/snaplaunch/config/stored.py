@@ -18,6 +18,7 @@ from snaplaunch.common.wording import show
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Composition, Config, Recipe, given_keys
 from snaplaunch.config.files import read_frozen
+from snaplaunch.config.flags import ARGS, merged_words
 from snaplaunch.config.monitor import MODE
 from snaplaunch.config.overrides import (
     APP,
@@ -50,7 +51,12 @@ _LOCATORS = ("experiments_dir", "project_release_dir", "env.project_path")  # th
 _NOT_CHANGES = (*schema.LAUNCH_KEYS, *_LOCATORS, "config_file")
 _NAMING = (*_LOCATORS, "experiment_name", "exp_suffix", "git_hash")
 _PLACE = ("experiment_name", "experiments_dir", "project_release_dir")
+_OF_THE_CODE = ("git_hash", "env.project_path")
 _NOT_INHERITED = (*schema.LAUNCH_KEYS, *_PLACE, "config_file")
+
+
+class NeedsFork(Refusal):
+    """A change that a resume may not make, and a fork may."""
 
 
 @dataclass(frozen=True)
@@ -98,12 +104,8 @@ class StoredConfig:
             if not under(key, (*schema.RESUMABLE, *schema.LAUNCH_KEYS, *recomputed))
         ]
         if refused:
-            raise Refusal(
-                "A resumed run keeps its config, and these overrides would change it:",
-                *refused,
-                "Launch a new run under another exp_suffix. init_from=RUN takes over its "
-                "checkpoint, if it has one; a script's own must match script_checkpoint, or use "
-                "init_from=FILE.",
+            raise NeedsFork(
+                "A resumed run keeps its config, and these overrides would change it:", *refused
             )
         return after
 
@@ -138,8 +140,10 @@ class StoredConfig:
         while True:
             if "script_args" in drifted:  # its stored value has the words after `--`
                 for_hydra = [override for override in for_hydra if override.key != ARGUMENTS]
+                for key in [key for key in found if key.startswith(ARGS) and not found[key].prefix]:
+                    del found[key]
             composition = composer.compose(for_hydra, [*found.values(), *place, *on_top])
-            if not (more := _drift(composition, self.tree, [*left_out, "git_hash", *drifted])):
+            if not (more := _drift(composition, self.tree, [*left_out, *_OF_THE_CODE, *drifted])):
                 break
             drifted += more
             for key in more:
@@ -225,14 +229,14 @@ def typed_changes(
 
 
 def _check_arguments(words: list[str], recipe: Recipe) -> None:
-    """Refuse arguments that differ from the launch's. A Hydra application may repeat a subset."""
+    """Refuse arguments that differ from the launch's. Some of those may be repeated."""
     before = value_of(ARGUMENTS, recipe.overrides) or []
-    if words and not (
-        set(words) <= set(before) if recipe.raw.get("hydra_app") else words == before
-    ):
-        raise Refusal(
-            f"A resumed run keeps its arguments. After -- it had: {shlex.join(before) or 'none'}",
-            "Leave them out, or launch a new run under another exp_suffix.",
+    is_same = set(words) <= set(before) and (
+        recipe.raw.get("hydra_app") or merged_words(before, words) == before
+    )
+    if not is_same:
+        raise NeedsFork(
+            f"A resumed run keeps its arguments. After -- it had: {shlex.join(before) or 'none'}"
         )
 
 

@@ -8,7 +8,7 @@ import random
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from hydra.core.override_parser import types
 
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.wording import show
+from snaplaunch.config import flags
 from snaplaunch.config.files import read_mapping
 from snaplaunch.config.masking import named_secrets
 from snaplaunch.config.overrides import APP, Override, from_mapping, parse, parse_line
@@ -47,10 +48,15 @@ class Point:
     @property
     def values(self) -> Tree:
         series = {"series": self.experiment} if self.experiment else {}
-        return series | {override.key: override.value for override in self.swept}
+        return series | settings_of({override.key: override.value for override in self.swept})
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.experiment, *map(str, self.swept)]))
+
+
+def settings_of(values: Tree) -> Tree:
+    """Return swept values as they are shown. A flag's is passed on as it was typed."""
+    return {k: flags.as_setting(v) if k.startswith(flags.ARGS) else v for k, v in values.items()}
 
 
 def points(axes: Sequence[Axis], experiments: Sequence[str], sweep: Sweep) -> list[Point]:
@@ -107,7 +113,7 @@ def _zipped(axes: Sequence[Axis], paired: Sequence[str | list[str]]) -> list[lis
     by_key = {axis.key.lstrip("+"): axis for axis in axes}
     wheels = []
     for group in filter(None, groups):
-        keys = [key if key in by_key else APP + key for key in (name.lstrip("+") for name in group)]
+        keys = [full_key(name.lstrip("+"), by_key) for name in group]
         for key, typed in zip(keys, group, strict=True):
             if key not in by_key or by_key[key].interval or keys.count(key) > 1:
                 raise Refusal(
@@ -120,6 +126,11 @@ def _zipped(axes: Sequence[Axis], paired: Sequence[str | list[str]]) -> list[lis
             raise Refusal(f"sweep.zip pairs values, so each key needs as many: {sizes}.")
         wheels.append(wheel)
     return [*wheels, *([axis] for axis in by_key.values())]
+
+
+def full_key(name: str, known: Container[str]) -> str:
+    """Return the known key that a name means: one of ours, an application's, or a flag."""
+    return next((key for key in (name, APP + name, flags.key_for(name)) if key in known), name)
 
 
 def _draws(axes: Sequence[Axis], seed: int) -> Iterator[tuple[Any, ...]]:
@@ -171,14 +182,20 @@ def _canonical(value: Any) -> Any:
 
 
 def read_axis(line: str, options_of: Callable[[str], list[str]]) -> Axis:
-    """Parse a sweep line, which starts with `-- ` for a Hydra application.
+    """Parse a sweep line, which starts with `-- ` for a Hydra application, and `--` for a flag.
 
     `options_of` returns a group's options, for `glob`.
     """
-    parsed = parse_line(line.removeprefix("-- "))
+    name, _, text = line.partition("=")
+    is_flag = bool(re.match(r"--\S", line))
+    if is_flag and not flags.is_function(text):
+        return Axis(flags.key_for(name), line, flags.choices(text))
+    parsed = parse_line(f"{flags.key_for(name)}={text}" if is_flag else line.removeprefix("-- "))
     key = parsed.get_key_element()
     if line.startswith("-- "):
         key = re.sub(r"^[+~]*", rf"\g<0>{APP}", key)
+    if not parsed.is_sweep_override():
+        return Axis(key, line, [text])
     sweep = parsed.value()
     if isinstance(sweep, types.IntervalSweep):
         assert sweep.start is not None

@@ -25,6 +25,11 @@ _THREAD_CAPS = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+RANK_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "ROLE_RANK"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
+)
 _OF_THE_JOB = ("_SNAPLAUNCH_", "SLURM_", "CUDA_VISIBLE_", "ROCR_VISIBLE_", "HIP_VISIBLE_")
 _TO_CHECKOUT = ("OLDPWD", "GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE")
 
@@ -170,8 +175,11 @@ def rank_environment(
     cores = max(1, own_cores(os.environ) // layout.ranks_per_node)
     threads = given.get("OMP_NUM_THREADS") or os.environ.get(variables.THREADS) or str(cores)
     own = {
-        **_as_torchrun(run, layout, local_rank, address),
+        **(
+            _as_torchrun(run, layout, local_rank, address) if spec.script.has_rank_variables else {}
+        ),
         **(task_variables(layout, local_rank, cores) if "SLURM_JOB_ID" in os.environ else {}),
+        variables.RANK: str(layout.rank(local_rank)),
         variables.GPUS_PER_RANK: str(max(1, spec.gpus_per_node // layout.ranks_per_node)),
         **extra,
     }
@@ -182,6 +190,11 @@ def rank_environment(
     if run.app_answers.exists():
         own[variables.RETURN_VALUE] = str(run.return_value)
     defaults = _defaults(spec, layout, threads, interface)
+    if not spec.built_in:  # or a script's own logger would open a new run in each attempt
+        name = f"{run.identity().seed:08x}" + (
+            f"-rank{n}" if (n := layout.rank(local_rank)) else ""
+        )
+        defaults["WANDB_RUN_ID"] = own[variables.WANDB_ID] = name
     environment = run_environment(run, spec, os.environ, data_path, defaults=defaults, own=own)
     return with_python_first(spec, environment) if spec.script.shell else environment
 
@@ -206,22 +219,13 @@ def _defaults(spec: JobSpec, layout: Layout, threads: str, interface: str | None
 
 
 def _as_torchrun(run: Run, layout: Layout, local_rank: int, address: Address) -> dict[str, str]:
-    values = {
-        "RANK": layout.rank(local_rank),
-        "LOCAL_RANK": local_rank,
-        "GROUP_RANK": layout.node,
-        "NODE_RANK": layout.node,
-        "ROLE_RANK": layout.rank(local_rank),
-        "WORLD_SIZE": layout.ranks,
-        "LOCAL_WORLD_SIZE": layout.ranks_per_node,
-        "GROUP_WORLD_SIZE": layout.nodes,
-        "ROLE_WORLD_SIZE": layout.ranks,
-        "MASTER_ADDR": address.host,
-        "MASTER_PORT": address.port,
-        "TORCHELASTIC_RUN_ID": run.path.name,
-        "TORCHELASTIC_USE_AGENT_STORE": False,
-    }
-    return {name: str(value) for name, value in values.items()}
+    rank, node = layout.rank(local_rank), layout.node
+    values = (
+        *(rank, local_rank, node, node, rank),
+        *(layout.ranks, layout.ranks_per_node, layout.nodes, layout.ranks),
+        *(address.host, address.port, run.path.name, False),
+    )
+    return dict(zip(RANK_VARIABLES, map(str, values), strict=True))
 
 
 def import_guard_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.checkpoints.manifest import MANIFEST_FILE, Manifest, damage, is_checkpoint
@@ -26,7 +27,8 @@ from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 
 
-def newest_checkpoint(source: Run) -> Path:
+def find_checkpoint(source: Run, pattern: str | None = None) -> Path | None:
+    """`pattern` matches a script's own checkpoints, if the run has no `script_checkpoint`."""
     output = Output(source.output)
     for step in reversed(output.checkpoint_steps()):
         if damage(output.checkpoint(step)) is None:
@@ -34,8 +36,15 @@ def newest_checkpoint(source: Run) -> Path:
     spec = read_if_whole(source.spec_file, JobSpec)
     if spec:
         history = read_if_whole(source.history_file, History) or History()
-        if own := ScriptCheckpoints(source, spec.script).newest_intact(history, lambda text: None):
+        script = replace(spec.script, checkpoint=spec.script.checkpoint or pattern)
+        if own := ScriptCheckpoints(source, script).newest_intact(history, lambda text: None):
             return own
+    return None
+
+
+def newest_checkpoint(source: Run, pattern: str | None = None) -> Path:
+    if found := find_checkpoint(source, pattern):
+        return found
     raise Refusal(
         f"init_from: {source.path} has no whole checkpoint.",
         "Name a run or a trial that has one, or a file. To start afresh, leave init_from out.",
@@ -66,6 +75,8 @@ def provide(origin: Path, target: Path, spec: JobSpec) -> None:
     partial = hidden_twin(target)
     try:
         _copy_origin(origin, partial)
+        if spec.script.checkpoint and not goes_on:
+            _keep_name(partial, origin.name)
         sync_tree(partial)
         partial.rename(target)
     finally:
@@ -101,6 +112,14 @@ def _copy_origin(origin: Path, target: Path) -> None:
         copy(path, target / path.name)
     if problem := damage(target):
         raise Refusal(f"init_from: the checkpoint {origin} is damaged: {problem}.")
+
+
+def _keep_name(folder: Path, name: str) -> None:
+    """Give the copy its old name, from which a script may read its step, and link to it."""
+    (usual,) = folder.iterdir()
+    (folder / "named").mkdir()
+    usual.rename(folder / "named" / name)
+    usual.symlink_to(f"named/{name}")
 
 
 def _spare_files(folder: str, names: list[str]) -> set[str]:

@@ -97,6 +97,28 @@ class ScriptCheckpoints:
     def newest_time(self) -> float:
         return max((saved.time for saved in self.found()), default=0)
 
+    def recorded_time(self) -> float:
+        """Return the time of the last checkpoint that was seen to be whole."""
+        return max((saved.time for saved in self._ledger.saves), default=0)
+
+    def superseded(self, history: History) -> list[Path]:
+        """Return the numbered checkpoints in the run that a later one follows, but for the best."""
+        found = [saved for saved in self._in_order(history) if not self._is_torn(saved, history)]
+        last = {saved.series: self._folder / saved.name for saved in found}.values()
+        paths = [self._folder / saved.name for saved in found]
+        beside = (other for folder in {path.parent for path in paths} for other in folder.iterdir())
+        linked = {other.resolve() for other in beside if other.is_symlink()}
+        states = (file for path in last for file in path.glob("*.json") if path.is_dir())
+        named = b"".join(file.read_bytes() for file in states)  # as transformers names its best
+        inside = self._run.path.resolve(), self._run.output.resolve()
+        return [
+            path
+            for path in paths
+            if path not in last and any(map(path.resolve().is_relative_to, inside))
+            if not ("best" in path.name.lower() or path.resolve() in linked or path.is_symlink())
+            if os.fsencode(f'{path.name}"') not in named and not _is_scored(path.name)
+        ]
+
     def watch(self, pause: float, lock: Lock, is_over: threading.Event) -> None:
         """Record a live script's checkpoints, each once it is unchanged between two polls."""
         before = at_first = self.found()
@@ -297,7 +319,7 @@ class ScriptCheckpoints:
     def _given(self) -> Path | None:
         given = next(self._run.init.glob("weights*"), None)
         if not given or any(PLACEHOLDER in word for word in self._script.resume_arguments):
-            return given
+            return given and given.resolve()
         # The script looks in a place of its own, and may overwrite what it finds there.
         target = self._folder / str(self._script.checkpoint)
         if has_wildcard(target.name):
@@ -309,6 +331,11 @@ class ScriptCheckpoints:
     def _put(self, source: Path, target: Path) -> Path:
         _copy(source, partial := hidden_twin(target))
         return partial.rename(target)
+
+
+def _is_scored(name: str) -> bool:
+    """Whether a name holds a score, as those do that a script keeps for being its best."""
+    return bool(re.search(r"\d\.\d", name))
 
 
 def has_wildcard(pattern: str) -> bool:

@@ -9,16 +9,23 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.config import monitor
 from snaplaunch.config.compose import Composition, Config, Recipe
+from snaplaunch.config.flags import ARGS, with_settings
 from snaplaunch.config.masking import stored_variables
+from snaplaunch.config.overrides import ARGUMENTS, value_of
 from snaplaunch.config.resolve import masked_keys, warn_of_relative_paths
 from snaplaunch.config.schema import warn_of_typos
-from snaplaunch.config.tree import Tree
+from snaplaunch.config.tree import ABSENT, Tree, lookup
 from snaplaunch.launcher.job_spec import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
-from snaplaunch.launcher.programs.script import check_no_checkpoint_yet
+from snaplaunch.launcher.programs.script import check_after_dir, check_no_checkpoint_yet
 from snaplaunch.launcher.request import Request
 from snaplaunch.launcher.reuse.code_from import warn_about_rerun
-from snaplaunch.launcher.reuse.init_from import check_later_origin, find_origin, inherited_origin
+from snaplaunch.launcher.reuse.init_from import (
+    check_it_is_loaded,
+    check_later_origin,
+    find_origin,
+    inherited_origin,
+)
 from snaplaunch.launcher.reuse.lineage import Lineage
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.sources import interpreters
@@ -63,9 +70,14 @@ class RunPlanner:
         settings, job, warn = config.settings, JobPlanner(config), self.warn
         run = Run(Path(settings.project_release_dir))
         job.check(resuming=False)
+        _check_flags(recipe)
         code = self.source.code
-        if settings.env.container:
-            code.check_settings({"env.container": settings.env.container}, self.source.top.name)
+        newer = {
+            "env.container": settings.env.container,
+            "script_metrics_file": settings.script_metrics_file,
+            "script_rank_variables": not settings.script_rank_variables,
+        }
+        code.check_settings({key: True for key in newer if newer[key]}, self.source.top.name)
         interpreter = self.source.interpreter(settings, warn)
         job.check_interpreter(interpreter)
         start = job.entry_point.start(self.source, interpreter, warn)
@@ -80,6 +92,7 @@ class RunPlanner:
         warn_of_relative_paths(recipe.raw, config.tree, warn)
 
         check_no_checkpoint_yet(spec.script, self.source)
+        check_after_dir(spec, self.lineage.after is not None, self.source)
         if ours := sorted(settings.env.variables.keys() & _SET_FOR_EACH_RANK):
             warn(f"env.variables cannot change {', '.join(ours)}, which snaplaunch sets.")
         identity = Identity(
@@ -92,6 +105,7 @@ class RunPlanner:
             identity = replace(identity, after=parent, init_from=str(Path(parent.path, later)))
         elif settings.init_from is not None:
             origin = inherited_origin(identity, settings) or find_origin(settings, self.source)
+            check_it_is_loaded(origin, settings)
             job.entry_point.check_origin(origin, warn)
             identity = replace(identity, init_from=str(origin))
         output = None
@@ -101,9 +115,17 @@ class RunPlanner:
         history = History().submitted(
             on_slurm=settings.slurm, max_steps=spec.max_steps, overrides=[], folder=run.path
         )
-        new = NewRun(identity, recipe, output, origin, start.app_config)
+        new = NewRun(identity, recipe, output, origin, start.app_config, start.notes)
         config = replace(config, tree=code.readable(config.tree))
         return PlannedRun(run, config, spec, history, new, variables=variables, code=code)
+
+
+def _check_flags(recipe: Recipe) -> None:
+    """Refuse an `args.NAME` where there are no flags for it to set."""
+    if not value_of(ARGUMENTS, recipe.overrides) and not recipe.raw.get("hydra_app"):
+        keys = (item.key for item in (*recipe.from_file, *recipe.overrides) if not item.prefix)
+        lost = (key for key in keys if key.startswith(ARGS) and lookup(recipe.raw, key) is ABSENT)
+        with_settings([], dict.fromkeys(lost))
 
 
 def check_folder(folder: Path, experiment_name: str) -> None:

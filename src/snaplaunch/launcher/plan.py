@@ -33,6 +33,7 @@ class NewRun:
     output: Path | None  # a fresh folder on other storage
     init: Path | None  # a checkpoint or a weights file
     app_config: Tree | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

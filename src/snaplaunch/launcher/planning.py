@@ -85,7 +85,9 @@ def _plan_new(request: Request, warn: Warn) -> Plan:
     )
     notes = list(plan.notes)
     for planned in plan.runs:
-        notes += notes_on_script(planned.spec, planned.config.settings.init_from is not None)
+        has_init_from = planned.config.settings.init_from is not None
+        notes += planned.new.notes if planned.new else []
+        notes += notes_on_script(planned.spec, has_init_from and not request.lineage.forked)
     foreign = request.composer.groups(request.composition.recipe.overrides).foreign_config
     if foreign and plan.runs[0].spec.built_in:
         notes.append(unused_note(foreign))

@@ -4,27 +4,31 @@ import functools
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.config.compose import Composer, Composition, Recipe, typed_launch
+from snaplaunch.config.flags import split_sweeps
 from snaplaunch.config.overrides import ARGUMENTS, Override, parse, quoting_advice, value_of
 from snaplaunch.config.resolve import HOOKS, Context, absolute
 from snaplaunch.config.schema import Launch, Settings
 from snaplaunch.config.sweeps import Axis, Series, read_axis, read_series
+from snaplaunch.launcher.naming import suffix_for_other_flags
 from snaplaunch.launcher.programs import app_overrides
 from snaplaunch.launcher.programs.hydra_settings import follow_hydra_settings
 from snaplaunch.launcher.programs.script import passing_advice
 from snaplaunch.launcher.reuse.code_from import CodeFrom
+from snaplaunch.launcher.reuse.fork import folder_of_its_launch, forking
+from snaplaunch.launcher.reuse.inheritance import Inheritance
 from snaplaunch.launcher.reuse.lineage import Lineage, swept_in
 from snaplaunch.launcher.sources.code import Checkout, CodeSource
 from snaplaunch.launcher.sources.contents import warn_about
 from snaplaunch.release.freeze import Contents, ReleaseCopy, import_roots
 from snaplaunch.release.own_code import shipped
 from snaplaunch.release.selection import checkout_root, commit_of
-from snaplaunch.runs import catalog
+from snaplaunch.runs import catalog, variables
 from snaplaunch.runs.folder import Run
 
 _Compose = Callable[[Sequence[Override]], Composition]
@@ -57,7 +61,7 @@ class Project:
     def composer(self) -> Composer:
         root, hooks = self.root, self.configs and self.configs / HOOKS
         context = Context(self.cwd, root, commit_of, time.time(), root, import_roots(root), hooks)
-        return Composer(shipped("configs"), self.configs, context)
+        return Composer(shipped("configs"), self.configs, context, os.getenv(variables.PROFILE))
 
     def experiments_dir(self, overrides: Sequence[Override], *, strict: bool = False) -> Path:
         """Return the folder of runs. Broken configs must not hide them, so use the default then.
@@ -93,7 +97,8 @@ class Request:
     @property
     def composer(self) -> Composer:
         """The composer of the checkout's configs, or with `code_from` of the frozen ones."""
-        return (self.code_from.source if self.code_from else self.project).composer
+        composer = (self.code_from.source if self.code_from else self.project).composer
+        return replace(composer, profile=None) if self.lineage.forked else composer
 
     def source(self, settings: Settings, warn: Warn) -> tuple[CodeSource, Contents | ReleaseCopy]:
         """Return the source of a new run's files, and the release to make from them."""
@@ -126,11 +131,16 @@ class Request:
 
 
 def read_request(
-    lines: Sequence[str], multirun: bool, flags: Sequence[Override] = (), words: Sequence[str] = ()
+    lines: Sequence[str],
+    multirun: bool,
+    flags: Sequence[Override] = (),
+    words: Sequence[str] = (),
+    fork: str | None = None,
 ) -> Request:
     """Parse a launch's arguments.
 
     `flags` stand for --config-name and --config-dir, and `words` are what follows `--`.
+    `fork` names the run to go on from.
     """
     overrides, swept = parse(lines)
     overrides = [*flags, *overrides]
@@ -138,17 +148,23 @@ def read_request(
     composer = project.composer
     compose: _Compose = composer.compose
 
-    composition = code_from = None
+    composition = code_from = inheritance = forked = None
     notes: list[str] = []
     warnings: list[str] = []
     warn = warnings.append
     resume, old_name = value_of("resume", overrides), value_of("code_from", overrides)
     is_named = isinstance(resume, str) and resume != "latest"  # a named run has its own config
     typed = [*overrides, *(Override.of(*line.split("=", 1)) for line in swept)]
-    if old_name and not is_named:
+    if fork is not None:
+        forked, cwd = catalog.find(fork, project.experiments_dir(_locating(overrides))), project.cwd
+        project = Project(folder_of_its_launch(forked, project.root), project.root)
+        inheritance = forking(forked, project.composer, typed, words, cwd, warn)
+    elif old_name and not is_named:
         entry = catalog.find(str(old_name), project.experiments_dir(overrides))
         code_from = CodeFrom.of(entry, typed, words, project.cwd, warn)
-        composer, compose = code_from.source.composer, code_from.compose
+        inheritance = code_from.inheritance
+    if inheritance:
+        composer, compose = inheritance.composer, inheritance.compose
         composition = compose(overrides)
         if composition.recipe.raw.get("hydra_app"):
             app_overrides.check_side(typed, composer)
@@ -170,13 +186,16 @@ def read_request(
     series = read_series(absolute(launch.series, project.cwd)) if launch.series else Series()
     lineage = Lineage()
     if composition:
-        lineage = _lineage(launch, composition, code_from)
-        series = _one_for_each_trial(series, composition, code_from, lineage.after)
+        lineage = _lineage(launch, composition, code_from, forked)
+        series = _one_for_each_trial(series, composition, inheritance, lineage)
 
     if _is_hydra_app(composition, project, overrides, words):
         words, also_swept = app_overrides.split_sweeps(
-            words, None if code_from else composition, multirun, launch.sweep.trials
+            words, None if inheritance else composition, multirun, launch.sweep.trials
         )
+        swept = [*swept, *also_swept]
+    elif multirun or launch.sweep.trials:
+        words, also_swept = split_sweeps(words)
         swept = [*swept, *also_swept]
     if words:
         overrides = [*overrides, Override(ARGUMENTS, list(words))]
@@ -191,18 +210,17 @@ def read_request(
     needs_sweep = value_of("sweep.prune", overrides) or value_of("sweep.zip", overrides)
     if needs_sweep and not (is_sweep or resume):
         raise Refusal("sweep.prune and sweep.zip need a sweep, as in: -m training.lr=1e-3,3e-4")
-    if multirun and not is_sweep and any("," in word for word in words):
-        warn(
-            "-m sweeps what follows -- only for a hydra_app. For a script, sweep a key of your "
-            "own, as in: +lr=0.1,0.2 'script_args=--lr ${lr}'"
-        )
-    if composition and is_sweep:
+    if composition:
         # A sweep must not take the folder of the single run with the same settings.
         suffix = absolute(launch.series, project.cwd).stem if launch.series else "sweep"
-        is_unnamed = composition.recipe.raw.get("exp_suffix") == "default"
-        named = [Override("exp_suffix", suffix)] if is_unnamed and not code_from else []
-        composition = compose([*named, *series.common, *overrides])
-        launch = composition.launch()
+        is_unnamed = composition.recipe.raw.get("exp_suffix") == "default" and not inheritance
+        named = [Override("exp_suffix", suffix)] if is_unnamed and is_sweep else []
+        if is_sweep:
+            composition = compose([*named, *series.common, *overrides])
+            launch = composition.launch()
+        if is_unnamed and (other := suffix_for_other_flags(composition, swept, launch, is_sweep)):
+            composition = compose([Override("exp_suffix", other), *series.common, *overrides])
+            overrides = [Override("exp_suffix", other), *overrides] if resume else overrides
     return Request(
         project,
         overrides,
@@ -216,6 +234,13 @@ def read_request(
         code_from,
         lineage,
     )
+
+
+def _locating(overrides: Sequence[Override]) -> list[Override]:
+    """Return those that may say where the runs are. The others may need an old run's config."""
+    return [
+        item for item in overrides if item.key in ("env", "experiments_dir", "env.project_path")
+    ]
 
 
 def _in_checkout(
@@ -239,7 +264,9 @@ def _in_checkout(
         raise Refusal(str(refusal), note, advice) from refusal
 
 
-def _lineage(launch: Launch, composition: Composition, code_from: CodeFrom | None) -> Lineage:
+def _lineage(
+    launch: Launch, composition: Composition, code_from: CodeFrom | None, forked: Run | None
+) -> Lineage:
     if launch.code_from and not code_from:
         raise Refusal("code_from chooses the config files, so give it on the command line.")
     old, after = code_from.source.run if code_from else None, None
@@ -247,16 +274,16 @@ def _lineage(launch: Launch, composition: Composition, code_from: CodeFrom | Non
         home = Path(composition.values("experiments_dir")["experiments_dir"])
         is_same = launch.after_run == launch.code_from
         after = old if is_same else catalog.find(launch.after_run, home)
-    return Lineage.of(old, after)
+    return Lineage.of(old, after, forked)
 
 
 def _one_for_each_trial(
-    series: Series, composition: Composition, code_from: CodeFrom | None, after: Run | None
+    series: Series, composition: Composition, inheritance: Inheritance | None, lineage: Lineage
 ) -> Series:
-    """If `code_from` or `after_run` names a sweep, return a series of its trials."""
-    trials = code_from.inheritance.trials if code_from else {}
+    """If `code_from`, `after_run` or a fork names a sweep, return a series of its trials."""
+    trials, after = inheritance.trials if inheritance else {}, lineage.after
     if after and after.trial_runs():
-        if code_from and trials and code_from.source.run != after:
+        if trials and (lineage.code_from or lineage.forked) != after:
             raise Refusal("code_from and after_run name two sweeps. Let one of them be a run.")
         trials = trials or swept_in(after, composition.recipe.raw)
     if trials and series.experiments:

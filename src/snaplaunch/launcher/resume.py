@@ -1,6 +1,7 @@
 """Plan the next submission of a run that exists."""
 
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,10 @@ from snaplaunch.common.records import Damaged, Unreadable, read_if_whole
 from snaplaunch.common.wording import some
 from snaplaunch.config.compose import Composer, Composition, Config
 from snaplaunch.config.masking import stored_variables
-from snaplaunch.config.overrides import Override, value_of
+from snaplaunch.config.overrides import ARGUMENTS, Override, as_word, value_of
 from snaplaunch.config.schema import LAUNCH_KEYS, SITE, Settings
-from snaplaunch.config.stored import StoredConfig, profile_changes, typed_changes
+from snaplaunch.config.shown import NAMING
+from snaplaunch.config.stored import NeedsFork, StoredConfig, profile_changes, typed_changes
 from snaplaunch.config.tree import differences, lookup, map_text, under
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.job.runner.mismatches import needs_todays_packages
@@ -43,6 +45,7 @@ from snaplaunch.slurm.observer import Observer
 T = TypeVar("T")
 
 _MAX_STEPS = "training.max_steps"
+_NOT_FOR_A_FORK = ("resume", "overwrite", "code_from", "series", "sweep", "init_from", *NAMING)
 
 
 def find_latest(request: Request, composition: Composition) -> tuple[Run | None, list[str]]:
@@ -99,6 +102,8 @@ def plan_resumed_run(request: Request, run: Run, warn: Warn) -> Plan:
     if status.state == State.FINISHED:
         at = f", at step {status.step}" if status.step else ""
         hint = "To train on, raise training.max_steps." if resumption.can_extend else ""
+        if not run.spec().built_in:
+            hint = f"To train on, give it a later end after: {advice.command('fork', run)} --"
         note = " ".join(filter(None, [f"Already finished{at}.", unapplied, hint]))
         return Plan(run, request.launch, [], notes=[note])
     where = f"{name} is {status.whereabouts}, so nothing was started."
@@ -140,15 +145,16 @@ class Resumption:
         self._source = FrozenRelease.of(self.run, self._recipe)
         code = self._source.composer.context  # today's profiles may be read, but not today's code
         context = replace(composer.context, import_roots=code.import_roots, hooks=code.hooks)
-        composer = replace(composer, context=context)
+        composer = replace(composer, context=context, profile=None)
         self._cwd = composer.context.cwd
         from_profile = self._reread_profile(composer, pinned)
         self.has_read_profile = bool(from_profile)
-        self._changes = [
-            *from_profile,
-            *typed_changes(self._typed, self._recipe, composer),
-        ]
-        self.config = stored.resumed(self._changes, composer)
+        try:
+            self._changes = [*from_profile, *typed_changes(self._typed, self._recipe, composer)]
+            self.config = stored.resumed(self._changes, composer)
+        except NeedsFork as refusal:
+            command = _fork_command(self.run, self._typed)
+            raise Refusal(str(refusal), f"Go on in a new run with: {command}") from refusal
         self.changed = [
             key for key in differences(stored.tree, self.config.tree) if not under(key, LAUNCH_KEYS)
         ]
@@ -323,8 +329,16 @@ class Resumption:
 
     def _start(self, old: JobSpec | None, interpreter: Interpreter) -> Start:
         if old and "script_args" not in self.changed and not self._pending_keys:
-            return Start(list(map(self._moved, old.arguments)), old.script.folder, old.script.shell)
+            words, script = list(map(self._moved, old.arguments)), old.script
+            return Start(words, script.folder, script.shell, None, script.tasks, script.has_header)
         return JobPlanner(self.config).entry_point.start(self._source, interpreter, lambda _: None)
+
+
+def _fork_command(run: Run, typed: Sequence[Override]) -> str:
+    kept = (item for item in typed if not (under(item.key, _NOT_FOR_A_FORK) or item.is_for_hydra))
+    words = [as_word(override.prefix + override.key, override.value) for override in kept]
+    words += ["--", *arguments] if (arguments := value_of(ARGUMENTS, typed)) else []
+    return " ".join([advice.command("fork", run), *map(shlex.quote, words)])
 
 
 def _can_resume(run: Run, settings: Settings) -> bool:
@@ -342,9 +356,7 @@ def checkout_note(run: Run, has_read_profile: bool = False) -> list[str]:
     project = Path(release.project)
     if not project.is_dir() or not (changed := changed_files(project, hashes)):
         return []
-    has_saved = bool(Output(run.output).checkpoint_steps())
-    keep = f", with init_from={run.path.name} to keep its progress" if has_saved else ""
     return [
         f"The checkout differs from the run's frozen code: {some(changed, 3)}. "
-        f"To use today's code, launch a new run{keep}."
+        f"To go on with today's code: {advice.command('fork', run)}"
     ]

@@ -17,11 +17,12 @@ from snaplaunch.common.terminal import with_progress
 from snaplaunch.common.wording import some
 from snaplaunch.config import monitor
 from snaplaunch.config.compose import Composer, Composition
+from snaplaunch.config.flags import merged_words
 from snaplaunch.config.overrides import APP, ARGUMENTS, SEARCH_KEYS, Override, value_of
 from snaplaunch.config.resolve import literal
 from snaplaunch.config.schema import LAUNCH_KEYS, Settings, Sweep, as_list
 from snaplaunch.config.stored import merged_app_words, not_retyped
-from snaplaunch.config.sweeps import Axis, Point, Series, points, read_axis, trial_name
+from snaplaunch.config.sweeps import Axis, Point, Series, points, read_axis, settings_of, trial_name
 from snaplaunch.config.tree import lookup, under
 from snaplaunch.launcher.new_run import RunPlanner, check_folder
 from snaplaunch.launcher.plan import Plan, PlannedRun, SweepRecipe
@@ -80,7 +81,7 @@ def plan_new_sweep(request: Request, composition: Composition, warn: Warn) -> Pl
     if not runs[0].spec.built_in and len(commands) < len(runs) and not lineage.after:
         warn(
             "some trials run the very same command. Unless the script reads its config, "
-            "pass it the swept keys, as in 'script_args=--lr ${training.lr}'."
+            "sweep its own flags, as in: -m -- --lr 0.1,0.01"
         )
     if sweep.sweep.trials and len(runs) < sweep.sweep.trials:
         notes.append(f"There are only {len(runs)} distinct points to draw.")
@@ -163,10 +164,14 @@ def _updated(stored: SweepRecipe, request: Request, code: FrozenCode) -> SweepRe
         typed["trials"] = request.launch.sweep.trials
     ours = ("experiments_dir", "env.project_path", "config_file", *LAUNCH_KEYS)
     new_overrides = [override for override in request.overrides if not under(override.key, ours)]
-    if stored.base.raw.get("hydra_app") and (words := value_of(ARGUMENTS, new_overrides)):
-        before = value_of(ARGUMENTS, stored.base.overrides) or []
+    if words := value_of(ARGUMENTS, new_overrides):
+        before, is_app = (
+            value_of(ARGUMENTS, stored.base.overrides) or [],
+            stored.base.raw.get("hydra_app"),
+        )
+        words = merged_app_words(before, words, ()) if is_app else merged_words(before, words)
         new_overrides = [override for override in new_overrides if override.key != ARGUMENTS]
-        new_overrides.append(Override(ARGUMENTS, merged_app_words(before, words, ())))
+        new_overrides.append(Override(ARGUMENTS, words))
     kept = not_retyped(stored.base.overrides, new_overrides)
     kept += [
         Override(key, value)
@@ -223,7 +228,9 @@ def _plan_new(
                 override.key: override.value
                 for override in own
                 if not override.key.startswith(f"{APP}hydra.job.")
+                and not (planner.lineage.forked and override.key.startswith("init_"))
             } | point.values
+            swept = settings_of(swept)
             swept.pop("series", None)  # the trial's name says it
             last = _compose(root, name, number, point, sweep, composer, last)
             config = monitor.decided_config(last)
@@ -350,7 +357,8 @@ def _warn_about_pruning(runs: list[PlannedRun], warn: Warn) -> None:
         names = sorted(
             {name for pattern in patterns for name in re.compile(pattern).groupindex} - {"step"}
         )
-        if names and (rule := planned.spec.pruning) and rule.metric not in names:
+        has_others = planned.config.settings.script_metrics_file
+        if names and not has_others and (rule := planned.spec.pruning) and rule.metric not in names:
             warn(
                 f"sweep.prune goes by {rule.metric}, which script_metrics does not name. "
                 f"Choose among {', '.join(names)}, as with training.monitor={names[0]}"

@@ -1,7 +1,6 @@
 """Write a plan's files atomically, and roll them back if the launch fails."""
 
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -23,6 +22,7 @@ from snaplaunch.common.wording import os_error
 from snaplaunch.config.files import to_yaml
 from snaplaunch.config.masking import is_named_like_a_secret
 from snaplaunch.job import init_copy
+from snaplaunch.launcher import trash
 from snaplaunch.launcher.command import training_command
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
 from snaplaunch.launcher.programs import app_values
@@ -32,11 +32,8 @@ from snaplaunch.release.manifest import read_release
 from snaplaunch.release.workdir import build_tree, link_to_sweep
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.state import State, status_of
 from snaplaunch.slurm.observer import Observer, lock_run
-
-_LOCK_TIMEOUT = 5  # seconds to wait for a runner that has ended to release its lock
 
 
 @dataclass(frozen=True)
@@ -154,7 +151,7 @@ def _add_trial(planned: PlannedRun, plan: Plan, undo: Undo) -> None:
 
 def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
     run, history = planned.run, planned.history
-    with lock_run(run, this_process(), _LOCK_TIMEOUT) as lock:
+    with lock_run(run, this_process(), trash.LOCK_TIMEOUT) as lock:
         now = run.history()
         if now.submissions != history.submissions[:-1] or len(now.attempts) != len(
             history.attempts
@@ -279,19 +276,9 @@ def _restore(path: Path, before: bytes) -> None:
 
 
 def _move_to_trash(plan: Plan, undo: Undo) -> None:
-    old = plan.root.path
-    target = plan.trash / f"{old.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    with ExitStack() as held:
-        locks = [
-            held.enter_context(lock_run(run, this_process(), _LOCK_TIMEOUT))
-            for run in catalog.runs_in(plan.root)
-        ]
-        check_replaceable(plan)
-        target.parent.mkdir(exist_ok=True)
-        old.rename(target)
-        undo.steps.callback(target.rename, old)
-    for lock in locks:
-        Lock(target / lock.token.relative_to(old)).release()
+    target = trash.place_in(plan.trash, plan.root)
+    undo.steps.callback(lambda: target.exists() and target.rename(plan.root.path))
+    trash.move(plan.root, target, lambda: check_replaceable(plan))
 
 
 def check_replaceable(plan: Plan) -> None:

@@ -9,11 +9,12 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole, read_record
 from snaplaunch.common.wording import show
 from snaplaunch.config.compose import Config, Recipe
+from snaplaunch.config.flags import ARGS
 from snaplaunch.config.masking import Mask, recorded_secrets
 from snaplaunch.config.monitor import decided_config
 from snaplaunch.config.overrides import APP
 from snaplaunch.config.resolve import masked_keys
-from snaplaunch.config.shown import NAMING, shown_config, with_app_config
+from snaplaunch.config.shown import NAMING, shown_config, with_app_config, with_flags
 from snaplaunch.config.tree import Tree, differences
 from snaplaunch.environments import packages
 from snaplaunch.launcher.programs.hydra_app import app_config_today
@@ -58,7 +59,9 @@ class Side:
         config, mask, problem = self.config, self.mask, ""
         settings = Config(config).settings
         composer = Project(Path(recipe.cwd), Path(release.project)).composer
-        composer = replace(composer, context=replace(composer.context, time=recipe.time))
+        composer = replace(
+            composer, context=replace(composer.context, time=recipe.time), profile=None
+        )
         try:
             today = composer.compose(recipe.overrides)
             decided = decided_config(today)
@@ -67,6 +70,8 @@ class Side:
             if settings.hydra_app:
                 choices = {key: value for key, value in self.config.items() if key.startswith(APP)}
                 config = with_app_config(config, app_config_today(today)) | choices
+            elif settings.script:
+                config = with_flags(config)
         except Refusal as refusal:
             problem = str(refusal)
         installed = self.packages and today_of(self.packages)
@@ -99,7 +104,8 @@ def diff(a: Side, b: Side) -> Iterator[str]:
 
 def _config(a: Side, b: Side) -> Iterator[str]:
     for key, (old, new) in differences(a.config, b.config).items():
-        if key not in NAMING:
+        is_hidden = key.startswith(ARGS) and "script_args" in (*a.mask.keys, *b.mask.keys)
+        if key not in NAMING and not is_hidden:
             yield f"{key}: {show(a.mask.value(key, old))} -> {show(b.mask.value(key, new))}"
 
 

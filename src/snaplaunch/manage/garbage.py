@@ -17,6 +17,7 @@ from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.tree import lookup
 from snaplaunch.environments import clones
+from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.release.manifest import Release, file_hash
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
@@ -30,6 +31,7 @@ from snaplaunch.slurm.observer import Observer, lock_run, status_now
 
 _MILESTONES = "training.milestone_every"
 _STAMPED = re.compile(r"-\d{8}-\d{6}-[0-9a-f]{4}$")  # the suffix of a run in the trash
+_OF_A_SCRIPT = "old checkpoints of the script"
 _OVER = (State.FINISHED, State.PRUNED)
 
 
@@ -42,6 +44,11 @@ class Garbage:
     kept: tuple[Path, ...] = ()  # the files in a whole run that it did not write
 
     @property
+    def is_ours(self) -> bool:
+        """Whether these are our checkpoints, beside whose files a script may have put its own."""
+        return self.run is not None and self.kind != _OF_A_SCRIPT
+
+    @property
     def size(self) -> int:
         """The bytes that deleting it would free. A file with other hard links frees none."""
         total = 0
@@ -50,7 +57,7 @@ class Garbage:
                 Path(folder, name) for folder, _, names in os.walk(top) for name in ("", *names)
             )
             paths = inside if top.is_dir() and not top.is_symlink() else [top]
-            for path in {*(removal.own_files(top) if self.run else paths)} - {*self.kept}:
+            for path in {*(removal.own_files(top) if self.is_ours else paths)} - {*self.kept}:
                 with suppress(OSError):
                     info = path.lstat()
                     total += 512 * info.st_blocks if info.st_nlink == 1 or path.is_dir() else 0
@@ -93,6 +100,8 @@ def _in_run(status: Status) -> Iterator[Garbage]:
         with suppress(Refusal):  # without the config, milestones are unknown
             if old := _old_checkpoints(status):
                 yield Garbage("old checkpoints", run.path, tuple(old), run)
+            if own := ScriptCheckpoints(run, run.spec().script).superseded(status.history):
+                yield Garbage(_OF_A_SCRIPT, run.path, tuple(own), run)
 
 
 def _old_checkpoints(status: Status) -> list[Path]:
@@ -121,7 +130,7 @@ def _milestone_intervals(status: Status) -> set[int]:
 
 
 def _in_folder(experiments_dir: Path, observer: Observer) -> Iterator[Garbage]:
-    kinds = {"replaced run": ".trash/[!.]*", "rehearsal": ".scratch/rehearsal-*"}
+    kinds = {"run in the trash": ".trash/[!.]*", "rehearsal": ".scratch/rehearsal-*"}
     for kind, pattern in kinds.items():
         for entry in map(Run, sorted(experiments_dir.glob(pattern))):
             path = entry.path
@@ -197,10 +206,10 @@ def remove(garbage: Garbage) -> None:
             output = Output(run.output)
             if status_now(run).state not in _OVER:
                 raise Refusal("It has been resumed.")
-            if problem := damage(output.checkpoint(output.newest_step())):
+            if garbage.is_ours and (problem := damage(output.checkpoint(output.newest_step()))):
                 raise Refusal(f"Its last checkpoint is damaged: {problem}.")
         for path in garbage.paths:
-            if garbage.run:
+            if garbage.is_ours:
                 removal.delete(path)
             elif garbage.kept:
                 _delete_all_but(Run(path), list(garbage.kept))

@@ -24,6 +24,7 @@ from snaplaunch.slurm.watch import watch
 WITH_LOOPS = "script_adapter=loop"
 _MINUTES = 30
 _ATTEMPTS = ("unbroken, with a save halfway", "resumed from there", "resumed once more, to compare")
+_OWN_ATTEMPTS = ("until it has saved", *_ATTEMPTS[1:])
 _ALWAYS = (
     *("resume=null", "overwrite=false", "ignore_uncommitted_changes=true", "wait_for=[]"),
     *("after_run=null", "sweep.prune=null", "sweep.zip=[]"),
@@ -48,6 +49,8 @@ def plan_rehearsal(
     (planned,) = plan.runs
     if program := planned.config.settings.program:
         note = f"If {program} has no loop that snaplaunch can save, it will run to its end."
+        if planned.spec.script.checkpoint:
+            note = f"{program} runs until it has saved twice, so have it save often."
         plan = replace(plan, notes=[*plan.notes, note])
     planned = replace(planned, spec=replace(planned.spec, is_rehearsal=True))
     launch = replace(plan.launch, quiet=True)
@@ -110,7 +113,8 @@ class Watched(Backend):
             (status,) = poll.statuses
             if status.problem:
                 raise Refusal(status.problem)
-            for name in _ATTEMPTS[shown : len(status.history.attempts)]:
+            names = _OWN_ATTEMPTS if plan.runs[0].spec.script.checkpoint else _ATTEMPTS
+            for name in names[shown : len(status.history.attempts)]:
                 shown += 1
                 say(f"  {shown}: {name}")
             if runner and runner.poll() is not None:

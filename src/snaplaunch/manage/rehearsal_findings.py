@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from snaplaunch.common.wording import count, some
 from snaplaunch.runs.checks import Check, Result
+from snaplaunch.runs.history import Attempt
+from snaplaunch.runs.openings import goes_on
 from snaplaunch.runs.traces import EPOCH_END, VALIDATED, Digests, Moment
 
 Trace = Sequence[Moment]
@@ -23,7 +25,7 @@ class RankTraces:
 
 @dataclass(frozen=True)
 class Finding:
-    is_exact: bool
+    is_good: bool
     lines: list[str]
 
 
@@ -57,6 +59,38 @@ def judge(ranks: Sequence[RankTraces], check: Check | None, *, on_gpu: bool) -> 
     crossed = " and ".join(event for event in (EPOCH_END, VALIDATED) if event in events)
     steps = count(len(first.resumed) - 1, "step") + (f", with {crossed}," if crossed else "")
     return Finding(True, [f"It resumes exactly: from step {saved}, {steps} gave the same state."])
+
+
+def judge_own_checkpoints(attempts: Sequence[Attempt], metrics: Sequence[str]) -> Finding:
+    """Judge a script that resumes by itself. `metrics` are the names that it has logged."""
+    if troubles := list(
+        dict.fromkeys(attempt.trouble for attempt in attempts[:1] if attempt.trouble)
+    ):
+        return Finding(False, troubles)
+    if len(attempts) < 2:
+        return Finding(False, [f"It was cut short: {attempts[0].ending}."])
+    first, resumed = attempts
+    logged = f"Its metrics are {some(metrics)}." if metrics else "It logs no metrics that are read."
+    has_gone_on = goes_on(first.opening, resumed.opening)
+    if has_gone_on is False:
+        return Finding(
+            False,
+            [
+                "It starts over: given its checkpoint, it counted the same first steps again.",
+                "Check that script_resume_args make it load {checkpoint}.",
+            ],
+        )
+    if has_gone_on or (first.opening and not resumed.opening and not resumed.progressed):
+        return Finding(
+            True, ["It goes on from its checkpoint. How exactly is up to the script.", logged]
+        )
+    return Finding(
+        False,
+        [
+            "It has saved, and has run again with its checkpoint, but no count shows from where.",
+            "Name its step in script_metrics, or read its log.",
+        ],
+    )
 
 
 def _between_resumes(rank: RankTraces) -> Difference | None:

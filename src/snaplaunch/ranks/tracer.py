@@ -34,7 +34,7 @@ class Tracer:
         environment = os.environ
         number = int(environment[variables.SUPERVISED])
         attempt = Run(Path(environment[variables.RUN_DIR])).attempt(number)
-        self._file = attempt.trace_file(int(environment["RANK"]))
+        self._file = attempt.trace_file(int(variables.own_rank()))
         self._wanted = int(environment[variables.REHEARSED_STEPS])
         self._steps: list[int] = []
         self._passed: list[str] = []

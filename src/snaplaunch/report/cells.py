@@ -1,6 +1,5 @@
 """How `status`, `compare` and the report word the same facts about a run."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from snaplaunch.common.wording import show, some
@@ -8,9 +7,6 @@ from snaplaunch.config.tree import Tree
 from snaplaunch.runs.history import GpuUse
 from snaplaunch.runs.pruning import Rung, stopping_rung
 from snaplaunch.runs.state import State, Status
-
-_LONG = 30  # characters of script_args
-_OPTION = re.compile(r"--?[A-Za-z][\w.-]*")
 
 
 def note_text(notes: Sequence[str]) -> str:
@@ -75,27 +71,8 @@ def step_text(status: Status) -> str:
 
 
 def as_cells(settings: Sequence[Tree]) -> list[dict[str, str]]:
-    """Format the runs' settings. Long `script_args` are cut to the words that differ."""
+    """Format the runs' settings, with a cell for each key that any of them has."""
     keys = {key: None for values in settings for key in values}
-    cells = [
+    return [
         {key: show(values[key]) if key in values else "" for key in keys} for values in settings
     ]
-    if any(len(row.get("script_args", "")) > _LONG for row in cells):
-        options = [_options(values.get("script_args", [])) for values in settings]
-        shared = set(options[0]).intersection(*options)
-        short = [" ".join(word for word in own if word not in shared) for own in options]
-        if len(set(short)) == len({row["script_args"] for row in cells}):  # not only their order
-            cells = [row | {"script_args": text} for row, text in zip(cells, short, strict=True)]
-    return cells
-
-
-def _options(arguments: object) -> list[str]:
-    """Split arguments into words, with each option joined to the value after it."""
-    words = list(map(show, arguments)) if isinstance(arguments, list) else str(arguments).split()
-    options: list[str] = []
-    for before, word in zip(["", *words], words, strict=False):
-        if _OPTION.fullmatch(before) and not _OPTION.match(word):
-            options[-1] += f" {word}"
-        else:
-            options.append(word)
-    return options

@@ -11,7 +11,7 @@ from snaplaunch.report.cells import as_cells, marks_explained, note_text, state_
 from snaplaunch.report.groups import Group, Spread
 from snaplaunch.report.loaded import LoadedRun
 from snaplaunch.report.ranking import Metric, Ranking
-from snaplaunch.report.tables import number, table
+from snaplaunch.report.tables import fitted, number
 
 Record = dict[str, Any]
 
@@ -20,7 +20,7 @@ _LAST_COLUMNS = ("left_out", "metrics_lost")
 
 def runs_table(ranking: Ranking) -> Iterator[str]:
     cells = as_cells([run.settings for run in ranking.runs])
-    yield from table(
+    yield from fitted(
         [
             {
                 "RUN": name,
@@ -31,7 +31,8 @@ def runs_table(ranking: Ranking) -> Iterator[str]:
                 "NOTE": note_text(run.status.notes),
             }
             for name, run, settings in zip(ranking.short_names, ranking.runs, cells, strict=True)
-        ]
+        ],
+        list(cells[0]),
     )
     yield from ranking.notes
     yield from marks_explained(run.status for run in ranking.runs)
@@ -58,12 +59,13 @@ def group_rows(ranking: Ranking, groups: Sequence[Group]) -> list[dict[str, str]
 
 def groups_table(ranking: Ranking, groups: Sequence[Group]) -> Iterator[str]:
     rows, ranked = group_rows(ranking, groups), sum(bool(group.finished) for group in groups)
-    yield from table(rows[:ranked])
+    keys = list({key: None for group in groups for key in group.settings})
+    yield from fitted(rows[:ranked], keys)
     if any(group.left_out(ranking.metric) for group in groups[:ranked]):
         yield f"Left out are runs that have not finished, or have no finite {ranking.metric.name}."
     if rows[ranked:]:
         yield from ("", "No run has finished in:") if ranked else ("No run has finished in:",)
-        yield from table(rows[ranked:])
+        yield from fitted(rows[ranked:], keys)
     yield from ranking.notes
     yield from marks_explained(run.status for run in ranking.runs)
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from snaplaunch.common.errors import Refusal, Warn, did_you_mean
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.common.wording import show, some
-from snaplaunch.config.compose import Recipe
+from snaplaunch.config.flags import ARGS
 from snaplaunch.config.overrides import APP
 from snaplaunch.config.resolve import followers
-from snaplaunch.config.shown import NOT_OF_THE_RESULT
+from snaplaunch.config.shown import NOT_OF_THE_RESULT, formulas_of
+from snaplaunch.config.sweeps import full_key
 from snaplaunch.config.tree import Tree, flatten, under
 from snaplaunch.report.cells import state_text
 from snaplaunch.report.loaded import LoadedRun
@@ -82,7 +83,12 @@ class Group:
 def grouped(ranking: Ranking, over: Sequence[str], warn: Warn) -> list[Group]:
     """Return the groups: the best mean first, and those with no finished run last."""
     known = {key for run in ranking.runs for key in flatten(run.config)}
-    keys = [key if key in known or APP + key not in known else APP + key for key in over]
+    keys = [full_key(key, known) for key in over]
+    if "script_args" in keys:
+        keys = [
+            key for key in (*keys, *ranking.setting_keys) if key in keys or key.startswith(ARGS)
+        ]
+        keys.remove("script_args")
     for key in keys:
         if key not in known:
             raise Refusal(f"These runs have no key {key}.", did_you_mean(key, known))
@@ -122,10 +128,10 @@ def _traits(run: LoadedRun, over: Sequence[str]) -> dict[str, _Trait]:
     """Return a run's settings to group by. One derived from `over` counts by its formula."""
     folder, values = run.status.run, flatten(run.config)
     traits = {key: _Trait(repr(values[key]), shown) for key, shown in run.settings.items()}
-    recipe = read_if_whole(folder.launch_file, Recipe)
-    formulas = flatten(recipe.raw) if recipe else {}
+    formulas = formulas_of(folder)
     for key in followers(formulas, set(formulas), set(over)) & traits.keys():
-        spec = read_if_whole(folder.spec_file, JobSpec) if key in run.status.masked else None
+        is_masked = ("script_args" if key.startswith(ARGS) else key) in run.status.masked
+        spec = read_if_whole(folder.spec_file, JobSpec) if is_masked else None
         exact = repr((formulas[key], spec and spec.secrets))
         traits[key] = _Trait(exact, run.mask.value(key, formulas[key]))
     return traits

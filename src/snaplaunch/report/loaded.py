@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import MASK
+from snaplaunch.config.flags import ARGS
 from snaplaunch.config.masking import Mask, recorded_secrets
-from snaplaunch.config.shown import NAMING, shown_config
+from snaplaunch.config.schema import Settings
+from snaplaunch.config.shown import NAMING, formulas_of, shown_config
 from snaplaunch.config.tree import flatten
 from snaplaunch.report.curves import Curve, read_curves
 from snaplaunch.report.evaluations import FollowUp, follow_ups_of
@@ -18,6 +21,8 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.metrics.rows import Row
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.state import Status
+
+_SCRIPT_KEYS = tuple(key for key in vars(Settings()) if key.startswith("script_"))
 
 
 @dataclass
@@ -97,8 +102,11 @@ def side_by_side(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
     keys = [
         key
         for key in {key: None for values in readable for key in values}
-        if key not in NAMING and len({repr(values.get(key)) for values in readable}) > 1
+        if key not in NAMING and key not in _SCRIPT_KEYS
+        if len({repr(values.get(key)) for values in readable}) > 1
     ]
+    swept = {key for run in runs for key in run.status.identity.swept}
+    keys.sort(key=lambda key: key not in swept)
     return [
         replace(
             run, settings={key: _masked(run, key, values[key]) for key in keys if key in values}
@@ -109,6 +117,12 @@ def side_by_side(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
 
 def _masked(run: LoadedRun, key: str, value: object) -> object:
     """Mask a setting. Collecting secrets is slow, so a number outside `env` goes by its key."""
+    if key.startswith(ARGS) and "script_args" in run.status.masked:
+        return (
+            MASK
+            if "${" in str(formulas_of(run.status.run).get(key, "${"))
+            else Mask().value(key, value)
+        )
     by_key_alone = isinstance(value, int | float) and not key.startswith("env.")
     return (Mask(run.status.masked) if by_key_alone else run.mask).value(key, value)
 

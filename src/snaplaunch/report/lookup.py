@@ -4,13 +4,15 @@ import glob
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
+from snaplaunch.common.wording import some
 from snaplaunch.config.masking import masked
 from snaplaunch.release.selection import checkout_root
-from snaplaunch.runs import catalog
+from snaplaunch.runs import catalog, variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status, status_of
 from snaplaunch.slurm.observer import Observer
@@ -38,6 +40,7 @@ class Lookup:
             return Path(self._typed_dir).expanduser().absolute()
         cwd = Path.cwd()
         has_configs = any((folder / "configs").is_dir() for folder in (cwd, *cwd.parents))
+        profile = os.environ.get(variables.PROFILE) if strict else None
         if not lines and not has_configs:  # spare the time that Hydra takes
             return (checkout_root(cwd) or cwd) / "experiments"
         from snaplaunch.config.overrides import parse
@@ -45,11 +48,11 @@ class Lookup:
 
         try:
             overrides = parse(lines)[0]
-            return Project.here(overrides).experiments_dir(overrides, strict=bool(lines))
+            return Project.here(overrides).experiments_dir(overrides, strict=bool(lines or profile))
         except Refusal:
             if strict:
                 raise
-            return self._folder([], strict=True)
+            return self._folder([], strict=False) if lines else Project.here().root / "experiments"
 
     def entries(self) -> list[Run]:
         """The named runs and sweeps, or all of them. A folder of runs stands for its runs."""
@@ -76,8 +79,26 @@ class Lookup:
 
     def some_statuses(self) -> list[Status]:
         if not (statuses := self.statuses()):
-            raise Refusal(f"There are no runs in {self.experiments_dir}.")
+            raise Refusal(self.no_runs())
         return statuses
+
+    def no_runs(self) -> str:
+        """Say that the folder has no runs, and which profiles have some."""
+        from snaplaunch.launcher.request import Project
+
+        profiles = []
+        with suppress(Refusal):
+            profiles = Project.here().composer.groups([]).options("env")
+        folders = {
+            name: Lookup([], None)._folder([f"env={name}"], strict=False) for name in profiles
+        }
+        others = [
+            f"env={name}"
+            for name, folder in folders.items()
+            if folder != self.experiments_dir and catalog.entries(folder)
+        ]
+        hint = f" There are some under {some(others)}. Add that, or set {variables.PROFILE}."
+        return f"There are no runs in {self.experiments_dir}.{hint if others else ''}"
 
     def named(self, verb: str) -> list[Run]:
         if not self.references:

@@ -60,6 +60,9 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
             if any(map(_starts_over, known)):
                 yield advice.SCRIPT_STARTS_OVER
             yield f"Continue it with: {advice.resume(subject)}{_profile_override(known[0])}"
+        failures = (status.failure for status in known if status.failure)
+        if named and not not_ours and any(failure.may_need_fork for failure in failures):
+            yield advice.fork(subject)
 
 
 def _can_go_on(status: Status) -> bool:

@@ -6,6 +6,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
 
@@ -27,13 +28,15 @@ def command(name: str, run: Run) -> str:
     return f"snaplaunch {name} {shlex.quote(_reference(run))}"
 
 
+def fork(run: Run) -> str:
+    return f"To go on from its checkpoint with other code or settings: {command('fork', run)}"
+
+
 def if_not_ours(run: Run) -> str:
     """Return advice for a run that this user may not write to, else an empty string."""
     if os.access(run.meta, os.W_OK | os.X_OK):
         return ""
-    return (
-        f"You may not write to it. To go on from its checkpoint, launch with init_from={run.path}"
-    )
+    return f"You may not write to it. Go on from its checkpoint with: {command('fork', run)}"
 
 
 def after_damage(run: Run) -> str:
@@ -52,6 +55,8 @@ def after_damage(run: Run) -> str:
 
 def _reference(run: Run) -> str:
     """Return the run's name if it is in ./experiments, else its path."""
+    if os.environ.get(variables.PROFILE):  # names are then looked for somewhere else
+        return str(run.path)
     with suppress(OSError):
         usual = Path(os.path.realpath("experiments"))
         if run.path.parent == usual and not run.path.name.startswith("-"):

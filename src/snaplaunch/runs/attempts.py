@@ -89,6 +89,7 @@ class NodeRecord:
     ended: bool = False
     threads: int | None = None  # of each rank
     logged_steps: list[int] = field(default_factory=list)  # a script's first and highest, if any
+    opening: dict[str, list[int]] = field(default_factory=dict)  # see `runs.openings`
     caveats: list[str] = field(default_factory=list)  # why an adapter cannot resume exactly
     check: Check | None = None
     unwritten_from: int | None = None  # the first step whose metrics are only in memory

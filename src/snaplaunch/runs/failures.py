@@ -31,7 +31,7 @@ class _ForNewRun(str):
     """Advice that no resume can follow, since a run keeps its code and its config."""
 
 
-_ANEW = "Launch the fix as a new run; init_from=RUN takes over a checkpoint."
+_ANEW = "A run keeps its code and its config, so the fix needs a new one."
 _AS_IT_IS = (
     "To go on with it as it is now, resume with training.on_mismatch=continue, which marks the run "
     "as inexact."
@@ -53,12 +53,13 @@ ADVICE = {
     FailureKind.SETUP: "Fix the environment (interpreter, packages, paths, disk space), "
     "then resume, with other values of the env.* keys or dataset.path if need be.",
     FailureKind.MISMATCH: f"Put back what has changed, and resume. {_AS_IT_IS}",
-    FailureKind.ERROR: _ForNewRun(
-        "Read the traceback or the log. A run keeps its code, so launch the fix as a new run."
-    ),
+    FailureKind.ERROR: _ForNewRun(f"Read the traceback or the log. {_ANEW}"),
 }
 
 NOT_RELEASED = "The checkout has it"
+RANK_IS_SET = "RANK is set, and the run has no GPU"
+CANNOT_FORK = "the fork cannot go on where the run was"
+STARTS_OVER = "the script starts over in each link"
 NO_LOG = "could not create its log"
 NO_CONTACT = "The ranks' GPUs cannot reach each other"
 
@@ -70,6 +71,7 @@ _STORAGE = re.compile(
     rf"{_NO_ROOM.pattern}|Input/output error|Stale file handle"
     r"|Transport endpoint is not connected: |Cannot send after transport endpoint shutdown"
 )
+_OTHER_COUNT = re.compile(r"snaplaunch: .* starts \d+ \w+, but the run has")
 _NO_PACKAGE = re.compile(r"\b(ModuleNotFound|Import)Error|No module named")
 _NO_GPU = re.compile(
     r"No (CUDA|HIP) GPUs are available|no (CUDA|ROCm)-capable device is detected"
@@ -107,13 +109,22 @@ _GPU_SIGNS = {
 }
 
 _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
+    RANK_IS_SET: "Some scripts take RANK to mean NCCL on a GPU. For what `python` alone would do, "
+    "resume with script_rank_variables=false. If the script needs a GPU, resume with num_gpus=1.",
+    STARTS_OVER: "To have its loop saved and resumed, resume with script_adapter=loop. If it has "
+    "checkpoints of its own, name them in script_checkpoint and script_resume_args.",
+    CANNOT_FORK: "To start at step 0 with its weights, fork that run with init_weights_only=true.",
+    _OTHER_COUNT.pattern: "Resume with the procs_per_node and num_nodes that the script expects, "
+    "or change its count and fork the run.",
+    "is in a container that the script starts": "Put srun before the container's command, or "
+    "take that out and name its image in env.container. Then fork the run.",
+    "srun's option .* must be in srun_args": "Move it there, and fork the run.",
     "script_adapter=loop cannot": "If the script has checkpoints of its own, "
     "resume with script_adapter=exact, and name them in script_checkpoint and script_resume_args. "
     "Or give its loop a Session, in a new run.",
-    " is not registered, and starts": "Pass it to session.register, and launch that as a new run "
-    f"with init_from=RUN. {_AS_IT_IS}",
+    " is not registered, and starts": f"Pass it to session.register, and fork the run. {_AS_IT_IS}",
     "differs: .*(cannot be saved|that is not saved)": "Keep that state in plain objects, and "
-    f"launch that as a new run with init_from=RUN. {_AS_IT_IS}",
+    f"fork the run. {_AS_IT_IS}",
     "differs: .*(set-up has given|other samples)": "Put back what has changed, and resume. If it "
     f"is drawn at random, give its generator a seed, in a new run. {_AS_IT_IS}",
     "BdbQuit": "A debugger needs the terminal. Launch from one, with one rank, "
@@ -182,7 +193,9 @@ _SIGNS = {
         r"|exceeded (virtual |job )?memory limit",
         re.IGNORECASE,
     ),
-    FailureKind.SETUP: re.compile(rf"{_STORAGE.pattern}|{_NO_PACKAGE.pattern}|can't open file"),
+    FailureKind.SETUP: re.compile(
+        rf"{_STORAGE.pattern}|{_NO_PACKAGE.pattern}|{_OTHER_COUNT.pattern}|can't open file"
+    ),
     FailureKind.NODE: re.compile(
         r"DataLoader worker .* (killed by signal: (Killed|Terminated)|exited unexp)"
     ),
@@ -209,6 +222,10 @@ class Failure:
     @property
     def needs_new_run(self) -> bool:
         return isinstance(self.advice, _ForNewRun)
+
+    @property
+    def may_need_fork(self) -> bool:
+        return self.needs_new_run or "fork the run" in self.advice or self.kind == FailureKind.OOM
 
     @property
     def is_consequence(self) -> bool:
@@ -246,10 +263,15 @@ class Failure:
         first_line = re.sub(r":\s*\n\s*", ": ", self.message.strip(), count=1).partition("\n")[0]
         return f"{self.kind}{rank}{host}: {first_line}"
 
-    def explanation(self, instead_of_advice: str = "") -> str:
+    def explanation(self, instead_of_advice: str = "", *, with_traceback: bool = True) -> str:
         """Return the details, the traceback, and last the cause and the advice."""
         last = instead_of_advice or self.advice
-        parts = (self.details, self.traceback, f"Cause: {self.headline}", last)
+        parts = (
+            self.details,
+            self.traceback if with_traceback else "",
+            f"Cause: {self.headline}",
+            last,
+        )
         return "\n".join(part.rstrip() for part in parts if part)
 
 

@@ -67,6 +67,7 @@ class Identity:
     init_from: str | None = None
     code_from: str | None = None
     after: Parent | None = None
+    forked: str | None = None  # the run that this one continues
 
     @property
     def seed(self) -> int:
@@ -184,6 +185,7 @@ class Attempt:
     changed_packages: list[str] = field(default_factory=list)  # since the launch
     mismatches: list[str] = field(default_factory=list)  # changes that the ranks met
     check: Check | None = None  # of its resume
+    opening: dict[str, list[int]] = field(default_factory=dict)  # see `runs.openings`
 
     @property
     def ending(self) -> str:

@@ -40,7 +40,7 @@ class FrozenCode:
         for setting in (setting for setting in self.unknown_settings if setting in given):
             raise Refusal(
                 f"The version of snaplaunch that is frozen in {run_name} lacks {setting}.",
-                "Resume it without that key, or launch a new run.",
+                f"Do without it, or go on with today's: snaplaunch fork {run_name}",
             )
 
     def readable(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +64,10 @@ _VERSION_0_2 = FrozenCode(
     replays_resolvers=False,
     checks_packages=False,
     infers_monitor_mode=False,
-    unknown_settings=("env.freeze_packages=auto", "script_adapter=loop"),
+    unknown_settings=(
+        *("env.freeze_packages=auto", "script_adapter=loop", "{after_dir}"),
+        *("script_metrics_file", "script_rank_variables"),
+    ),
     old_defaults={"env.freeze_packages": False},
 )
 _VERSION_0_1 = FrozenCode(
@@ -77,6 +80,7 @@ _VERSION_0_1 = FrozenCode(
     infers_monitor_mode=False,
     unknown_settings=(
         *("script_adapter", "script_checkpoint", "script_resume_args", "script_metrics"),
+        *("script_metrics_file", "script_rank_variables"),
         *("training.strategy", "training.activation_checkpointing"),
         *("training.blocks", "training.build_on_meta"),
         *("env.freeze_packages", "env.container", "env.container_args"),

@@ -40,6 +40,11 @@ class Output:
         return self.own / "written"
 
     @property
+    def models(self) -> Path:
+        """The description of the run's models, for `export`."""
+        return self.own / "models"
+
+    @property
     def public_metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 

@@ -5,6 +5,9 @@ from typing import Annotated
 
 from snaplaunch.common.records import Bounds
 
+AFTER_DIR = "{after_dir}"  # in a script's arguments
+AS_COMMAND = ["bash", "-c", 'exec "$0" "$@"']  # the shell of a console command
+
 
 @dataclass(frozen=True)
 class Recovery:
@@ -59,6 +62,10 @@ class ScriptSpec:
     metrics: list[str] = field(default_factory=list)
     loggers: list[str] = field(default_factory=list)
     adapter: AdapterSpec | None = None
+    metrics_file: str | None = None
+    has_rank_variables: bool = True
+    tasks: str = ""  # `rank` or `node` if a line of the script starts the ranks: srun's default
+    has_header: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The environment variables that an agent sets for its ranks."""
 
+import os
+
 # Public: unchanged scripts read these.
 RUN_DIR = "SNAPLAUNCH_RUN_DIR"
 CONFIG = "SNAPLAUNCH_CONFIG"
@@ -8,8 +10,14 @@ DATASET_PATH = "SNAPLAUNCH_DATASET_PATH"
 INIT_FROM = "SNAPLAUNCH_INIT_FROM"
 ATTEMPT = "SNAPLAUNCH_ATTEMPT"
 AFTER_DIR = "SNAPLAUNCH_AFTER_DIR"
+PROFILE = "SNAPLAUNCH_ENV"  # the user sets this one
 
 # Private.
+RANK = "_SNAPLAUNCH_RANK"  # which a process has even without torchrun's variables
+RELAY = "_SNAPLAUNCH_RELAY"  # a shell script's place in the run
+RELAY_LIBRARIES = "_SNAPLAUNCH_RELAY_LIBRARIES"  # its LD_LIBRARY_PATH, while the relay starts
+STEP_MARK = "_SNAPLAUNCH_STEP_MARK"  # a file that shows that a launcher line has started Python
+WANDB_ID = "_SNAPLAUNCH_WANDB_ID"  # the WANDB_RUN_ID that we chose
 SUPERVISED = "_SNAPLAUNCH_ATTEMPT"  # the same number, which nobody but an agent sets
 GUEST = "_SNAPLAUNCH_GUEST"  # set by `exec`, whose commands must leave the run as it is
 LOCK = "_SNAPLAUNCH_CLAIM"
@@ -28,5 +36,10 @@ PROGRAMS = "_SNAPLAUNCH_PROGRAMS"  # a folder in which a shell script's programs
 IMPORT_GUARD = "_SNAPLAUNCH_SEAL"
 IMPORT_GUARD_PATH = "_SNAPLAUNCH_SEAL_PATH"  # what PYTHONPATH must start with
 WATCH = "_SNAPLAUNCH_WATCH"  # the attempt's rules for the import guard of each rank
-HOSTS = "_SNAPLAUNCH_HOSTS"  # the job's first two nodes, so that each node has a peer to route to
+HOSTS = "_SNAPLAUNCH_HOSTS"  # the job's nodes
 OTHER = "_SNAPLAUNCH_OTHER_"  # and a name: its value after env.before_train_commands
+
+
+def own_rank() -> str:
+    """Return the rank of this process. Another launcher may have started it, or set no RANK."""
+    return os.environ.get("RANK", os.environ.get(RANK, "0"))

@@ -23,6 +23,7 @@ _CLASHES = {
     "array": "Use a sweep (-m).",
     "export": "Jobs inherit your environment. Add to it with env.variables.",
 }
+RIVALS = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"cpus-per-task", "cpus-per-gpu"})
 _WARNING_JITTER = 60  # Slurm may send its warning this much too early
 _DEFAULT_LEAD = 120
 
@@ -68,7 +69,7 @@ def sbatch_options(
             _with_count("gres", item, gpus) if re.match(r"gpu(:|$)", item) else item
             for item in items
         )
-    for rivals in ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"cpus-per-task", "cpus-per-gpu"}):
+    for rivals in RIVALS:
         if len(both := sorted(rivals & options.keys())) > 1:
             raise Refusal(
                 f"Slurm takes only one of --{' and --'.join(both)}. Set the other to null."

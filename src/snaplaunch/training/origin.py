@@ -47,4 +47,4 @@ class Origin:
     def initial(cls, folder: Path, team: Team, weights_only: bool) -> "Origin":
         if is_checkpoint(folder):
             return cls.checkpoint(folder, team, is_own=False, weights_only=weights_only)
-        return cls({"model": weights.read(next(folder.iterdir()))})
+        return cls({"model": weights.read(next(folder.glob("weights*")))})

@@ -74,7 +74,7 @@ class Recorder:
         self._saved_beside = origin.beside if origin.is_own else None
         for part in self._saved_beside["ranks"] if self._saved_beside else ():
             self.beside.compiled_at |= part.get("compiled_at", {})
-        state = SessionState(self.registry, self.beside, group)
+        state = SessionState(self.registry, self.beside, group, self.output)
         self.checkpointer = Checkpointer(
             state, policy, client, group, self.output, self._check_lock
         )

@@ -11,11 +11,13 @@ from torch import nn
 from snaplaunch.checkpoints import single_file
 from snaplaunch.checkpoints.encoding import as_stored
 from snaplaunch.checkpoints.manifest import Manifest
+from snaplaunch.checkpoints.models import describe
 from snaplaunch.checkpoints.shards import Shard
 from snaplaunch.checkpoints.snapshot import Snapshotter
 from snaplaunch.ranks.checkpointer import Snapshot
 from snaplaunch.ranks.group import Group
 from snaplaunch.ranks.tracer import Tracer
+from snaplaunch.runs.output import Output
 from snaplaunch.training.beside import Beside
 from snaplaunch.training.parallel import buffers
 from snaplaunch.training.parallel.shard_checks import refuse_unsharded_state
@@ -27,8 +29,9 @@ _GRADIENTS = "snaplaunch/gradients"
 class SessionState:
     """The checkpointer's state provider for a `Session`."""
 
-    def __init__(self, registry: Registry, beside: Beside, group: Group) -> None:
+    def __init__(self, registry: Registry, beside: Beside, group: Group, output: Output) -> None:
         self._registry, self._beside, self._group = registry, beside, group
+        self._undescribed = [output] if group.rank == 0 else []
         self._snapshotter = Snapshotter()
 
     def reserve(self) -> list[torch.Tensor]:
@@ -41,6 +44,9 @@ class SessionState:
 
     def snapshot(self, manifest: Manifest) -> Snapshot | None:
         registry = self._registry
+        if self._undescribed:
+            models = {k: v for k, v in registry.shared.items() if isinstance(v, nn.Module)}
+            describe(models, self._undescribed.pop())
         mine = self._copy(registry.per_rank)
         state = {"step": manifest.step, "per_rank": self._group.gather(mine) if mine else []}
         if registry.mesh is not None:

@@ -43,10 +43,10 @@ class Files:
     def __init__(self, run: Path, step: int) -> None:
         output, attempt = Output(run / "output"), int(os.environ[variables.SUPERVISED])
         self._run, self._output = os.path.realpath(run), os.path.realpath(output.path)
-        self.journal = Journal(output.written, self._run, os.environ["RANK"], attempt)
+        self.journal = Journal(output.written, self._run, variables.own_rank(), attempt)
         self._scratch = f"{output.written}/scratch/{attempt}"
         self.thread: int | None = threading.get_ident()  # whose calls are watched
-        self._is_first = os.environ["RANK"] == "0"
+        self._is_first = variables.own_rank() == "0"
         self._threads: list[int | None] = []
         self.since: int | None = None  # the step of the last checkpoint, once a loop has begun
         self.is_repeating = self.is_in_set_up = False
@@ -105,6 +105,14 @@ class Files:
     def expect(self, names: Iterable[str], renamed: Mapping[str, str]) -> None:
         """Note the files that a checkpoint had, and the old words for the new ones in paths."""
         self._expected, self._renamed = [os.path.join(self._run, name) for name in names], renamed
+
+    def take_over(self, names: Iterable[str], forked: Path) -> None:
+        """Copy the files that a forked run had written, as the script may load or rotate them."""
+        for name in (name for name in names if not os.path.isabs(name)):
+            if (forked / name).is_file():
+                target = Path(self._run, name)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(forked / name, target)
 
     def go_on_from(self, step: int, start: int) -> None:
         """Show the files as they are, and have those that are open write to the real ones."""

@@ -22,13 +22,14 @@ from snaplaunch.adapters.fit import PEERS_SECONDS, Fit
 from snaplaunch.adapters.fit_checkpoints import ResumePoint
 from snaplaunch.adapters.loops.following import Left, Loop, Trail, Turn
 from snaplaunch.adapters.loops.pulse import beating_while_moving
-from snaplaunch.adapters.loops.state import LoopState, cannot
+from snaplaunch.adapters.loops.state import LoopState, cannot, cannot_fork
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.manifest import HAND_WRITTEN, FitMark
 from snaplaunch.client import Stopped
 from snaplaunch.ranks import tracer
 from snaplaunch.ranks.group import Peers
-from snaplaunch.runs.failures import MismatchError
+from snaplaunch.runs import variables
+from snaplaunch.runs.failures import MismatchError, RunError
 from snaplaunch.runs.traces import EPOCH_END
 
 _SPARE_STEPS, _SPARE_SECONDS = 3, 5  # that a stop trains on after its save, at most
@@ -41,7 +42,7 @@ class LoopFit(Fit):
         self, rank: AdaptedRank, state: LoopState, run: int, on_step: Callable[[], object]
     ) -> None:
         """`run` counts how often the script has entered this loop, with or without a step."""
-        super().__init__(rank, f"the loop at {state.outermost.site}", state)
+        super().__init__(rank, f"the loop at {state.outermost.line}", state)
         self._run, self._on_step = run, on_step
         self._loops, self._files, self._while_running = state.loops, state.files, ExitStack()
         self._route: list[tuple[str, Trail, int]] = []  # the loops of the checkpoint, until there
@@ -73,14 +74,19 @@ class LoopFit(Fit):
             _, loop.earlier, loop.steps = self._route[self._reached]
 
     def _look_for_checkpoints(self) -> None:
-        rank, site = self.rank, self._loops[0].site
+        rank = self.rank
         later = fit_checkpoints.after(rank.output, rank.step)
         for mark in (point.mark for point in later):
-            runs = mark.start.split()
-            own = runs[int(os.environ["RANK"]) % len(runs)]
-            if (mark.shape, mark.offset, own) == (site, rank.step, str(self._run)):
+            if self._is_of_this_loop(mark) and mark.offset == rank.step:
                 return self._join(mark, is_last=mark.offset == later[-1].mark.offset)
+        if (forked := self.state.forked) and self._is_of_this_loop(forked.mark):
+            return self._join(forked.mark)
         return self._files.begin_training(rank.step)
+
+    def _is_of_this_loop(self, mark: FitMark) -> bool:
+        runs = mark.start.split()
+        own = runs[int(variables.own_rank()) % len(runs)]
+        return (mark.shape, own) == (self._loops[0].site, str(self._run))
 
     def _join(self, saved: FitMark | None, *, is_last: bool = True) -> None:
         """Begin to save. One rank may run a loop alone, so this needs a step or a checkpoint."""
@@ -113,11 +119,14 @@ class LoopFit(Fit):
         if later and self.state.resuming.checker.stops:
             raise MismatchError(
                 f"the resume differs: {self._description} trains from step {rank.step}, and the "
-                f"next checkpoint is of the loop at {later[0].mark.shape}"
+                f"next checkpoint is of {later[0].mark.shape}"
             )
-        return fit_checkpoints.choose(
+        own = fit_checkpoints.choose(
             rank.run, self.state.mark, rank.step, lambda text: rank.say(f"warning: {text}")
         )
+        if not own and (forked := self.state.forked) and not is_expected:
+            raise cannot_fork(f"its checkpoint is of {forked.mark.shape}, and another loop trains")
+        return own or self.state.forked
 
     def turn(self, loop: Loop) -> Turn:
         if not (self._route or loop.has_stepped or self._ending):
@@ -182,9 +191,11 @@ class LoopFit(Fit):
             return Turn.SAME
         return self._arrive(loop)
 
-    def _lost(self) -> MismatchError:
+    def _lost(self) -> RunError:
         site = self._route[self._reached][0]
-        return MismatchError(f"the resume differs: the script does not come to the loop at {site}")
+        if self.origin and not self.origin.is_own:
+            return cannot_fork(f"the script does not come to {site}")
+        return MismatchError(f"the resume differs: the script does not come to {site}")
 
     def _arrive(self, loop: Loop) -> Turn:
         assert self.origin

@@ -37,6 +37,7 @@ class Loop(Iterator[Any]):
 
     def __init__(self, site: str, scratch: str, frame: FrameType) -> None:
         self.site, self.scratch, self.frame = site, scratch, frame
+        self.line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         self.leader: Leader | None = None
         self.iterator: Any = None
         self.item: Any = None  # of the turn that is under way

@@ -11,12 +11,13 @@
                             if S.has_returned(): return S.returned()
 
 S is the module `following`, under the name `RUNTIME` among the built-ins. SCRATCH names the
-variables that need no saving.
+variables that need no saving. A SITE has no line number, so a fork finds it in an edited file.
 """
 
 import ast
 import os
 import re
+from collections import Counter
 from collections.abc import Collection
 from types import CodeType
 
@@ -66,9 +67,12 @@ class _Rewriter(ast.NodeTransformer):
         self._compiled = {_name_of(c.args[0]) for c in calls if _COMPILERS.match(_name_of(c.func))}
         self.has_loops = False
         self._depth = 0  # of followed loops
+        self._loops = Counter[str]()
 
     def rewrite(self, scope: ast.Module | ast.FunctionDef) -> None:
         self._is_function = isinstance(scope, ast.FunctionDef)
+        function = f"of {scope.name} " if isinstance(scope, ast.FunctionDef) else ""
+        self._scope = f"{function}in {self._file}"
         if isinstance(scope, ast.FunctionDef) and (
             scope.name in (*self._compiled, "forward")
             or any(_COMPILERS.search(ast.unparse(line)) for line in scope.decorator_list)
@@ -103,8 +107,9 @@ class _Rewriter(ast.NodeTransformer):
         own = called.intersection(self._names).difference(TRAINING_CALLS)
         return bool(own) or any(map(self._is_followed, nodes))
 
-    def _site(self, node: ast.stmt) -> ast.expr:
-        return ast.Constant(f"{self._file}:{node.lineno}")
+    def _loop_site(self) -> ast.expr:
+        self._loops[self._scope] += 1
+        return ast.Constant(f"loop {self._loops[self._scope]} {self._scope}")
 
     def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
         if isinstance(node, ast.For | ast.While) and self._is_followed(node):
@@ -113,13 +118,15 @@ class _Rewriter(ast.NodeTransformer):
             return node
         if isinstance(node, ast.If) and (self._depth or self._is_function):
             if self._leads_on(node) or any(isinstance(part, _JUMPS) for part in within(node)):
-                node.test = _call("branch", node.test, self._site(node), node.test)
+                site = ast.Constant(f"if {ast.unparse(node.test)} {self._scope}")
+                node.test = _call("branch", node.test, site, node.test)
         elif isinstance(node, ast.Return) and self._depth:
             node.value = _call("returns", node, node.value or ast.Constant(None))
         return self.generic_visit(node)
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         returns = any(isinstance(part, ast.Return) for part in within(node))
+        site = self._loop_site()
         self._depth += 1
         self.generic_visit(node)
         self._depth -= 1
@@ -130,7 +137,7 @@ class _Rewriter(ast.NodeTransformer):
             head = node.test = _call("goes_on", node.test, test)
         scratch = ast.Constant(" ".join(sorted(self._scratch)))
         added: list[ast.stmt] = [
-            ast.With([ast.withitem(_call("loop", head, self._site(node), scratch))], [node])
+            ast.With([ast.withitem(_call("loop", head, site, scratch))], [node])
         ]
         if returns:
             again = ast.Return(_call("returned", head))

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import GeneratorType
 from typing import Any
 
@@ -30,6 +30,7 @@ from snaplaunch.adapters.loops.following import Loop
 from snaplaunch.adapters.loops.iterators import RANGE_ITERATOR, Iterators, Scope, rest_of
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.manifest import HAND_WRITTEN, FitMark, Manifest
+from snaplaunch.checkpoints.models import unwrapped
 from snaplaunch.checkpoints.shards import is_sharded
 from snaplaunch.checkpoints.store import is_finite
 from snaplaunch.ranks.capture import objects
@@ -44,7 +45,7 @@ from snaplaunch.ranks.loading.passes import Feed, Pass
 from snaplaunch.ranks.seeding import Generators, generators_restored
 from snaplaunch.ranks.tracer import Tracer
 from snaplaunch.runs.checks import Finding, Result
-from snaplaunch.runs.failures import SetupError
+from snaplaunch.runs.failures import CANNOT_FORK, SetupError
 
 _OF_A_LOADER = ("base_dataloader", "iteration", "end_of_dataloader", "remainder")
 _WRAPPERS = {  # classes that the capture takes for handles, and the state that they hold
@@ -66,6 +67,10 @@ _ITEMS_A_STEP = 1000  # that a generator may have given, on average
 
 def cannot(reason: str) -> SetupError:
     return SetupError(f"script_adapter=loop cannot save this script: {reason}.")
+
+
+def cannot_fork(reason: str) -> SetupError:
+    return SetupError(f"{CANNOT_FORK}: {reason}.")
 
 
 class LoopState(AdaptedState):
@@ -91,7 +96,7 @@ class LoopState(AdaptedState):
             self._note_set_up([node for node in tensors if _is_of_a_model(node)])
 
     def _note_set_up(self, of_models: list[Any]) -> None:
-        self._of_models = {re.sub(r"\.(module|_orig_mod)\b", "", n.name): n for n in of_models}
+        self._of_models = {unwrapped(node.name): node for node in of_models}
         self._unfit = ""
         self._take_first_weights()
         self._set_up = SetUp(self._capture.baseline)
@@ -126,7 +131,10 @@ class LoopState(AdaptedState):
     def _take_first_weights(self) -> None:
         """Load the tensors of `init_from` into those of the same names, in the first training."""
         mark = FitMark(HAND_WRITTEN, self._rank.fits + 1, "", "", "")
-        if given := fit_checkpoints.given(self._rank.run, mark):
+        given, rank = fit_checkpoints.given(self._rank.run, mark), self._rank
+        goes_on = rank.run.identity().forked and not rank.settings.init_weights_only
+        self.forked = given if goes_on else None  # the checkpoint that this training continues
+        if given:
             saved = fit_files.read_weights(given.path, given.manifest, "model")["model"]
             for name, tensor in saved.items():
                 if name in self._of_models and self._of_models[name].value.shape == tensor.shape:
@@ -244,10 +252,10 @@ class LoopState(AdaptedState):
         for name, place in places.items():
             if isinstance(place, Exception):
                 yield Finding(Result.DIFFERS, f"{name} cannot be saved ({place})")
-        for depth, loop in enumerate(self.loops):
+        for loop in self.loops:
             is_handle = objects.kind_of(loop.iterator) == Kind.HANDLE
             if is_handle and not isinstance(loop.iterator, Pass | GeneratorType):
-                name = f"{_keys(depth, loop)[0]}, a {type(loop.iterator).__name__},"
+                name = f"the iterator of the loop at {loop.line}, a {type(loop.iterator).__name__},"
                 yield Finding(Result.DIFFERS, f"{name} cannot be saved")
         for name, value in self._roots().items():
             is_wrapper = issubclass(type(value), DistributedDataParallel)
@@ -255,9 +263,21 @@ class LoopState(AdaptedState):
                 yield Finding(Result.DIFFERS, f"{name} cannot be saved (DDP made inside the loop)")
 
     def _models(self) -> dict[str, torch.Tensor]:
-        """Return the parameters and buffers that have changed, by name, for other programs."""
-        changed = ((k, n.value) for k, n in self._of_models.items() if (VALUES, None) in n.kept)
-        return {name: value.detach() for name, value in changed if has_plain_values(value)}
+        """Return the parameters and buffers for other programs, but not a large frozen part."""
+        plain = {
+            name: node for name, node in self._of_models.items() if has_plain_values(node.value)
+        }
+        changed = {name for name, node in plain.items() if (VALUES, None) in node.kept}
+        for model in self.models():
+            own = {name: plain[name].value.nbytes for name in plain if name.startswith(f"{model}.")}
+            if 2 * sum(own[name] for name in own.keys() & changed) > sum(own.values()):
+                changed.update(own)
+        return {name: node.value.detach() for name, node in plain.items() if name in changed}
+
+    def models(self) -> dict[str, nn.Module]:
+        lines = (node.line() for node in self._of_models.values())
+        tops = (next(n for n in line if issubclass(type(n.value), nn.Module)) for line in lines)
+        return {unwrapped(node.name): node.value for node in tops}
 
     def reserve(self) -> list[torch.Tensor]:
         with generators_restored(with_gpu=True):
@@ -331,6 +351,7 @@ class LoopState(AdaptedState):
         outermost, own = self.outermost, self.outermost.iterator
         self._read()
         self._capture.named = _Counterparts(self._capture.named)
+        self._capture.moves = self.moves
         findings, scope = self._capture.restore(changes), self._scope
         for owner, frame in variables.functions_above(self.loops[-1].frame).items():
             variables.restore(owner, frame, scope)
@@ -369,7 +390,10 @@ class LoopState(AdaptedState):
         self.files.expect(self.own["files"], self._renamed())
         self._forget()
         saved, now = self.origin.manifest, layout_at(self.saved_step, self.team)
-        if not saved.final or any(
+        if not self.origin.is_own:
+            self.files.take_over(self.own["files"], Path(str(self._rank.run.identity().forked)))
+            self.note_what_a_fork_lacks(of_objects)
+        elif not saved.final or any(
             self.team.gather(any(f.result == Result.DIFFERS for f in findings))
         ):
             is_extended = self.origin.mark.end != self.mark.end
@@ -397,7 +421,7 @@ def _as_in_a_path(value: Any) -> str:
 
 
 def _keys(depth: int, loop: Loop) -> tuple[str, str]:
-    name = f"the loop at {loop.site}" + (f" ({depth + 1})" if depth else "")
+    name = loop.site + (f" ({depth + 1})" if depth else "")
     return f"the iterator of {name}", f"the item of {name}"
 
 

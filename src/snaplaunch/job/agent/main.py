@@ -26,21 +26,23 @@ from snaplaunch.environments.containers import STATUS_DESCRIPTOR, STATUS_FILE
 from snaplaunch.job.agent import staging
 from snaplaunch.job.agent.container_link import ContainerLink
 from snaplaunch.job.agent.gpus import GpuMeter
+from snaplaunch.job.agent.job_file import Relays
 from snaplaunch.job.agent.rank import Rank, Stream
 from snaplaunch.job.agent.script_metrics import ScriptMetrics
 from snaplaunch.job.agent.shells import kept_in_release
-from snaplaunch.job.environment import contained, moved_paths, rank_environment
+from snaplaunch.job.environment import contained, moved_paths, own_cores, rank_environment
 from snaplaunch.job.exchange import Exchange, report_pace
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address, NodeRecord, Stop, record_name
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.follow_ups import after_dir
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.metrics import event_files
 from snaplaunch.runs.output import Output
-from snaplaunch.runs.spec import Layout
+from snaplaunch.runs.spec import AFTER_DIR, Layout
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
 _STACK_WAIT = 1
@@ -215,7 +217,10 @@ class Agent:
             self.port_holder.close()
         if self.layout.nodes == 1:
             return Address("127.0.0.1", port)
-        peers = [*os.environ[variables.HOSTS].split(), os.getenv("SLURM_LAUNCH_NODE_IPADDR", "")]
+        peers = [
+            *os.environ[variables.HOSTS].split()[:2],
+            os.getenv("SLURM_LAUNCH_NODE_IPADDR", ""),
+        ]
         route = route_to(filter(None, peers[1:] if self.layout.node == 0 else peers))
         self.interface = route.interface
         self.folder.write_file(record_name("ready", self.layout.node), Address(route.host, port))
@@ -256,7 +261,9 @@ class Agent:
         extra = dict.fromkeys((variables.ATTEMPT, variables.SUPERVISED), str(self.attempt))
         (program, *words), for_shell = kept_in_release(self.run, spec)
         extra |= for_shell
+        relays = None
         if spec.script.shell:
+            relays = Relays(self.run, spec, self.attempt, self.layout, own_cores(os.environ))
             extra[variables.PROGRAMS] = str(self.run.attempt(self.attempt).path / "programs")
         if checkpoint := os.environ.pop(variables.RESUME_FROM, ""):
             words += [
@@ -264,6 +271,8 @@ class Agent:
             ]
         elif not spec.built_in:  # a script that resumes by itself would repeat its random batches
             extra[variables.SEED] = str(self.run.identity().seed)
+        if parent := after_dir(self.run):
+            words = [word.replace(AFTER_DIR, str(parent)) for word in words]
         moves = moved_paths(self.run, spec, data_path)
         command = [program, *(with_paths_moved(word, moves) for word in words)]
         self.meter.poll(is_training=False)
@@ -276,9 +285,16 @@ class Agent:
             )
             threads = environment["OMP_NUM_THREADS"]
             self.threads = int(threads) if threads.isdecimal() else None
-            self.ranks.append(self._start_rank(number, command, environment, keyboard))
-        for stream in self.ranks[0].streams if self.layout.node == 0 else ():
-            stream.reader = self.metrics.scanner()
+            start = (
+                relays.for_rank(local_rank, command, environment)
+                if relays
+                else (command, environment)
+            )
+            self.ranks.append(self._start_rank(number, *start, keyboard))
+        if self.layout.node == 0:
+            self.metrics.follow_files()
+            for stream in self.ranks[0].streams:
+                stream.reader = self.metrics.scanner()
 
     def _start_rank(
         self, number: int, command: list[str], given: dict[str, str], keyboard: int | None
@@ -329,7 +345,7 @@ class Agent:
             if is_due:
                 next_poll = now + self.interval
                 abort_at = abort_at or self._abort_time(now)
-                self.metrics.retry()
+                self.metrics.poll()
                 self._report_if_due()
             if abort_at and now >= abort_at:
                 for rank in self.ranks:
@@ -394,6 +410,7 @@ class Agent:
             threads=self.threads,
             ticks=self.ticks,
             logged_steps=self.metrics.steps,
+            opening=self.metrics.opening.counts,
             caveats=self.metrics.caveats,
             check=self.metrics.check,
             unwritten_from=self.metrics.unwritten_from,

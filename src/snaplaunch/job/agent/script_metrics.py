@@ -1,8 +1,8 @@
 """The metrics of a script with no session, which rank 0's agent writes for it.
 
-Each source turns what it finds into messages for `_write`: the client's pipe, and the lines of
-output that `script_metrics` matches. A message has a `step`, which may be None, and `values`. One
-without values says that an adapter resumes from that step.
+Each source turns what it finds into messages for `_write`: the client's pipe, the lines of
+output that `script_metrics` matches, and `script_metrics_file`. A message has a `step`, which may
+be None, and `values`. One without values says that an adapter resumes from that step.
 """
 
 import json
@@ -19,20 +19,24 @@ from typing import Any
 from snaplaunch.checkpoints.manifest import has_saved_a_loop
 from snaplaunch.client import BACK_IN_LOOP
 from snaplaunch.common import wording
+from snaplaunch.common.backoff import scaled
 from snaplaunch.common.records import decode
 from snaplaunch.common.retrying import SECONDS
 from snaplaunch.common.terminal import write_all
+from snaplaunch.job.agent.metrics_files import MetricsFiles
 from snaplaunch.job.environment import contained, run_environment
 from snaplaunch.job.trackers import Trackers
 from snaplaunch.runs.checks import Check
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.metrics.log import ScriptLog
+from snaplaunch.runs.openings import LOGGED, Opening
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _RETRY_SECONDS = 1
+_FILE_SECONDS = 2
 
 
 class ScriptMetrics:
@@ -63,6 +67,9 @@ class ScriptMetrics:
         self.steps: list[int] = []  # the first and the highest of this attempt
         self.caveats: list[str] = []
         self.check: Check | None = None
+        self.opening = Opening()
+        self._files: MetricsFiles | None = None
+        self._files_due = 0.0
 
     def fileno(self) -> int:
         return self._reader
@@ -82,8 +89,19 @@ class ScriptMetrics:
         if any("receipt" in message for message in messages):
             self._give_receipt()
 
-    def retry(self) -> None:
-        """Write what the disk did not take before, if it is time for another try."""
+    def follow_files(self) -> None:
+        run, script = self._run, self._spec.script
+        if script.metrics_file:
+            folder, since = run.path / script.folder, run.identity().created
+            self._files = MetricsFiles(
+                script.metrics_file, folder, Output(run.output), since, _warn
+            )
+
+    def poll(self) -> None:
+        """Read the script's files, and write what the disk did not take before, when it is time."""
+        if self._files and (start := time.monotonic()) > self._files_due:
+            self._write(list(self._files.news()))
+            self._files_due = start + max(scaled(_FILE_SECONDS), 20 * (time.monotonic() - start))
         if time.monotonic() > self._tried_at + _RETRY_SECONDS:
             self._write([])
 
@@ -94,6 +112,7 @@ class ScriptMetrics:
 
         def scan(line: bytes) -> None:
             nonlocal is_repeated
+            self.opening.scan(line)
             if is_repeated:
                 is_repeated = BACK_IN_LOOP not in line
             else:
@@ -125,7 +144,10 @@ class ScriptMetrics:
             log = self._log = self._log or self._open()
             while self._unwritten:
                 if "values" in (first := self._unwritten[0]):
-                    log.add(first["values"], first["step"])
+                    is_of_a_file = first.get("may_go_back", False)
+                    log.add(first["values"], first["step"], may_go_back=is_of_a_file)
+                    if first["step"] is not None and not is_of_a_file:
+                        self.opening.note(LOGGED, log.step)
                     self._reach([log.step])
                 else:
                     log.rewind(first["step"])
@@ -134,10 +156,7 @@ class ScriptMetrics:
             self.unwritten_from = None
         except OSError as error:
             if self.unwritten_from is None:
-                text = (
-                    f"snaplaunch: warning: metrics are kept in memory: {wording.os_error(error)}\n"
-                )
-                write_all(1, os.fsencode(text))
+                _warn(f"metrics are kept in memory: {wording.os_error(error)}")
             self.unwritten_from = self._log.step if self._log else 0
             self._reach(message["step"] for message in messages if message["step"] is not None)
 
@@ -158,13 +177,18 @@ class ScriptMetrics:
     def close(self, outcome: Outcome, may_wait: Callable[[], bool]) -> None:
         """Flush and close. `may_wait` sends a heartbeat, and returns False once asked to stop."""
         self.pump()
+        if self._files:
+            self._write(list(self._files.news(is_last=outcome == Outcome.FINISHED)))
         if self._spec.slurm:  # nobody watches a job, so it waits for room
             deadline = time.monotonic() + SECONDS
             while self.unwritten_from is not None and time.monotonic() < deadline and may_wait():
                 time.sleep(_RETRY_SECONDS)
                 self._write([])
         if self.unwritten_from is not None:
-            text = f"snaplaunch: warning: the metrics from step {self.unwritten_from} on are lost."
-            write_all(1, f"{text}\n".encode())
+            _warn(f"the metrics from step {self.unwritten_from} on are lost.")
         if self._trackers:
             self._trackers.close(outcome, may_wait)
+
+
+def _warn(text: str) -> None:
+    write_all(1, os.fsencode(f"snaplaunch: warning: {text}\n"))

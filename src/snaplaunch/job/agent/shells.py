@@ -11,12 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from snaplaunch.common.descendants import children_by_parent
+from snaplaunch.job.agent.job_file import RELAY_MODULE
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.spec import AS_COMMAND, JobSpec
 from snaplaunch.runs.variables import IMPORT_GUARD_PATH
 
-NAMES = ("bash", "sh", "dash", "ksh", "zsh")
+_NAMES = ("bash", "sh", "dash", "ksh", "zsh")
 _LIVE, _TREE, _TEXT = "_SNAPLAUNCH_LIVE", "_SNAPLAUNCH_TREE", "_SNAPLAUNCH_TEXT"
 # After the shell's own `cd`, move on from a folder of the checkout to its frozen copy. The folders
 # that only the checkout has, such as data/, are linked there, since the script expects them.
@@ -40,7 +41,7 @@ def _function(name: str, own: str) -> str:
 def kept_in_release(run: Run, spec: JobSpec) -> tuple[list[str], dict[str, str]]:
     """Return a rank's command and variables, rewritten to keep a shell script in the release."""
     shell = spec.script.shell
-    if not shell:
+    if not shell or shell == AS_COMMAND:
         return spec.command, {}
     release, tree = read_release(run), run.tree_root().path.resolve()
     variables = {_LIVE: release.project, _TREE: str(tree)}
@@ -49,6 +50,7 @@ def kept_in_release(run: Run, spec: JobSpec) -> tuple[list[str], dict[str, str]]
     text = os.fsdecode((tree / spec.script.folder / spec.arguments[0]).read_bytes())
     moved = _with_frozen_files(text, Path(release.project), tree, {*release.hashes})
     moved = _SETS_PYTHONPATH.sub(rf"\1${{{IMPORT_GUARD_PATH}}}:", moved)
+    moved = re.sub(r"(?<![\w./}$-])/[\w./-]*/srun(?=\s)", "srun", moved)
     names = {os.path.basename(word) for word in shell}
     if moved == text and ("bash" in names or "cd " not in text):
         return spec.command, variables
@@ -83,12 +85,13 @@ def end(rank: int) -> None:
 
 
 def _family(rank: int) -> tuple[list[int], list[int]]:
-    """Return the PIDs of the shells from the rank down, and of their other children."""
+    """Return the PIDs of the shells and relays from the rank down, and of their other children."""
     children = children_by_parent()
     shells, programs, pending = [], [], [rank]
     for pid in pending:
         with suppress(OSError):
-            if Path(f"/proc/{pid}/exe").readlink().name in NAMES:
+            is_relay = RELAY_MODULE.encode() in Path(f"/proc/{pid}/cmdline").read_bytes()
+            if is_relay or Path(f"/proc/{pid}/exe").readlink().name in _NAMES:
                 shells.append(pid)
                 pending += children[pid]
             else:

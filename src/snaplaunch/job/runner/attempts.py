@@ -27,7 +27,7 @@ from snaplaunch.job.verdict.closing import close
 from snaplaunch.release import workdir
 from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import CANCELLED, PRUNED, TIME_LIMIT, Stop
-from snaplaunch.runs.failures import Failure, FailureKind
+from snaplaunch.runs.failures import STARTS_OVER, Failure, FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Attempt, History, Outcome, Saves
 from snaplaunch.runs.lock import LockLost
@@ -35,6 +35,8 @@ from snaplaunch.runs.output import Output
 from snaplaunch.slurm import follow_ups
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.srun import cores_per_node
+
+_STARTS_OVER = f"{STARTS_OVER}, so the chain was ended"
 
 
 class Runner:
@@ -96,7 +98,7 @@ class Runner:
                 preflight.wait_for_nodes(self.run, self.spec, lambda: not self._stops())
 
     def _say_how_it_ended(self, attempt: Attempt) -> None:
-        text = self.with_retries(lambda: closing_lines(self.run, self.spec, attempt))
+        text = self.with_retries(lambda: closing_lines(self.run, attempt, self.console.has_shown))
         self.console.say(text, essential=True)
 
     def _record(self, history: History) -> None:
@@ -181,7 +183,7 @@ class Runner:
                         self.run, self.spec, self.history, found
                     ),
                     variables.LOCK: str(self.lock.token),
-                    variables.HOSTS: " ".join(attempt.hosts[:2]),
+                    variables.HOSTS: " ".join(attempt.hosts),
                     variables.MICRO_BATCH: str(attempt.micro_batch_size or ""),
                     variables.THREADS: str(self._threads_so_far() or ""),
                 }
@@ -265,7 +267,10 @@ class Runner:
             move=self._can_leave_host(attempt),
         )
         action = recovery.next_action(history.current_attempts, spec.recovery, options)
-        if action == Action.GIVE_UP and attempt.failure is None:
+        if options.in_chain and recovery.starts_over(history.current_attempts):
+            action, failure = Action.GIVE_UP, Failure(FailureKind.SETUP, _STARTS_OVER)
+            attempt = replace(attempt, failure=failure)
+        elif action == Action.GIVE_UP and attempt.failure is None:
             attempt = replace(attempt, failure=_no_progress(spec.recovery.max_without_progress))
         if action != Action.GIVE_UP and attempt.failure and attempt.failure.kind == FailureKind.OOM:
             history = replace(history, micro_batch_cap=smaller)

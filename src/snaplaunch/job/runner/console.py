@@ -8,19 +8,24 @@ import re
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 from snaplaunch.common import wording
+from snaplaunch.common.records import names_in, read_if_whole
 from snaplaunch.common.terminal import write_all
+from snaplaunch.release.manifest import Release
 from snaplaunch.runs import advice
 from snaplaunch.runs.attempts import PRUNED
-from snaplaunch.runs.folder import Run
+from snaplaunch.runs.folder import Run, is_reserved
 from snaplaunch.runs.history import Action, Attempt, Outcome, Progress, Saves
 from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.spec import JobSpec
 
+_MOST_RESULTS = 4
+_RECENT_BYTES = 1 << 17
 _CLEAR_LINE = b"\r\x1b[K"
 _WARNING = re.compile(rb"(?m)^snaplaunch: warning: .*\n")
 _NEXT: dict[Action | None, str] = {
@@ -40,6 +45,11 @@ class Console:
         self._quiet = quiet
         self._draws = not quiet and os.isatty(1) and os.environ.get("TERM") != "dumb"
         self._bar_shown = self._mid_line = False
+        self._recent = b""  # what the user has just seen
+
+    def has_shown(self, traceback: str) -> bool:
+        """Whether a rank has printed these lines, with or without its prefix."""
+        return all(line.encode(errors="replace") in self._recent for line in traceback.splitlines())
 
     def has_keyboard(self) -> bool:
         """Whether we are in the foreground of a terminal, so that what is typed is for us."""
@@ -52,6 +62,7 @@ class Console:
         if self._quiet and not essential:
             data = b"".join(_WARNING.findall(data))
         if data:
+            self._recent = (self._recent + data)[-_RECENT_BYTES:]
             if self._has_terminal:
                 sys.stdout.buffer.write(_CLEAR_LINE + data if self._bar_shown else data)
             self._bar_shown, self._mid_line = False, not data.endswith(b"\n")
@@ -103,14 +114,17 @@ def opening_line(run: Run, spec: JobSpec, attempt: Attempt, cores: int | None) -
     )
 
 
-def closing_lines(run: Run, spec: JobSpec, attempt: Attempt) -> str:
+def closing_lines(run: Run, attempt: Attempt, has_shown: Callable[[str], bool]) -> str:
     at = f" at step {attempt.step}" if attempt.step else ""
-    if attempt.failure:
-        lines = [f"Failed{at}.", attempt.failure.explanation(_NEXT.get(attempt.action, ""))]
+    if failure := attempt.failure:
+        is_new, instead = not has_shown(failure.traceback), _NEXT.get(attempt.action, "")
+        lines = [f"Failed{at}.", failure.explanation(instead, with_traceback=is_new)]
+        lines += [advice.fork(run)] if failure.may_need_fork and not instead else []
     elif attempt.outcome == Outcome.FINISHED:
         took = wording.duration((attempt.ended or 0) - attempt.started)
         metrics = format_metrics(Output(run.output).latest_metrics())
-        lines = [f"Finished{at} in {took}.", metrics and f"  {metrics}", f"  Output: {run.output}"]
+        lines = [f"Finished{at} in {took}.", metrics and f"  {metrics}"]
+        lines += [f"  Output: {path}" for path in _results(run)]
     else:
         saved = f" Step {attempt.saved_step} is saved." if attempt.saved_step else ""
         lines = [f"Interrupted{at} ({attempt.reason}).{saved}"]
@@ -123,3 +137,24 @@ def closing_lines(run: Run, spec: JobSpec, attempt: Attempt) -> str:
         if not attempt.owner.job_id:
             lines.append(f"  Continue it with: {advice.resume(run)}")
     return "\n".join(filter(None, [attempt.trouble, *lines]))
+
+
+def _results(run: Run) -> list[Path]:
+    """Return what the program has added to the run folder, or else the folder for its output."""
+    release = read_if_whole(run.release_file, Release)
+    names = (*release.hashes, *release.symlinks) if release else ()
+    released = {*map(Path, names)}
+    folders = {parent for name in released for parent in name.parents}
+    released |= folders
+    added = [
+        run.path / folder / name
+        for folder in sorted(folders)
+        if not is_reserved(str(folder).partition("/")[0])
+        for name in sorted(names_in(run.path / folder))
+        if folder / name not in released and not os.path.islink(run.path / folder / name)
+        if not (name.startswith((".", "__pycache__")) or is_reserved(str(folder / name)))
+        if run.path / folder / name != run.app_config
+    ]
+    added = added if len(added) <= _MOST_RESULTS else [Path(os.path.commonpath(added))]
+    has_output = any(not name.startswith(".") for name in names_in(run.output))
+    return [*([run.output] if has_output or not added else []), *added]

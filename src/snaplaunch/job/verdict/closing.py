@@ -20,7 +20,7 @@ from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.job.verdict.judging import Evidence, judge
 from snaplaunch.release.manifest import Release
 from snaplaunch.runs.attempts import TIME_LIMIT
-from snaplaunch.runs.failures import NOT_RELEASED, Failure, FailureKind
+from snaplaunch.runs.failures import NOT_RELEASED, RANK_IS_SET, Failure, FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt, Outcome, Saves
 from snaplaunch.runs.output import Output
@@ -70,6 +70,7 @@ def close(
     faults = [exchange.recent_fault if exchange else "", *(n.storage_fault for n in evidence.nodes)]
     failure = failure and _after_storage_fault(failure, next(filter(None, faults), ""))
     failure = failure and _with_interpreter(failure, spec)
+    failure = failure and _with_rank_variables(failure, spec)
     failure = failure and _with_slurms_name(failure, attempt, evidence)
     failure = failure and _with_unreleased_file(run, spec, failure)
 
@@ -106,6 +107,7 @@ def close(
         lost_allocation=lost_allocation,
         threads=next((node.threads for node in evidence.nodes), None),
         saves=saves,
+        opening=next((node.opening for node in evidence.nodes if node.node == 0), {}),
         trouble=" ".join(
             filter(None, [attempt.trouble, *_idle_script_keys(run, spec, evidence, saves)])
         ),
@@ -138,6 +140,14 @@ def _with_interpreter(failure: Failure, spec: JobSpec) -> Failure:
     python = shutil.which(spec.python, path=package_environment(spec, os.environ).get("PATH"))
     note = f"in {python}, which env.before_train_commands left on the PATH"
     return replace(failure, message=f"{failure.message} {note}") if python else failure
+
+
+def _with_rank_variables(failure: Failure, spec: JobSpec) -> Failure:
+    """Note that a script may have taken torchrun's variables for a call to use a GPU."""
+    is_alone = not (spec.built_in or spec.gpus_per_node) and spec.ranks == 1
+    if is_alone and spec.script.has_rank_variables and re.search("(?i)nccl|cuda", failure.message):
+        return replace(failure, kind=FailureKind.SETUP, message=f"{failure.message}. {RANK_IS_SET}")
+    return failure
 
 
 def _with_slurms_name(failure: Failure, attempt: Attempt, evidence: Evidence) -> Failure:
@@ -182,8 +192,14 @@ def _idle_script_keys(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves)
             f"script_checkpoint={script.checkpoint} matches nothing in {run.path / script.folder}, "
             "so the script would start over. If it has saved elsewhere, resume with that glob."
         )
-    if has_run and script.metrics and not any(node.logged_steps for node in evidence.nodes):
-        yield "No line of the script's output gave a number for script_metrics."
+    if has_run and not any(node.logged_steps for node in evidence.nodes):
+        if script.metrics:
+            yield "No line of the script's output gave a number for script_metrics."
+        if script.metrics_file:
+            yield (
+                f"script_metrics_file={script.metrics_file} matches no CSV with a header, or JSON "
+                f"lines, with numbers in {run.path / script.folder}."
+            )
 
 
 def _with_unreleased_file(run: Run, spec: JobSpec, failure: Failure) -> Failure:

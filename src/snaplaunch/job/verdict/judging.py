@@ -27,6 +27,11 @@ _TRACEBACK = "Traceback (most recent call last)"
 _UNCHAINED = re.compile(
     rf"(?<!occurred:\n\n)(?<!exception:\n\n)(?<!Original ){re.escape(_TRACEBACK)}"
 )
+_OF_A_WRAPPER = re.compile(  # its own traceback, after the words of the program that it ran
+    rf"{re.escape(_TRACEBACK)}:\n(?: .*\n)+[\w.]*"
+    r"(ChildFailedError|CalledProcessError: Command .*(python|\.py\b))"
+)
+_CHILDS_SIGNAL = re.compile(r"died with <Signals\.\w+: (\d+)>|(?s:Root Cause.*?exitcode *: -(\d+))")
 _ABORTS = (  # NCCL's watchdog, any other C++ exception, and ROCm's runtime
     re.compile(
         r"(?s)terminated with exception: (.*?)(?=\nException raised|\nframe #|\nterminate|\Z)"
@@ -142,7 +147,12 @@ def _from_exit(view: RankView) -> Failure:
     text = re.sub(r"(?m)^\[rank\d+\]: ?", "", view.stderr)
     if view.oom_killed:
         return Failure(FailureKind.OOM, "killed by the kernel for lack of memory")
-    number = -code if code < 0 else code - 128  # a wrapper shell reports a signal as 128 + N
+    # A wrapper reports a signal as 128 + N or 256 - N, or in its own error.
+    number = -code if code < 0 else min(code - 128, 256 - code)
+    if wrapped := _OF_A_WRAPPER.search(text) if code > 0 else None:
+        before, of_wrapper = text[: wrapped.start()], text[wrapped.start() :]
+        number = int(found[1] or found[2]) if (found := _CHILDS_SIGNAL.search(of_wrapper)) else 0
+        text = before if _TRACEBACK in before or number == signal.SIGABRT else text
     if number in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
         return Failure(FailureKind.NODE, f"killed from outside by {signal.Signals(number).name}")
     if code == 0:
@@ -152,7 +162,7 @@ def _from_exit(view: RankView) -> Failure:
     ending = (
         f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
     )
-    failure = _from_stderr(text, ending, code > 0, number == signal.SIGABRT)
+    failure = _from_stderr(text, ending, code > 0, number == signal.SIGABRT, bool(wrapped))
     # An old driver or a bad kernel may have been named before the error that they led to.
     if failure.is_of_hardware and (root := gpu_fault(text)):
         kind = kind_from_text(root) or FailureKind.ERROR
@@ -160,9 +170,10 @@ def _from_exit(view: RankView) -> Failure:
     return failure
 
 
-def _from_stderr(text: str, ending: str, has_exited: bool, has_aborted: bool) -> Failure:
-    # torchrun ends with a traceback of its own, after the words of the process that failed.
-    is_relayed = "ChildFailedError" in text
+def _from_stderr(
+    text: str, ending: str, has_exited: bool, has_aborted: bool, is_relayed: bool
+) -> Failure:
+    """`is_relayed` says that a wrapper's children wrote it. The first to fail is then the cause."""
     abort = next(filter(None, (pattern.search(text) for pattern in _ABORTS)), None)
     if abort and (has_aborted or is_relayed):
         cause = with_cause_first(abort[1].strip())
@@ -170,7 +181,8 @@ def _from_stderr(text: str, ending: str, has_exited: bool, has_aborted: bool) ->
         return Failure(kind, cause.partition("\n")[0], details=text[abort.start() :])
     if _TRACEBACK in text and has_exited:
         starts = [match.start() for match in _UNCHAINED.finditer(text)] or [0]
-        return _from_traceback(text[0 if is_relayed else starts[-1] :], ending)
+        start, end = [*starts, None][:2] if is_relayed else (starts[-1], None)
+        return _from_traceback(text[start:end], ending)
     lines = [line for line in text.splitlines() if line.strip()][-20:]
     errors = list(filterfalse(_GPU_WARNING.search, lines))
     telling = gpu_fault("\n".join(errors)) or next(

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from snaplaunch.runs.attempts import TIME_LIMIT
 from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.history import Action, Attempt, Outcome, Saves
+from snaplaunch.runs.openings import goes_on
 from snaplaunch.runs.spec import Recovery
 
 _TRANSIENT = (FailureKind.HANG, FailureKind.NODE)
@@ -55,6 +57,13 @@ def next_action(attempts: Sequence[Attempt], rules: Recovery, can: Options) -> A
         for attempt in attempts[:-1]
     )
     return Action.RESTART if can.restart and restarts < rules.max_restarts else Action.HAND_OVER
+
+
+def starts_over(attempts: Sequence[Attempt]) -> bool:
+    """Whether a script has counted from the same start in two links that each ran to its limit."""
+    links = attempts[-2:]
+    is_unsaved = all(link.saves == Saves.UNKNOWN and link.reason == TIME_LIMIT for link in links)
+    return len(links) == 2 and is_unsaved and goes_on(links[0].opening, links[1].opening) is False
 
 
 def _moves_in_a_row(attempts: Sequence[Attempt]) -> int:

@@ -10,6 +10,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import some
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Composition
+from snaplaunch.config.flags import ARGS
 from snaplaunch.config.overrides import APP, Override, key_of, parse_line
 from snaplaunch.config.resolve import references
 from snaplaunch.config.tree import under
@@ -97,6 +98,11 @@ def unpassed_keys(typed: Sequence[Override]) -> list[Override]:
         is_ours = key in schema.KEYS or under(key, (*schema.OPEN, *schema.CLOSED))
         if key in ("model", "dataset") or under(key, ["training"]):
             is_ours = key.removeprefix("training.") in _FOR_SAVING
-        return is_ours or override.is_for_hydra or key.startswith(APP) or references(values, [key])
+        return (
+            is_ours
+            or override.is_for_hydra
+            or key.startswith((APP, ARGS))
+            or references(values, [key])
+        )
 
     return [override for override in typed if not is_used(override)]

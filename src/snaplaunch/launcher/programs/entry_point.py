@@ -20,6 +20,9 @@ class Start:
     folder: str = "."
     shell: list[str] = field(default_factory=list)
     app_config: Tree | None = None  # a Hydra application's composed config
+    tasks: str = ""  # these two are as in `ScriptSpec`
+    has_header: bool = False
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

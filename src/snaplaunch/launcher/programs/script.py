@@ -4,37 +4,37 @@ The launcher never guesses from a script's source what it will do. An attempt re
 """
 
 import glob
-import json
 import os
 import re
 import shlex
+import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, Warn, did_you_mean
-from snaplaunch.common.wording import show, some
+from snaplaunch.common.wording import count, some
 from snaplaunch.config.compose import Config
+from snaplaunch.config.flags import check_none_is_swept, words_of
+from snaplaunch.config.job_files import SHELL_ENDINGS, JobFile
 from snaplaunch.config.overrides import Override, as_word, quoted, value_of
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.environments.packages import Interpreter
-from snaplaunch.job.agent import shells
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, has_wildcard
 from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
 from snaplaunch.launcher.sources.code import CodeSource, FrozenRelease
 from snaplaunch.runs import advice, catalog, variables
-from snaplaunch.runs.spec import AdapterSpec, JobSpec, ScriptSpec
-
-_SHELL_ENDINGS = (".sh", ".bash")
+from snaplaunch.runs.spec import AFTER_DIR, AS_COMMAND, AdapterSpec, JobSpec, ScriptSpec
 
 
 @dataclass(frozen=True)
 class Script(EntryPoint):
     def check(self) -> None:
         settings = self.config.settings
-        _words(settings.script_args)
-        if _words(settings.script_resume_args) and not settings.script_checkpoint:
+        check_none_is_swept(words_of(settings.script_args))
+        if words_of(settings.script_resume_args) and not settings.script_checkpoint:
             raise Refusal(
                 "script_resume_args are added once the script has saved, which we cannot tell.",
                 "Name the files that it saves, as in 'script_checkpoint=out/*.pt'.",
@@ -45,11 +45,16 @@ class Script(EntryPoint):
                 "script_checkpoint from its own.",
                 "Leave out script_checkpoint and script_resume_args, or else script_adapter.",
             )
-        for word in _words(settings.script_resume_args):
+        for word in words_of(settings.script_resume_args):
             if re.search(r"\{(?!checkpoint\})\w+\}", word):
                 raise Refusal(f"script_resume_args has {word}. Only {{checkpoint}} is filled in.")
         for pattern in as_list(settings.script_metrics):
             _check_pattern(pattern)
+        if not settings.script_rank_variables and settings.ranks > 1:
+            raise Refusal(
+                f"script_rank_variables=false is for a single rank, not for {settings.ranks}.",
+                "Add procs_per_node=1 and num_nodes=1, or leave it out.",
+            )
 
     def check_interpreter(self, interpreter: Interpreter) -> None:
         """Check nothing, since the packages that a script needs are unknown."""
@@ -61,7 +66,7 @@ class Script(EntryPoint):
         return self.with_arguments(self.program(source, interpreter, warn), source, warn)
 
     def with_arguments(self, program: Start, source: CodeSource, warn: Warn) -> Start:
-        words = _words(self.config.settings.script_args)
+        words = words_of(self.config.settings.script_args)
         placed = [_for_release(word, source, program.folder) for word in words]
         # A Hydra application may name its runs after its overrides.
         if not self.config.settings.hydra_app:
@@ -75,14 +80,37 @@ class Script(EntryPoint):
     def program(self, source: CodeSource, interpreter: Interpreter, warn: Warn) -> Start:
         """Return how to start the script, without its arguments."""
         script, folder = str(self.config.settings.program), self._folder(source, warn)
-        is_module = re.fullmatch(r"[\w.]+", script) and not script.endswith(
-            (".py", *_SHELL_ENDINGS)
-        )
-        if is_module and not source.on_disk(script).is_file():
+        is_name = re.fullmatch(r"[\w.-]+", script) and not script.endswith((".py", *SHELL_ENDINGS))
+        if is_name and not source.on_disk(script).is_file():
+            if not _is_released_module(script, source, folder) and _is_command(script, interpreter):
+                return Start([script], folder, AS_COMMAND)
             return Start(["-m", _module(script, source, folder, interpreter)], folder)
         name = _file(script, source)
-        shell, name = _shell_of(source.top / name, warn), os.path.relpath(name, folder)
-        return Start([f"./{name}" if name.startswith("-") else name], folder, shell)
+        file, name = (
+            source.composer.job_file(str(source.project / name)),
+            os.path.relpath(name, folder),
+        )
+        assert file
+        self._check_job_file(file)
+        notes = list(file.notes(self.config.settings.procs_per_node))
+        word = f"./{name}" if name.startswith("-") else name
+        return Start([word], folder, file.shell, None, file.tasks, bool(file.header), notes)
+
+    def _check_job_file(self, file: JobFile) -> None:
+        settings = self.config.settings
+        has_arguments = words_of(settings.script_args) or words_of(settings.script_resume_args)
+        if file.shell and has_arguments and not file.takes_arguments:
+            raise Refusal(
+                f"{file.name} does not pass its arguments on, so they would do nothing.",
+                'Add "$@" to the end of its line that starts the training.',
+            )
+        launched = file.launched_on_a_node(settings.num_nodes)
+        if launched and launched != settings.procs_per_node:
+            raise Refusal(
+                f"{file.name} starts {count(launched, 'rank')} on a node, but procs_per_node is "
+                f"{settings.procs_per_node}.",
+                f"Change the count in the script, or add procs_per_node={launched}.",
+            )
 
     def default_folder(self, source: CodeSource, warn: Warn) -> str:
         if (here := source.in_project(".")) not in (".", None):
@@ -108,11 +136,15 @@ class Script(EntryPoint):
         return ScriptSpec(
             folder=start.folder,
             shell=start.shell,
-            checkpoint=_checkpoint_pattern(settings, start.folder),
-            resume_arguments=_words(settings.script_resume_args),
+            checkpoint=_pattern(settings.script_checkpoint, settings, start.folder),
+            resume_arguments=words_of(settings.script_resume_args),
             metrics=as_list(settings.script_metrics),
             loggers=as_list(settings.logger),
             adapter=_adapter_spec(self.config) if settings.script_adapter else None,
+            metrics_file=_pattern(settings.script_metrics_file, settings, start.folder),
+            has_rank_variables=settings.script_rank_variables,
+            tasks=start.tasks,
+            has_header=start.has_header,
         )
 
 
@@ -130,15 +162,6 @@ def _adapter_spec(config: Config) -> AdapterSpec:
         deterministic=training.deterministic,
         follows_loops=settings.script_adapter == "loop",
     )
-
-
-def _words(arguments: object) -> list[str]:
-    if isinstance(arguments, list):
-        return [show(argument) for argument in arguments]
-    try:
-        return shlex.split(str(arguments))
-    except ValueError as error:
-        raise Refusal(f"Cannot split {arguments} into words: {error}.") from error
 
 
 def _check_pattern(pattern: str) -> None:
@@ -180,31 +203,35 @@ def _file(script: str, source: CodeSource) -> str:
     return name
 
 
-def _shell_of(path: Path, warn: Warn) -> list[str]:
-    """Return the command that runs a shell script, or [] for any other file."""
-    text = path.read_bytes()
-    first_line = re.match(rb"#!(.*)", text)
-    command = os.fsdecode(first_line[1]).split() if first_line else []
-    if not any(os.path.basename(word) in shells.NAMES for word in command):
-        command = ["bash"] if path.suffix in _SHELL_ENDINGS else []
-    if command and (b"\r\n" in text or json.detect_encoding(text) != "utf-8"):
-        raise Refusal(
-            f"{path} has Windows line ends or a byte order mark, which a shell cannot read.",
-            "Save it as plain UTF-8 with Unix line ends.",
-        )
-    if command and re.search(rb"(?m)^#SBATCH", text):
-        warn(f"the #SBATCH lines of {path.name} do nothing here. Give them as sbatch_args.")
-    return command
+def _roots(folder: str) -> tuple[str, ...]:
+    return "", "src/", *([] if folder == "." else [f"{folder}/"])
+
+
+def _is_released_module(module: str, source: CodeSource, folder: str) -> bool:
+    paths = (module.replace(".", "/") + end for end in (".py", "/__main__.py"))
+    return any(source.holds(root + path) for path in paths for root in _roots(folder))
+
+
+def _is_command(name: str, interpreter: Interpreter) -> bool:
+    """Whether it is a console command. Without the environment at hand, the launcher's tells."""
+    python = interpreter.command if os.path.isabs(interpreter.command) else sys.executable
+    is_unknown = interpreter.packages is None and "-" in name  # as no module's name has
+    return is_unknown or shutil.which(name, path=os.path.dirname(python)) is not None
 
 
 def _module(module: str, source: CodeSource, folder: str, interpreter: Interpreter) -> str:
-    path, top = module.replace(".", "/"), module.partition(".")[0]
-    roots = ("", "src/", *([] if folder == "." else [f"{folder}/"]))
-    if any(source.holds(root + path + end) for root in roots for end in (".py", "/__main__.py")):
+    top = module.partition(".")[0]
+    if _is_released_module(module, source, folder):
         return module
-    is_ours = any(source.holds(root + top) for root in roots)
-    if is_ours or not top or interpreter.lacks(top):
-        raise Refusal(f"There is no module {module} to run, in the release or the environment.")
+    if (
+        any(source.holds(root + top) for root in _roots(folder))
+        or not top
+        or interpreter.lacks(top)
+    ):
+        raise Refusal(
+            f"There is no module {module} to run, in the release or the environment, "
+            "and no file or command of that name."
+        )
     return module
 
 
@@ -264,9 +291,9 @@ def _now_frozen(path: str) -> str:
     return f"{path} in script_args now means its frozen copy." if os.path.isabs(path) else ""
 
 
-def _checkpoint_pattern(settings: Settings, folder: str) -> str | None:
-    """Return `script_checkpoint`, made relative if it is inside the run, which may be moved."""
-    typed, run = settings.script_checkpoint, settings.project_release_dir
+def _pattern(typed: str | None, settings: Settings, folder: str) -> str | None:
+    """Return a glob, made relative if it is inside the run, which may be moved."""
+    run = settings.project_release_dir
     if typed and Path(typed).is_relative_to(run):
         return os.path.relpath(typed, os.path.join(run, folder))
     return os.path.expanduser(typed) if typed else None
@@ -283,6 +310,13 @@ def check_script_origin(settings: Settings, origin: Path) -> None:
             f"init_from: script_checkpoint={wanted} does not tell where to put {origin.name}.",
             f"Pass it to the script with {PLACEHOLDER} in script_resume_args.",
         )
+
+
+def check_after_dir(spec: JobSpec, follows_a_run: bool, source: CodeSource) -> None:
+    if any(AFTER_DIR in word for word in spec.arguments):
+        if not follows_a_run:
+            raise Refusal(f"{AFTER_DIR} is the folder of the run in after_run, which is not set.")
+        source.code.check_settings({AFTER_DIR: ""}, source.top.name)
 
 
 def check_no_checkpoint_yet(script: ScriptSpec, source: CodeSource) -> None:
@@ -302,11 +336,10 @@ def check_no_checkpoint_yet(script: ScriptSpec, source: CodeSource) -> None:
 
 def notes_on_script(spec: JobSpec, has_init_from: bool) -> Iterator[str]:
     """Yield what a new run leaves to its script, and the launcher cannot check."""
-    if spec.script.shell:
-        yield (
-            f"Each rank runs all of {spec.arguments[0]}, so it needs no srun or torchrun. "
-            'It must pass any arguments on with "$@".'
-        )
+    if spec.script.shell and not spec.script.tasks and spec.ranks > 1:
+        yield f"Each rank runs all of {spec.arguments[0]}."
+    if spec.script.has_header and not spec.slurm:
+        yield f"{spec.arguments[0]} runs on this machine. To submit it, add slurm=true."
     adapter = spec.script.adapter
     if spec.built_in or spec.script.checkpoint or (adapter and adapter.follows_loops):
         return
@@ -326,7 +359,7 @@ def notes_on_script(spec: JobSpec, has_init_from: bool) -> Iterator[str]:
 
 def passing_advice(script: str, keys: Sequence[Override], typed: Sequence[Override]) -> str:
     """Say how to pass on `keys`, which are among the `typed` overrides and reach no argument."""
-    words = [*_words(value_of("script_args", typed) or []), *map(str, keys)]
+    words = [*words_of(value_of("script_args", typed) or []), *map(str, keys)]
     form = shlex.quote(quoted(f"script_args={shlex.join(words)}"))
     return (
         f"{some([override.key for override in keys])} will not reach {script} unless it reads "

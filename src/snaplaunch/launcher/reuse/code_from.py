@@ -9,11 +9,9 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import read_if_whole, read_record
 from snaplaunch.common.wording import some
-from snaplaunch.config import schema
-from snaplaunch.config.compose import Composition, Config, Recipe
+from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.overrides import Override
-from snaplaunch.config.resolve import absolute, literal
 from snaplaunch.config.schema import RESUMABLE, Settings
 from snaplaunch.config.tree import Tree, under
 from snaplaunch.environments import packages
@@ -35,7 +33,6 @@ _OF_THE_LOOP = ("training", "model", "dataset")
 class CodeFrom:
     source: FrozenRelease
     inheritance: Inheritance
-    typed_in: Path
 
     @classmethod
     def of(
@@ -46,14 +43,7 @@ class CodeFrom:
         source = FrozenRelease.of(entry, recipe)
         released = _released(entry, read_frozen(first.config, whole=True))
         source = replace(source, code=source.code.in_a_copy, released=released)
-        typed = _anchored(typed, cwd, source)
-        inheritance = Inheritance.of(entry, source.composer, typed, words, warn)
-        if not os.access(inheritance.home, os.W_OK):
-            inheritance = replace(inheritance, home=cwd / "experiments")
-        return cls(source, inheritance, cwd)
-
-    def compose(self, overrides: Sequence[Override]) -> Composition:
-        return self.inheritance.compose(_anchored(overrides, self.typed_in, self.source))
+        return cls(source, Inheritance.of(entry, source.composer, typed, words, cwd, warn))
 
     def release(self, new: Settings, warn: Warn) -> ReleaseCopy:
         """Plan the copy of the old release, for a run with these settings."""
@@ -87,23 +77,6 @@ def _released(entry: Run, config: Tree) -> Released:
         map(os.path.normpath, config["env"]["symlinks_to_create"]), ""
     )
     return Released(set(release.users_hashes), set(links))
-
-
-def _anchored(typed: Sequence[Override], cwd: Path, source: FrozenRelease) -> list[Override]:
-    """Make typed paths absolute, since the config resolves them from the old launch's folder."""
-
-    def anchored(override: Override) -> Override:
-        if not isinstance(override.value, str) or "$" in override.value or cwd == source.cwd:
-            return override
-        path = absolute(override.value, cwd)
-        is_path = (
-            override.key in (*schema.PATHS, "config_file")
-            or (override.key in ("init_from", "env.python_bin") and path.exists())
-            or (override.key in ("script", "hydra_app") and source.on_disk(str(path)) != path)
-        )
-        return replace(override, value=literal(str(path))) if is_path else override
-
-    return list(map(anchored, typed))
 
 
 def warn_of_broken_links(root: Run, links: Iterable[str], warn: Warn) -> None:

@@ -4,9 +4,11 @@ Overrides that are typed now take precedence, and keys that are computed from th
 config files may be the run's frozen ones, or any others.
 """
 
+import itertools
 import os
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
@@ -14,6 +16,7 @@ from snaplaunch.common.errors import Warn
 from snaplaunch.common.wording import some
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Composition, Recipe
+from snaplaunch.config.flags import ARGS, merged_words, settings_in
 from snaplaunch.config.overrides import (
     APP,
     ARGUMENTS,
@@ -23,7 +26,7 @@ from snaplaunch.config.overrides import (
     key_of,
     value_of,
 )
-from snaplaunch.config.resolve import literal, variables_read
+from snaplaunch.config.resolve import Context, absolute, literal, variables_read
 from snaplaunch.config.stored import StoredConfig, merged_app_words, not_retyped
 from snaplaunch.config.tree import (
     Tree,
@@ -56,6 +59,8 @@ class Inheritance:
     common: list[Override]
     trials: dict[str, list[Override]]  # for a sweep, what each trial adds, by its name
     stored: StoredConfig  # the run's, or the first trial's
+    typed_in: Path  # the folder of this command. The composer has that of the old launch
+    is_fork: bool = False
 
     @classmethod
     def of(
@@ -64,15 +69,22 @@ class Inheritance:
         composer: Composer,
         typed: Sequence[Override],
         words: Sequence[str],
+        cwd: Path,
         warn: Warn,
+        start_of: Callable[[Run], list[Override]] | None = None,
     ) -> "Inheritance":
-        """Find what a run or sweep hands on. `typed` holds the new overrides and swept keys."""
+        """Find what a run or sweep hands on. `typed` holds the new overrides and swept keys.
+
+        For a fork, `start_of` says what each run's successor starts from.
+        """
+        typed = _anchored(typed, cwd, composer.context)
         configs = {run: StoredConfig.of(run, run.history()) for run in catalog.runs_in(entry)}
         stored = next(iter(configs.values()))
-        program = _other_program(typed, stored.tree)
+        program = [] if start_of else _other_program(typed, stored.tree)
         left_out = list(PROGRAM_KEYS) if program else []
         if not _keeps_words(typed, program, stored.tree):
             left_out += ["script_args", APP.rstrip("."), ARGUMENTS]
+            left_out += [] if ARGS.rstrip(".") in stored.tree else [ARGS.rstrip(".")]
         for_hydra = [
             override
             for override in stored.recipe.overrides
@@ -81,25 +93,31 @@ class Inheritance:
         ]
         then = replace(composer, context=replace(composer.context, time=stored.recipe.time))
         retyped = [*typed, *(Override(APP + key_of(word), None, "+") for word in words)]
+        retyped += [Override(key, None) for key in settings_in(words)]
         by_run = {}
         for run, config in configs.items():
             overrides = config.as_overrides(then, for_hydra, left_out, program)
-            if run.init_copy and run.identity().after and not program:  # each trial has its own
+            own = start_of(run) if start_of else []
+            if not own and run.init_copy and (start_of or run.identity().after) and not program:
                 own = [Override("init_from", literal(str(run.init_copy.resolve())), "++")]
-                overrides = [*not_retyped(overrides, own), *own]
-            by_run[run.path.name] = _inherited(overrides, retyped)
+            by_run[run.path.name] = _inherited([*not_retyped(overrides, own), *own], retyped)
 
         first = next(iter(by_run.values()))
         if any(override.key == "script_args" and override.prefix == "++" for override in first):
             # Its stored value has the words after `--`.
             for_hydra = [override for override in for_hydra if override.key != ARGUMENTS]
         _warn_of_old_variables(stored.recipe, first, typed, warn)
+        if start_of:
+            _warn_of_edited_files(stored, first, typed, warn)
         common, trials = _split_by_trial(by_run)
         home = entry.release_root().path.parent
-        return cls(composer, home, for_hydra, common, {} if entry in configs else trials, stored)
+        home = home if os.access(home, os.W_OK) else cwd / "experiments"
+        trials = {} if entry in configs else trials
+        return cls(composer, home, for_hydra, common, trials, stored, cwd, bool(start_of))
 
     def compose(self, overrides: Sequence[Override]) -> Composition:
-        typed, program = list(overrides), _other_program(overrides, self.stored.tree)
+        typed = _anchored(overrides, self.typed_in, self.composer.context)
+        program = [] if self.is_fork else _other_program(typed, self.stored.tree)
         if new := value_of(ARGUMENTS, typed):
             typed.append(Override(ARGUMENTS, self._words(new)))
         below = [*(Override(*item, "++") for item in _ONE_PLAIN_LAUNCH.items()), *self.common]
@@ -110,10 +128,10 @@ class Inheritance:
         return self.composer.compose([*self.for_hydra, *typed], below)
 
     def _words(self, new: list[str]) -> list[str]:
-        """Return the old words after `--` with the new ones. A script gets both."""
+        """Return the old words after `--` with the new ones."""
         old = value_of(ARGUMENTS, self.for_hydra) or []
         if not self.stored.tree["hydra_app"]:
-            return [*old, *new]
+            return merged_words(old, new)
         swept_with_plus = [
             override.key.removeprefix(APP)
             for override in self.stored.recipe.overrides
@@ -125,9 +143,54 @@ class Inheritance:
         """Return overrides that put the new run beside the old one, and name it after that."""
         place = [Override("experiments_dir", literal(str(self.home)))]
         if value_of("exp_suffix", typed) is None:
-            name = f"{self.stored.tree['experiment_name']}_{label}"
+            name = self.stored.tree["experiment_name"]
+            name = self._name_for_a_fork(name) if self.is_fork else f"{name}_{label}"
             place.append(Override("experiment_name", literal(name)))
         return place
+
+    def _name_for_a_fork(self, old: str) -> str:
+        taken = {entry.path.name.rpartition("-")[0] for entry in catalog.entries(self.home)}
+        stem = re.sub(r"_fork\d*$", "", old)
+        names = (f"{stem}_fork{number if number > 1 else ''}" for number in itertools.count(1))
+        return next(name for name in names if name not in taken)
+
+
+def _anchored(typed: Sequence[Override], cwd: Path, old: Context) -> list[Override]:
+    """Make typed paths absolute, since the config resolves them from the old launch's folder."""
+
+    def anchored(override: Override) -> Override:
+        if not isinstance(override.value, str) or "$" in override.value or cwd == old.cwd:
+            return override
+        path = absolute(override.value, cwd)
+        is_released = path.is_relative_to(old.project) and os.path.exists(
+            old.top / path.relative_to(old.project)
+        )
+        is_path = (
+            override.key in (*schema.PATHS, "config_file")
+            or (override.key in ("init_from", "env.python_bin") and path.exists())
+            or (override.key in ("script", "hydra_app") and is_released)
+        )
+        return replace(override, value=literal(str(path))) if is_path else override
+
+    return list(map(anchored, typed))
+
+
+def _warn_of_edited_files(
+    stored: StoredConfig, inherited: Sequence[Override], typed: Sequence[Override], warn: Warn
+) -> None:
+    """Name the keys for which today's config files or header have another value."""
+    chosen = [item.key for item in (*stored.recipe.from_file, *stored.recipe.overrides, *typed)]
+    edited = [
+        override.key
+        for override in inherited
+        if not under(override.key, [*chosen, *stored.pinned, "init_from", "init_weights_only"])
+        and "${" not in str(lookup(stored.recipe.raw, override.key))
+    ]
+    if edited:
+        warn(
+            f"the fork keeps the run's {some(edited)}, though today's files differ. "
+            "To change one, give it as key=value."
+        )
 
 
 def _split_by_trial(

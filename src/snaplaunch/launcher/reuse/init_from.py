@@ -13,7 +13,7 @@ from snaplaunch.config.schema import Settings
 from snaplaunch.job.init_copy import newest_checkpoint
 from snaplaunch.launcher.programs.script import check_script_origin
 from snaplaunch.launcher.sources.code import CodeSource
-from snaplaunch.runs import catalog
+from snaplaunch.runs import advice, catalog, variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Identity, Parent
 
@@ -26,11 +26,29 @@ def find_origin(settings: Settings, source: CodeSource) -> Path:
     typed = str(settings.init_from)
     path = absolute(typed, source.cwd)
     if (copied := shared_copy(Run(source.top), settings)).is_dir():
-        path = next(copied.glob("weights*"), copied)
+        path = next(copied.glob("weights*"), copied).resolve()
     is_scripts_own = settings.script_checkpoint and path.is_dir() and not Run(path).meta.exists()
     if path.is_file() or is_checkpoint(path) or is_scripts_own or _is_published(path):
         return path
-    return newest_checkpoint(_named_run(typed, path, Path(settings.experiments_dir)))
+    run = _named_run(typed, path, Path(settings.experiments_dir))
+    return newest_checkpoint(run, settings.script_checkpoint)
+
+
+def check_it_is_loaded(origin: Path, settings: Settings) -> None:
+    """Refuse a script's own checkpoint if the same script would no longer be told of it."""
+    old = next(filter(Run.exists, map(Run, origin.parents)), None)
+    if old is None or is_checkpoint(origin) or origin.is_relative_to(old.meta):
+        return
+    config = read_frozen(old.config)
+    is_same = (config.get("hydra_app") or config.get("script")) == settings.program
+    is_told = settings.script_checkpoint or settings.init_weights_only
+    if is_same and config.get("script_checkpoint") and not is_told:
+        raise Refusal(
+            f"{old.path.name} resumes through script_checkpoint. Without that key, "
+            f"{settings.program} would start over.",
+            f"If it reads ${variables.INIT_FROM} by itself, add init_weights_only=true.",
+            f"Otherwise go on with all of that run's settings: {advice.command('fork', old)}",
+        )
 
 
 def _named_run(typed: str, path: Path, experiments_dir: Path) -> Run:

@@ -8,6 +8,7 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole, read_record
 from snaplaunch.config.compose import Recipe
+from snaplaunch.config.flags import ARGS
 from snaplaunch.config.overrides import APP, Override
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings
@@ -26,13 +27,14 @@ class Lineage:
     after: Run | None = None  # a run, or a sweep whose trials each get a follow-up
     masked: list[str] = field(default_factory=list)  # inherited keys that came from the environment
     secrets: list[str] = field(default_factory=list)
+    forked: Run | None = None
 
     @classmethod
-    def of(cls, code_from: Run | None, after: Run | None) -> "Lineage":
-        runs = catalog.runs_in(code_from) if code_from else []
+    def of(cls, code_from: Run | None, after: Run | None, forked: Run | None = None) -> "Lineage":
+        runs = catalog.runs_in(old) if (old := code_from or forked) else []
         masked = {key for run in runs for key in run.identity().masked}
         spec = read_if_whole(runs[0].spec_file, JobSpec) if runs else None
-        return cls(code_from, after, sorted(masked), spec.secrets if spec else [])
+        return cls(code_from, after, sorted(masked), spec.secrets if spec else [], forked)
 
     @classmethod
     def of_sweep(cls, sweep: Run) -> "Lineage":
@@ -41,14 +43,16 @@ class Lineage:
         if identity.after and not parent_of(sweep):
             raise Refusal(f"New trials would follow {identity.after.path}, which is gone.")
         code_from = Run(Path(identity.code_from)) if identity.code_from else None
-        return cls(code_from, parent_of(sweep), identity.masked)
+        forked = Run(Path(identity.forked)) if identity.forked else None
+        return cls(code_from, parent_of(sweep), identity.masked, forked=forked)
 
     def recorded(self, identity: Identity, folder: Path, trial: str | None = None) -> Identity:
         """Add this lineage to an identity. If the source is a sweep, `trial` picks its trial."""
-        code_from, after = (
-            entry and _member(entry, trial) for entry in (self.code_from, self.after)
-        )
-        if folder.resolve() in (run.release_root().path for run in (code_from, after) if run):
+        earlier = [
+            entry and _member(entry, trial) for entry in (self.code_from, self.after, self.forked)
+        ]
+        code_from, after, forked = earlier
+        if folder.resolve() in (run.release_root().path for run in earlier if run):
             raise Refusal(
                 f"The new run would take the folder of {folder.name}, from which it comes.",
                 "Give it another exp_suffix or experiment_name.",
@@ -62,6 +66,7 @@ class Lineage:
             masked=sorted({*identity.masked, *self.masked}),
             code_from=str(code_from.path) if code_from else None,
             after=parent,
+            forked=str(forked.path) if forked else None,
         )
 
     def later_origin(self, settings: Settings, cwd: Path) -> str | None:
@@ -90,6 +95,7 @@ def swept_in(sweep: Run, raw: Tree) -> dict[str, list[Override]]:
         recipe, keys = read_record(trial.launch_file, Recipe), trial.identity().swept
         is_same = all(raw.get(key) == recipe.raw.get(key) for key in ("script", "hydra_app"))
         left_out = [] if is_same else list(PROGRAM_KEYS)
+        left_out += [] if is_same or ARGS.rstrip(".") in raw else [ARGS.rstrip(".")]
         left_out += [] if raw.get("hydra_app") else [APP.rstrip(".")]
         found[trial.path.name] = [
             override

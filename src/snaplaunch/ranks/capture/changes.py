@@ -55,6 +55,7 @@ class Capture:
         self.baseline = Baseline(views, weights, wrappers)
         self.named: dict[str, Any] = {}  # objects that the caller saves, and brings back, by itself
         self._modules = len(sys.modules) if with_globals else None
+        self.moves: Mapping[str, str] = {}  # folders that restored paths must no longer name
         self.dropped: set[Node] = set()  # what the last `save` found to be out of use
         self.restored: list[Entry] = []  # by the last `restore`
         self.baseline.add({**(module_roots() if with_globals else {}), **roots})
@@ -148,7 +149,7 @@ class Capture:
                 with suppress(ImportError):
                     importlib.import_module(name.removeprefix(MODULE))
         self.notice_imports()
-        restoration = Restoration(self.baseline, saved, common, self.named)
+        restoration = Restoration(self.baseline, saved, common, self.named, self.moves)
         restoration.run()
         self.restored = list(restoration.restored.values())
         return restoration.findings

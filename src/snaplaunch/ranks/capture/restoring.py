@@ -4,12 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
 
+from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.ranks.capture import objects
 from snaplaunch.ranks.capture.baseline import (
     ATTRIBUTE,
@@ -39,8 +41,9 @@ class Restoration:
         saved: Changes,
         common: Mapping[str, Any],
         named: Mapping[str, Any],
+        moves: Mapping[str, str],
     ) -> None:
-        self._named = named
+        self._named, self._moves = named, moves
         self._baseline, self._saved, self._common = baseline, saved, common
         self._of_the_caller = set(map(id, common.values()))  # which checks those by itself
         self._wanted: dict[Node, dict[tuple[str, Any], Any]] = defaultdict(dict)  # but for set-up's
@@ -67,7 +70,7 @@ class Restoration:
             if part and not entry.handles.keys() <= self._handles.keys():
                 self._leave(part, entry)
             elif part and unpacker.misses == misses:
-                self._take(part, entry, value)
+                self._take(part, entry, _moved(value, self._moves) if self._moves else value)
             elif part or entry.has_state:
                 self._differs(f"set-up has not built what {entry.name} needs")
         for node, parts in self._wanted.items():
@@ -149,3 +152,19 @@ def _put_items(node: Node, parts: Mapping[tuple[str, Any], Any]) -> None:
         )
     elif node.items is not None and not isinstance(node.value, tuple | frozenset):
         objects.set_items(node.value, node.items)
+
+
+def _moved(value: Any, moves: Mapping[str, str], depth: int = 4) -> Any:
+    """Rewrite the paths in a value. Lists and dicts change in place, as others may hold them."""
+    if isinstance(value, str | PurePath):
+        text = with_paths_moved(str(value), moves)
+        return value if text == str(value) else type(value)(text)
+    if depth and type(value) is list:
+        value[:] = [_moved(item, moves, depth - 1) for item in value]
+    elif depth and type(value) is dict:
+        items = [_moved(item, moves, depth) for item in value.items()]
+        value.clear()
+        value.update(items)
+    elif depth and type(value) is tuple:
+        return tuple(_moved(item, moves, depth - 1) for item in value)
+    return value

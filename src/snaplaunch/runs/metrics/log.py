@@ -124,11 +124,16 @@ class ScriptLog:
             self.step = int(row.pop("step"))
             self._earlier |= dict.fromkeys(row, self.step)
 
-    def add(self, values: Mapping[str, float], step: int | None) -> None:
-        """Log values. A metric that starts again at an earlier step loses its values from there."""
+    def add(self, values: Mapping[str, float], step: int | None, may_go_back: bool = False) -> None:
+        """Log values. A metric that starts again at an earlier step loses its values from there.
+
+        That is when an attempt first logs it, and with `may_go_back` at any time.
+        """
         values = {name: value for name, value in values.items() if name != "step"}
         self._counts_steps |= step is not None
         step = self._implied_step(values) if step is None else step
+        for name in (name for name in values if may_go_back and self._seen.get(name, step) > step):
+            self._earlier[name] = max(self._earlier.get(name, step), self._seen.pop(name))
         new = values.keys() - self._seen.keys()
         if repeated := [name for name in new if self._earlier.get(name, -math.inf) >= step]:
             self._log.drop(repeated, step)

@@ -1,0 +1,33 @@
+"""Move a run, a sweep or a trial to the trash, from where `gc` deletes it."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from snaplaunch.common.processes import this_process
+from snaplaunch.runs import catalog
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.lock import Lock
+from snaplaunch.slurm.observer import lock_run
+
+LOCK_TIMEOUT = 5  # seconds to wait for a runner that has ended to release its lock
+
+
+def place_in(trash: Path, entry: Run) -> Path:
+    return trash / f"{entry.path.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def move(entry: Run, target: Path, check: Callable[[], None]) -> None:
+    """Rename a run under its locks. `check` may still refuse, once nothing can start it."""
+    with ExitStack() as held:
+        locks = [
+            held.enter_context(lock_run(run, this_process(), LOCK_TIMEOUT))
+            for run in catalog.runs_in(entry)
+        ]
+        check()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        entry.path.rename(target)
+    for lock in locks:
+        Lock(target / lock.token.relative_to(entry.path)).release()
