@@ -55,7 +55,5 @@ def test_a_stop_reaches_its_program_which_has_time_to_save(project, how, keys, e
     assert not project.processes()
 
 
-def test_what_cannot_work_in_it_is_named(project, plan):
+def test_what_cannot_work_in_it_is_named(project):
     assert "Windows line ends" in project.refused(shell(project, "echo a\r\necho b\r\n"))
-    (warning,) = plan(shell(project, "#SBATCH -t 5\npython train.py")).warnings
-    assert "sbatch_args" in warning

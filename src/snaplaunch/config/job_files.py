@@ -183,9 +183,12 @@ class JobFile:
             yield "script_dir", literal(typed)
 
     def _ranks_per_node(self, given: Tree, nodes: object) -> int | None:
+        if launched := self.launched_on_a_node(nodes):
+            return launched
+        if given.get("num_gpus") and self._tasks_per_node == self._gpus[1]:  # one for each GPU
+            return None
         if _FOR_A_NODE.search(self.commands):
-            tasks = self._tasks_per_node
-            return self.launched_on_a_node(nodes) or (tasks if tasks > 1 else None)
+            return self._tasks_per_node if self._tasks_per_node > 1 else None
         has_tasks = self.tasks and any(name.startswith("ntasks") for name in self.header)
         if has_tasks or (self.header and "num_gpus" not in given):
             return self._tasks_per_node if self.tasks else 1

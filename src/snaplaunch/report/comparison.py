@@ -19,20 +19,20 @@ _LAST_COLUMNS = ("left_out", "metrics_lost")
 
 
 def runs_table(ranking: Ranking) -> Iterator[str]:
-    cells = as_cells([run.settings for run in ranking.runs])
+    cells, keys = as_cells([run.settings for run in ranking.runs]), ranking.setting_keys
     yield from fitted(
         [
             {
                 "RUN": name,
                 **{title: number(value) for title, value in ranking.results(run).items()},
-                **settings,
+                **{key: settings[key] for key in keys},
                 "STATE": state_text(run.status),
                 "STEP": step_text(run.status),
                 "NOTE": note_text(run.status.notes),
             }
             for name, run, settings in zip(ranking.short_names, ranking.runs, cells, strict=True)
         ],
-        list(cells[0]),
+        keys,
     )
     yield from ranking.notes
     yield from marks_explained(run.status for run in ranking.runs)

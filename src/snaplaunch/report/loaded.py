@@ -105,8 +105,6 @@ def side_by_side(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
         if key not in NAMING and key not in _SCRIPT_KEYS
         if len({repr(values.get(key)) for values in readable}) > 1
     ]
-    swept = {key for run in runs for key in run.status.identity.swept}
-    keys.sort(key=lambda key: key not in swept)
     return [
         replace(
             run, settings={key: _masked(run, key, values[key]) for key in keys if key in values}

@@ -56,7 +56,10 @@ class Ranking:
 
     @property
     def setting_keys(self) -> list[str]:
-        return list({key: None for run in self.runs for key in run.settings})
+        """The keys that differ, those that were swept first."""
+        swept = {key for run in self.runs for key in run.status.identity.swept}
+        keys = {key: None for run in self.runs for key in run.settings}
+        return sorted(keys, key=lambda key: key not in swept)
 
     def results(self, run: LoadedRun) -> dict[str, float | None]:
         """Return a run's numbers by column: the metrics, its objective and its follow-ups'."""

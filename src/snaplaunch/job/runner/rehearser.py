@@ -2,7 +2,7 @@
 
 If the resumed steps come out differently, it resumes once more. What differs between the two
 resumes, as a clock does, is not the fault of resuming. A script with checkpoints of its own is
-stopped at its second, and once more at the first after that.
+stopped at its second, in both attempts.
 """
 
 import signal
@@ -22,7 +22,7 @@ from snaplaunch.runs.traces import Moment, read_trace
 
 _STEPS = 12
 _SIGNAL_SECONDS = 60
-REHEARSED = "rehearsed"
+_REHEARSED = "rehearsed"
 
 
 class Rehearser(Runner):
@@ -57,7 +57,7 @@ class Rehearser(Runner):
             self._newest, self._saves_left = newest, self._saves_left - 1
         is_late = self.spec.script_signal and time.monotonic() > self._deadline
         is_due = self._saves_left <= 0 or is_late
-        return [*super()._stops(), *([Stop(REHEARSED, signal.SIGTERM)] if is_due else [])]
+        return [*super()._stops(), *([Stop(_REHEARSED, signal.SIGTERM)] if is_due else [])]
 
     def _traces(self, attempt: int) -> list[list[Moment]]:
         folder = self.run.attempt(attempt)
@@ -66,7 +66,7 @@ class Rehearser(Runner):
     def _rehearse(self, steps: int, setup_failure: Refusal | None) -> Attempt:
         self.variables[variables.REHEARSED_STEPS] = str(steps)
         self._newest = ScriptCheckpoints(self.run, self.spec.script).recorded_time()
-        self._saves_left = 1 if self.history.attempts else 2
+        self._saves_left = 2
         self._deadline = time.monotonic() + scaled(_SIGNAL_SECONDS)
         attempt = self._train(self._open_attempt(), setup_failure)
         if attempt.failure:
