@@ -50,7 +50,7 @@ if "loop" in sys.argv:
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
 else:
-    arguments = TrainingArguments("theirs", max_steps=3, learning_rate=0.1, save_strategy="no", use_cpu=True)
+    arguments = TrainingArguments("theirs", max_steps=3, learning_rate=0.1, save_strategy="no")
     Trainer(model, arguments, train_dataset=[{"input_ids": t, "labels": t} for t in tokens]).train()
 torch.save(model.eval()(tokens).logits, "logits.pt")
 """
@@ -85,14 +85,12 @@ def test_a_finished_trainer_is_forked_for_more_epochs(project, name):
     assert all(value.equal(final[key.removeprefix("net.")]) for key, value in exported.items())
 
 
-@pytest.mark.parametrize(
-    ("name", "old"), [("lit.py", "batch_size=4,\n"), ("hf.py", "batch_size=4,\n")]
-)
-def test_a_trainer_is_forked_with_a_smaller_batch(project, name, old):
+@pytest.mark.parametrize("name", ["lit.py", "hf.py"])
+def test_a_trainer_is_forked_with_a_smaller_batch(project, name):
     project.set("stop_after", 7)
     project.launch(f"script={name}", code=143)
     project.unset("stop_after")
-    project.write(name, (project.path / name).read_text().replace(old, "batch_size=2,\n"))
+    project.write(name, (project.path / name).read_text().replace("size=4,\n", "size=2,\n"))
     project.commit()
     project.call("fork", project.run().name)
     assert steps(project.run("default_fork")) == (4, 13)
@@ -154,14 +152,14 @@ def test_an_export_is_what_from_pretrained_loads(project, words):
         run.path / "base" if "lora" in words else project.path / "exported"
     )
     if "lora" in words:
-        model = peft.PeftModel.from_pretrained(model, project.path / "exported")
+        model = peft.PeftModel.from_pretrained(model, str(project.path / "exported"))
     logits = model.eval()(torch.arange(32).view(8, 4) % 16).logits
     assert torch.allclose(logits, torch.load(run.path / "logits.pt"), atol=1e-6)
 
 
 def test_a_scripts_own_checkpoint_is_exported_without_what_stands_beside_the_weights(project):
-    state = "{'model': {'module.w': torch.ones(2)}, 'ema': {'w': torch.zeros(2)}, 'args': argparse.Namespace()}"
-    project.write("own.py", f"import argparse, torch\ntorch.save({state}, 'last.pt')")
+    state = "dict(model={'module.w': torch.ones(2)}, ema={'w': torch.zeros(2)}, args=Namespace())"
+    project.write("own.py", f"from argparse import *\nimport torch\ntorch.save({state}, 'last.pt')")
     project.commit()
     project.launch("script=own.py", "script_checkpoint=last.pt")
     for flags, value in ([], 1), (["--model", "ema"], 0):
@@ -172,6 +170,7 @@ def test_a_scripts_own_checkpoint_is_exported_without_what_stands_beside_the_wei
         )
 
 
+@pytest.mark.unforked
 def test_a_scripts_wandb_run_is_the_same_in_each_attempt_and_a_second_one_is_another(project):
     text = """
 import os, wandb

@@ -38,7 +38,8 @@ def test_options_are_read_in_each_of_their_forms(tmp_path, line, options):
 
 
 def test_only_the_lines_that_sbatch_reads_count(tmp_path):
-    body = "\n  # why\n##SBATCH -t 1\n# SBATCH -t 2\n #SBATCH -t 3\n#SBATCH--mem=1G\nset -e\n#SBATCH -t 4"
+    comments = "\n  # why\n##SBATCH -t 1\n# SBATCH -t 2\n #SBATCH -t 3"
+    body = f"{comments}\n#SBATCH--mem=1G\nset -e\n#SBATCH -t 4"
     file = read(tmp_path, ["-t 9"], body)
     assert file.header == {"time": "9", "mem": "1G"}
     assert "line 10" in " ".join(file.notes(1))

@@ -50,7 +50,8 @@ def test_a_launcher_line_starts_the_ranks_and_the_other_lines_run_once(project, 
 def test_a_console_command_runs_and_its_launcher_takes_the_runs_ranks(project):
     project.write(
         "mine.yaml",
-        "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 2\nmixed_precision: bf16\n",
+        "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\n"
+        "num_processes: 2\nmixed_precision: bf16\n",
     )
     project.commit()
     project.launch(
@@ -176,7 +177,7 @@ def test_behind_another_wrapper_the_cause_is_the_childs_and_is_printed_once(proj
 
 
 def test_a_script_that_takes_rank_for_a_gpu_runs_as_the_advice_says(project):
-    text = "import os, snaplaunch\nassert 'RANK' not in os.environ, 'no NCCL'\nsnaplaunch.log({'a': 1})"
+    text = "import os, snaplaunch\nassert not os.getenv('RANK'), 'NCCL'\nsnaplaunch.log({'a': 1})"
     said = project.launch(shell(project, text, "train.py"), code=1).out
     project.launch(f"resume={project.run().name}", re.search(r"script_rank_variables=\w+", said)[0])
     assert project.run().metrics == [{"step": 0, "a": 1}]

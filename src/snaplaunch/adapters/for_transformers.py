@@ -250,7 +250,7 @@ class TransformersFit(TrainerFit):
         assert self._folder
         state = copy.copy(self._trainer.state)
         vars(state).update(self.state.saved["trainer_state"] | _PROGRESS)
-        state.train_batch_size = None  # or it would take the place of a fork's
+        state.train_batch_size = self._trainer.args.train_batch_size  # a fork may have another
         # Beyond every epoch, only what follows the last is done again.
         state.global_step = sys.maxsize**2 if self.had_ended else step
         state.save_to_json(str(Path(self._folder, "trainer_state.json")))

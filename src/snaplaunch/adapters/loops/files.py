@@ -106,13 +106,20 @@ class Files:
         """Note the files that a checkpoint had, and the old words for the new ones in paths."""
         self._expected, self._renamed = [os.path.join(self._run, name) for name in names], renamed
 
-    def take_over(self, names: Iterable[str], forked: Path) -> None:
-        """Copy the files that a forked run had written, as the script may load or rotate them."""
+    def take_over(self, names: Iterable[str], forked: Path, start: int) -> None:
+        """Copy the files that a forked run had written, as the script may load or rotate them.
+
+        They count as written by this run's training, which began at step `start`.
+        """
+        self.journal.begin(start)
+        self.since = start
         for name in (name for name in names if not os.path.isabs(name)):
             if (forked / name).is_file():
-                target = Path(self._run, name)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(forked / name, target)
+                os.makedirs(os.path.dirname(path := f"{self._run}/{name}"), exist_ok=True)
+                self._note(path, EXTENDED)
+                opened = [file for file, (own, _) in self._open_files() if own == path]
+                self._open.update(dict.fromkeys(opened, (path, True)))  # to go on at its end
+                shutil.copyfile(forked / name, path)
 
     def go_on_from(self, step: int, start: int) -> None:
         """Show the files as they are, and have those that are open write to the real ones."""

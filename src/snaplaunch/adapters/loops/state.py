@@ -93,10 +93,16 @@ class LoopState(AdaptedState):
         tensors = [node for node in nodes if issubclass(type(node.value), torch.Tensor)]
         self.weights = [n.value for n in tensors if n.value.requires_grad and n.value.is_leaf]
         if self.weights:
-            self._note_set_up([node for node in tensors if _is_of_a_model(node)])
+            self._note_set_up()
 
-    def _note_set_up(self, of_models: list[Any]) -> None:
-        self._of_models = {unwrapped(node.name): node for node in of_models}
+    def _note_set_up(self) -> None:
+        nodes = self._capture.baseline.nodes
+        self._of_models = {
+            unwrapped(f"{name}.{key}"): nodes[id(tensor)]
+            for name, model in self.models().items()
+            for key, tensor in (*model.named_parameters(), *model.named_buffers())
+            if id(tensor) in nodes
+        }
         self._unfit = ""
         self._take_first_weights()
         self._set_up = SetUp(self._capture.baseline)
@@ -275,9 +281,15 @@ class LoopState(AdaptedState):
         return {name: node.value.detach() for name, node in plain.items() if name in changed}
 
     def models(self) -> dict[str, nn.Module]:
-        lines = (node.line() for node in self._of_models.values())
-        tops = (next(n for n in line if issubclass(type(n.value), nn.Module)) for line in lines)
-        return {unwrapped(node.name): node.value for node in tops}
+        nodes = self._capture.baseline.nodes.values()
+        modules = [node for node in nodes if issubclass(type(node.value), nn.Module)]
+        inner = {id(child) for node in modules for child in node.value.children()}
+        tops = [node for node in modules if id(node.value) not in inner]
+        return {
+            unwrapped(node.name): node.value
+            for node in tops
+            if next(node.value.parameters(), None) is not None
+        }
 
     def reserve(self) -> list[torch.Tensor]:
         with generators_restored(with_gpu=True):
@@ -391,7 +403,8 @@ class LoopState(AdaptedState):
         self._forget()
         saved, now = self.origin.manifest, layout_at(self.saved_step, self.team)
         if not self.origin.is_own:
-            self.files.take_over(self.own["files"], Path(str(self._rank.run.identity().forked)))
+            forked = Path(str(self._rank.run.identity().forked))
+            self.files.take_over(self.own["files"], forked, self.mark.offset)
             self.note_what_a_fork_lacks(of_objects)
         elif not saved.final or any(
             self.team.gather(any(f.result == Result.DIFFERS for f in findings))
@@ -423,7 +436,3 @@ def _as_in_a_path(value: Any) -> str:
 def _keys(depth: int, loop: Loop) -> tuple[str, str]:
     name = loop.site + (f" ({depth + 1})" if depth else "")
     return f"the iterator of {name}", f"the item of {name}"
-
-
-def _is_of_a_model(node: Any) -> bool:
-    return bool(node.parent and node.parent.step[1] in ("_parameters", "_buffers"))
