@@ -1,6 +1,7 @@
 """Runs that an adapter has saved are forked and exported."""
 
 import json
+import os
 import re
 import signal
 
@@ -13,14 +14,14 @@ from tests.harness import ROOT
 pytestmark = pytest.mark.slow
 
 LOOP = """
-import argparse, os, torch
+import argparse, os, random, numpy, torch
 from tqdm import trange
 from task import Net, Points, after_training
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int)
 parser.add_argument("--batch", type=int, default=4)
 given = parser.parse_args()
-torch.manual_seed(0)
+torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
 model, folder = Net(), os.path.abspath("mine")
 os.makedirs(folder, exist_ok=True)
 optimizer = torch.optim.Adam(model.parameters())
@@ -93,7 +94,42 @@ def test_a_trainer_is_forked_with_a_smaller_batch(project, name):
     project.write(name, (project.path / name).read_text().replace("size=4,\n", "size=2,\n"))
     project.commit()
     project.call("fork", project.run().name)
-    assert steps(project.run("default_fork")) == (4, 13)
+    assert steps(project.run("default_fork")) == (4, {"lit.py": 13, "hf.py": 12}[name])
+
+
+def test_a_trainer_is_forked_with_a_larger_batch_and_rate_to_the_end_of_its_new_schedule(project):
+    project.launch("script=hf.py", "--", "epochs=2", "size=32")
+    text = (project.path / "hf.py").read_text().replace("size=4,\n", "size=8,\n")
+    project.write("hf.py", text.replace("rate=0.01", "rate=1.0").replace("g_steps=2", "g_steps=1"))
+    project.commit()
+    project.call("fork", project.run().name, "--", "epochs=4")
+    rows = [row for row in project.run("default_fork").metrics if "learning_rate" in row]
+    assert [(row["step"], row["learning_rate"]) for row in rows] == [
+        (9 + n, pytest.approx((4 - n) / 8)) for n in range(4)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rate"),
+    [("StepLR(optimizer, 1, 0.5)", 0.75), ("CosineAnnealingLR(optimizer, end)", 1.5)],
+)
+def test_a_fork_of_a_loop_takes_its_new_rate_at_its_place_in_the_schedule(project, schedule, rate):
+    text = f"""
+import sys, torch
+model, end = torch.nn.Linear(1, 1), int(sys.argv[2])
+optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[1]), momentum=end / 10)
+scheduler = torch.optim.lr_scheduler.{schedule}
+for step in range(end):
+    print("has", optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"])
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    scheduler.step()
+"""
+    project.write("own.py", text)
+    project.commit()
+    project.launch("script=own.py", "script_adapter=loop", "script_args=1 2")
+    said = project.call("fork", project.run().name, "script_args=3 4").out
+    assert list(map(float, re.findall(r"has (\S+) (\S+)", said)[0])) == pytest.approx([rate, 0.4])
 
 
 @pytest.mark.parametrize("counter", ["range", "trange"])
@@ -186,3 +222,15 @@ os.environ["SNAPLAUNCH_ATTEMPT"] == "0" and os.kill(os.getpid(), 9)
     )
     assert ids[:2] == ids[2:]
     assert len(set(ids)) == 2
+
+
+def test_a_fork_of_a_loop_writes_where_its_own_flags_say(project, tmp_path):
+    text = LOOP.replace('os.path.abspath("mine")', "given.out")
+    project.write("own.py", text.replace("given = ", 'parser.add_argument("--out")\ngiven = '))
+    project.commit()
+    old, new = tmp_path / "old", tmp_path / "new"
+    project.launch("script=own.py", "script_adapter=loop", "--", "--epochs", "1", "--out", old)
+    longer = "fork", project.run().name, "--", "--epochs", "2"
+    assert "would write over" in project.call(*longer, code=2).err
+    project.call(*longer, "--out", new)
+    assert [sorted(os.listdir(folder)) for folder in (old, new)] == [["0.pt"], ["0.pt", "1.pt"]]

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 
 import pytest
 
@@ -188,3 +189,14 @@ def test_the_end_names_what_the_script_has_written(project):
     said = project.launch(job(project, "mkdir -p out/a src/logs; touch out/a/b")).out
     paths = [os.path.relpath(path, project.run().path) for path in re.findall("Output: (.*)", said)]
     assert paths == ["out", "src/logs"]
+
+
+@pytest.mark.slow
+def test_the_program_that_a_console_command_starts_is_adapted(project, tmp_path):
+    (folder := tmp_path / "bin").mkdir()
+    (folder / "python").symlink_to(sys.executable)
+    (folder / "wraps").write_text(f"#!{sys.executable}\n{WRAPPER}")
+    (folder / "wraps").chmod(0o755)
+    project.write("loops.py", LOOPS)
+    project.launch(job(project, f"{folder}/wraps loops.py epochs"), "script_adapter=loop")
+    assert project.run().checkpoints[-1] == 12

@@ -48,6 +48,9 @@ def install() -> None:
     sys.meta_path.insert(0, _AfterImport())
     with suppress(KeyError, OSError):
         open(os.environ["_SNAPLAUNCH_STEP_MARK"], "a").close()
+    program = sys.argv[0] if getattr(sys, "argv", None) else ""
+    if os.path.isfile(os.path.join(os.path.dirname(program), "python")) and os.sep in program:
+        importlib.import_module(f"{__name__}.launchers").adapt_console_command()
     if _follows_loops():
         if sys.version_info < (3, 10):
             print("script_adapter=loop needs Python 3.10 or later.", file=sys.stderr, flush=True)

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from snaplaunch.adapters import fit_files
+from snaplaunch.adapters import fit_files, new_options
 from snaplaunch.adapters.fit_checkpoints import ResumePoint
 from snaplaunch.adapters.fit_files import State
 from snaplaunch.adapters.rank import AdaptedRank
@@ -33,6 +34,7 @@ class AdaptedState(ABC):
     mark: FitMark  # which training this is. `Fit` sets these three once the ranks have joined
     team: Team
     resuming: Resuming
+    _first_options: new_options.Options  # as set-up has left them
 
     def __init__(self, rank: AdaptedRank) -> None:
         self._rank = rank
@@ -62,13 +64,23 @@ class AdaptedState(ABC):
         return None
 
     @property
-    def moves(self) -> dict[str, str]:
-        """For a fork's first restore: the run that it must not write to, and its own folder."""
-        forked = self._rank.run.identity().forked
-        is_first_restore = forked and self.origin and not self.origin.is_own
-        return {str(forked): str(self._rank.run.path)} if is_first_restore else {}
+    def starts_a_fork(self) -> bool:
+        """Whether the checkpoint that is open is that of the run which this one continues."""
+        return bool(self.origin and not self.origin.is_own and self._rank.run.identity().forked)
 
-    def note_what_a_fork_lacks(self, findings: Iterable[Finding]) -> None:
+    @abstractmethod
+    def optimizers(self) -> list[Optimizer]:
+        """Return them in an order that every run of the script has."""
+
+    def _options(self) -> list[new_options.Options]:
+        return [self._first_options, new_options.options_of(self.optimizers())]
+
+    def _adjust_fork(self, findings: Iterable[Finding]) -> None:
+        """Call this after a fork's first restore, in place of the check."""
+        assert self.saved
+        things = (node.value for node in self.resuming.capture.baseline.nodes.values())
+        saved = self.saved[OURS].get("options", [[], []])
+        new_options.take(self.optimizers(), self._first_options, saved, things)
         if texts := [finding.text for finding in findings if finding.result == Result.DIFFERS]:
             self._rank.say(f"warning: some state of init_from starts afresh: {some(texts, 3)}.")
 

@@ -158,6 +158,8 @@ class Fit(ABC):
     def _count_steps(self) -> None:
         rank, origin = self.rank, self.origin
         self._offset = origin.mark.offset if origin else max(0, rank.step - self.step)
+        if origin and self.state.starts_a_fork:  # with another batch size, the trainer counts anew
+            self._offset = origin.manifest.step - self.step
         rank.step = self._first_step = self._offset + self.step
         if origin or not rank.training:
             rank.start_step = rank.step

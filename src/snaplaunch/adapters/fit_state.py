@@ -24,6 +24,7 @@ from snaplaunch.adapters.adapted_state import OURS, AdaptedState
 from snaplaunch.adapters.buckets import Buckets
 from snaplaunch.adapters.fit_checkpoints import ResumePoint, weights_digest
 from snaplaunch.adapters.fit_files import State as State
+from snaplaunch.adapters.new_options import options_of
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.encoding import as_stored
 from snaplaunch.checkpoints.manifest import SHARDED, SINGLE_FILE, Manifest
@@ -70,9 +71,6 @@ class FitState(AdaptedState):
     @abstractmethod
     def wrapped_model(self) -> nn.Module:
         """Return the model with the wrappers that the framework has put around it, such as DDP."""
-
-    @abstractmethod
-    def optimizers(self) -> list[Optimizer]: ...
 
     @abstractmethod
     def schedulers_state(self) -> Any:
@@ -152,13 +150,15 @@ class FitState(AdaptedState):
 
     @property
     def loads_schedulers(self) -> bool:
-        """True for another run's, whose settings apply too. The capture restores the run's own."""
-        return self.origin is not None and not self.origin.is_own
+        """True for `init_from`, whose settings apply too. Otherwise the capture restores them."""
+        is_captured = self.origin is None or self.origin.is_own
+        return not (is_captured or (self.starts_a_fork and not self._is_old))
 
     def note_set_up(self) -> None:
         """Take the present state as the one that every attempt starts from."""
         model, self._mesh = self.model(), self.mesh
         self._first_schedulers = self.schedulers_state()
+        self._first_options = options_of(self.optimizers())
         self._buckets = Buckets(model, self._ddp(), self.team.size, self._rank.caveat)
         # A parameter may hold infinities by design, as a mask does.
         self._finite = {name for name, weight in model.named_parameters() if _may_diverge(weight)}
@@ -225,21 +225,22 @@ class FitState(AdaptedState):
         findings, changes = self._restore_changes()
         if open_epoch:
             place = own.get("old_place") or self.resuming.restore_loaders(own["resuming"])
-            place = place | self._place_after_the_end() if self.origin.manifest.final else place
+            if self.starts_a_fork and not place["sources"]:
+                place = place | self._place_without_loaders()
             loaders.catch_up(open_epoch(place["sources"]), place["batches"])
             if not changes or self.resuming.capture.unfaithful():  # by a sampler or a stream
                 self._restore_changes()
         self._load_the_rest(shared, own)
         if open_epoch and changes and self.origin.is_own:
             self._check(findings, changes)
-        elif not self.origin.is_own:
-            self.note_what_a_fork_lacks(findings)
+        elif self.starts_a_fork:
+            self._adjust_fork(findings)
         loaders.findings.clear()
         Generators(**own["generators"]).restore()
         self.saved, self.own = None, {}
 
-    def _place_after_the_end(self) -> State:
-        """Return where a fork goes on in the epoch at which training had ended: at its start."""
+    def _place_without_loaders(self) -> State:
+        """Return where in its epoch a fork goes on, if no loader's place is saved: at the start."""
         return {}
 
     def _load_the_rest(self, shared: State, own: State) -> None:
@@ -394,6 +395,7 @@ class FitState(AdaptedState):
         gradients = self.waiting_gradients().items()
         return {
             "step": self._rank.step,
+            "options": self._options(),
             "weights": {name: weight.detach() for name, weight in weights.items()},
             "changes": changes.gathered(self.team),
             "sharded": changes.sharded,

@@ -28,6 +28,7 @@ _VERSIONS = (4, 46), (6, 0)
 _NEEDED = ("_load_from_checkpoint", "callback_handler.on_step_end", "get_batch_samples")
 _SAVED_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP2")
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+_OF_THE_ARGUMENTS = ("train_batch_size", "logging_steps", "eval_steps", "save_steps")
 _NOT_CAPTURED = (*_SUMS, "is_in_train", "state", "_eval_dataloaders")  # of the trainer's attributes
 
 
@@ -81,6 +82,18 @@ class TransformersState(FitState):
         self._trainer = trainer
         # The trainer takes these from the step, which is wrong once an epoch has ended early.
         self.epoch = self.steps_in_epoch = 0
+        self.is_recounted = False
+
+    def recount(self, steps_per_epoch: int) -> None:
+        """Put a fork with another batch size at the same share of its epochs and its schedule."""
+        assert self.saved
+        state, (epoch, steps) = self.saved["trainer_state"], self.saved["place"]
+        step = round((state["epoch"] or 0) * steps_per_epoch)
+        if step != epoch * steps_per_epoch + steps:
+            if self._trainer.args.max_steps <= 0:
+                state["global_step"] = step
+            self.saved["place"] = divmod(state["global_step"], steps_per_epoch)
+            self.own["resuming"]["loaders"], self.is_recounted = None, True
 
     def model(self) -> nn.Module:
         module: nn.Module = self._trainer.model
@@ -160,10 +173,14 @@ class TransformersState(FitState):
             own["_tr_loss"] = torch.zeros_like(own["_tr_loss"])
         vars(trainer).update(own)
         self._load_progress(shared)
+        if self.is_recounted:
+            schedule = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+            schedule.last_epoch = trainer._globalstep_last_logged = trainer.state.global_step
+            trainer._tr_loss = getattr(trainer, "_tr_loss", torch.zeros(())) * 0
         if had_ended and not self.origin.is_own:
             trainer.control.should_training_stop = trainer.control.should_epoch_stop = False
 
-    def _place_after_the_end(self) -> State:
+    def _place_without_loaders(self) -> State:
         return {"batches": self.steps_in_epoch * self._trainer.args.gradient_accumulation_steps}
 
     def tokenizer(self) -> Any:
@@ -250,15 +267,20 @@ class TransformersFit(TrainerFit):
         assert self._folder
         state = copy.copy(self._trainer.state)
         vars(state).update(self.state.saved["trainer_state"] | _PROGRESS)
-        state.train_batch_size = self._trainer.args.train_batch_size  # a fork may have another
+        for key in _OF_THE_ARGUMENTS if self.state.starts_a_fork else ():
+            if (value := getattr(self._trainer.args, key) or 0) >= 1:  # and no share of all steps
+                setattr(state, key, value)
         # Beyond every epoch, only what follows the last is done again.
         state.global_step = sys.maxsize**2 if self.had_ended else step
         state.save_to_json(str(Path(self._folder, "trainer_state.json")))
 
     def _count_epochs(self, original: Call, *args: Any, **options: Any) -> tuple[Any, ...]:
         epochs, self._steps_per_epoch, *rest = original(*args, **options)
-        if self.state.saved and (place := self.state.saved.get("place")):
-            self._resume_at(place[0] * self._steps_per_epoch + min(place[1], self._steps_per_epoch))
+        if self.state.saved and "place" in self.state.saved:
+            if self.state.starts_a_fork:
+                self.state.recount(self._steps_per_epoch)
+            epoch, steps = self.state.saved["place"]
+            self._resume_at(epoch * self._steps_per_epoch + steps)
         if self.rank.spec.is_rehearsal and self._steps_per_epoch > tracer.EPOCH:
             epochs = max(epochs, tracer.EPOCHS)
         return epochs, self._steps_per_epoch, *rest

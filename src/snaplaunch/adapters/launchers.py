@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import os
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from snaplaunch.adapters.same_start import seed_variables
+from snaplaunch.client import StatusBlock
 from snaplaunch.job.relay.place import Place
 from snaplaunch.runs import variables
 
@@ -55,6 +57,22 @@ def adapt_accelerate(module: Any) -> None:
 
     if variables.RELAY in os.environ:
         module.prepare_simple_launcher_cmd_env = prepare
+
+
+def adapt_console_command() -> None:
+    """Let the programs that a command such as `trl` starts be this rank, as under a shell."""
+    original = subprocess.Popen.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **options: Any) -> None:
+        block = StatusBlock.inherited()
+        if block.descriptor >= 0 and not block.read().training and len(args) == 1:
+            options["env"] = {**(options.get("env") or os.environ), **seed_variables()}
+            if options.get("close_fds", True):
+                options["pass_fds"] = (*options.get("pass_fds", ()), block.descriptor)
+        original(self, *args, **options)
+
+    subprocess.Popen.__init__ = init  # type: ignore[method-assign]
 
 
 def _typed() -> str:

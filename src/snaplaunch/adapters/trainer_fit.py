@@ -70,7 +70,7 @@ class TrainerFit(Fit):
             self.first_weights, given = given, None
             if not own:
                 rank.say("starting at step 0, with the weights of init_from.")
-        if given and not own:
+        if given and not own and not is_fork:
             rank.say("going on from init_from, whose optimizer and schedule apply here too.")
         if origin := own or given:
             self.state.open(origin)

@@ -12,6 +12,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Unreadable
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.runs import catalog
+from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import LIVE, status_of
 from snaplaunch.slurm.observer import Observer
 
@@ -38,8 +39,24 @@ def check(plan: Plan) -> None:
             _WAY_OUT,
             "To keep their output on other storage, add env.symlink_output=DIR.",
         )
+    for planned in (planned for planned in plan.runs if planned.new):
+        _check_fork(planned)
     if checkpoints:
         _check_live_runs(plan, {*checkpoints})
+
+
+def _check_fork(planned: PlannedRun) -> None:
+    if not (planned.new and (forked := planned.new.identity.forked)):
+        return
+    before = {
+        word for argument in Run(Path(forked)).spec().arguments for word in argument.split("=", 1)
+    }
+    for flag, value in _flags_for_output(planned):
+        if value in before and (place := _outside(planned, value)):
+            raise Refusal(
+                f"The fork would write over its run's files in {place}, which {flag} names.",
+                f"Give it another folder, as with: -- {flag}=output",
+            )
 
 
 def _check_live_runs(plan: Plan, places: set[str]) -> None:
@@ -63,10 +80,14 @@ def _checkpoints(planned: PlannedRun) -> list[str]:
 
 def _outputs(planned: PlannedRun) -> Iterator[tuple[str, str]]:
     """Yield each flag that seems to name an output folder outside the run, with that folder."""
-    words = [part for word in planned.spec.arguments for part in word.split("=", 1)]
-    for flag, value in pairwise(words):
-        if _OUTPUT.fullmatch(flag) and "${" not in value and (place := _outside(planned, value)):
+    for flag, value in _flags_for_output(planned):
+        if place := _outside(planned, value):
             yield flag, place
+
+
+def _flags_for_output(planned: PlannedRun) -> list[tuple[str, str]]:
+    words = [part for word in planned.spec.arguments for part in word.split("=", 1)]
+    return [pair for pair in pairwise(words) if _OUTPUT.fullmatch(pair[0]) and "${" not in pair[1]]
 
 
 def _outside(planned: PlannedRun, typed: str) -> str | None:

@@ -106,20 +106,27 @@ class Files:
         """Note the files that a checkpoint had, and the old words for the new ones in paths."""
         self._expected, self._renamed = [os.path.join(self._run, name) for name in names], renamed
 
-    def take_over(self, names: Iterable[str], forked: Path, start: int) -> None:
-        """Copy the files that a forked run had written, as the script may load or rotate them.
+    def take_over(self, targets: Mapping[str, str], forked: Path, step: int, start: int) -> None:
+        """Copy the files that a forked run had at this step, as the script may load or rotate them.
 
         They count as written by this run's training, which began at step `start`.
         """
+        theirs = Journal(Output(forked / "output").written, str(forked), variables.own_rank(), -1)
+        later = theirs.own()
         self.journal.begin(start)
         self.since = start
-        for name in (name for name in names if not os.path.isabs(name)):
-            if (forked / name).is_file():
-                os.makedirs(os.path.dirname(path := f"{self._run}/{name}"), exist_ok=True)
+        for name, target in targets.items():
+            changes = [change for change in later if change.path == name and change.since >= step]
+            kept = (theirs.copy_of(change) for change in changes if change.kind == REPLACED)
+            source, path = next(kept, forked / name), self.name(target)
+            if path and target != name and source.is_file():
+                os.makedirs(os.path.dirname(path), exist_ok=True)
                 self._note(path, EXTENDED)
                 opened = [file for file, (own, _) in self._open_files() if own == path]
                 self._open.update(dict.fromkeys(opened, (path, True)))  # to go on at its end
-                shutil.copyfile(forked / name, path)
+                shutil.copyfile(source, path)
+                if changes and changes[0].kind == EXTENDED:
+                    os.truncate(path, min(changes[0].size, os.path.getsize(path)))
 
     def go_on_from(self, step: int, start: int) -> None:
         """Show the files as they are, and have those that are open write to the real ones."""

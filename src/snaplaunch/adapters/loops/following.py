@@ -44,7 +44,7 @@ class Loop(Iterator[Any]):
         self.trail: Trail = {}
         self.earlier: Trail | None = None  # that of the checkpoint, on the way back to it
         self.has_stepped = self.has_run_out = False
-        self.steps = 0
+        self.steps = self.turns = 0
         self.result: list[Any] = []  # the value of a `return` that leaves it
         self._turn = Turn.NEXT
 
@@ -73,6 +73,7 @@ class Loop(Iterator[Any]):
         if self.begin_turn():
             self.item = None
             self.item = next(self.iterator, self)
+            self.turns += self.item is not self
         if not self.goes_on(self.item is not self):
             raise StopIteration
         return self.item

@@ -4,10 +4,12 @@ The capture's roots are the project's modules and one dict, the scope. Before ea
 filled with what only frames hold: their variables, and each open loop's iterator and item.
 """
 
+import itertools
 import os
 import re
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -28,11 +30,13 @@ from snaplaunch.adapters.loops import variables
 from snaplaunch.adapters.loops.files import Files
 from snaplaunch.adapters.loops.following import Loop
 from snaplaunch.adapters.loops.iterators import RANGE_ITERATOR, Iterators, Scope, rest_of
+from snaplaunch.adapters.new_options import options_of
 from snaplaunch.adapters.rank import AdaptedRank
 from snaplaunch.checkpoints.manifest import HAND_WRITTEN, FitMark, Manifest
 from snaplaunch.checkpoints.models import unwrapped
 from snaplaunch.checkpoints.shards import is_sharded
 from snaplaunch.checkpoints.store import is_finite
+from snaplaunch.common.paths import with_paths_moved
 from snaplaunch.ranks.capture import objects
 from snaplaunch.ranks.capture.baseline import VALUES, Views
 from snaplaunch.ranks.capture.changes import Capture, module_roots
@@ -103,7 +107,7 @@ class LoopState(AdaptedState):
             for key, tensor in (*model.named_parameters(), *model.named_buffers())
             if id(tensor) in nodes
         }
-        self._unfit = ""
+        self._unfit, self._first_options = "", options_of(self.optimizers())
         self._take_first_weights()
         self._set_up = SetUp(self._capture.baseline)
         self._set_up.note()
@@ -116,7 +120,7 @@ class LoopState(AdaptedState):
         for buckets, hooks in self._buckets:
             buckets.watch(hooks)
         self._lost = list(self._out_of_reach())
-        self._written = ""
+        self._written, self._names = "", dict[str, str]()
         Pass.on_batch = self._keep_example
 
     def _out_of_reach(self) -> Iterator[Finding]:
@@ -214,7 +218,7 @@ class LoopState(AdaptedState):
         self._keep_file_names()
         scope |= self._iterators.read_loaders(self._capture.named, with_examples=bool(places))
         scope[_GRADIENTS] = [(w, w.grad) for w in self._trained() if w.grad is not None]
-        scope[_RESULT] = self.outermost.result
+        scope[_RESULT], self._unchanged_names = self.outermost.result, self._names_of_files()
         try:
             changes = self._capture.save()
             lost = [*self._lost, *changes.lost, *self._unsavable(places)]
@@ -234,6 +238,22 @@ class LoopState(AdaptedState):
             for part, value in list(self._capture.baseline.plain_parts()):
                 if len(text := _as_in_a_path(value)) >= _SHORTEST_NAME and text in written:
                     self._capture.baseline.keep(part)
+                    self._names.setdefault(part.name, text)
+
+    def _names_of_files(self) -> dict[str, str]:
+        """Return the values that are saved only for being in those names, by their own names."""
+        baseline = self._capture.baseline
+        parts = (part for part, _ in baseline.plain_parts() if part[1:] in part.node.kept)
+        now = {part.name: _as_in_a_path(baseline.value_of(part)) for part in parts}
+        return {name: text for name, text in self._names.items() if now.get(name) == text}
+
+    def _fork_moves(self) -> dict[str, str]:
+        """Map the old run's folders to a fork's, which writes where its own set-up has chosen."""
+        run, old = self._rank.run, self.own["names"]
+        parts = self._capture.baseline.plain_parts()
+        new = {old[part.name]: _as_in_a_path(value) for part, value in parts if part.name in old}
+        paths = {before: now for before, now in new.items() if before != now and "/" in before}
+        return {str(run.identity().forked): str(run.path), **paths}
 
     def _renamed(self) -> dict[str, str]:
         """Return, by this attempt's names, the restored ones that differ from them."""
@@ -280,6 +300,11 @@ class LoopState(AdaptedState):
                 changed.update(own)
         return {name: node.value.detach() for name, node in plain.items() if name in changed}
 
+    def optimizers(self) -> list[Optimizer]:
+        nodes = self._capture.baseline.nodes
+        own = (optimizer for optimizer in self._optimizers if id(optimizer) in nodes)
+        return sorted(own, key=lambda optimizer: nodes[id(optimizer)].name)
+
     def models(self) -> dict[str, nn.Module]:
         nodes = self._capture.baseline.nodes.values()
         modules = [node for node in nodes if issubclass(type(node.value), nn.Module)]
@@ -320,11 +345,14 @@ class LoopState(AdaptedState):
             "resuming": self.resuming.save(with_loaders=False),
             "route": [(loop.site, loop.trail, loop.steps) for loop in self.loops],
             "has_run_out": self.outermost.has_run_out,
+            "turns": self.outermost.turns,
+            "names": self._unchanged_names,
             "places": places,
             "files": self.files.journal.existing(),
         }
         ours = {
             "step": self._rank.step,
+            "options": self._options(),
             "changes": changes.gathered(self.team),
             "arrivals": [list(buckets.arrivals) for buckets, _ in self._buckets],
             "ranks": self.team.gather(self._snapshotter.copy(own, (OURS,), {})),
@@ -363,7 +391,10 @@ class LoopState(AdaptedState):
         outermost, own = self.outermost, self.outermost.iterator
         self._read()
         self._capture.named = _Counterparts(self._capture.named)
-        self._capture.moves = self.moves
+        if self.starts_a_fork:
+            self._capture.moves, self._capture.spared = self._fork_moves(), self.own["names"]
+        else:
+            self._names |= self.own["names"]
         findings, scope = self._capture.restore(changes), self._scope
         for owner, frame in variables.functions_above(self.loops[-1].frame).items():
             variables.restore(owner, frame, scope)
@@ -386,6 +417,7 @@ class LoopState(AdaptedState):
         assert self.saved
         assert self.origin
         findings, places, scope = [], self.own["places"], self._scope
+        outermost, fresh = self.outermost, self.outermost.iterator
         if places:
             self._restore_objects()
             most = _ITEMS_A_STEP * (self.saved_step + 100)
@@ -398,14 +430,21 @@ class LoopState(AdaptedState):
             weight.grad = None
         for weight, gradient in scope.get(_GRADIENTS, ()):
             weight.grad = gradient
-        self.outermost.result = scope.get(_RESULT, [])
-        self.files.expect(self.own["files"], self._renamed())
+        outermost.result, outermost.turns = scope.get(_RESULT, []), self.own["turns"]
+        if self.own["has_run_out"] and not self.origin.is_own and fresh is not None:
+            outermost.iterator = fresh  # which may go further than the one that had run out
+            deque(itertools.islice(fresh, outermost.turns), maxlen=0)
+        if self.origin.is_own:
+            self.files.expect(self.own["files"], self._renamed())
         self._forget()
         saved, now = self.origin.manifest, layout_at(self.saved_step, self.team)
         if not self.origin.is_own:
-            forked = Path(str(self._rank.run.identity().forked))
-            self.files.take_over(self.own["files"], forked, self.mark.offset)
-            self.note_what_a_fork_lacks(of_objects)
+            forked, moves = Path(str(self._rank.run.identity().forked)), self._capture.moves
+            targets = {
+                name: with_paths_moved(str(forked / name), moves) for name in self.own["files"]
+            }
+            self.files.take_over(targets, forked, self.saved_step, self.mark.offset)
+            self._adjust_fork(of_objects)
         elif not saved.final or any(
             self.team.gather(any(f.result == Result.DIFFERS for f in findings))
         ):

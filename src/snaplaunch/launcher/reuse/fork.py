@@ -46,7 +46,13 @@ def _start_of(run: Run, typed: Sequence[Override], warn: Warn) -> list[Override]
     """Return the overrides that take the run's newest checkpoint, or none if it has not saved."""
     script = run.spec().script
     script = replace(script, checkpoint=script.checkpoint or value_of("script_checkpoint", typed))
-    if Output(run.output).checkpoint_steps() or ScriptCheckpoints(run, script).found():
+    has_ours = bool(Output(run.output).checkpoint_steps())
+    if has_ours or ScriptCheckpoints(run, script).found():
+        if not has_ours and value_of("init_weights_only", typed):
+            raise Refusal(
+                "The script decides what it takes from its checkpoint, and not init_weights_only.",
+                "Give it its own flag for that, in script_resume_args or after --.",
+            )
         origin = Override("init_from", literal(str(run.path)), "++")
         return [origin, Override("init_weights_only", False, "++")]
     if any(override.key == "init_from" for override in typed):

@@ -56,6 +56,7 @@ class Capture:
         self.named: dict[str, Any] = {}  # objects that the caller saves, and brings back, by itself
         self._modules = len(sys.modules) if with_globals else None
         self.moves: Mapping[str, str] = {}  # folders that restored paths must no longer name
+        self.spared: Container[str] = ()  # the names of parts that keep set-up's values
         self.dropped: set[Node] = set()  # what the last `save` found to be out of use
         self.restored: list[Entry] = []  # by the last `restore`
         self.baseline.add({**(module_roots() if with_globals else {}), **roots})
@@ -149,7 +150,7 @@ class Capture:
                 with suppress(ImportError):
                     importlib.import_module(name.removeprefix(MODULE))
         self.notice_imports()
-        restoration = Restoration(self.baseline, saved, common, self.named, self.moves)
+        restoration = Restoration(self.baseline, saved, common, self.named, self.moves, self.spared)
         restoration.run()
         self.restored = list(restoration.restored.values())
         return restoration.findings

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from types import ModuleType
@@ -42,8 +42,9 @@ class Restoration:
         common: Mapping[str, Any],
         named: Mapping[str, Any],
         moves: Mapping[str, str],
+        spared: Container[str],
     ) -> None:
-        self._named, self._moves = named, moves
+        self._named, self._moves, self._spared = named, moves, spared
         self._baseline, self._saved, self._common = baseline, saved, common
         self._of_the_caller = set(map(id, common.values()))  # which checks those by itself
         self._wanted: dict[Node, dict[tuple[str, Any], Any]] = defaultdict(dict)  # but for set-up's
@@ -67,6 +68,8 @@ class Restoration:
             except Exception as error:
                 self._differs(f"{entry.name} and what follows cannot be restored ({error!r})")
                 break
+            if entry.name in self._spared:
+                continue
             if part and not entry.handles.keys() <= self._handles.keys():
                 self._leave(part, entry)
             elif part and unpacker.misses == misses:
