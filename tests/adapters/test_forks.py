@@ -234,3 +234,25 @@ def test_a_fork_of_a_loop_writes_where_its_own_flags_say(project, tmp_path):
     assert "would write over" in project.call(*longer, code=2).err
     project.call(*longer, "--out", new)
     assert [sorted(os.listdir(folder)) for folder in (old, new)] == [["0.pt"], ["0.pt", "1.pt"]]
+
+
+def test_a_fork_goes_on_from_the_last_weights_and_still_knows_the_best(project):
+    text = (project.path / "hf.py").read_text().replace("[EarlyStoppingCallback(3)]", "[]")
+    project.write(
+        "hf.py", text.replace("learning_rate=", "lr_scheduler_type='constant', learning_rate=")
+    )
+    project.commit()
+    project.launch(
+        "script=hf.py", "exp_suffix=alone", "--", "best", "unaugmented", "size=16", "epochs=4"
+    )
+    project.launch("script=hf.py", "--", "best", "unaugmented", "size=16", "epochs=2")
+    assert "took no step" in project.call("fork", project.run().name).out
+    project.call("fork", project.run().name, "--", "epochs=4")
+    runs = project.run("alone"), project.run("default_fork2")
+    alone, fork = (
+        [row["eval_loss"] for row in run.metrics if row["step"] > 4 and "eval_loss" in row]
+        for run in runs
+    )
+    assert fork == pytest.approx(alone, rel=0.02)
+    weights = [safetensors.torch.load(run.weights)["first.weight"] for run in runs]
+    assert weights[0].equal(weights[1])

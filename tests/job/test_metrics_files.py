@@ -37,6 +37,7 @@ def follow(folder, *versions, name="log.csv", pattern="log.csv"):
         'Results of run 3\n# lr=0.1\n"","step","loss",note\n0,1,0.5,"a, b"\n1,2,0.25,\n',
         "step,loss\n1,0.5\n2,9\n3,9\nstep,loss\n2,0.25\n",
         "step,loss\n1,\"tensor(0.5000, device='cuda:0')\"\n2,tensor(0.2500)\n",
+        "step,loss\n-,nats\n1,0.5\n2,0.25\n",
         "loss\n0.5\n0.25\n",
         '{"epoch": 1, "loss": 0.5, "ok": true}\n{"epoch": 2, "lo\n{"epoch": 2, "loss": "0.25"}\n',
         "{'step': 1, 'loss': tensor(0.5)}\n{'step': 2, 'loss': 0.25}\n",
@@ -64,6 +65,16 @@ def test_phases_are_kept_apart_and_steps_within_an_epoch_are_counted_on(tmp_path
 def test_a_number_that_is_ambiguous_is_named(tmp_path):
     rows, (warning,) = follow(tmp_path, 'step,n,loss\n1,"1,234",0.5\n2,"2,345",0.25\n')
     assert (rows, warning[:10]) == (ROWS, "n is 1,234")
+
+
+@pytest.mark.parametrize("text", ['step,a\n"1,000",2', "step;a\n1.000;2", "step;a\n1\xa0000;2"])
+def test_a_step_may_have_its_digits_in_groups(tmp_path, text):
+    assert follow(tmp_path, text) == ([{"step": 1000, "a": 2}], [])
+
+
+def test_a_json_list_is_named_and_not_misread(tmp_path):
+    rows, (warning,) = follow(tmp_path, '[\n {\n  "step": 1,\n  "loss": 0.5\n }\n]')
+    assert (rows, "not CSV or JSON lines" in warning) == ([], True)
 
 
 def test_a_run_gets_the_metrics_of_its_file_and_says_if_there_is_none(project):

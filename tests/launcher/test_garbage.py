@@ -64,7 +64,7 @@ def test_trash_leftovers_and_unused_clones_go(project, tmp_path):
         os.utime(users, (0, 0))
     shown = project.call("gc", "--yes").out
     assert [
-        shown.count(f"  {kind}  ") for kind in ("replaced run", "leftovers", "unused packages")
+        shown.count(f"  {kind}  ") for kind in ("run in the trash", "leftovers", "unused packages")
     ] == [
         1,
         1,

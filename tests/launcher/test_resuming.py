@@ -77,7 +77,7 @@ def test_resources_and_intervals_apply_and_are_recorded(project, stopped):
     ],
 )
 def test_any_other_override_that_differs_is_refused(plan, stopped, line, difference):
-    with pytest.raises(Refusal, match=f"(?s){difference}.*init_from"):
+    with pytest.raises(Refusal, match=f"(?s){difference}.*snaplaunch fork"):
         plan(f"resume={stopped.name}", line)
 
 

@@ -249,7 +249,7 @@ def test_a_runs_settings_can_be_composed_on_todays_configs(project, plan):
     commit, typed = project.commit(), [Override("training.batch_size", 4)]
     commit_of.cache_clear()
     composer = read_request([], False).composer
-    inheritance = Inheritance.of(Run(run.path), composer, typed, [], pytest.fail)
+    inheritance = Inheritance.of(Run(run.path), composer, typed, [], project.path, pytest.fail)
     changes = differences(run.config, inheritance.compose(typed).config().tree)
     assert {key: new for key, (_, new) in changes.items() if key not in NAMING} == {
         "training.batch_size": 4,

@@ -9,7 +9,6 @@ import sys
 import pytest
 
 import snaplaunch
-from snaplaunch.report.cells import as_cells
 from snaplaunch.runs.metrics.metric_names import mode_of, preferred
 from tests.harness import PLAIN, Project
 
@@ -91,14 +90,6 @@ def test_a_validation_metric_is_preferred():
     assert preferred(["lr", "loss_step", "loss_epoch"]) == "loss_epoch"
 
 
-def test_long_arguments_show_only_what_differs():
-    common = "--data /a/long/path/to/the/data --shift -1"
-    cells = as_cells(
-        [{"script_args": f"{common} {flags}"} for flags in ("--lr 1 --n 1", "--lr 2 --n 1 -v")]
-    )
-    assert [row["script_args"] for row in cells] == ["--lr 1", "--lr 2 -v"]
-
-
 def test_runs_load_without_torch_and_make_a_table(home):
     code = "import snaplaunch as s, sys; s.load_runs(sys.argv[1])[0].summary(); print(*sys.modules)"
     assert (
@@ -141,7 +132,7 @@ def test_compare_takes_the_seeds_together(project, home):
         in project.call("compare", home, "--over=training.sed", code=2).err
     )
     table = project.call("compare", home, "--metric=val/f1", "--metric=train/loss").out
-    assert ("train/loss (min)" in table, "--lr 2 --seed 3" in table, "the-same" in table) == (
+    assert ("train/loss (min)" in table, "args.seed" in table, "the-same" in table) == (
         True,
         True,
         False,
@@ -161,8 +152,8 @@ def test_runs_whose_arguments_differ_in_more_than_the_seed_stay_apart(project, w
     assert [(group["mean"], group["states"]) for group in groups] == [
         (mean, ["finished"] * 2) for mean in (400000.5, 200000.5)
     ]
-    shown = "***" if way == "a variable" else "--seed ${seed} --lr 200000"
-    assert groups[0]["settings"] == {"script_args": shown}
+    shown = "***" if way == "a variable" else 200000
+    assert groups[0]["settings"] == {"args.lr": shown}
     assert "training.seed is the same" in project.call("compare", "--over=training.seed").err
 
 

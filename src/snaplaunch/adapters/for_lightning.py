@@ -115,8 +115,16 @@ class LightningFit(TrainerFit):
         self._wrap(self._trainer.strategy, "validation_step", self.evaluating)
         self._wrap(self._loop.epoch_loop.val_loop, "run", validating)
         self._wrap(self._trainer, "save_checkpoint", self.saving)
+        if self.rank.run.identity().forked:
+            self._wrap(self._trainer.strategy, "remove_checkpoint", self._remove_if_own)
         if self.rank.spec.is_rehearsal and self._trainer.limit_val_batches:
             self._trainer.limit_val_batches = 2
+
+    def _remove_if_own(self, original: Call, filepath: Any) -> None:
+        """A fork's callbacks remember the old run's files, which may be in a folder of both."""
+        is_local = os.path.exists(filepath)
+        if not is_local or os.path.getmtime(filepath) > self.rank.run.identity().created:
+            original(filepath)
 
     def _read_checkpoint(self, original: Call, *args: Any, **options: Any) -> None:
         """Load our checkpoint in preference to `ckpt_path`. The ranks and model exist by now."""

@@ -16,6 +16,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from snaplaunch.adapters.fit_checkpoints import ResumePoint
+from snaplaunch.adapters.fit_files import with_tensors
 from snaplaunch.adapters.fit_state import FitState, State, by_class, is_no_state
 from snaplaunch.adapters.rank import AdaptedRank, adapted_rank, follow_loaders, validating
 from snaplaunch.adapters.trainer_fit import TrainerFit
@@ -83,6 +85,21 @@ class TransformersState(FitState):
         # The trainer takes these from the step, which is wrong once an epoch has ended early.
         self.epoch = self.steps_in_epoch = 0
         self.is_recounted = False
+        self._last_weights: State = {}
+
+    def keep_last_weights(self, original: Call) -> None:
+        """Wrap the loading of the best weights at the end. A fork goes on from the last ones."""
+        if self.mesh is None:
+            self._last_weights = with_tensors(self._model_state(), lambda w: w.to("cpu", copy=True))
+        original()
+
+    def open(self, origin: ResumePoint) -> None:
+        super().open(origin)
+        assert self.saved
+        state, run = self.saved["trainer_state"], self._rank.run
+        if self.starts_a_fork and (best := state.get("best_model_checkpoint")):
+            best = Path(str(run.identity().forked), self._rank.spec.script.folder, best)
+            state["best_model_checkpoint"] = str(best) if best.exists() else None
 
     def recount(self, steps_per_epoch: int) -> None:
         """Put a fork with another batch size at the same share of its epochs and its schedule."""
@@ -131,18 +148,18 @@ class TransformersState(FitState):
         held_out = self._trainer.eval_dataset
         return list(held_out.values()) if isinstance(held_out, dict) else [held_out]
 
+    def _model_state(self) -> State:
+        model = self.model()
+        if not hasattr(model, "peft_config"):
+            return model.state_dict()
+        # The script loads the frozen rest by itself.
+        return {name: w.detach() for name, w in model.named_parameters() if w.requires_grad}
+
     def shared_state(self) -> State:
-        trainer, model, scaler = self._trainer, self.model(), self._trainer.accelerator.scaler
-        if hasattr(model, "peft_config"):  # the script loads the frozen rest by itself
-            weights = {
-                name: parameter.detach()
-                for name, parameter in model.named_parameters()
-                if parameter.requires_grad
-            }
-        else:
-            weights = model.state_dict()
+        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
         return {
-            "model": weights,
+            "model": self._model_state(),
+            "last_weights": self._last_weights,
             "optimizer": trainer.optimizer.state_dict(),
             "scheduler": self.schedulers_state(),
             "scaler": scaler.state_dict() if scaler else None,
@@ -177,6 +194,12 @@ class TransformersState(FitState):
             schedule = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
             schedule.last_epoch = trainer._globalstep_last_logged = trainer.state.global_step
             trainer._tr_loss = getattr(trainer, "_tr_loss", torch.zeros(())) * 0
+        if self.starts_a_fork:
+            trainer.state.best_model_checkpoint = shared["trainer_state"].get(
+                "best_model_checkpoint"
+            )
+            if shared.get("last_weights"):
+                self.load_weights({"model": shared["last_weights"]})
         if had_ended and not self.origin.is_own:
             trainer.control.should_training_stop = trainer.control.should_epoch_stop = False
 
@@ -223,6 +246,8 @@ class TransformersFit(TrainerFit):
             return None
         self._wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
         self._wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
+        if hasattr(trainer, "_load_best_model"):
+            self._wrap(trainer, "_load_best_model", self.state.keep_last_weights)
         if hasattr(trainer, "set_initial_training_values"):
             self._wrap(trainer, "set_initial_training_values", self._count_epochs)
         if self.state.saved:

@@ -50,3 +50,4 @@ def _follow(scheduler: Any) -> None:
     for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
         if not math.isclose(group["lr"], rate, rel_tol=1e-6, abs_tol=1e-12):
             group["lr"] = rate
+    scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]  # for logs

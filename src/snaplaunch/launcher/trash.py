@@ -6,17 +6,31 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
-from snaplaunch.runs import catalog
+from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.lock import Lock
-from snaplaunch.slurm.observer import lock_run
+from snaplaunch.runs.state import State, status_of
+from snaplaunch.slurm.observer import Observer, lock_run
 
 LOCK_TIMEOUT = 5  # seconds to wait for a runner that has ended to release its lock
 
 
 def place_in(trash: Path, entry: Run) -> Path:
     return trash / f"{entry.path.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def check_ended(entry: Run, other_way: str) -> None:
+    """Refuse a run, or a sweep with a trial, that is live. `other_way` leads up to the advice."""
+    observer = Observer()
+    for status in (status_of(run, observer) for run in catalog.runs_in(entry)):
+        if status.is_live:
+            cancel = "cancel --force" if status.state == State.UNKNOWN else "cancel"
+            raise Refusal(
+                f"{status.run.path} is {status.whereabouts}.",
+                f"{other_way} stop it: {advice.command(cancel, entry)}",
+            )
 
 
 def move(entry: Run, target: Path, check: Callable[[], None]) -> None:

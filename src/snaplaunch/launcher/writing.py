@@ -30,10 +30,9 @@ from snaplaunch.launcher.reuse.init_from import shared_copy
 from snaplaunch.launcher.sources import gitignore
 from snaplaunch.release.manifest import read_release
 from snaplaunch.release.workdir import build_tree, link_to_sweep
-from snaplaunch.runs import advice, catalog
+from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import META, Run
-from snaplaunch.runs.state import State, status_of
-from snaplaunch.slurm.observer import Observer, lock_run
+from snaplaunch.slurm.observer import lock_run
 
 
 @dataclass(frozen=True)
@@ -282,16 +281,10 @@ def _move_to_trash(plan: Plan, undo: Undo) -> None:
 
 
 def check_replaceable(plan: Plan) -> None:
-    root, observer = plan.root, Observer()
+    root = plan.root
     if not root.meta.is_dir():
         raise Refusal(f"{root.path} exists and is not a run. Move it, or choose another name.")
-    for status in (status_of(run, observer) for run in catalog.runs_in(root)):
-        if status.is_live:
-            cancel = "cancel --force" if status.state == State.UNKNOWN else "cancel"
-            raise Refusal(
-                f"{status.run.path} already exists, and is {status.whereabouts}.",
-                f"Choose another exp_suffix, or stop it: {advice.command(cancel, root)}",
-            )
+    trash.check_ended(root, "It already exists. Choose another exp_suffix, or")
 
 
 def remove_leftovers(plan: Plan) -> None:

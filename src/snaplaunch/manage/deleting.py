@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
@@ -12,22 +13,16 @@ from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import parent_of
 from snaplaunch.runs.spec import JobSpec
-from snaplaunch.runs.state import State, status_of
+from snaplaunch.runs.state import status_of
 from snaplaunch.slurm.observer import Observer
 
 
 def as_entries(runs: Sequence[Run]) -> list[Run]:
     """Return the runs, with a sweep in place of its trials if all of them are there."""
-    chosen = {Run(run.path.resolve()): None for run in runs}
-    sweeps = {_sweep_of(run) for run in chosen} - {None}
-    whole = {
-        sweep for sweep in sweeps if sweep and all(map(chosen.__contains__, sweep.trial_runs()))
-    }
-    return list(
-        dict.fromkeys(
-            sweep if (sweep := _sweep_of(run)) in whole and sweep else run for run in chosen
-        )
-    )
+    chosen = dict.fromkeys(Run(run.path.resolve()) for run in runs)
+    sweeps = filter(None, set(map(_sweep_of, chosen)))
+    whole = [sweep for sweep in sweeps if {*sweep.trial_runs()} <= chosen.keys()]
+    return [*whole, *(run for run in chosen if _sweep_of(run) not in whole)]
 
 
 def _sweep_of(run: Run) -> Run | None:
@@ -38,7 +33,7 @@ def _sweep_of(run: Run) -> Run | None:
 def check(entries: Sequence[Run], experiments_dir: Path) -> None:
     observer = Observer()
     for entry in entries:
-        _check_ended(entry, observer)
+        _check_ended(entry)
     homes = {experiments_dir, *((_sweep_of(entry) or entry).path.parent for entry in entries)}
     others = (
         run for home in homes for top in catalog.entries(home) for run in catalog.runs_in(top)
@@ -54,14 +49,8 @@ def check(entries: Sequence[Run], experiments_dir: Path) -> None:
                 )
 
 
-def _check_ended(entry: Run, observer: Observer) -> None:
-    for status in (status_of(run, observer) for run in catalog.runs_in(entry)):
-        if status.is_live:
-            cancel = "cancel --force" if status.state == State.UNKNOWN else "cancel"
-            raise Refusal(
-                f"{status.identity.name} is {status.whereabouts}.",
-                f"Nothing was moved. Stop it first: {advice.command(cancel, status.run)}",
-            )
+def _check_ended(entry: Run) -> None:
+    trash.check_ended(entry, "Nothing was moved. First")
 
 
 def _needed_by(run: Run) -> Iterator[str]:
@@ -87,7 +76,7 @@ def delete(entries: Sequence[Run]) -> Iterator[Path]:
             if sweep not in stand_ins:
                 stand_ins[sweep] = _with_records_of(sweep, Run(target))
             target = stand_ins[sweep].trials / entry.path.name
-        trash.move(entry, target, lambda: _check_ended(entry, Observer()))  # noqa: B023 (called at once)
+        trash.move(entry, target, partial(_check_ended, entry))
         yield target
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole
-from snaplaunch.config.compose import Recipe
 from snaplaunch.config.files import read_frozen
-from snaplaunch.config.shown import NAMING, NOT_OF_THE_RESULT
+from snaplaunch.config.shown import NAMING, NOT_OF_THE_RESULT, formulas_of
 from snaplaunch.config.tree import ABSENT, Tree, flatten, under
 from snaplaunch.release.manifest import file_hash
 from snaplaunch.runs.folder import Run
@@ -46,8 +45,7 @@ class _Procedure:
 
     @classmethod
     def of(cls, run: Run, config: Tree, parent: Run) -> "_Procedure":
-        recipe = read_if_whole(run.launch_file, Recipe)
-        formulas = flatten(recipe.raw) if recipe else {}
+        formulas = formulas_of(run)
         own, parents = flatten(config), flatten(_config_of(parent))
         settings = {}
         for key in (key for key in {**own, **parents} if not under(key, _IGNORED)):

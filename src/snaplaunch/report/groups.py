@@ -11,12 +11,12 @@ from snaplaunch.common.records import read_if_whole
 from snaplaunch.common.wording import show, some
 from snaplaunch.config.flags import ARGS
 from snaplaunch.config.overrides import APP
-from snaplaunch.config.resolve import followers
+from snaplaunch.config.resolve import followers, references
 from snaplaunch.config.shown import NOT_OF_THE_RESULT, formulas_of
 from snaplaunch.config.sweeps import full_key
 from snaplaunch.config.tree import Tree, flatten, under
 from snaplaunch.report.cells import state_text
-from snaplaunch.report.loaded import LoadedRun
+from snaplaunch.report.loaded import LoadedRun, comes_from_a_variable
 from snaplaunch.report.ranking import Metric, Ranking
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import State
@@ -129,8 +129,13 @@ def _traits(run: LoadedRun, over: Sequence[str]) -> dict[str, _Trait]:
     folder, values = run.status.run, flatten(run.config)
     traits = {key: _Trait(repr(values[key]), shown) for key, shown in run.settings.items()}
     formulas = formulas_of(folder)
-    for key in followers(formulas, set(formulas), set(over)) & traits.keys():
-        is_masked = ("script_args" if key.startswith(ARGS) else key) in run.status.masked
+    passed_on = {  # a flag that only passes on a key, which is compared by itself
+        key
+        for key, formula in formulas.items()
+        if key.startswith(ARGS) and references(formula, values) and "oc.env" not in str(formula)
+    }
+    for key in (followers(formulas, set(formulas), set(over)) | passed_on) & traits.keys():
+        is_masked = comes_from_a_variable(run, key)
         spec = read_if_whole(folder.spec_file, JobSpec) if is_masked else None
         exact = repr((formulas[key], spec and spec.secrets))
         traits[key] = _Trait(exact, run.mask.value(key, formulas[key]))

@@ -11,6 +11,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import MASK
 from snaplaunch.config.flags import ARGS
 from snaplaunch.config.masking import Mask, recorded_secrets
+from snaplaunch.config.resolve import references
 from snaplaunch.config.schema import Settings
 from snaplaunch.config.shown import NAMING, formulas_of, shown_config
 from snaplaunch.config.tree import flatten
@@ -116,13 +117,17 @@ def side_by_side(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
 def _masked(run: LoadedRun, key: str, value: object) -> object:
     """Mask a setting. Collecting secrets is slow, so a number outside `env` goes by its key."""
     if key.startswith(ARGS) and "script_args" in run.status.masked:
-        return (
-            MASK
-            if "${" in str(formulas_of(run.status.run).get(key, "${"))
-            else Mask().value(key, value)
-        )
+        return MASK if comes_from_a_variable(run, key) else Mask().value(key, value)
     by_key_alone = isinstance(value, int | float) and not key.startswith("env.")
     return (Mask(run.status.masked) if by_key_alone else run.mask).value(key, value)
+
+
+def comes_from_a_variable(run: LoadedRun, key: str) -> bool:
+    masked = run.status.masked
+    if not (key.startswith(ARGS) and "script_args" in masked):
+        return key in masked
+    formula = formulas_of(run.status.run).get(key, "oc.env")  # one variable may hold several flags
+    return "oc.env" in str(formula) or references(formula, masked)
 
 
 def add_curves(run: LoadedRun, buckets: int | None, whole_history: bool) -> None:

@@ -6,7 +6,8 @@ from typing import Annotated
 from snaplaunch.common.records import Bounds
 
 AFTER_DIR = "{after_dir}"  # in a script's arguments
-AS_COMMAND = ["bash", "-c", 'exec "$0" "$@"']  # the shell of a console command
+# The shell of a console command. One that a launch could not look for may be a module after all.
+AS_COMMAND = ["bash", "-c", 'type -P "$0" >/dev/null || exec python3 -m "$0" "$@"; exec "$0" "$@"']
 
 
 @dataclass(frozen=True)

@@ -225,7 +225,7 @@ class LoopFit(Fit):
         self._files.roll_back(step, at_stop=False)
         self._peers.barrier()
         self._files.go_on_from(step, start)
-        if self.rank.is_first and self.rank.spec.script.metrics:
+        if self.rank.is_first and self.rank.spec.script.metrics and not self.state.starts_a_fork:
             for descriptor, stream in enumerate((sys.stdout, sys.stderr), 1):
                 stream.flush()
                 os.write(descriptor, client.BACK_IN_LOOP + b"\n")

@@ -64,7 +64,7 @@ class Relays:
         if script.tasks and layout.ranks > 1:  # the script's other programs are no ranks
             given = {name: value for name, value in given.items() if name not in RANK_VARIABLES}
             given.pop("SLURM_STEP_NUM_TASKS", None)
-        hosts = given.get(variables.HOSTS, "").split() if layout.nodes > 1 else ["localhost"]
+        hosts = given[variables.HOSTS].split()[: layout.nodes]
         place = Place(
             str(self._folder),
             layout.rank(local_rank),
@@ -76,10 +76,11 @@ class Relays:
         )
         given |= {
             variables.RELAY: json.dumps(asdict(place)),
-            "PATH": os.pathsep.join([str(self._commands), given.get("PATH", os.defpath)]),
             "BASH_FUNC_srun%%": f'() {{ bash {shlex.quote(relay)} srun "$@"; }}',
             "SLURM_OVERLAP": "1",  # or a real srun would wait for ever for the agents' step to end
         }
+        if not self._spec.container:  # whose image has a PATH of its own
+            given["PATH"] = os.pathsep.join([str(self._commands), given.get("PATH", os.defpath)])
         return ["bash", relay, "serve", *command] if script.tasks else command, given
 
     def _as_in_a_job(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from snaplaunch.common.errors import Warn
 from snaplaunch.runs.metrics.mirror import is_copy
@@ -77,11 +78,11 @@ class MetricsFiles:
             data = data if is_last else data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
             place.offset += len(data)
             place.seen = _around(file.fileno(), place.offset)
-        if b"\0" in data[:4]:
-            return self._warn_once(f"{name} is not in UTF-8, so its metrics are not read.")
+        if b"\0" in place.seen[:4] or re.match(rb"\W*?\[\s*\{", place.seen):
+            return self._warn_once(f"{name} is not CSV or JSON lines in UTF-8, and is not read.")
         phase = _PHASE_OF_A_FILE.search(os.path.basename(name).lower())
         is_shared = phase and glob.has_magic(os.path.basename(self._pattern))
-        for line in re.split(r"[\r\n]+", data.decode("utf-8-sig", "replace")):
+        for line in re.split(r"[\r\n]+", normalize("NFKC", data.decode("utf-8-sig", "replace"))):
             with suppress(ValueError, SyntaxError, csv.Error):  # as for a line that a kill has cut
                 row = _row_of(line.strip(" "), place)
                 if message := self._message(row, place, phase[1] if phase and is_shared else ""):
@@ -89,6 +90,7 @@ class MetricsFiles:
         return None
 
     def _message(self, row: Mapping[str, Any], place: _Place, phase: str) -> Message | None:
+        row = {name: _ungrouped(name, value, place.delimiter) for name, value in row.items()}
         numbers = {name: _number(value, place.delimiter) for name, value in row.items() if name}
         for name, value in row.items():
             if numbers.get(name) is None and re.fullmatch(r"[-+]?\d[\d., ']*\d", str(value)):
@@ -118,6 +120,13 @@ class MetricsFiles:
         if (subject := text.partition(" is ")[0]) not in self._warned:
             self._warned.add(subject)
             self._warn(text)
+
+
+def _ungrouped(name: str, value: Any, delimiter: str) -> Any:
+    """A step is a whole number, so what stands between its groups of three digits is no point."""
+    marks = ",' ." if delimiter == ";" else ",' "
+    is_grouped = isinstance(value, str) and re.fullmatch(rf"\d{{1,3}}([{marks}]\d{{3}})+", value)
+    return re.sub(r"\D", "", value) if is_grouped and name.lower() in _STEPS[:-1] else value
 
 
 def _is_local(counter: str | None) -> bool:
@@ -150,6 +159,8 @@ def _row_of(line: str, place: _Place) -> Mapping[str, Any]:
     delimiter = max(",;\t|", key=line.count) if re.search("[,;\t|]", line) else " "
     names = _cells(line.lstrip("# "), delimiter)
     is_header = sum(map(bool, names)) > (len(place.header) / 2 if place.rows else 0)
+    if not place.rows and len(names) == len(place.header):  # as for a row of units
+        is_header = not {name.lower() for name in place.header} & {*_STEPS}
     if is_header and all(_number(name, delimiter) is None for name in names):
         place.header, place.delimiter = names, delimiter
     return {}

@@ -21,7 +21,7 @@ from snaplaunch.job.runner.console import Console, closing_lines, opening_line
 from snaplaunch.job.runner.link import Link
 from snaplaunch.job.runner.pruner import Pruner
 from snaplaunch.job.runner.supervision import Supervisor
-from snaplaunch.job.script_checkpoints import ScriptCheckpoints
+from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints
 from snaplaunch.job.verdict import recovery
 from snaplaunch.job.verdict.closing import close
 from snaplaunch.release import workdir
@@ -220,7 +220,8 @@ class Runner:
         checkpoints = ScriptCheckpoints(self.run, self.spec.script)
         checkpoint = checkpoints.to_resume_from(self.history, self._warn)
         if checkpoint:
-            words = shlex.join(self.spec.script.resume_arguments)
+            given = self.spec.script.resume_arguments
+            words = shlex.join(word.replace(PLACEHOLDER, str(checkpoint)) for word in given)
             how = f"it gets the arguments {words}" if words else "it must load that by itself"
             self.console.note(f"the script's newest checkpoint is {checkpoint}, and {how}")
         return str(checkpoint or "")

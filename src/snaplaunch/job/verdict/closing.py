@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from snaplaunch.checkpoints.manifest import MANIFEST_FILE, has_saved_a_loop
+from snaplaunch.checkpoints.manifest import MANIFEST_FILE, Manifest, has_saved_a_loop
 from snaplaunch.common.machine import nvidia_smi
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.job.environment import package_environment
@@ -176,7 +176,7 @@ def _wrote_output(run: Run, since: float) -> bool:
 
 
 def _idle_script_keys(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves) -> Iterator[str]:
-    """Yield a sentence for each `script_*` key that did not work."""
+    """Yield a sentence for each `script_*` key that did not work, and for an idle fork."""
     script, views = spec.script, [view for view, _ in evidence.views]
     if name := spec.script_signal:
         number = signal.Signals[name]
@@ -186,6 +186,11 @@ def _idle_script_keys(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves)
                 f"The script died of {name}, its script_signal, and had no time to save. "
                 "Give it a handler for that signal, or resume with script_signal=null."
             )
+    origin = read_if_whole(run.init / MANIFEST_FILE, Manifest)
+    has_ended = views and all(view.exited_cleanly and not view.told_to_stop for view in views)
+    goes_on = origin and run.identity().forked and not spec.init_weights_only
+    if has_ended and origin and goes_on and evidence.heartbeat(0).step <= origin.step:
+        yield f"The fork took no step, as the script's end is not beyond step {origin.step}."
     has_run = any(view.exit_code == 0 or view.told_to_stop for view in views)
     if has_run and saves == Saves.BY_ITSELF and not ScriptCheckpoints(run, script).found():
         yield (

@@ -215,8 +215,10 @@ def _is_released_module(module: str, source: CodeSource, folder: str) -> bool:
 def _is_command(name: str, interpreter: Interpreter) -> bool:
     """Whether it is a console command. Without the environment at hand, the launcher's tells."""
     python = interpreter.command if os.path.isabs(interpreter.command) else sys.executable
-    is_unknown = interpreter.packages is None and "-" in name  # as no module's name has
-    return is_unknown or shutil.which(name, path=os.path.dirname(python)) is not None
+    if shutil.which(name, path=os.path.dirname(python)):
+        return True
+    is_unknown = interpreter.packages is None and "." not in name
+    return is_unknown and interpreter.or_launchers().lacks(name)
 
 
 def _module(module: str, source: CodeSource, folder: str, interpreter: Interpreter) -> str:
@@ -329,8 +331,8 @@ def check_no_checkpoint_yet(script: ScriptSpec, source: CodeSource) -> None:
         if os.path.isabs(script.checkpoint) or source.holds(os.path.relpath(path, source.top)):
             raise Refusal(
                 f"script_checkpoint already matches {path}, from which a new run would go on.",
-                "Have the script save somewhere else. To start from that file, move it and "
-                "name it in init_from.",
+                "Have the script save somewhere else, and give script_checkpoint that place. "
+                "To start from that file, fork its run or name it in init_from.",
             )
 
 
