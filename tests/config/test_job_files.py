@@ -62,6 +62,7 @@ def test_only_the_lines_that_sbatch_reads_count(tmp_path):
         ("-t5", "accelerate launch --config_file two.yaml a.py", (1, 2, 0, None)),
         ("-t5", "srun bash inner.sh", (1, 3, 0, None)),
         ("-n8 --gres=gpu:2", "python a.py # no srun\necho or torchrun", (1, 1, 2, 8)),
+        ("-n2 --ntasks-per-gpu=2 --gres=gpu:1", SRUN, (1, 2, 1, None)),
         ("--gres=gpu:4", "deepspeed a.py", (1, 1, 4, None)),
     ],
 )
@@ -132,6 +133,9 @@ def test_a_count_or_arguments_that_the_script_would_ignore_are_refused(project, 
         plan("script=job.sbatch", "procs_per_node=3")
     with pytest.raises(Refusal, match="does not pass its arguments on"):
         plan("script=job.sbatch", "--", "--lr", "1")
+    read(project.path, ["-t 5"], "srun -l --container-image=a.sqsh python a.py")
+    with pytest.raises(Refusal, match="Move it to srun_args"):
+        plan("script=job.sbatch")
 
 
 def test_slurm_gives_a_run_the_job_that_it_gives_the_file(project, cluster):
@@ -149,3 +153,5 @@ def test_slurm_gives_a_run_the_job_that_it_gives_the_file(project, cluster):
         cluster.call("squeue", "-h", columns, "-j", job) for job in (theirs, *project.run().job_ids)
     ]
     assert asked[0].split() == asked[1].split() == ["2", "12", "2:00", "2G", "ib", "a", "b"]
+    read(project.path, ["-p theirs"])
+    assert "From job.sbatch: " in project.refused("script=job.sbatch", "slurm=true", "exp_suffix=b")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from snaplaunch.common.wording import show
 from snaplaunch.config.masking import Mask
 from snaplaunch.config.schema import as_list
-from snaplaunch.config.tree import lookup
+from snaplaunch.config.shown import taken_from_script
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.slurm.srun import srun_command
 
@@ -26,7 +26,8 @@ def preview(plan: Plan, commands: list[list[str]]) -> Iterator[str]:
     for question in plan.questions():
         yield f"{question.problem} {question.ways_out}"
 
-    yield from dict.fromkeys(filter(None, (_from_script(planned, mask) for planned in plan.runs)))
+    taken = (taken_from_script(run.new.recipe, run.config) for run in plan.runs if run.new)
+    yield from dict.fromkeys(filter(None, taken))
     yield "Commands:"
     yield from (f"  {shown(line)}" for line in commands)
     steps = {
@@ -48,12 +49,6 @@ def preview(plan: Plan, commands: list[list[str]]) -> Iterator[str]:
     for title, lines in steps.items():
         if distinct := [f"  {line}" for line in dict.fromkeys(lines)]:
             yield from (title, *distinct)
-
-
-def _from_script(planned: PlannedRun, mask: Mask) -> str:
-    keys, config = planned.new.recipe.from_script if planned.new else [], planned.config
-    taken = " ".join(f"{key}={show(mask.value(key, lookup(config.tree, key)))}" for key in keys)
-    return taken and f"From {config.settings.script}: {taken}"
 
 
 def _swept(planned: PlannedRun, mask: Mask) -> str:

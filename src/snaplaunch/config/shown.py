@@ -4,11 +4,13 @@ from contextlib import suppress
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole
+from snaplaunch.common.wording import show
 from snaplaunch.config import flags
-from snaplaunch.config.compose import Recipe
+from snaplaunch.config.compose import Config, Recipe
 from snaplaunch.config.files import read_frozen
+from snaplaunch.config.masking import Mask
 from snaplaunch.config.overrides import APP
-from snaplaunch.config.tree import Tree, flatten
+from snaplaunch.config.tree import Tree, flatten, lookup
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status
 
@@ -55,3 +57,11 @@ def with_app_config(config: Tree, app_config: Tree) -> Tree:
     return {key: value for key, value in config.items() if key != "script_args"} | {
         "app": app_config
     }
+
+
+def taken_from_script(recipe: Recipe, config: Config) -> str:
+    """Return a line with the keys that a script's header and launcher line have set, if any."""
+    mask = Mask(["env.variables"])
+    values = {key: mask.value(key, lookup(config.tree, key)) for key in recipe.from_script}
+    taken = " ".join(f"{key}={show(value)}" for key, value in values.items())
+    return taken and f"From {config.settings.script}: {taken}"

@@ -12,6 +12,7 @@ from snaplaunch.common import machine
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import count
 from snaplaunch.config.compose import Config
+from snaplaunch.config.job_files import SHELL_ENDINGS
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.environments import containers
 from snaplaunch.environments.packages import Interpreter
@@ -103,7 +104,8 @@ class JobPlanner:
 
 
 def _check_devices(settings: Settings) -> None:
-    if settings.device == "cuda" and settings.procs_per_node > settings.num_gpus:
+    may_share = str(settings.script).endswith(SHELL_ENDINGS) and settings.num_gpus  # as tasks may
+    if settings.device == "cuda" and not may_share and settings.procs_per_node > settings.num_gpus:
         raise Refusal(
             f"device=cuda needs a GPU for each rank, but procs_per_node={settings.procs_per_node} "
             f"and num_gpus={settings.num_gpus}.",

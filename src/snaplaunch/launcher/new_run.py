@@ -14,6 +14,7 @@ from snaplaunch.config.masking import stored_variables
 from snaplaunch.config.overrides import ARGUMENTS, value_of
 from snaplaunch.config.resolve import masked_keys, warn_of_relative_paths
 from snaplaunch.config.schema import warn_of_typos
+from snaplaunch.config.shown import taken_from_script
 from snaplaunch.config.tree import ABSENT, Tree, lookup
 from snaplaunch.launcher.job_spec import JobPlanner
 from snaplaunch.launcher.plan import NewRun, Plan, PlannedRun
@@ -84,9 +85,11 @@ class RunPlanner:
         masked = masked_keys(recipe.raw)
         app = {"app": start.app_config} if start.app_config else {}
         variables = stored_variables(app | config.tree, masked)
-        spec = job.spec(
-            interpreter, start, [*variables.values(), *self.lineage.secrets], self.requests
-        )
+        secrets = [*variables.values(), *self.lineage.secrets]
+        try:
+            spec = job.spec(interpreter, start, secrets, self.requests)
+        except Refusal as refusal:
+            raise Refusal(str(refusal), taken_from_script(recipe, config)) from refusal
         interpreters.warn_about(interpreter, warn)
         warn_of_typos(config.tree, warn)
         warn_of_relative_paths(recipe.raw, config.tree, warn)

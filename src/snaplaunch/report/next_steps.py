@@ -12,6 +12,7 @@ from snaplaunch.runs import advice
 from snaplaunch.runs.failures import FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Saves
+from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import State, Status
 from snaplaunch.slurm.leftovers import held_jobs, stray_jobs
 from snaplaunch.slurm.observer import Observer
@@ -57,8 +58,9 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
         ):
             if any(_has_left_no_trace(status, observer) for status in known):
                 yield _NO_TRACE
-            if any(map(_starts_over, known)):
-                yield advice.SCRIPT_STARTS_OVER
+            for status in list(filter(_starts_over, known))[:1]:
+                spec = read_if_whole(status.run.spec_file, JobSpec)
+                yield from filter(None, [advice.script_starts_over(spec)])
             yield f"Continue it with: {advice.resume(subject)}{_profile_override(known[0])}"
         failures = (status.failure for status in known if status.failure)
         if named and not not_ours and any(failure.may_need_fork for failure in failures):

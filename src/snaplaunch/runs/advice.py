@@ -9,11 +9,18 @@ from pathlib import Path
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.spec import JobSpec
 
-SCRIPT_STARTS_OVER = (
+_SCRIPT_STARTS_OVER = (
     "The script will run again from its top, and must find its own checkpoint. "
     "With script_adapter=loop, its training loop is saved and resumed for it."
 )
+
+
+def script_starts_over(spec: JobSpec | None) -> str:
+    """Return the warning for a script that has saved nothing of ours, unless its loop will be."""
+    adapter = spec and spec.script.adapter
+    return "" if adapter and adapter.follows_loops else _SCRIPT_STARTS_OVER
 
 
 def resume(run: Run) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+OF_THE_STEP = r"container[\w-]*|multi-prog|het-group"  # srun's options that no task can follow
 _SHORT = (
     "A=account B=extra-node-info b=begin C=constraint c=cpus-per-task D=chdir d=dependency "
     "E=preserve-env e=error F=nodefile G=gpus H=hold I=immediate i=input J=job-name "

@@ -12,10 +12,9 @@ from snaplaunch.job.relay.place import SERVER, Place
 from snaplaunch.job.relay.steps import Relay
 from snaplaunch.job.relay.tasks import exit_like, fail, tell
 from snaplaunch.runs import variables
-from snaplaunch.slurm.command_lines import options_in
+from snaplaunch.slurm.command_lines import OF_THE_STEP, options_in
 
 _FOR_A_CONTAINER = re.compile(r"\b(apptainer|singularity|shifter|podman(-hpc)?|ch-run|enroot)\b")
-_OF_THE_STEP = re.compile(r"container.*|environment|multi-prog|het-group")
 
 
 class _Unfit(Exception):
@@ -59,7 +58,7 @@ def _for_launcher(place: Place, words: Sequence[str]) -> tuple[list[str], list[r
 def _for_srun(place: Place, words: Sequence[str]) -> tuple[list[str], list[range]]:
     pairs, command = options_in(words, "srun")
     options = dict(pairs)
-    for name in filter(_OF_THE_STEP.fullmatch, options):
+    for name in filter(re.compile(f"{OF_THE_STEP}|environment").fullmatch, options):
         raise _Unfit(f"srun's option --{name} must be in srun_args, since the run has one step")
     if not command:
         raise _Unfit("srun has no command")

@@ -132,8 +132,8 @@ def closing_lines(run: Run, attempt: Attempt, has_shown: Callable[[str], bool]) 
             lines = [f"Pruned{at}.{saved}"]
         elif attempt.unsaved:
             lines = [f"Interrupted{at} ({attempt.reason}). {attempt.unsaved}"]
-        if attempt.saves == Saves.UNKNOWN:
-            lines.append(f"  {advice.SCRIPT_STARTS_OVER}")
+        if attempt.saves == Saves.UNKNOWN and (warning := advice.script_starts_over(run.spec())):
+            lines.append(f"  {warning}")
         if not attempt.owner.job_id:
             lines.append(f"  Continue it with: {advice.resume(run)}")
     return "\n".join(filter(None, [attempt.trouble, *lines]))

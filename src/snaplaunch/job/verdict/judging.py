@@ -28,7 +28,7 @@ _UNCHAINED = re.compile(
     rf"(?<!occurred:\n\n)(?<!exception:\n\n)(?<!Original ){re.escape(_TRACEBACK)}"
 )
 _OF_A_WRAPPER = re.compile(  # its own traceback, after the words of the program that it ran
-    rf"{re.escape(_TRACEBACK)}:\n(?: .*\n)+[\w.]*"
+    rf"{re.escape(_TRACEBACK)}:\n(?: .*\n)+[\w.: ]*"
     r"(ChildFailedError|CalledProcessError: Command .*(python|\.py\b))"
 )
 _CHILDS_SIGNAL = re.compile(r"died with <Signals\.\w+: (\d+)>|(?s:Root Cause.*?exitcode *: -(\d+))")

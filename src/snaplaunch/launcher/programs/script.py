@@ -27,6 +27,7 @@ from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
 from snaplaunch.launcher.sources.code import CodeSource, FrozenRelease
 from snaplaunch.runs import advice, catalog, variables
 from snaplaunch.runs.spec import AFTER_DIR, AS_COMMAND, AdapterSpec, JobSpec, ScriptSpec
+from snaplaunch.slurm.command_lines import OF_THE_STEP
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,11 @@ class Script(EntryPoint):
             raise Refusal(
                 f"{file.name} does not pass its arguments on, so they would do nothing.",
                 'Add "$@" to the end of its line that starts the training.',
+            )
+        if option := re.search(rf"\bsrun\b.*\s--({OF_THE_STEP})[=\s]", file.commands):
+            raise Refusal(
+                f"{file.name} gives srun --{option[1]}, which the run's one step must have.",
+                "Move it to srun_args, or name an image of Apptainer's in env.container.",
             )
         launched = file.launched_on_a_node(settings.num_nodes)
         if launched and launched != settings.procs_per_node:
