@@ -256,3 +256,13 @@ def test_a_fork_goes_on_from_the_last_weights_and_still_knows_the_best(project):
     assert fork == pytest.approx(alone, rel=0.02)
     weights = [safetensors.torch.load(run.weights)["first.weight"] for run in runs]
     assert weights[0].equal(weights[1])
+
+
+def test_a_loop_that_failed_before_it_saved_is_forked_from_its_beginning(project):
+    project.write("own.py", LOOP.replace("loader = ", "os.mkdir('output/a'), 1 / 0\nloader = "))
+    project.commit()
+    said = project.launch("script=own.py", "script_adapter=loop", "--", "--epochs", "1", code=1).out
+    project.write("own.py", LOOP)
+    project.commit()
+    assert "has no checkpoint" in project.follow(said).err
+    assert steps(project.run("default_fork")) == (0, 5)

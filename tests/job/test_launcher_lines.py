@@ -200,3 +200,10 @@ def test_the_program_that_a_console_command_starts_is_adapted(project, tmp_path)
     project.write("loops.py", LOOPS)
     project.launch(job(project, f"{folder}/wraps loops.py epochs"), "script_adapter=loop")
     assert project.run().checkpoints[-1] == 12
+
+
+def test_a_job_file_starts_in_the_folder_that_it_is_launched_from(project):
+    project.write("sub/job.slurm", "#SBATCH -t 5\ncd $SLURM_SUBMIT_DIR\nsrun python ../plain.py")
+    project.commit()
+    assert not project.launch("script=job.slurm", cwd=project.path / "sub").err
+    assert project.run().seen[0]["cwd"] == str(project.run().path / "sub")

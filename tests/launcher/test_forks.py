@@ -166,3 +166,12 @@ def test_a_variable_names_the_profile_and_an_empty_folder_names_those_with_runs(
     project.launch(PLAIN, "env=local", env=far)
     assert len(project.statuses()) == 1
     assert "SNAPLAUNCH_ENV is near" in project.refused(PLAIN, env={"SNAPLAUNCH_ENV": "near"})
+
+
+def test_a_fork_can_be_a_sweep(project):
+    project.launch(script(project, EPOCHS), *OWN, "--", "--epochs", "1")
+    project.call("fork", project.run().name, "-m", "--", "--epochs", "2,3")
+    assert [trial.log.count("trained epoch") for trial in project.run("default_fork").trials] == [
+        1,
+        2,
+    ]

@@ -61,8 +61,9 @@ class JobFile:
         shell, lines = _shell_of(path, content), text.split("\n")
         header, end = _header(lines, path.name)
         late = [n for n, line in enumerate(lines[end:], end + 1) if line.startswith("#SBATCH")]
-        commands = "\n".join(_commands(path, top, set())) if shell else ""
-        return cls(path.name, shell, header, late, commands, top)
+        if not shell:
+            return cls(path.name, header=header)
+        return cls(path.name, shell, header, late, "\n".join(_commands(path, top, set())), top)
 
     @property
     def tasks(self) -> str:

@@ -54,6 +54,8 @@ class Relays:
         """Return the command and the environment of a rank, which were a plain script's."""
         layout, script, relay = self._layout, self._spec.script, str(self._commands / "relay")
         given = (self._as_in_a_job() if self._imitates_slurm else {}) | given
+        if script.has_header:
+            given["SLURM_SUBMIT_DIR"] = given["PWD"]
         as_rank, as_node = {}, {}
         if "SLURM_JOB_ID" in given:
             share = max(1, self._cores // layout.ranks_per_node)

@@ -120,6 +120,9 @@ class Script(EntryPoint):
 
     def default_folder(self, source: CodeSource, warn: Warn) -> str:
         if (here := source.in_project(".")) not in (".", None):
+            file = source.composer.job_file(self.config.settings.script)
+            if here and file and file.header and source.holds(here):  # as under sbatch
+                return here
             warn(
                 f"the script starts at the top of the release, not in {here}/. "
                 f"To start it there, add {shlex.quote(f'script_dir={here}')}."

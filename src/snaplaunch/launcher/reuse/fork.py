@@ -62,7 +62,7 @@ def _start_of(run: Run, typed: Sequence[Override], warn: Warn) -> list[Override]
         and (attempt.outcome == Outcome.FINISHED or attempt.progressed or attempt.step)
         for attempt in run.history().attempts
     )
-    if has_trained:
+    if has_trained and not (script.adapter and script.adapter.follows_loops):
         command = advice.command("fork", run)
         raise Refusal(
             f"{run.path.name} has run, but none of its files is known to be a checkpoint.",
