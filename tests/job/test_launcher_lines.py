@@ -178,7 +178,8 @@ def test_behind_another_wrapper_the_cause_is_the_childs_and_is_printed_once(proj
 
 
 def test_a_script_that_takes_rank_for_a_gpu_runs_as_the_advice_says(project):
-    text = "import os, snaplaunch\nassert not os.getenv('RANK'), 'NCCL'\nsnaplaunch.log({'a': 1})"
+    text = "import os, snaplaunch\nassert not os.getenv('RANK'), 'no NCCL built in'"
+    text += "\nsnaplaunch.log({'a': 1})"
     said = project.launch(shell(project, text, "train.py"), code=1).out
     project.launch(f"resume={project.run().name}", re.search(r"script_rank_variables=\w+", said)[0])
     assert project.run().metrics == [{"step": 0, "a": 1}]

@@ -77,6 +77,7 @@ _NO_GPU = re.compile(
     r"No (CUDA|HIP) GPUs are available|no (CUDA|ROCm)-capable device is detected"
     r"|Found no NVIDIA driver|only supported with GPUs, no GPUs|shows only \d+ of its \d+ GPUs"
 )
+_NO_CUDA = re.compile(r"not compiled with CUDA|NCCL built in|no attribute '_cuda_")
 _HARDWARE = re.compile(
     rf"{_NO_GPU.pattern}|uncorrectable (ECC|NVLink) error|over nvlink or a hardware error"
     r"|unspecified launch failure|busy or unavailable|HW Exception by GPU"
@@ -241,6 +242,11 @@ class Failure:
     @property
     def is_for_lack_of_gpus(self) -> bool:
         return self.is_of_hardware and bool(_NO_GPU.search(self.message))
+
+    @property
+    def is_for_lack_of_cuda(self) -> bool:
+        """Whether a program has asked for a GPU where there is none, or torch is built for none."""
+        return bool(_NO_GPU.search(self.message) or _NO_CUDA.search(self.message))
 
     @property
     def is_for_lack_of_a_package(self) -> bool:

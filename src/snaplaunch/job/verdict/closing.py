@@ -145,7 +145,7 @@ def _with_interpreter(failure: Failure, spec: JobSpec) -> Failure:
 def _with_rank_variables(failure: Failure, spec: JobSpec) -> Failure:
     """Note that a script may have taken torchrun's variables for a call to use a GPU."""
     is_alone = not (spec.built_in or spec.gpus_per_node) and spec.ranks == 1
-    if is_alone and spec.script.has_rank_variables and re.search("(?i)nccl|cuda", failure.message):
+    if is_alone and spec.script.has_rank_variables and failure.is_for_lack_of_cuda:
         return replace(failure, kind=FailureKind.SETUP, message=f"{failure.message}. {RANK_IS_SET}")
     return failure
 
