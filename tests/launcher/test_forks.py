@@ -175,3 +175,21 @@ def test_a_fork_can_be_a_sweep(project):
         1,
         2,
     ]
+
+
+@pytest.mark.slow
+def test_a_sharded_run_is_exported_while_it_runs(project, unbroken):
+    from safetensors.torch import load, load_file
+
+    shape = "procs_per_node=2", "training.strategy=fsdp", "training.decay_steps=20"
+    project.pause_in(7)
+    launch = project.start(*shape)
+    project.wait_paused()
+    project.run().wait_for(lambda: project.run().checkpoints == [5], "it has saved")
+    project.call("export", project.run().name, "-o", "model")
+    project.go_on()
+    project.finish(launch)
+    exported = load_file(project.path / "model/model.safetensors")
+    wanted = load(unbroken(*shape, "training.max_steps=5").weights)
+    assert exported.keys() == wanted.keys()
+    assert all(exported[name].equal(wanted[name]) for name in wanted)

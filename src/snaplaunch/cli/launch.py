@@ -23,10 +23,12 @@ Compose a config, freeze the code into a run folder, and train.
   resume=latest                      continue the newest run of this experiment
   slurm=true job_sequence_length=4   train as a chain of Slurm jobs
   script=train.py -- --epochs 3      run your own program in place of the built-in loop
+  script=job.sbatch slurm=true       submit your sbatch file, with its header's resources
   hydra_app=train.py -- model=big    run a Hydra application, with its own overrides
   code_from=RUN training.seed=1      launch again on that run's frozen code and config
   after_run=RUN                      start once that run has finished
   -m training.lr=1e-3,3e-4           sweep; sweep.prune=halving stops poor trials early
+  script=train.py -m -- --lr 1,2     sweep a script's own flags
   -cn, --config-name NAME            start from configs/NAME.yaml, not from config.yaml
   -cd, --config-dir DIR              look for configs there too
   --cfg job                          print every key; --resolve fills in ${...}

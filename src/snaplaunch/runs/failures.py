@@ -122,17 +122,17 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
     "srun's option .* must be in srun_args": "Move it there, and fork the run.",
     "script_adapter=loop cannot": "If the script has checkpoints of its own, "
     "resume with script_adapter=exact, and name them in script_checkpoint and script_resume_args. "
-    "Or give its loop a Session, in a new run.",
+    "Or give its loop a Session, and launch that.",
     " is not registered, and starts": f"Pass it to session.register, and fork the run. {_AS_IT_IS}",
     "differs: .*(cannot be saved|that is not saved)": "Keep that state in plain objects, and "
     f"fork the run. {_AS_IT_IS}",
     "differs: .*(set-up has given|other samples)": "Put back what has changed, and resume. If it "
-    f"is drawn at random, give its generator a seed, in a new run. {_AS_IT_IS}",
+    f"is drawn at random, give its generator a seed and fork the run. {_AS_IT_IS}",
     "BdbQuit": "A debugger needs the terminal. Launch from one, with one rank, "
     "and without slurm=true, quiet=true or a sweep.",
     NOT_RELEASED: "The release leaves out what git ignores. Resume with that link.",
     r"Error loading '(.*)':\s*\w+\(\"No module named '\1'": _ForNewRun(
-        "Correct the name in `_target_`, and launch that as a new run."
+        f"Correct the name in `_target_`. {_ANEW}"
     ),
     r" in the release\. The checkout has ": _ForNewRun(f"Have git track that file. {_ANEW}"),
     r"`conda activate.*` in env.before_train_commands exited with 127": "This shell has no conda. "
@@ -177,7 +177,7 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
     ),
     "does not have a deterministic implementation": _ForNewRun(
         "Replace that operation, or give up exact "
-        "resume on GPUs with training.deterministic=false. Launch either as a new run."
+        f"resume on GPUs with training.deterministic=false. {_ANEW}"
     ),
 }
 
