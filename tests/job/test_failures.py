@@ -18,10 +18,12 @@ def failure_of(project, *lines):
     output = project.launch(*lines, code=1).out
     run = project.run()
     failure = run.status["failure"]
-    for text in (output, run.log, project.call("status", run.name).out):
-        cause, advice = text.splitlines()[-2:]
-        assert cause.startswith(f"Cause: {failure['kind']}")
-        assert advice == failure["advice"]
+    texts = (output, run.log, project.call("status", run.name).out)
+    (ending,) = {text[text.rindex("\nCause: ") :].strip() for text in texts}
+    cause, advice, *way_on = ending.splitlines()
+    assert cause.startswith(f"Cause: {failure['kind']}")
+    assert advice == failure["advice"]
+    assert all("snaplaunch fork" in line and line.endswith(run.name) for line in way_on)
     assert project.processes() == []
     return failure
 

@@ -25,7 +25,8 @@ def test_old_checkpoints_go_only_after_a_yes_and_if_nothing_needs_them(project):
     for needs in (f"after_run={run.name}", f"script_args={run.output}/checkpoints/step_2"):
         reader = project.start(PLAIN, needs, f"exp_suffix={needs[:3]}")
         project.run(needs[:3]).wait_started()
-        assert "nothing to clean up" in project.call("gc", "--yes").out
+        assert "old checkpoints" not in project.call("gc", "--yes").out
+        assert run.checkpoints == [2, 4, 6, 8, 10, 12, 14]
         project.call("cancel", project.run(needs[:3]).name)
         project.finish(reader, None)
 
@@ -43,8 +44,9 @@ def test_old_checkpoints_go_only_after_a_yes_and_if_nothing_needs_them(project):
 def test_a_run_that_may_go_on_keeps_its_checkpoints(project):
     project.fault("model", "raise ValueError", step=9)
     project.launch(*KEEPING, code=1)
-    assert "nothing to clean up" in project.call("gc", "--yes").out
-    assert project.run().checkpoints == [2, 4, 6, 8]
+    before = project.listing()
+    project.call("gc", "--yes")  # which also sees clones that earlier tests left by this Python
+    assert (project.listing(), project.run().checkpoints) == (before, [2, 4, 6, 8])
 
 
 def test_trash_leftovers_and_unused_clones_go(project, tmp_path):

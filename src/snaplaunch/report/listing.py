@@ -27,6 +27,7 @@ from snaplaunch.report.forecast import end_text, forecast_of, last_measured, out
 from snaplaunch.report.next_steps import next_steps
 from snaplaunch.report.tables import table
 from snaplaunch.report.timeline import Allocation, allocation
+from snaplaunch.runs import advice
 from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt
@@ -270,6 +271,8 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         yield from table([_attempt_row(attempt, status) for attempt in status.history.attempts])
     if status.failure:
         yield from ("", status.failure.explanation())
+        if status.failure.may_need_fork and not advice.if_not_ours(status.run):
+            yield advice.fork(status.run)
 
 
 def _time_text(spent: Allocation) -> str:

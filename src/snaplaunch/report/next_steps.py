@@ -62,9 +62,6 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
                 spec = read_if_whole(status.run.spec_file, JobSpec)
                 yield from filter(None, [advice.script_starts_over(spec)])
             yield f"Continue it with: {advice.resume(subject)}{_profile_override(known[0])}"
-        failures = (status.failure for status in known if status.failure)
-        if named and not not_ours and any(failure.may_need_fork for failure in failures):
-            yield advice.fork(subject)
 
 
 def _can_go_on(status: Status) -> bool:
