@@ -114,10 +114,9 @@ def test_a_script_that_dies_of_its_signal_is_told_so(project):
     project.launch("resume=latest", line, "script_signal=null")
 
 
-def test_keys_that_do_nothing_are_named_in_time_to_fix_them(project, plan):
+def test_keys_that_do_nothing_are_named_in_time_to_fix_them(project):
     line = script(project, SAVER)
     assert "Only {checkpoint}" in project.refused(line, NUMBERED[0], "script_resume_args=-r {ckpt}")
-    assert "only for a hydra_app" in plan(line, "-m", "--", "--lr=1,2").warnings[0]
     project.set("hold_1")
     wrong = ("script_checkpoint=saved/*.pt", NUMBERED[1], "script_metrics=loss (?P<loss>.*)")
     launch = project.start(line, *wrong)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from snaplaunch.environments import clones
+from snaplaunch.manage import garbage
 from tests.harness import PLAIN, flip_a_bit
 from tests.release.environments import Environment
 
@@ -47,6 +48,12 @@ def test_a_run_that_may_go_on_keeps_its_checkpoints(project):
     before = project.listing()
     project.call("gc", "--yes")  # which also sees clones that earlier tests left by this Python
     assert (project.listing(), project.run().checkpoints) == (before, [2, 4, 6, 8])
+
+
+def test_what_another_gc_has_just_deleted_is_no_error(tmp_path):
+    (left := tmp_path / "left").mkdir()
+    garbage.remove(garbage.Garbage("leftovers", tmp_path, (tmp_path / "gone", left)))
+    assert not left.exists()
 
 
 def test_trash_leftovers_and_unused_clones_go(project, tmp_path):

@@ -179,6 +179,8 @@ def test_a_script_without_a_session_sends_wandb_what_it_missed(project):
     signal_all([*cores(project), *relays], signal.SIGKILL)
     project.unset("hold")
     project.finish(launch, 1)
+    (torn,) = run.output.glob("wandb/offline-run-*/*.wandb")
+    torn.write_bytes(torn.read_bytes()[:40_000])  # on a slow machine it is whole before the kill
     assert 0 < len(sent_rows(run)) < 1000
 
     project.set("hold")  # since a failed attempt gives its tracker only seconds to catch up

@@ -214,7 +214,8 @@ def remove(garbage: Garbage) -> None:
             elif garbage.kept:
                 _delete_all_but(Run(path), list(garbage.kept))
             else:
-                discard(path.rename(hidden_twin(path)))
+                with suppress(FileNotFoundError):  # another gc was first: projects share clones
+                    discard(path.rename(hidden_twin(path)))
 
 
 def _foreign_files_in(entry: Run) -> list[Path]:
