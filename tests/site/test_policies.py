@@ -58,7 +58,7 @@ def test_a_colleague_who_cannot_see_a_job_cannot_displace_it(project, cluster, c
         colleague("status", run.name),
         colleague("launch", f"resume={run.name}", code=2),
     ):
-        assert ("init_from=" in result.text, "--force" in result.text) == (True, False)
+        assert ("snaplaunch fork" in result.text, "--force" in result.text) == (True, False)
     project.unset("hold")
     drain(cluster)
     assert outcomes(run) == ["finished"]
