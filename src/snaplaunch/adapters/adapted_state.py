@@ -66,7 +66,7 @@ class AdaptedState(ABC):
     @property
     def starts_a_fork(self) -> bool:
         """Whether the checkpoint that is open is that of the run which this one continues."""
-        return bool(self.origin and not self.origin.is_own and self._rank.run.identity().forked)
+        return bool(self.origin and not self.origin.is_own and self._rank.forked)
 
     @abstractmethod
     def optimizers(self) -> list[Optimizer]:

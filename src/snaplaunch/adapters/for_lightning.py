@@ -115,7 +115,7 @@ class LightningFit(TrainerFit):
         self._wrap(self._trainer.strategy, "validation_step", self.evaluating)
         self._wrap(self._loop.epoch_loop.val_loop, "run", validating)
         self._wrap(self._trainer, "save_checkpoint", self.saving)
-        if self.rank.run.identity().forked:
+        if self.rank.forked:
             self._wrap(self._trainer.strategy, "remove_checkpoint", self._remove_if_own)
         if self.rank.spec.is_rehearsal and self._trainer.limit_val_batches:
             self._trainer.limit_val_batches = 2

@@ -96,9 +96,9 @@ class TransformersState(FitState):
     def open(self, origin: ResumePoint) -> None:
         super().open(origin)
         assert self.saved
-        state, run = self.saved["trainer_state"], self._rank.run
+        state, rank = self.saved["trainer_state"], self._rank
         if self.starts_a_fork and (best := state.get("best_model_checkpoint")):
-            best = Path(str(run.identity().forked), self._rank.spec.script.folder, best)
+            best = Path(str(rank.forked), rank.spec.script.folder, best)
             state["best_model_checkpoint"] = str(best) if best.exists() else None
 
     def recount(self, steps_per_epoch: int) -> None:

@@ -73,6 +73,7 @@ class AdaptedRank(Client):
         self.run, self.spec, self.output = run, run.spec(), Output(run.output)
         assert self.spec.script.adapter
         self.settings = self.spec.script.adapter
+        self.forked = run.identity().forked  # the folder of the run that this one continues
         self.is_first = variables.own_rank() == "0"
         before = self.status_block.read()  # of an earlier program of the same shell script
         self.start_step, self.step, self.training = before.start_step, before.step, before.training

@@ -65,7 +65,7 @@ class TrainerFit(Fit):
         return own, fit_checkpoints.given(rank.run, mark)
 
     def _start_from(self, own: ResumePoint | None, given: ResumePoint | None) -> None:
-        rank, is_fork = self.rank, self.rank.run.identity().forked
+        rank, is_fork = self.rank, self.rank.forked
         if given and (rank.settings.init_weights_only or (given.manifest.final and not is_fork)):
             self.first_weights, given = given, None
             if not own:

@@ -16,11 +16,11 @@ from snaplaunch.common.wording import some
 from snaplaunch.config.overrides import canonical_key
 from snaplaunch.config.resolve import literal
 from snaplaunch.config.tree import Tree
+from snaplaunch.runs.spec import SHELLS
 from snaplaunch.slurm.command_lines import options_in
 from snaplaunch.slurm.options import RIVALS
 
 SHELL_ENDINGS = (".sh", ".bash", ".sbatch", ".slurm")
-SHELLS = ("bash", "sh", "dash", "ksh", "zsh")
 
 _SRUN = re.compile(r"(?<![\w.-])srun(?![\w./=-])")
 _FOR_A_NODE = re.compile(

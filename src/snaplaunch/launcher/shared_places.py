@@ -39,7 +39,7 @@ def check(plan: Plan) -> None:
             _WAY_OUT,
             "To keep their output on other storage, add env.symlink_output=DIR.",
         )
-    for planned in (planned for planned in plan.runs if planned.new):
+    for planned in plan.runs:
         _check_fork(planned)
     if checkpoints:
         _check_live_runs(plan, {*checkpoints})

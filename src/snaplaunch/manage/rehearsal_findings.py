@@ -63,10 +63,8 @@ def judge(ranks: Sequence[RankTraces], check: Check | None, *, on_gpu: bool) -> 
 
 def judge_own_checkpoints(attempts: Sequence[Attempt], metrics: Sequence[str]) -> Finding:
     """Judge a script that resumes by itself. `metrics` are the names that it has logged."""
-    if troubles := list(
-        dict.fromkeys(attempt.trouble for attempt in attempts[:1] if attempt.trouble)
-    ):
-        return Finding(False, troubles)
+    if trouble := attempts[0].trouble:
+        return Finding(False, [trouble])
     if len(attempts) < 2:
         return Finding(False, [f"It was cut short: {attempts[0].ending}."])
     first, resumed = attempts

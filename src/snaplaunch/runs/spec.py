@@ -6,6 +6,7 @@ from typing import Annotated
 from snaplaunch.common.records import Bounds
 
 AFTER_DIR = "{after_dir}"  # in a script's arguments
+SHELLS = ("bash", "sh", "dash", "ksh", "zsh")
 # The shell of a console command. One that a launch could not look for may be a module after all.
 AS_COMMAND = ["bash", "-c", 'type -P "$0" >/dev/null || exec python3 -m "$0" "$@"; exec "$0" "$@"']
 

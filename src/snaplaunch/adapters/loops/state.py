@@ -142,7 +142,7 @@ class LoopState(AdaptedState):
         """Load the tensors of `init_from` into those of the same names, in the first training."""
         mark = FitMark(HAND_WRITTEN, self._rank.fits + 1, "", "", "")
         given, rank = fit_checkpoints.given(self._rank.run, mark), self._rank
-        goes_on = rank.run.identity().forked and not rank.settings.init_weights_only
+        goes_on = rank.forked and not rank.settings.init_weights_only
         self.forked = given if goes_on else None  # the checkpoint that this training continues
         if given:
             saved = fit_files.read_weights(given.path, given.manifest, "model")["model"]
@@ -253,7 +253,7 @@ class LoopState(AdaptedState):
         parts = self._capture.baseline.plain_parts()
         new = {old[part.name]: _as_in_a_path(value) for part, value in parts if part.name in old}
         paths = {before: now for before, now in new.items() if before != now and "/" in before}
-        return {str(run.identity().forked): str(run.path), **paths}
+        return {str(self._rank.forked): str(run.path), **paths}
 
     def _renamed(self) -> dict[str, str]:
         """Return, by this attempt's names, the restored ones that differ from them."""
@@ -439,7 +439,7 @@ class LoopState(AdaptedState):
         self._forget()
         saved, now = self.origin.manifest, layout_at(self.saved_step, self.team)
         if not self.origin.is_own:
-            forked, moves = Path(str(self._rank.run.identity().forked)), self._capture.moves
+            forked, moves = Path(str(self._rank.forked)), self._capture.moves
             targets = {
                 name: with_paths_moved(str(forked / name), moves) for name in self.own["files"]
             }

@@ -14,10 +14,9 @@ from snaplaunch.common.descendants import children_by_parent
 from snaplaunch.job.agent.job_file import RELAY_MODULE
 from snaplaunch.release.manifest import read_release
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.spec import AS_COMMAND, JobSpec
+from snaplaunch.runs.spec import AS_COMMAND, SHELLS, JobSpec
 from snaplaunch.runs.variables import IMPORT_GUARD_PATH
 
-_NAMES = ("bash", "sh", "dash", "ksh", "zsh")
 _LIVE, _TREE, _TEXT = "_SNAPLAUNCH_LIVE", "_SNAPLAUNCH_TREE", "_SNAPLAUNCH_TEXT"
 # After the shell's own `cd`, move on from a folder of the checkout to its frozen copy. The folders
 # that only the checkout has, such as data/, are linked there, since the script expects them.
@@ -91,7 +90,7 @@ def _family(rank: int) -> tuple[list[int], list[int]]:
     for pid in pending:
         with suppress(OSError):
             is_relay = RELAY_MODULE.encode() in Path(f"/proc/{pid}/cmdline").read_bytes()
-            if is_relay or Path(f"/proc/{pid}/exe").readlink().name in _NAMES:
+            if is_relay or Path(f"/proc/{pid}/exe").readlink().name in SHELLS:
                 shells.append(pid)
                 pending += children[pid]
             else:
