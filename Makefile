@@ -61,7 +61,7 @@ bench: .venv-bench/installed ## Measure snaplaunch beside its peers (needs root)
 	@touch $@
 
 .venv/installed-dev: .venv/installed
-	$(PIP) --editable '.[dev,tensorboard,wandb]'
+	$(PIP) --editable '.[dev,tensorboard,tpe,wandb]'
 	@touch $@
 
 .venv/newest-hydra: .venv/installed
@@ -70,5 +70,5 @@ bench: .venv-bench/installed ## Measure snaplaunch beside its peers (needs root)
 
 .venv-bench/installed: setup.cfg constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable . --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable '.[tpe]' --requirement benchmarks/requirements.txt
 	@touch $@

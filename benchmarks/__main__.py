@@ -8,10 +8,10 @@ from benchmarks import (
     comparing,
     launching,
     packages,
-    pruning,
     resuming,
     scaling,
     sharding,
+    sweeps,
     training,
 )
 from benchmarks.measuring import Bench
@@ -19,7 +19,7 @@ from tests.cluster import Cluster, obstacle
 
 CASES = {
     x.__name__: x
-    for each in (launching, packages, training, resuming, sharding, scaling, pruning, comparing)
+    for each in (launching, packages, training, resuming, sharding, scaling, sweeps, comparing)
     for x in each.CASES
 }
 

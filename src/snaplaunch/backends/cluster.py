@@ -1,4 +1,4 @@
-"""Start runs through Slurm: as chains, as job arrays, or as jobs that submitit requeues."""
+"""Start runs through Slurm: as chains, as job arrays, packed, or as jobs that submitit requeues."""
 
 import itertools
 import os
@@ -12,20 +12,19 @@ from pathlib import Path
 
 from snaplaunch.backends.backend import Backend
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.records import write_record
+from snaplaunch.common.records import sync_all, write_record
 from snaplaunch.common.terminal import Bar, Terminal
 from snaplaunch.common.wording import count, os_error, say
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.writing import Undo
 from snaplaunch.runs import advice
+from snaplaunch.runs.history import History
+from snaplaunch.runs.packs import Pack, PackFolder
 from snaplaunch.runs.spec import SlurmSpec
 from snaplaunch.slurm import chain
 from snaplaunch.slurm.commands import Slurm, SlurmError
 
 _SUBMIT_LIMIT = re.compile(r"MaxSubmit|MaxJobCount|submit limit|temporarily un", re.IGNORECASE)
-
-Sent = list[tuple[PlannedRun, list[str]]]
-"""Runs with their job ids."""
 
 
 class Batch(ABC):
@@ -39,8 +38,20 @@ class Batch(ABC):
         return held.submit(line)
 
     @abstractmethod
-    def jobs_by_run(self, ids: list[str]) -> Sent:
-        """Pair each run with its ids among the submitted jobs."""
+    def record(self, ids: list[str], **where: str | None) -> list[str]:
+        """Write down the submitted jobs and their cluster. Return a line about each."""
+
+    def smaller(self, plan: Plan) -> Sequence["Batch"]:
+        """Return the batches to try in its place at the site's submit limit, if there are any."""
+        return []
+
+
+def _record_jobs(planned: PlannedRun, ids: list[str], **where: str | None) -> list[str]:
+    # We marked the run `queued` and its jobs are held, so nothing else writes it.
+    planned.check_current()
+    write_record(planned.run.history_file, planned.history.with_jobs(ids, **where))
+    first_log = planned.history.submission.first_log
+    return [f"Job {job}: {planned.run.slurm_log(first_log + n)}" for n, job in enumerate(ids)]
 
 
 class Chain(Batch):
@@ -53,8 +64,8 @@ class Chain(Batch):
             line = chain.link_command(planned.run, spec, submission, link, [*after, *self.lines])
             self.lines[next(names)] = line
 
-    def jobs_by_run(self, ids: list[str]) -> Sent:
-        return [(self.runs[0], ids)]
+    def record(self, ids: list[str], **where: str | None) -> list[str]:
+        return _record_jobs(self.runs[0], ids, **where)
 
 
 class Requeuing(Chain):
@@ -84,18 +95,56 @@ class Array(Batch):
         )
         return held.submit(line)
 
-    def jobs_by_run(self, ids: list[str]) -> Sent:
-        return [(planned, [f"{ids[0]}_{index}"]) for index, planned in enumerate(self.runs)]
+    def record(self, ids: list[str], **where: str | None) -> list[str]:
+        tasks = ((planned, f"{ids[0]}_{index}") for index, planned in enumerate(self.runs))
+        return [line for planned, task in tasks for line in _record_jobs(planned, [task], **where)]
 
-    def halves(self, plan: Plan) -> list["Array"]:
+    def smaller(self, plan: Plan) -> Sequence[Batch]:
         """Split the array in two.
 
         The second half keeps the placeholder, so that jobs that waited for the whole wait for it.
         """
         (name,), half = self.lines, len(self.runs) // 2
+        if not half:
+            return []
         first = Array(plan, self.runs[:half], self._after, f"{name}.{half}")
         after = [*plan.waits.job_ids, *first.lines] if plan.max_parallel else self._after
         return [first, Array(plan, self.runs[half:], after, name)]
+
+
+class Packed(Batch):
+    """The chains of jobs that take a pack's trials in turn."""
+
+    def __init__(self, plan: Plan, pack: Pack, after: list[str], names: Iterator[str]) -> None:
+        self.runs = [run for run in plan.runs if run.history.submission.pack == pack.name]
+        self.folder, self.lines = plan.root.path, {}
+        self._pack, self._after, self._home = pack, after, PackFolder(plan.root, pack.name)
+        first = History().submitted(on_slurm=True, max_steps=None, overrides=[], folder=self.folder)
+        self._chains = [first.with_submission(number=n, pack=pack.name) for n in range(pack.chains)]
+        for history in self._chains:
+            earlier = list(after)
+            for link in range(pack.slurm.links):
+                line = chain.link_command(plan.root, pack.slurm, history.submission, link, earlier)
+                self.lines[name := next(names)] = line
+                earlier.append(name)
+
+    def record(self, ids: list[str], **where: str | None) -> list[str]:
+        for planned in self.runs:
+            planned.check_current()
+        home, links, lines = self._home, self._pack.slurm.links, []
+        home.path.mkdir(parents=True, exist_ok=True)
+        write_record(home.record, self._pack)
+        for number, history in enumerate(self._chains):
+            own = ids[number * links :][:links]
+            write_record(home.chain_file(number), history.with_jobs(own, **where))
+            lines += [f"Job {job}: {home.log(number, link)}" for link, job in enumerate(own)]
+        sync_all([home.path.parent, home.sweep.meta])
+        return lines
+
+    def smaller(self, plan: Plan) -> Sequence[Batch]:
+        """Halve the number of chains. They take all the trials even so."""
+        fewer = replace(self._pack, chains=self._pack.chains // 2)
+        return [Packed(plan, fewer, self._after, iter(self.lines))] if fewer.chains else []
 
 
 class Cluster(Backend):
@@ -106,15 +155,15 @@ class Cluster(Backend):
         lines = {name: line for batch in self._batches for name, line in batch.lines.items()}
         self.commands = [*lines.values(), ["scontrol", "release", ",".join(lines)]]
         self._ids: dict[str, str] = {}  # by placeholder
+        self._runs_sent, self._job_lines = 0, list[str]()
 
     def start(self, plan: Plan, undo: Undo, terminal: Terminal) -> int:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the jobs outlive the terminal anyway
-        sent: Sent = []
         try:
             with Bar("Submitting", len(plan.runs)) as bar:
                 while self._batches:
-                    bar.show(len(sent))
-                    sent += self._send_next(plan, undo)
+                    bar.show(self._runs_sent)
+                    self._send_next(plan, undo)
         except (SlurmError, OSError, KeyboardInterrupt, SystemExit) as error:
             cause = os_error(error, plan.root.path) if isinstance(error, OSError) else str(error)
             is_signal = not isinstance(error, Exception)
@@ -123,45 +172,38 @@ class Cluster(Backend):
             if undo.is_possible:
                 refusal = "It could not be submitted, and nothing is left queued:"
                 raise Refusal(refusal, cause) from error
-            part = f"Only {len(sent)} of {count(len(plan.runs), 'trial')} were queued."
-            part = part if sent else "Submitting was cut short."
-            say(*_job_lines(sent))
+            part = f"Only {self._runs_sent} of {count(len(plan.runs), 'trial')} were queued."
+            part = part if self._runs_sent else "Submitting was cut short."
+            say(*_shortened(self._job_lines))
             say(
                 part if is_signal else f"{part} {cause}",
                 f"Nothing is lost. Complete it with: {advice.resume(plan.root)}",
                 to_stderr=True,
             )
             return 1
-        say(*_job_lines(sent))
+        say(*_shortened(self._job_lines))
         plan.tell(f"Watch it with: {advice.command('status', plan.root)}")
         return 0
 
-    def _send_next(self, plan: Plan, undo: Undo) -> Sent:
+    def _send_next(self, plan: Plan, undo: Undo) -> None:
         batch = self._batches.popleft()
         try:
-            return self._send(batch, plan, undo)
+            self._send(batch, plan, undo)
         except SlurmError as error:
-            is_full = _SUBMIT_LIMIT.search(str(error))
-            if not (is_full and isinstance(batch, Array) and len(batch.runs) > 1):
+            if not (_SUBMIT_LIMIT.search(str(error)) and (parts := batch.smaller(plan))):
                 raise
-            self._batches.extendleft(reversed(batch.halves(plan)))  # a part may still fit
-            return []
+            self._batches.extendleft(reversed(parts))
+            self._ids |= dict.fromkeys(batch.lines, "")
 
-    def _send(self, batch: Batch, plan: Plan, undo: Undo) -> Sent:
+    def _send(self, batch: Batch, plan: Plan, undo: Undo) -> None:
         """Submit the jobs held, record their ids, and then release them."""
         with chain.all_or_nothing(batch.folder, None, plan.live_job_ids, undo.give_up) as held:
             for job, line in batch.lines.items():
                 self._ids[job] = batch.submit(chain.with_job_ids(line, self._ids), held)
-            sent = batch.jobs_by_run(held.ids)
-            # We marked these runs `queued` and their jobs are held, so nothing else writes them.
             name = held.slurm.cluster or Slurm().settings().get("ClusterName")
-            for planned, ids in sent:
-                planned.check_current()
-                history = planned.history.with_jobs(
-                    ids, cluster=held.slurm.cluster, cluster_name=name
-                )
-                write_record(planned.run.history_file, history)
-        return sent
+            lines = batch.record(held.ids, cluster=held.slurm.cluster, cluster_name=name)
+        self._runs_sent += len(batch.runs)
+        self._job_lines += lines
 
 
 def _spec(planned: PlannedRun) -> SlurmSpec:
@@ -177,6 +219,17 @@ def _batches(plan: Plan) -> Iterator[Batch]:
     With `sweep.max_parallel`, each batch waits for the last in its lane.
     """
     limit, names = plan.max_parallel, (f"JOB{number}" for number in itertools.count(1))
+    lanes: dict[int, list[str]] = defaultdict(lambda: plan.live_job_ids)
+
+    def after(lane: int) -> list[str]:
+        return [*plan.waits.job_ids, *(lanes[lane] if limit else [])]
+
+    parents = list(dict.fromkeys(job for planned in plan.runs for job in planned.after_jobs))
+    for pack in plan.packs:
+        yield (packed := Packed(plan, pack, [*after(0), *parents], names))
+        lanes[0] = list(packed.lines)
+    if plan.packs:
+        return
     chains, groups = [], defaultdict(list)
     for planned in plan.runs:
         spec = _spec(planned)
@@ -193,11 +246,6 @@ def _batches(plan: Plan) -> Iterator[Batch]:
     if not size or (limit and chains):  # lanes of chains cannot share a limit with an array
         chains, groups = plan.runs, defaultdict(list)
 
-    lanes: dict[int, list[str]] = defaultdict(lambda: plan.live_job_ids)
-
-    def after(lane: int) -> list[str]:
-        return [*plan.waits.job_ids, *(lanes[lane] if limit else [])]
-
     for runs in groups.values():
         for at in range(0, len(runs), size):
             yield (array := Array(plan, runs[at : at + size], after(0), next(names)))
@@ -209,9 +257,5 @@ def _batches(plan: Plan) -> Iterator[Batch]:
         lanes[lane] = list(batch.lines)
 
 
-def _job_lines(sent: Sent) -> list[str]:
-    lines = []
-    for planned, ids in sent:
-        first_log = planned.history.submission.first_log
-        lines += [f"Job {job}: {planned.run.slurm_log(first_log + n)}" for n, job in enumerate(ids)]
+def _shortened(lines: list[str]) -> list[str]:
     return lines if len(lines) <= 40 else [*lines[:20], f"... {len(lines) - 21:,} more", lines[-1]]

@@ -37,7 +37,9 @@ def preview(plan: Plan, commands: list[list[str]]) -> Iterator[str]:
             for line in as_list(run.config.settings.env.before_train_commands)
         ),
         "Each job starts one agent on each node with:": (
-            shown(srun_command(run.spec)) for run in plan.runs if run.spec.slurm
+            shown(srun_command(run.spec, shares_job=any(pack.slots > 1 for pack in plan.packs)))
+            for run in plan.runs
+            if run.spec.slurm
         ),
         "Each rank runs:": (
             shown(run.spec.command) for run in plan.runs if not run.spec.script.tasks
@@ -52,6 +54,8 @@ def preview(plan: Plan, commands: list[list[str]]) -> Iterator[str]:
 
 
 def _swept(planned: PlannedRun, mask: Mask) -> str:
+    if planned.awaits_draw:
+        return "(drawn when a slot is free)"
     if planned.new is None:
         return "(resumed)"
     swept = mask.tree(planned.new.identity.swept)

@@ -27,6 +27,7 @@ class Owner:
     enclosing_job: str | None = None  # set for any process in a job, which cannot outlive it
     cluster_name: str | None = None  # of either job
     folder: str | None = None  # of a link's run when it was submitted
+    shares_job: bool = False  # a packed trial's runner can end while its job goes on
 
     def __str__(self) -> str:
         return f"job {self.job_id}" if self.job_id else f"process {self.pid} on {self.host}"

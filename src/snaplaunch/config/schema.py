@@ -125,6 +125,25 @@ class Sweep:
     zip: list[str | list[str]] = field(default_factory=list)
     prune: Literal["median", "halving"] | None = None
     prune_steps: list[int] | int | None = None
+    sampler: Literal["random", "tpe"] = "random"
+    per_gpu: Annotated[int, Bounds(1, 1024)] = 1
+    per_job: Annotated[int | None, Bounds(1, 1024)] = None
+
+    @property
+    def packs(self) -> bool:
+        return self.per_gpu > 1 or self.per_job is not None
+
+    @property
+    def has_slots(self) -> bool:
+        """Whether its Slurm jobs take trials in turn, and do not each belong to one."""
+        return self.packs or self.sampler == "tpe"
+
+    @property
+    def at_a_time(self) -> int | None:
+        """The most trials that may run at once. TPE learns little if most of them do."""
+        if self.max_parallel or self.sampler != "tpe":
+            return self.max_parallel
+        return max((self.trials or 0) // 8, self.per_job or self.per_gpu)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Axis:
     interval: tuple[float, float] | None = None
     log: bool = False
     whole_numbers: bool = False
+    is_range: bool = False  # its values are in order, and near ones are alike
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,31 @@ class Point:
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.experiment, *map(str, self.swept)]))
+
+
+@dataclass(frozen=True)
+class Wheel:
+    """An axis, or several that are zipped together and so advance as one."""
+
+    axes: list[Axis]
+
+    @property
+    def lead(self) -> Axis:
+        """The axis to draw from: over the interval, or over the indexes of the values."""
+        first = self.axes[0]
+        return first if first.interval else replace(first, values=range(len(first.values)))
+
+    def overrides(self, position: Any) -> list[Override]:
+        """Return what a value of `lead` stands for."""
+        return [
+            Override.of(axis.key, position if axis.interval else axis.values[position])
+            for axis in self.axes
+        ]
+
+
+def point_at(wheels: Sequence[Wheel], row: Sequence[Any]) -> Point:
+    pairs = zip(wheels, row, strict=True)
+    return Point([override for wheel, position in pairs for override in wheel.overrides(position)])
 
 
 def settings_of(values: Tree) -> Tree:
@@ -70,41 +96,38 @@ def points(axes: Sequence[Axis], experiments: Sequence[str], sweep: Sweep) -> li
         if axis.interval and not sweep.trials:
             raise Refusal(f"{axis.line} is an interval. Say how many to draw: sweep.trials=20.")
 
-    wheels = _zipped(axes, sweep.zip)
-    grid_size = math.prod(
-        math.inf if wheel[0].interval else len(wheel[0].values) for wheel in wheels
-    )
+    wheels = wheels_of(axes, sweep.zip)
+    grid_size = size_of(wheels)
     total = min(sweep.trials or grid_size, grid_size) * max(len(experiments), 1)
     if total > MAX_TRIALS:
         raise Refusal(
             f"This sweep has {total:,} trials, over the limit of {MAX_TRIALS:,}.",
             "Narrow it, or draw from it with sweep.trials=N.",
         )
-    # Zipped keys advance together, so one axis over their indexes represents them.
-    leads = [
-        wheel[0] if len(wheel) == 1 else replace(wheel[0], values=range(len(wheel[0].values)))
-        for wheel in wheels
-    ]
     if sweep.trials:
-        rows = list(itertools.islice(_draws(leads, sweep.seed), int(min(sweep.trials, grid_size))))
+        rows = list(itertools.islice(draws(wheels, sweep.seed), int(min(sweep.trials, grid_size))))
     else:
-        rows = list(itertools.product(*(axis.values for axis in leads)))
-    swept = [
-        [
-            Override.of(axis.key, value if len(wheel) == 1 else axis.values[value])
-            for wheel, value in zip(wheels, row, strict=True)
-            for axis in wheel
-        ]
-        for row in rows
-    ]
+        rows = list(itertools.product(*(wheel.lead.values for wheel in wheels)))
+    plain = [point_at(wheels, row) for row in rows]
     return [
-        Point(overrides, name)
+        replace(point, experiment=name)
         for name in list[str | None](experiments) or [None]
-        for overrides in swept
+        for point in plain
     ]
 
 
-def _zipped(axes: Sequence[Axis], paired: Sequence[str | list[str]]) -> list[list[Axis]]:
+def size_of(wheels: Sequence[Wheel]) -> float:
+    """Return the number of points, which is infinite with an interval of real numbers."""
+
+    def size(axis: Axis) -> float:
+        if axis.interval:
+            return axis.interval[1] - axis.interval[0] + 1 if axis.whole_numbers else math.inf
+        return len(axis.values)
+
+    return math.prod(size(wheel.lead) for wheel in wheels)
+
+
+def wheels_of(axes: Sequence[Axis], paired: Sequence[str | list[str]]) -> list[Wheel]:
     """Group the axes that are zipped together. `paired` is a list of keys, or several lists."""
     groups = [
         [entry for entry in paired if isinstance(entry, str)],
@@ -124,8 +147,8 @@ def _zipped(axes: Sequence[Axis], paired: Sequence[str | list[str]]) -> list[lis
         if len({len(axis.values) for axis in wheel}) > 1:
             sizes = ", ".join(f"{axis.key} has {len(axis.values)}" for axis in wheel)
             raise Refusal(f"sweep.zip pairs values, so each key needs as many: {sizes}.")
-        wheels.append(wheel)
-    return [*wheels, *([axis] for axis in by_key.values())]
+        wheels.append(Wheel(wheel))
+    return [*wheels, *(Wheel([axis]) for axis in by_key.values())]
 
 
 def full_key(name: str, known: Container[str]) -> str:
@@ -133,15 +156,16 @@ def full_key(name: str, known: Container[str]) -> str:
     return next((key for key in (name, APP + name, flags.key_for(name)) if key in known), name)
 
 
-def _draws(axes: Sequence[Axis], seed: int) -> Iterator[tuple[Any, ...]]:
+def draws(wheels: Sequence[Wheel], seed: int) -> Iterator[tuple[Any, ...]]:
     """Yield distinct random rows. Each key has its own generator, so their order is irrelevant."""
+    axes = [wheel.lead for wheel in wheels]
     generators = [random.Random(f"{seed}/{axis.key.lstrip('+')}") for axis in axes]
     seen: set[str] = set()
     misses = 0
     while misses < 1000 + 20 * len(seen):  # by then there is nothing new to draw
         row = tuple(map(_draw, axes, generators))
         misses += 1
-        if (key := json.dumps(_canonical(list(row)))) not in seen:
+        if (key := as_key(point_at(wheels, row).values)) not in seen:
             seen.add(key)
             misses = 0
             yield row
@@ -154,7 +178,19 @@ def _draw(axis: Axis, generator: random.Random) -> Any:
     low, high = axis.interval
     top = high + 1 if axis.whole_numbers else high
     value = low * (top / low) ** fraction if axis.log else low + (top - low) * fraction
+    return rounded(axis, value)
+
+
+def rounded(axis: Axis, value: float) -> float:
+    """Return a value of an interval as one that can be typed again."""
+    assert axis.interval
+    low, high = axis.interval
     return min(max(math.floor(value) if axis.whole_numbers else float(f"{value:.6g}"), low), high)
+
+
+def as_key(values: Tree) -> str:
+    """Return the same text for the same swept values, whatever their order or spelling."""
+    return json.dumps(_canonical(values), sort_keys=True)
 
 
 def trial_name(values: Tree) -> str:
@@ -163,7 +199,7 @@ def trial_name(values: Tree) -> str:
     Values that may be secrets count only in the hash.
     """
     canonical = {key: _canonical(values[key]) for key in sorted(values)}
-    digest = hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()[:8]
+    digest = hashlib.sha256(as_key(values).encode()).hexdigest()[:8]
     words = [
         show(value) if key == "series" else f"{key.rpartition('.')[2]}_{show(value)}"
         for key, value in canonical.items()
@@ -220,7 +256,7 @@ def read_axis(line: str, options_of: Callable[[str], list[str]]) -> Axis:
         values = list(itertools.islice(values, 100 * MAX_TRIALS))
     if not values:
         raise Refusal(f"{line} has no values.")
-    return Axis(key, line, values)
+    return Axis(key, line, values, is_range=isinstance(sweep, types.RangeSweep))
 
 
 def plain_value(value: Any) -> Any:

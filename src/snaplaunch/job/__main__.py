@@ -1,4 +1,4 @@
-"""Where training_cmd.sh starts the runner, and the runner its agents.
+"""Where training_cmd.sh starts the runner, the runner its agents, and Slurm a packed job.
 
 A release holds this file beside its zip of all the others.
 """
@@ -21,6 +21,10 @@ def main() -> int:
         from snaplaunch.job.agent import main as agent
 
         return agent.main(sys.argv[2:], signals)
+    if sys.argv[1] == "pack":
+        from snaplaunch.job.slots import packed_job
+
+        return packed_job.main(sys.argv[2:], signals)
     from snaplaunch.job.runner import main as runner
 
     if sys.argv[1] == "prepare":

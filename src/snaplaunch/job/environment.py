@@ -15,6 +15,7 @@ from snaplaunch.runs import variables
 from snaplaunch.runs.attempts import Address
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import after_dir, parent_of
+from snaplaunch.runs.packs import Slot
 from snaplaunch.runs.spec import JobSpec, Layout
 from snaplaunch.slurm.srun import task_variables
 
@@ -204,6 +205,18 @@ def own_cores(inherited: Mapping[str, str]) -> int:
     return min([machine.cores(), *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def keep_to(slot: Slot) -> None:
+    """Narrow this process, which srun has given all of a packed job, to one trial's share."""
+    cores, allowed = own_cores(os.environ), sorted(os.sched_getaffinity(0))
+    if len(allowed) // slot.count == cores:  # otherwise the site does not confine jobs to cores
+        os.sched_setaffinity(0, allowed[slot.index * cores :][:cores])
+    counts = {"SLURM_CPUS_ON_NODE": cores, "SLURM_JOB_CPUS_PER_NODE": cores}
+    for names in slot.gpus.values():
+        counts |= dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), names.count(",") + 1)
+    os.environ.update({name: str(n) for name, n in counts.items() if name in os.environ})
+    os.environ.update(slot.gpus)
+
+
 def _defaults(spec: JobSpec, layout: Layout, threads: str, interface: str | None) -> dict[str, str]:
     """Return the defaults, which the caller's environment and `env.variables` override."""
     values = dict.fromkeys(_THREAD_CAPS, threads)
@@ -220,12 +233,15 @@ def _defaults(spec: JobSpec, layout: Layout, threads: str, interface: str | None
 
 def _as_torchrun(run: Run, layout: Layout, local_rank: int, address: Address) -> dict[str, str]:
     rank, node = layout.rank(local_rank), layout.node
-    values = (
-        *(rank, local_rank, node, node, rank),
-        *(layout.ranks, layout.ranks_per_node, layout.nodes, layout.ranks),
-        *(address.host, address.port, run.path.name, False),
-    )
-    return dict(zip(RANK_VARIABLES, map(str, values), strict=True))
+    values = {
+        **{"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank},
+        **{"GROUP_RANK": node, "NODE_RANK": node, "GROUP_WORLD_SIZE": layout.nodes},
+        **{"WORLD_SIZE": layout.ranks, "ROLE_WORLD_SIZE": layout.ranks},
+        **{"LOCAL_WORLD_SIZE": layout.ranks_per_node},
+        **{"MASTER_ADDR": address.host, "MASTER_PORT": address.port},
+        **{"TORCHELASTIC_RUN_ID": run.path.name, "TORCHELASTIC_USE_AGENT_STORE": False},
+    }
+    return {name: str(values[name]) for name in RANK_VARIABLES}
 
 
 def import_guard_variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The plan: every run, file and command of a launch, as a plain value."""
 
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ from snaplaunch.release.freeze import Contents, ReleaseCopy
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
 from snaplaunch.runs.old_formats import TODAY, FrozenCode
+from snaplaunch.runs.packs import Pack
 from snaplaunch.runs.spec import Clone, JobSpec
 from snaplaunch.slurm.commands import Job
 
@@ -50,6 +52,7 @@ class PlannedRun:
     after_jobs: list[str] = field(default_factory=list)  # the jobs of its `after_run` parent
     rewrites_command: bool = False  # otherwise a resume keeps training_cmd.sh
     code: FrozenCode = TODAY
+    awaits_draw: bool = False  # then its config and spec are an example's, and are not written
 
     def is_current(self) -> bool:
         """Whether the run's folder still exists, with this submission as its latest."""
@@ -83,9 +86,8 @@ class Waits:
     job_ids: list[str] = field(default_factory=list)  # Slurm waits for these, as dependencies
 
     def __add__(self, other: "Waits") -> "Waits":
-        return Waits(
-            self.processes + other.processes, self.runs + other.runs, self.job_ids + other.job_ids
-        )
+        job_ids = list(dict.fromkeys(self.job_ids + other.job_ids))  # packed trials share theirs
+        return Waits(self.processes + other.processes, self.runs + other.runs, job_ids)
 
     @property
     def names(self) -> list[str]:
@@ -113,6 +115,7 @@ class Plan:
     held_jobs: list[Job] = field(default_factory=list)
     damaged_clones: list[Clone] = field(default_factory=list)  # to be rebuilt
     waits: Waits = Waits()
+    packs: list[Pack] = field(default_factory=list)
     mode: int = 0o777  # the widest permissions for files that hold the config
     notes: list[str] = field(default_factory=list)  # printed even with `quiet`
     warnings: list[str] = field(default_factory=list)
@@ -144,7 +147,17 @@ class Plan:
 
     @property
     def max_parallel(self) -> int | None:
-        return self.sweep.sweep.max_parallel if self.sweep else None
+        return self.sweep.sweep.at_a_time if self.sweep else None
+
+    @property
+    def drawing_python(self) -> str | None:
+        """The interpreter that draws the trials' points: this one, or its clone if it has one."""
+        spec = next((planned.spec for planned in self.runs if planned.awaits_draw), None)
+        if spec and (clone := spec.clone) and os.path.realpath(sys.prefix) == clone.prefix:
+            path = Path(clone.path)
+            if not clones.exists(clone) or "optuna" in clones.distributions_in(path):
+                return spec.python
+        return sys.executable if spec else None
 
     @property
     def trash(self) -> Path:

@@ -16,7 +16,8 @@ from snaplaunch.launcher.programs.script import notes_on_script
 from snaplaunch.launcher.request import Request, unused_note
 from snaplaunch.launcher.resume import find_latest, plan_resumed_run
 from snaplaunch.launcher.sources.interpreters import clones_to_repair
-from snaplaunch.launcher.sweeps import plan_new_sweep, plan_resumed_sweep
+from snaplaunch.launcher.sweeps.packing import with_packs
+from snaplaunch.launcher.sweeps.planning import plan_new_sweep, plan_resumed_sweep
 from snaplaunch.launcher.waiting import with_waits
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
@@ -44,7 +45,7 @@ def make_plan(request: Request) -> Plan:
     warnings += request.warnings
     plan = with_waits(plan)
     if plan.runs:
-        plan = _checked(plan, request, warn)
+        plan = with_packs(_checked(plan, request, warn), warn)
     return replace(plan, warnings=warnings)
 
 

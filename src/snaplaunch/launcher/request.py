@@ -122,7 +122,7 @@ class Request:
         files = [absolute(str(name), project.cwd) for name in named if name]
         files += project.configs.rglob("*.yaml") if project.configs else []
         if self.code_from:
-            files = [catalog.runs_in(self.code_from.source.run)[0].config]
+            files = [catalog.configured_in(self.code_from.source.run)[0].config]
         mode = 0o777
         for file in filter(Path.is_file, files):
             readable = file.stat().st_mode & 0o044
@@ -210,6 +210,11 @@ def read_request(
     needs_sweep = value_of("sweep.prune", overrides) or value_of("sweep.zip", overrides)
     if needs_sweep and not (is_sweep or resume):
         raise Refusal("sweep.prune and sweep.zip need a sweep, as in: -m training.lr=1e-3,3e-4")
+    if value_of("sweep.sampler", overrides) == "tpe" and not (is_sweep or resume):
+        raise Refusal(
+            "sweep.sampler=tpe needs a number of trials and a space to search, as in: "
+            "sweep.trials=50 'training.lr=tag(log,interval(1e-5,1e-2))'"
+        )
     if composition:
         # A sweep must not take the folder of the single run with the same settings.
         suffix = absolute(launch.series, project.cwd).stem if launch.series else "sweep"
@@ -302,7 +307,7 @@ def _is_hydra_app(
     if not words:
         return False
     run = catalog.find(value_of("resume", overrides), project.experiments_dir(overrides))
-    recipes = (read_if_whole(member.launch_file, Recipe) for member in catalog.runs_in(run))
+    recipes = (read_if_whole(member.launch_file, Recipe) for member in catalog.configured_in(run))
     return any(recipe and recipe.raw.get("hydra_app") for recipe in recipes)
 
 

@@ -92,6 +92,9 @@ def plan_resumed_run(request: Request, run: Run, warn: Warn) -> Plan:
         raise Refusal(f"{name} is a single run, so it cannot be resumed as a sweep.")
     observer = Observer()
     status = status_of(run, observer)
+    if not status.identity.has_config:
+        way_on = f"Go on with the whole sweep: {advice.resume(run.release_root())}"
+        raise Refusal(catalog.without_config(run), way_on)
     resumption = Resumption(status, request.overrides, request.project.composer, warn)
     if resumption.is_wanted:
         planned = resumption.plan(SlurmRequests(run.path, request.launch.print_only, warn))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -27,10 +27,17 @@ _WAY_OUT = (
 
 
 def check(plan: Plan) -> None:
-    checkpoints = Counter(place for planned in plan.runs for place in _checkpoints(planned))
-    outputs = Counter(
-        output for planned in plan.runs if planned.new for output in {*_outputs(planned)}
-    )
+    runs = [planned for planned in plan.runs if not planned.awaits_draw]
+    check_apart(runs)
+    for planned in runs:
+        _check_fork(planned)
+    if checkpoints := {place for planned in runs for place in _checkpoints(planned)}:
+        _check_live_runs(plan, checkpoints)
+
+
+def check_apart(runs: Sequence[PlannedRun]) -> None:
+    checkpoints = Counter(place for planned in runs for place in _checkpoints(planned))
+    outputs = Counter(output for planned in runs if planned.new for output in {*_outputs(planned)})
     for shared in (place for place, users in checkpoints.items() if users > 1):
         raise Refusal(f"Several trials would share the checkpoints {shared}.", _WAY_OUT)
     for flag, shared in (output for output, users in outputs.items() if users > 1):
@@ -39,18 +46,12 @@ def check(plan: Plan) -> None:
             _WAY_OUT,
             "To keep their output on other storage, add env.symlink_output=DIR.",
         )
-    for planned in plan.runs:
-        _check_fork(planned)
-    if checkpoints:
-        _check_live_runs(plan, {*checkpoints})
 
 
 def _check_fork(planned: PlannedRun) -> None:
     if not (planned.new and (forked := planned.new.identity.forked)):
         return
-    before = {
-        word for argument in Run(Path(forked)).spec().arguments for word in argument.split("=", 1)
-    }
+    before = _words(Run(Path(forked)).spec().arguments)
     for flag, value in _flags_for_output(planned):
         if value in before and (place := _outside(planned, value)):
             raise Refusal(
@@ -85,8 +86,12 @@ def _outputs(planned: PlannedRun) -> Iterator[tuple[str, str]]:
             yield flag, place
 
 
+def _words(arguments: Sequence[str]) -> list[str]:
+    return [part for word in arguments for part in word.split("=", 1)]
+
+
 def _flags_for_output(planned: PlannedRun) -> list[tuple[str, str]]:
-    words = [part for word in planned.spec.arguments for part in word.split("=", 1)]
+    words = _words(planned.spec.arguments)
     return [pair for pair in pairwise(words) if _OUTPUT.fullmatch(pair[0]) and "${" not in pair[1]]
 
 

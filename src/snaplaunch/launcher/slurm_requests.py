@@ -1,5 +1,6 @@
 """Turn a run's settings into options for sbatch and srun."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -23,10 +24,13 @@ class SlurmRequests:
     root: Path
     print_only: bool
     warn: Warn
+    asks_site: bool = True  # whether it would accept the request
 
     @cached_property
     def _site(self) -> Site | None:
         """The cluster's configuration, or None with `print_only` if Slurm does not answer."""
+        if not self.asks_site:
+            return None
         try:
             Slurm().check_answers()
         except SlurmError as error:
@@ -41,7 +45,8 @@ class SlurmRequests:
             ) from error
         return Site(self.warn)
 
-    def spec(self, settings: Settings) -> SlurmSpec:
+    def spec(self, settings: Settings, slots: int = 1, per_gpu: int = 1) -> SlurmSpec:
+        """Return the request of a job that runs `slots` such runs at a time."""
         requeues = settings.executor == "submitit"
         if found := re.search(r"\\|\n|%[jtaA]" if requeues else r"\\|\n", str(self.root)):
             raise Refusal(f"A job cannot log to {self.root}, because of the {found[0]!r} in it.")
@@ -65,6 +70,9 @@ class SlurmRequests:
                 f"sbatch_args.cpus_per_task={cores} counts a whole node, "
                 f"on which {settings.procs_per_node} ranks will share that."
             )
+        if slots > 1:
+            gpus = math.ceil(slots / per_gpu) * settings.num_gpus
+            sbatch = options.for_slots(sbatch, slots, gpus, per_gpu)
         limit = options.seconds(sbatch.get("time", "0"))
         if self._site:
             limit = self._site.time_limit(sbatch)

@@ -15,6 +15,7 @@ from snaplaunch.common.records import (
     hidden_twin,
     publishing,
     sync,
+    sync_all,
     sync_tree,
 )
 from snaplaunch.common.terminal import with_progress
@@ -148,6 +149,30 @@ def _add_trial(planned: PlannedRun, plan: Plan, undo: Undo) -> None:
         sync_tree(draft.path)
 
 
+def write_drawn(planned: PlannedRun, sweep: Run) -> None:
+    """Give a trial that awaited its draw a run's files. Its identity says so, and comes last."""
+    readable = sweep.launch_file.stat().st_mode & 0o666
+    trial, draft = planned.run, Run(hidden_twin(planned.run.path))
+    with ExitStack() as clean_up, ExitStack() as steps:
+        undo = Undo(steps, clean_up)
+        clean_up.callback(discard, draft.path)
+        draft.meta.mkdir(parents=True)
+        _join_sweep(planned, draft, sweep)
+        _write_run(planned, draft, readable | (readable & 0o444) >> 2, undo)
+        _relink(planned, draft, undo)
+        sync_tree(draft.path)
+        parts = {*draft.path.iterdir(), *draft.meta.iterdir()} - {draft.meta, draft.identity_file}
+        for part in parts:
+            target = trial.path / part.relative_to(draft.path)
+            if part.is_dir() and not part.is_symlink():
+                discard(target)  # of a draw that was cut short
+            part.replace(target)
+        sync_all([trial.path, trial.meta])
+        draft.identity_file.replace(trial.identity_file)
+        undo.give_up()
+        sync(trial.meta)
+
+
 def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
     run, history = planned.run, planned.history
     with lock_run(run, this_process(), trash.LOCK_TIMEOUT) as lock:
@@ -161,7 +186,7 @@ def _resubmit(planned: PlannedRun, mode: int, undo: Undo) -> None:
         _relink(planned, run, undo)
         contents = _contents(planned, run, mode)
         if not planned.rewrites_command:
-            del contents[run.command]
+            contents.pop(run.command, None)
         undo.replace_files(contents)
         lock.hand_over()
 
@@ -171,6 +196,8 @@ def _contents(planned: PlannedRun, run: Run, mode: int) -> dict[Path, Content]:
 
     The history is first, so that a kill midway leaves a submission that never started.
     """
+    if planned.awaits_draw:
+        return {run.history_file: _record(planned.history)}
     return {
         run.history_file: _record(planned.history),
         run.config: Content(to_yaml(planned.config.tree), mode & 0o666),
@@ -194,6 +221,10 @@ def _join_sweep(planned: PlannedRun, trial: Run, sweep: Run) -> None:
 def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
     new: NewRun | None = planned.new
     assert new
+    if planned.awaits_draw:
+        _record(planned.history).create(draft.history_file)
+        _record(new.identity).create(draft.identity_file)
+        return
     if new.output:
         draft.output.symlink_to(new.output)
         undo.steps.callback(remove_if_empty, new.output)
@@ -215,6 +246,8 @@ def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
 
 def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:
     """Add and remove symlinks after a change of `env.symlinks_to_create`."""
+    if planned.awaits_draw:
+        return
     for name, target in planned.links.items():
         place = run.path / name
         if place.is_symlink():

@@ -19,6 +19,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Outcome
 from snaplaunch.runs.lock import seize
 from snaplaunch.runs.old_formats import REVIEW_JOB
+from snaplaunch.runs.packs import PackFolder
 from snaplaunch.runs.state import State, Status, status_of
 from snaplaunch.slurm import follow_ups, leftovers
 from snaplaunch.slurm.commands import Slurm, SlurmError
@@ -47,16 +48,19 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
         is_marked = _mark(status, result)
         if not is_marked:
             _signal_runner(status)
+        if status.pack:  # its job is other trials' too
+            continue
         slurm = observer.slurm_of(status.history.submission)
         if status.history.submission.job_ids:
             reviews = observer.jobs_named(REVIEW_JOB, status.run, status.history.submission)
             to_cancel[slurm] += [job.id for job in reviews]
         to_cancel[slurm] += _job_ids(status, observer, spare_training=is_marked and not force)
     try:
-        if on_slurm := [status.run for status in live if status.history.submission.job_ids]:
+        if on_slurm := [status.run for status in live if status.carrier.job_ids]:
             result.follow_ups = follow_ups.cancel_those_of(dict.fromkeys(on_slurm, "was cancelled"))
         for slurm, ids in to_cancel.items():
             slurm.cancel(ids)
+        _cancel_idle_packs(live, observer)
         result.strays = _cancel_strays(statuses, force)
     except SlurmError as error:
         result.warnings.append(f"scancel failed, so cancel again when Slurm answers: {error}")
@@ -109,6 +113,15 @@ def _job_ids(status: Status, observer: Observer, spare_training: bool) -> list[s
         return []
     ids = submission.job_ids if jobs is None else [job.id for job in jobs]
     return [job_id for job_id in ids if job_id != spared]
+
+
+def _cancel_idle_packs(cancelled: Sequence[Status], observer: Observer) -> None:
+    """Cancel the waiting jobs of packs that have no trial left. Running ones end by themselves."""
+    packed = {PackFolder.of(s.run, s.pack): s for s in cancelled if s.pack and not s.original}
+    for folder, status in packed.items():
+        others = (status_of(trial, observer) for trial in folder.sweep.trial_runs())
+        if not any(other.is_live and folder.is_due(other.run, other.history) for other in others):
+            leftovers.cancel(job for job in observer.jobs_of(status) or [] if job.pending)
 
 
 def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:

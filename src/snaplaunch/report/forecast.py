@@ -48,7 +48,7 @@ def forecast_of(status: Status, observer: Observer) -> Forecast | None:
     if status.state not in LIVE:
         return Forecast(left)
     jobs, spec = observer.jobs_of(status), read_if_whole(status.run.spec_file, JobSpec)
-    if jobs and spec and spec.slurm:
+    if jobs and spec and spec.slurm and not status.pack:
         start_up = (measured.training_since or measured.started) - measured.started
         with suppress(ValueError):  # a job has no limit, or none yet
             return with_links(

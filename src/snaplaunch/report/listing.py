@@ -123,12 +123,16 @@ def overview(
         if states.keys().isdisjoint(LIVE) and (idle := why_none_was_judged(root)):
             yield idle
         if len(trials) <= _MOST_TRIALS_SHOWN or len(trials) == len(statuses):
-            yield from _trial_table(trials, observer)
+            later = [trial for trial in trials if trial.identity.awaits_draw][1:]
+            hidden = {trial.run for trial in later}
+            yield from _trial_table([t for t in trials if t.run not in hidden], observer)
+            yield from [f"{count(len(later), 'more trial')} with no point yet."] if later else []
     yield from marks_explained(statuses)
 
 
 def _trial_table(trials: Sequence[Status], observer: Observer) -> Iterator[str]:
     swept = [trial.identity.swept for trial in trials if not trial.problem]
+    swept = [values for values in swept if values]
     keys = [
         key
         for key in {key: None for values in swept for key in values}
@@ -200,7 +204,12 @@ def _remark(status: Status, observer: Observer) -> str:
 def _jobs(status: Status, observer: Observer) -> Iterator[str]:
     jobs = observer.jobs_of(status)
     if jobs is None:
-        yield observer.why_unseen(status.history.submission)
+        yield observer.why_unseen(status.carrier)
+    elif status.pack and not all(job.pending for job in jobs):
+        own = status.history.submission.job_ids[-1:] if status.state == State.RUNNING else []
+        jobs = [job for job in jobs if job.id in own]
+    elif status.pack:
+        jobs = jobs[:1]
     for job in jobs or ():
         if job.pending:
             yield f"job {job.id} waits: {'its turn' if job.reason == 'None' else job.reason}"

@@ -18,6 +18,7 @@ from snaplaunch.config.tree import flatten
 from snaplaunch.report.curves import Curve, read_curves
 from snaplaunch.report.evaluations import FollowUp, follow_ups_of
 from snaplaunch.report.objectives import Objective, objectives_of
+from snaplaunch.runs.catalog import without_config
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.metrics.rows import Row
 from snaplaunch.runs.output import Output
@@ -90,6 +91,10 @@ def load_one(status: Status) -> LoadedRun:
 
 
 def load(statuses: Sequence[Status]) -> list[LoadedRun]:
+    """Load the runs, but for trials that have no config. Refuse if that leaves none."""
+    first, statuses = statuses[0], [status for status in statuses if status.identity.has_config]
+    if not statuses:
+        raise Refusal(without_config(first.run))
     runs, follow_ups = list(map(load_one, statuses)), follow_ups_of(statuses)
     for run in runs if follow_ups else ():
         run.follow_ups = follow_ups.get(Run(run.path.resolve()), [])

@@ -111,6 +111,7 @@ class Lookup:
         if len(runs) > most:
             raise Refusal(f"Name at most {most} to {verb}, not {len(runs)}.")
         for run in runs:
+            catalog.configured_in(run)
             if trials := run.trial_runs():
                 example = f"{run.path.name}/{trials[0].path.name}"
                 raise Refusal(

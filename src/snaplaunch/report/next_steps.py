@@ -80,7 +80,7 @@ def _profile_override(status: Status) -> str:
 
 
 def _has_left_no_trace(status: Status, observer: Observer) -> bool:
-    if status.state != State.INTERRUPTED or not status.history.submission.job_ids:
+    if status.state != State.INTERRUPTED or status.pack or not status.carrier.job_ids:
         return False
     return not status.run.logs() and observer.last_job(status.history.submission) is None
 

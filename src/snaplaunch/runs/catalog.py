@@ -8,7 +8,7 @@ from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import names_in, read_if_whole
 from snaplaunch.common.wording import some
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import History
+from snaplaunch.runs.history import History, Identity
 
 
 def entries(experiments_dir: Path) -> list[Run]:
@@ -20,6 +20,21 @@ def entries(experiments_dir: Path) -> list[Run]:
 def runs_in(entry: Run) -> list[Run]:
     """A sweep's trials, or the run itself."""
     return entry.trial_runs() or [entry]
+
+
+def configured_in(entry: Run) -> list[Run]:
+    """Like `runs_in`, without the trials of a search that have no config."""
+    known = ((run, read_if_whole(run.identity_file, Identity)) for run in runs_in(entry))
+    runs = [run for run, identity in known if identity is None or identity.has_config]
+    if not runs:
+        raise Refusal(without_config(entry))
+    return runs
+
+
+def without_config(trial: Run) -> str:
+    refusal = trial.identity().refusal
+    why = f"its point was refused. {refusal}" if refusal else "its point has not been drawn."
+    return f"{trial.path.name} has no config: {why}"
 
 
 def find(reference: str, experiments_dir: Path) -> Run:

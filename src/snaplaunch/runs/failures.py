@@ -31,6 +31,10 @@ class _ForNewRun(str):
     """Advice that no resume can follow, since a run keeps its code and its config."""
 
 
+class _ForTheSweep(_ForNewRun):
+    """The same for a trial that has no config, and so cannot be forked either."""
+
+
 _ANEW = "A run keeps its code and its config, so the fix needs a new one."
 _AS_IT_IS = (
     "To go on with it as it is now, resume with training.on_mismatch=continue, which marks the run "
@@ -60,6 +64,10 @@ NOT_RELEASED = "The checkout has it"
 RANK_IS_SET = "RANK is set, and the run has no GPU"
 CANNOT_FORK = "the fork cannot go on where the run was"
 STARTS_OVER = "the script starts over in each link"
+POINT_REFUSED = "its point was refused"
+NOTHING_TO_LEARN = "sweep.sampler=tpe has nothing to learn from"
+BESIDE_OTHERS = "It ran out of memory beside other trials"
+GPU_IS_EXCLUSIVE = "It shares its GPU with other trials"
 NO_LOG = "could not create its log"
 NO_CONTACT = "The ranks' GPUs cannot reach each other"
 
@@ -110,6 +118,12 @@ _GPU_SIGNS = {
 }
 
 _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
+    POINT_REFUSED: _ForTheSweep("The search counts it as a poor point, and goes on."),
+    NOTHING_TO_LEARN: _ForTheSweep("Launch a new sweep, with that metric in training.monitor."),
+    BESIDE_OTHERS: "Resume the sweep with a lower sweep.per_gpu or, if it was the host's memory, "
+    "with a lower sweep.per_job or more sbatch_args.mem. A trial that is resumed alone runs alone.",
+    GPU_IS_EXCLUSIVE: "A GPU in exclusive-process mode takes one process at a time. "
+    "Resume the sweep with sweep.per_gpu=1.",
     RANK_IS_SET: "Some scripts take RANK to mean NCCL on a GPU. For what `python` alone would do, "
     "resume with script_rank_variables=false. If the script needs a GPU, resume with num_gpus=1.",
     STARTS_OVER: "To have its loop saved and resumed, resume with script_adapter=loop. If it has "
@@ -226,6 +240,8 @@ class Failure:
 
     @property
     def may_need_fork(self) -> bool:
+        if isinstance(self.advice, _ForTheSweep):
+            return False
         return self.needs_new_run or "fork the run" in self.advice or self.kind == FailureKind.OOM
 
     @property

@@ -86,6 +86,7 @@ class Run:
     extensions = _Entry(f"{META}/torch_extensions")
     submitit = _Entry(f"{META}/submitit")
     arrays = _Entry(f"{META}/arrays")
+    packs = _Entry(f"{META}/packs")
 
     release_file = _Entry(f"{META}/release.json")
     diff_file = _Entry(f"{META}/uncommitted.diff")

@@ -56,7 +56,7 @@ class Parent:
 
 @dataclass(frozen=True)
 class Identity:
-    """Written once, at launch, for a run or a sweep."""
+    """Written at launch for a run or a sweep, and again only when a trial is drawn."""
 
     name: str
     experiment_name: str
@@ -68,6 +68,12 @@ class Identity:
     code_from: str | None = None
     after: Parent | None = None
     forked: str | None = None  # the run that this one continues
+    awaits_draw: bool = False  # a TPE trial gets its config only when a slot takes it
+    refusal: str | None = None  # why the point that it drew could not be planned
+
+    @property
+    def has_config(self) -> bool:
+        return not (self.awaits_draw or self.refusal)
 
     @property
     def seed(self) -> int:
@@ -90,6 +96,7 @@ class Submission:
     cluster_name: str | None = None
     first_log: int = 0
     folder: str | None = None  # where the run was at the time
+    pack: str | None = None  # if set, a trial's `job_ids` are the jobs that have taken it so far
 
     @property
     def keys(self) -> list[str]:
@@ -288,7 +295,11 @@ class History:
 
     def with_jobs(self, job_ids: list[str], **where: Any) -> "History":
         """Return this history with more jobs. The first ones set `cluster` and `cluster_name`."""
-        changed = replace(self.submission, job_ids=[*self.submission.job_ids, *job_ids], **where)
+        return self.with_submission(job_ids=[*self.submission.job_ids, *job_ids], **where)
+
+    def with_submission(self, **changes: Any) -> "History":
+        """Return this history with its latest submission changed."""
+        changed = replace(self.submission, **changes)
         return replace(self, submissions=[*self.submissions[:-1], changed])
 
     def with_attempt(self, attempt: Attempt) -> "History":

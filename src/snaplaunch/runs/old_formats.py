@@ -67,6 +67,7 @@ _VERSION_0_2 = FrozenCode(
     unknown_settings=(
         *("env.freeze_packages=auto", "script_adapter=loop", "{after_dir}"),
         *("script_metrics_file", "script_rank_variables"),
+        *("sweep.per_gpu", "sweep.per_job", "sweep.sampler=tpe"),
     ),
     old_defaults={"env.freeze_packages": False},
 )
@@ -81,6 +82,7 @@ _VERSION_0_1 = FrozenCode(
     unknown_settings=(
         *("script_adapter", "script_checkpoint", "script_resume_args", "script_metrics"),
         *("script_metrics_file", "script_rank_variables"),
+        *("sweep.per_gpu", "sweep.per_job", "sweep.sampler=tpe"),
         *("training.strategy", "training.activation_checkpointing"),
         *("training.blocks", "training.build_on_meta"),
         *("env.freeze_packages", "env.container", "env.container_args"),

@@ -9,7 +9,7 @@ from snaplaunch.common.records import Damaged, Unreadable, Word
 from snaplaunch.common.wording import os_error
 from snaplaunch.runs.attempts import PRUNED
 from snaplaunch.runs.checks import Check, Result, worst
-from snaplaunch.runs.failures import Failure
+from snaplaunch.runs.failures import POINT_REFUSED, Failure, FailureKind
 from snaplaunch.runs.folder import Run, last_lines
 from snaplaunch.runs.history import Action, Attempt, History, Identity, Outcome, Submission
 
@@ -36,6 +36,8 @@ class Liveness(Protocol):
 
     def alive(self, owner: Owner) -> Alive: ...
 
+    def carrier(self, run: Run, submission: Submission) -> Submission: ...
+
     def has_jobs(self, submission: Submission) -> Alive: ...
 
     def job_folders(self, submission: Submission) -> list[Path]: ...
@@ -49,6 +51,9 @@ class _NothingAlive:
     def alive(self, owner: Owner) -> Alive:
         return False
 
+    def carrier(self, run: Run, submission: Submission) -> Submission:
+        return submission
+
     def has_jobs(self, submission: Submission) -> Alive:
         return False
 
@@ -59,8 +64,11 @@ class _NothingAlive:
         return None
 
 
-def state_of(history: History, cancelled: bool, liveness: Liveness) -> State:
-    submission, attempts = history.submission, history.current_attempts
+def state_of(
+    history: History, cancelled: bool, liveness: Liveness, carrier: Submission | None = None
+) -> State:
+    """`carrier` has the jobs that would run it, if those are not its own."""
+    submission, attempts = carrier or history.submission, history.current_attempts
     last = attempts[-1] if attempts else None
     if last and last.outcome is None:
         alive = liveness.alive(last.owner)
@@ -94,6 +102,12 @@ class Status:
     is_damaged: bool = False  # whether `problem` is one of damage
     false_start: Failure | None = None  # why its last job ended without an attempt
     why_cancelled: str = ""  # if it was not the user who did that
+    pack: Submission | None = None  # with all the jobs that could take it, if it is packed
+
+    @property
+    def carrier(self) -> Submission:
+        """The submission whose jobs run it: its own, or its pack's."""
+        return self.pack or self.history.submission
 
     @property
     def is_live(self) -> bool:
@@ -197,6 +211,8 @@ class Status:
         if self.state != State.QUEUED and (attempt := self.history.open_attempt):
             at = f", at step {attempt.step}" if attempt.step else ""
             return f"{state} as {attempt.owner}{at}"
+        if self.pack:
+            return f"{state} for a slot in the sweep's jobs"
         if submission.job_ids:
             return f"{state} as job {', '.join(submission.job_ids)}"
         return f"{state} in {submission.owner}"
@@ -217,10 +233,15 @@ def status_of(run: Run, liveness: Liveness, identity: Identity | None = None) ->
         identity = replace(identity or Identity("", "", created=0), name=_name(run))
         is_damaged = isinstance(error, Damaged)
         return Status(run, identity, History(), State.UNKNOWN, problem, is_damaged=is_damaged)
-    state, original = state_of(history, cancelled, liveness), None
-    if state in LIVE and (original := _original(run, history.submission, liveness)):
+    identity, submission = replace(identity, name=_name(run)), history.submission
+    if identity.refusal:
+        refused = Failure(FailureKind.SETUP, f"{POINT_REFUSED}: {identity.refusal}")
+        return Status(run, identity, history, State.FAILED, false_start=refused)
+    pack = liveness.carrier(run, submission) if submission.pack else None
+    state, original = state_of(history, cancelled, liveness, pack), None
+    if state in LIVE and (original := _original(run, submission, liveness)):
         state = state_of(history, cancelled, _NothingAlive())
-    status = Status(run, replace(identity, name=_name(run)), history, state, original=original)
+    status = Status(run, identity, history, state, original=original, pack=pack)
     if state == State.CANCELLED and identity.after:
         return replace(
             status, why_cancelled=last_lines(run.cancel_marker(history.submission.number))
@@ -236,6 +257,8 @@ def _last_job_left_no_attempt(history: History) -> bool:
     ids, attempts = history.submission.job_ids, history.current_attempts
     if attempts and attempts[-1].action == Action.GIVE_UP:
         return False
+    if history.submission.pack:
+        return not attempts
     return bool(ids) and all(attempt.owner.job_id != ids[-1] for attempt in attempts)
 
 

@@ -23,6 +23,7 @@ GUEST = "_SNAPLAUNCH_GUEST"  # set by `exec`, whose commands must leave the run 
 LOCK = "_SNAPLAUNCH_CLAIM"
 MICRO_BATCH = "_SNAPLAUNCH_MICRO_BATCH"
 CORES = "_SNAPLAUNCH_CORES"  # a trial's share of this machine
+SLOT = "_SNAPLAUNCH_SLOT"  # its place among packed trials
 GPUS_PER_RANK = "_SNAPLAUNCH_GPUS_PER_RANK"
 THREADS = "_SNAPLAUNCH_THREADS"  # of each rank in the attempt before
 KEYBOARD = "_SNAPLAUNCH_KEYBOARD"  # a descriptor of the user's terminal

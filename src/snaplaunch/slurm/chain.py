@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from snaplaunch.common.records import publishing, sync
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Submission
+from snaplaunch.runs.packs import PackFolder
 from snaplaunch.runs.spec import SlurmSpec
 from snaplaunch.slurm.commands import Slurm, SlurmError, flags
 
@@ -27,10 +29,14 @@ def sbatch(options: Mapping[str, str], folder: Path, log: str, after: Sequence[s
 
 
 def with_job_ids(line: Sequence[str], ids: Mapping[str, str]) -> list[str]:
-    """Replace the placeholders in an sbatch line's `--dependency` with the jobs' ids."""
+    """Replace the placeholders in an sbatch line's `--dependency` with the jobs' ids.
+
+    An empty id is of a job that was left out.
+    """
 
     def filled(dependency: str) -> str:
-        return ":".join(ids.get(name, name) for name in dependency.split(":"))
+        names = (ids.get(name, name) for name in dependency.split(":"))
+        return ":".join(dict.fromkeys(filter(None, names)))
 
     return [filled(word) if word.startswith("--dependency=") else word for word in line]
 
@@ -56,9 +62,12 @@ def link_command(
         is_last = link >= spec.links - 1
         if mail := mail_events(events, first=link == 0, last=is_last):
             options["mail-type"] = mail
-    log = run.slurm_log(submission.first_log + link).name
-    arguments = [str(run.proxy), str(run.path), str(submission.number)]
-    return [*sbatch(options, run.path, log, after), *arguments]
+    log, arguments = run.slurm_log(submission.first_log + link), [str(submission.number)]
+    if submission.pack:  # then `run` is the sweep, and the submission one of its pack's chains
+        log = PackFolder(run, submission.pack).log(submission.number, link)
+        arguments = ["--pack", submission.pack, *arguments, sys.executable]
+    start = sbatch(options, run.path, str(log.relative_to(run.path)), after)
+    return [*start, str(run.proxy), str(run.path), *arguments]
 
 
 def mail_events(events: str, *, first: bool, last: bool) -> str:

@@ -244,9 +244,10 @@ class Slurm:
             return bool(OUTAGE.search(str(error)))
         return False
 
-    def cancel(self, job_ids: Sequence[str]) -> None:
+    def cancel(self, job_ids: Sequence[str], *, only_waiting: bool = False) -> None:
+        chosen = ["--state=PENDING"] if only_waiting else []
         if job_ids:  # last first, so that no link is set free by the end of its predecessor
-            self.call(["scancel", *reversed(job_ids)])
+            self.call(["scancel", *chosen, *reversed(job_ids)])
 
     def release(self, job_ids: Sequence[str]) -> None:
         self.call(["scontrol", "release", ",".join(job_ids)])

@@ -9,7 +9,7 @@ from snaplaunch.runs.failures import NO_LOG, Failure, FailureKind
 from snaplaunch.runs.history import Attempt
 from snaplaunch.slurm.commands import Job
 
-SCANCEL = "scancel"
+SCANCEL, PREEMPTED = "scancel", "preempted or requeued"
 
 
 def why_ended(
@@ -40,7 +40,7 @@ def account_of(job: Job | None, owner: Owner) -> str | None:
     if job.state == "TIMEOUT" or job.reason == "TimeLimit":
         return TIME_LIMIT
     if job.state == "PREEMPTED" or job.was_preempted or job.restart_count > owner.restart_count:
-        return "preempted or requeued"
+        return PREEMPTED
     return SCANCEL if job.state in ("CANCELLED", "COMPLETING") else None
 
 

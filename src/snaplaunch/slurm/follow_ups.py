@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from snaplaunch.common.records import Unreadable
@@ -44,6 +45,8 @@ def await_parent(run: Run, job_id: str | None, is_wanted: Callable[[], bool]) ->
     assert after
     submission, start, seen = run.history().submission, time.monotonic(), None
     slurm, is_requeued = Slurm(submission.cluster), False
+    if submission.pack:  # its job is other trials' too, and so is neither requeued nor cancelled
+        submission, is_requeued = replace(submission, job_ids=[]), True
     parent = parent_of(run)
     for poll in watch([parent] if parent else []):
         if not is_wanted():

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.packs import PackFolder
 from snaplaunch.runs.state import LIVE, State, Status, status_of
 from snaplaunch.slurm.commands import Job, Slurm
 from snaplaunch.slurm.observer import Observer
@@ -51,11 +52,15 @@ def stray_jobs(
 
 def _unneeded(jobs: list[Job], statuses: Sequence[Status], observer: Observer) -> list[Job]:
     needed: set[str] = set()
-    for status in (status for status in statuses if status.state in LIVE and not status.problem):
-        needed.update(status.history.submission.job_ids)
+    live = (status for status in statuses if status.is_live)
+    # One trial stands for its whole pack.
+    for status in {status.carrier.pack or status.run: status for status in live}.values():
+        needed.update(status.carrier.job_ids)
         if not all(job.pending for job in observer.jobs_of(status) or []):
             # A running link may be queueing its successor just now.
-            folder = os.path.realpath(status.run.path)
+            folder = os.path.realpath(
+                (status.run.release_root() if status.pack else status.run).path
+            )
             needed.update(job.id for job in jobs if os.path.realpath(job.folder) == folder)
     return [job for job in jobs if job.id not in needed]
 
@@ -63,13 +68,19 @@ def _unneeded(jobs: list[Job], statuses: Sequence[Status], observer: Observer) -
 def _may_be_submitting(status: Status) -> bool:
     if status.problem:
         return True
-    submission = status.history.submission
+    submission = status.carrier
     return status.state in LIVE and submission.on_slurm and not submission.job_ids
 
 
-def cancel(jobs: Iterable[Job]) -> None:
+def spare_jobs(folder: PackFolder, observer: Observer) -> list[Job]:
+    """Return a pack's waiting jobs, except those behind a job that runs."""
+    chains = (observer.live_jobs(chain) or [] for chain in folder.chains())
+    return [job for jobs in chains if all(job.pending for job in jobs) for job in jobs]
+
+
+def cancel(jobs: Iterable[Job], *, only_waiting: bool = False) -> None:
     for slurm, ids in _by_cluster(jobs).items():
-        slurm.cancel(ids)
+        slurm.cancel(ids, only_waiting=only_waiting)
 
 
 def release(jobs: Iterable[Job]) -> None:
@@ -79,6 +90,6 @@ def release(jobs: Iterable[Job]) -> None:
 
 def _by_cluster(jobs: Iterable[Job]) -> dict[Slurm, list[str]]:
     groups = defaultdict(list)
-    for job in sorted(jobs, key=lambda job: int(job.id.partition("_")[0])):
+    for job in sorted(set(jobs), key=lambda job: int(job.id.partition("_")[0])):
         groups[Slurm(job.cluster)].append(job.id)
     return groups

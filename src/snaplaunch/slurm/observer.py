@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from snaplaunch.runs.failures import Failure
 from snaplaunch.runs.folder import Run, last_lines
 from snaplaunch.runs.history import Attempt, Submission
 from snaplaunch.runs.lock import Lock, holders, take
+from snaplaunch.runs.packs import PackFolder
 from snaplaunch.runs.state import Status, status_of
 from snaplaunch.slurm.commands import Job, Slurm
 from snaplaunch.slurm.endings import false_start, why_ended
@@ -22,6 +24,9 @@ class Observer:
     def __init__(self) -> None:
         self._queue = functools.cache(Slurm.queue)
         self._accounted = functools.cache(Slurm.accounted)
+        self._pack_jobs = functools.cache(PackFolder.all_jobs)
+        self._pack_failure = functools.cache(self._false_start_of_pack)
+        self._live: dict[tuple[object, ...], list[Job] | None] = {}
         self._slurms: dict[tuple[str | None, str | None], Slurm] = {}
         self._by_folder: dict[tuple[Slurm, int], dict[Path, list[Job]]] = {}
 
@@ -56,6 +61,8 @@ class Observer:
                 )
                 return False if in_job is False else None
             return verdict
+        if owner.shares_job and process_alive(owner) is False:
+            return False
         if (found := self._find(owner, owner.uid, [owner.job_id])) is None:
             return None
         job = found[0] if found else None
@@ -68,8 +75,15 @@ class Observer:
         """The submission's jobs that have not ended, or None if they cannot be seen."""
         if not submission.job_ids:
             return []
-        jobs = self._find(submission, submission.owner.uid, submission.job_ids)
-        return None if jobs is None else [job for job in jobs if not job.ended]
+        key = (submission.owner, submission.folder, *submission.job_ids)
+        if key not in self._live:  # all the trials of a pack ask the same
+            jobs = self._find(submission, submission.owner.uid, submission.job_ids)
+            self._live[key] = jobs and [job for job in jobs if not job.ended]
+        return self._live[key]
+
+    def carrier(self, run: Run, submission: Submission) -> Submission:
+        """Return a packed trial's submission with all the jobs that could take it."""
+        return self._pack_jobs(PackFolder.of(run, submission)) or submission
 
     def why_unseen(self, submission: Submission) -> str:
         slurm, uid = self.slurm_of(submission), submission.owner.uid
@@ -99,9 +113,24 @@ class Observer:
 
     def false_start(self, run: Run, submission: Submission) -> Failure | None:
         """Return why a submission's last job failed before it could record an attempt."""
+        if submission.pack:
+            return self._pack_failure(PackFolder.of(run, submission))
         log = run.slurm_log(submission.first_log + len(submission.job_ids) - 1)
         text = last_lines(log) if os.path.exists(log) else None
         return false_start(submission.job_ids[-1], self.last_job(submission), text)
+
+    def _false_start_of_pack(self, folder: PackFolder) -> Failure | None:
+        """Return why a job of a pack could start no more trials. Only errors lack our prefix."""
+        for chain in folder.chains():
+            logs = [folder.log(chain.number, link) for link in range(len(chain.job_ids))]
+            link = max((at for at, log in enumerate(logs) if os.path.exists(log)), default=None)
+            text = None
+            if link is not None:
+                text = re.split(r"(?m)^snaplaunch: .*\n", last_lines(logs[link]))[-1]
+            ids = chain.job_ids[: (link or 0) + 1]
+            if failure := false_start(ids[-1], self.last_job(replace(chain, job_ids=ids)), text):
+                return failure
+        return None
 
     def why_ended(self, run: Run, attempt: Attempt) -> tuple[str | None, Failure | None]:
         """Return why Slurm is ending or has ended an attempt's job, as a reason or as a failure."""
@@ -110,7 +139,7 @@ class Observer:
 
     def jobs_of(self, status: Status) -> list[Job] | None:
         """A run's live jobs. A copy has none, whatever its history says."""
-        return [] if status.original else self.live_jobs(status.history.submission)
+        return [] if status.original else self.live_jobs(status.carrier)
 
     def jobs_in(self, entry: Run, uid: int, slurm: Slurm) -> list[Job]:
         """Return the live jobs that would start a run or sweep at this path, recorded or not."""

@@ -79,6 +79,21 @@ def sbatch_options(
     return options
 
 
+def for_slots(options: Mapping[str, str], slots: int, gpus: int, per_gpu: int) -> dict[str, str]:
+    """Turn one trial's options into those of a job with `gpus` GPUs that runs `slots` at a time."""
+    factors = dict.fromkeys(("cpus-per-task", "mincpus", "mem", "tmp"), slots)
+    factors |= dict.fromkeys(("cpus-per-gpu", "mem-per-gpu"), per_gpu)
+    scaled = dict(options)
+    for name in factors.keys() & options.keys():
+        if size := re.fullmatch(r"(\d+)(\D*)", options[name]):  # Slurm refuses any other
+            scaled[name] = f"{int(size[1]) * factors[name]}{size[2]}"
+    if "gpus-per-node" in options:
+        scaled["gpus-per-node"] = re.sub(r"\d+$", str(gpus), options["gpus-per-node"])
+    if "gres" in options:
+        scaled["gres"] = re.sub(r"(?<![^,])(gpu:(?:[^,]*:)?)\d+", rf"\g<1>{gpus}", options["gres"])
+    return scaled
+
+
 def _with_count(key: str, request: str, gpus: int) -> str:
     """Complete `gpu:a100` with the number of GPUs, or check the number that it has."""
     count = request.rpartition(":")[2]

@@ -1,13 +1,15 @@
 """srun, which starts one agent on each node of a job."""
 
+import os
 import re
 from collections.abc import Mapping
 
+from snaplaunch.common import machine
 from snaplaunch.runs.spec import JobSpec, Layout
 from snaplaunch.slurm.commands import flags
 
 
-def srun_command(spec: JobSpec) -> list[str]:
+def srun_command(spec: JobSpec, *, shares_job: bool = False) -> list[str]:
     options = {"nodes": str(spec.nodes), "ntasks": str(spec.nodes), "ntasks-per-node": "1"}
     # Sites may set srun to kill the other tasks when one ends, which would cut a save short.
     options |= {
@@ -18,7 +20,11 @@ def srun_command(spec: JobSpec) -> list[str]:
         "unbuffered": "",
     }
     if spec.slurm:
-        if cpus := spec.slurm.sbatch_options.get("cpus-per-task"):  # 22.05 does not pass it on
+        asked = spec.slurm.sbatch_options
+        if shares_job:  # the step sees all the job's cores and GPUs, and the agent takes its own
+            options |= {"overlap": "", "cpu-bind": "none"}
+            options |= {"mem": asked["mem"]} if "mem" in asked else {}
+        elif cpus := asked.get("cpus-per-task"):  # 22.05 does not pass it on
             options["cpus-per-task"] = cpus
         else:  # or a site's default binding would leave the one task, and so all ranks, one core
             options["cpu-bind"] = "none"
@@ -31,6 +37,11 @@ def cores_per_node(spec: JobSpec, environment: Mapping[str, str]) -> int | None:
     options = spec.slurm.sbatch_options | spec.slurm.srun_options if spec.slurm else {}
     counts = options.get("cpus-per-task") or environment.get("SLURM_JOB_CPUS_PER_NODE", "")
     return min(map(int, re.findall(r"(?:^|,)(\d+)", counts)), default=None)  # as in 32(x2),16
+
+
+def cores_in_job() -> int:
+    """Return the number of cores that the enclosing job has on this node."""
+    return int(os.environ.get("SLURM_CPUS_ON_NODE") or machine.cores())
 
 
 def task_variables(layout: Layout, local_rank: int, cores: int) -> dict[str, str]:

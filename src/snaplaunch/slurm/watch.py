@@ -41,7 +41,7 @@ def watch(runs: Sequence[Run]) -> Iterator[Poll]:
                 known = histories
                 reads.reset()
                 queries.reset()
-            if queries.is_due() or poll is None or not any(map(_has_jobs, histories)):
+            if queries.is_due() or poll is None or not any(map(_is_on_slurm, histories)):
                 observer = Observer()
                 poll = Poll([status_of(run, observer) for run in runs], observer)
         yield poll
@@ -53,5 +53,5 @@ def wait_until_ended(runs: Sequence[Run]) -> list[Status]:
     return next(poll.statuses for poll in watch(runs) if poll.all_ended)
 
 
-def _has_jobs(history: History | None) -> bool:
-    return bool(history and history.submissions and history.submission.job_ids)
+def _is_on_slurm(history: History | None) -> bool:
+    return bool(history and history.submissions and history.submission.on_slurm)

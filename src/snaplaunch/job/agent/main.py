@@ -30,7 +30,7 @@ from snaplaunch.job.agent.job_file import Relays
 from snaplaunch.job.agent.rank import Rank, Stream
 from snaplaunch.job.agent.script_metrics import ScriptMetrics
 from snaplaunch.job.agent.shells import kept_in_release
-from snaplaunch.job.environment import contained, moved_paths, own_cores, rank_environment
+from snaplaunch.job.environment import contained, keep_to, moved_paths, own_cores, rank_environment
 from snaplaunch.job.exchange import Exchange, report_pace
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints
 from snaplaunch.runs import variables
@@ -42,6 +42,7 @@ from snaplaunch.runs.history import Outcome
 from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.metrics import event_files
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.packs import Slot
 from snaplaunch.runs.spec import AFTER_DIR, Layout
 
 _GRACE = 5  # seconds between SIGTERM and SIGKILL for a script whose peer has failed
@@ -62,6 +63,8 @@ def main(argv: list[str], signals: list[int]) -> int:
     parser.add_argument("attempt", type=int)
     parser.add_argument("--srun", action="store_true")
     arguments = parser.parse_args(argv)
+    if arguments.srun and (slot := Slot.current()):
+        keep_to(slot)
     Agent(Run(arguments.run), arguments.attempt, arguments.srun, signals).serve()
     return 0  # the verdict is in the records, so any other status means that the agent was lost
 
@@ -173,7 +176,8 @@ class Agent:
 
     def _wait_for_gpus(self) -> None:
         """Wait for GPU memory that the previous attempt may have left in use on this node."""
-        if not (self.attempt and self.spec.gpus_per_node):
+        slot = Slot.current()  # on a shared GPU, the memory may be a neighbour's
+        if not (self.attempt and self.spec.gpus_per_node) or (slot and slot.shares_gpus):
             return
         name = record_name("node", self.layout.node)
         before = self.run.attempt(self.attempt - 1).read(name, NodeRecord)

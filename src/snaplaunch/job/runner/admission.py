@@ -10,7 +10,7 @@ from snaplaunch.common.processes import Owner, current_job, this_process
 from snaplaunch.common.retrying import Retrying
 from snaplaunch.runs.attempts import PRUNED
 from snaplaunch.runs.folder import Run
-from snaplaunch.runs.history import Action, History, Outcome
+from snaplaunch.runs.history import Action, History, Outcome, Submission
 from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.state import LIVE
 from snaplaunch.slurm import follow_ups
@@ -34,16 +34,27 @@ class Admission:
     use_srun: bool
 
 
+def as_link(submission: Submission) -> Owner:
+    """Identify this process as part of the job that it is in, which is one of the submission's."""
+    job = current_job()
+    assert job
+    return replace(
+        this_process(),
+        job_id=job[0],
+        restart_count=job[1],
+        cluster=submission.cluster,
+        folder=submission.folder,
+        shares_job=submission.pack is not None,
+    )
+
+
 def admit(
     run: Run, submission: int | None, is_link: bool, with_retries: Retrying, signals: list[int]
 ) -> Admission:
     """Check the history and lock the run. `submission` is None if the script is run by hand."""
-    me, job = this_process(), current_job()
-    if is_link and job:
-        sent = with_retries(run.history).submission
-        me = replace(
-            me, job_id=job[0], restart_count=job[1], cluster=sent.cluster, folder=sent.folder
-        )
+    me = this_process()
+    if is_link and current_job():
+        me = as_link(with_retries(run.history).submission)
     use_srun = is_link or _fills_allocation(run)
 
     check = partial(_checked_history, run, submission, me)

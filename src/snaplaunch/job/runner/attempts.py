@@ -18,7 +18,7 @@ from snaplaunch.job.environment import own_cores
 from snaplaunch.job.runner import mismatches, preflight
 from snaplaunch.job.runner.admission import Admission
 from snaplaunch.job.runner.console import Console, closing_lines, opening_line
-from snaplaunch.job.runner.link import Link
+from snaplaunch.job.runner.link import Link, SharedLink
 from snaplaunch.job.runner.pruner import Pruner
 from snaplaunch.job.runner.supervision import Supervisor
 from snaplaunch.job.script_checkpoints import PLACEHOLDER, ScriptCheckpoints
@@ -32,6 +32,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Attempt, History, Outcome, Saves
 from snaplaunch.runs.lock import LockLost
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.packs import Slot
 from snaplaunch.slurm import follow_ups
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.srun import cores_per_node
@@ -56,7 +57,8 @@ class Runner:
         self.slurm = Slurm(submission.cluster)
         self.link = None
         if job_id and self.spec.slurm:
-            self.link = Link(run, self.spec.slurm, self.owner, self.slurm)
+            kind = SharedLink if submission.pack else Link
+            self.link = kind(run, self.spec.slurm, self.owner, self.slurm)
             self.log = run.slurm_log(submission.first_log + submission.job_ids.index(job_id))
         else:
             self.log = run.next_local_log()
@@ -130,7 +132,8 @@ class Runner:
     def _open_attempt(self) -> Attempt:
         attempt = self.with_retries(self._next_attempt)
         self._record(self.history.with_attempt(attempt))
-        cores = cores_per_node(self.spec, os.environ) if self.use_srun else own_cores(os.environ)
+        has_whole_job = self.use_srun and not Slot.current()
+        cores = cores_per_node(self.spec, os.environ) if has_whole_job else own_cores(os.environ)
         self.console.note(
             self.with_retries(lambda: opening_line(self.run, self.spec, attempt, cores))
         )
@@ -268,7 +271,11 @@ class Runner:
             move=self._can_leave_host(attempt),
         )
         action = recovery.next_action(history.current_attempts, spec.recovery, options)
-        if options.in_chain and recovery.starts_over(history.current_attempts):
+        # A packed job has a successor even if the user has asked for no chain.
+        is_unasked = self.owner.shares_job and spec.slurm is not None and spec.slurm.max_links == 1
+        if options.in_chain and recovery.starts_over(
+            history.current_attempts, if_unsure=is_unasked
+        ):
             action, failure = Action.GIVE_UP, Failure(FailureKind.SETUP, _STARTS_OVER)
             attempt = replace(attempt, failure=failure)
         elif action == Action.GIVE_UP and attempt.failure is None:

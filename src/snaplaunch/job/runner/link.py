@@ -85,7 +85,8 @@ class Link:
                 mail["MailUser"] = user
             self.slurm.update(self.job_id, **mail)
         # Also cancel any successor that was queued but not recorded, and so would stay held.
-        here = Observer().jobs_in(self.run, self.owner.uid, self.slurm)
+        is_alone = not history.submission.pack  # a pack's other chains work in this folder too
+        here = Observer().jobs_in(self.run, self.owner.uid, self.slurm) if is_alone else []
         strays = [job.id for job in here if job.held and job.id not in later]
         self.slurm.cancel([*later, *strays])
 
@@ -118,3 +119,22 @@ class Link:
                 say("waiting for Slurm's controller, which does not answer.")
             is_told = True
             time.sleep(5)
+
+
+class SharedLink(Link):
+    """A packed trial's view of its job. The job tends its chain itself, for all its trials."""
+
+    def successors(self, history: History) -> list[str]:
+        return []
+
+    def grow(self, history: History, record: Callable[[History], None]) -> None:
+        pass
+
+    def end_chain(self, history: History) -> None:
+        pass
+
+    def avoid_bad_nodes(self, history: History) -> None:
+        pass
+
+    def move(self, history: History) -> None:
+        pass

@@ -27,6 +27,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt, GpuUse, Progress
 from snaplaunch.runs.lock import Lock
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.packs import Slot
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.slurm.srun import srun_command
 
@@ -40,7 +41,8 @@ _BUILT_IN_GRACE, _SESSION_GRACE = 3, 15
 def agent_command(run: Run, spec: JobSpec, attempt: int, use_srun: bool) -> list[str]:
     entry = str(run.release_root().runner)
     agent = [sys.executable, "-I", "-S", entry, "agent", str(run.path), str(attempt)]
-    return [*srun_command(spec), *agent, "--srun"] if use_srun else agent
+    srun = srun_command(spec, shares_job=Slot.current() is not None)
+    return [*srun, *agent, "--srun"] if use_srun else agent
 
 
 @dataclass
@@ -118,6 +120,8 @@ class Supervisor:
                 inherited.append(keyboard := os.dup(0))
                 stack.callback(os.close, keyboard)
                 environment = {**environment, variables.KEYBOARD: str(keyboard)}
+            # A packed job outlives a killed runner. At SIGTERM, srun kills its step.
+            end_with_us = partial(descendants.signal_at_parents_death, signal.SIGTERM)
             agents = subprocess.Popen(
                 agent_command(self.run, self.spec, self.attempt.number, use_srun),
                 env=environment,
@@ -126,6 +130,7 @@ class Supervisor:
                 stderr=subprocess.PIPE,
                 pass_fds=inherited,
                 start_new_session=not use_srun,  # Ctrl-C comes to the runner alone
+                preexec_fn=end_with_us if self.attempt.owner.shares_job else None,  # noqa: PLW1509 (it takes no lock)
             )
         assert agents.stdin
         os.set_blocking(agents.stdin.fileno(), False)

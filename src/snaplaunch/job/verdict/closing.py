@@ -20,10 +20,18 @@ from snaplaunch.job.script_checkpoints import ScriptCheckpoints
 from snaplaunch.job.verdict.judging import Evidence, judge
 from snaplaunch.release.manifest import Release
 from snaplaunch.runs.attempts import TIME_LIMIT
-from snaplaunch.runs.failures import NOT_RELEASED, RANK_IS_SET, Failure, FailureKind
+from snaplaunch.runs.failures import (
+    BESIDE_OTHERS,
+    GPU_IS_EXCLUSIVE,
+    NOT_RELEASED,
+    RANK_IS_SET,
+    Failure,
+    FailureKind,
+)
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt, Outcome, Saves
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.packs import Slot
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.slurm.observer import Observer
 
@@ -69,6 +77,7 @@ def close(
         failure = replace(failure, kind=FailureKind.SETUP)
     faults = [exchange.recent_fault if exchange else "", *(n.storage_fault for n in evidence.nodes)]
     failure = failure and _after_storage_fault(failure, next(filter(None, faults), ""))
+    failure = failure and _with_neighbours(failure, Slot.current())
     failure = failure and _with_interpreter(failure, spec)
     failure = failure and _with_rank_variables(failure, spec)
     failure = failure and _with_slurms_name(failure, attempt, evidence)
@@ -129,6 +138,16 @@ def _after_storage_fault(failure: Failure, fault: str) -> Failure:
         return failure
     message = f"the file system failed ({fault}), and then: {failure.message}"
     return replace(failure, kind=FailureKind.SETUP, message=message)
+
+
+def _with_neighbours(failure: Failure, slot: Slot | None) -> Failure:
+    """Say first that other trials were there too, if they may be the cause."""
+    if slot and failure.kind == FailureKind.OOM:
+        return replace(failure, message=f"{BESIDE_OTHERS}: {failure.message}")
+    if slot and slot.shares_gpus and "busy or unavailable" in failure.message:
+        message = f"{GPU_IS_EXCLUSIVE}: {failure.message}"
+        return replace(failure, kind=FailureKind.SETUP, message=message)
+    return failure
 
 
 def _with_interpreter(failure: Failure, spec: JobSpec) -> Failure:

@@ -59,11 +59,14 @@ def next_action(attempts: Sequence[Attempt], rules: Recovery, can: Options) -> A
     return Action.RESTART if can.restart and restarts < rules.max_restarts else Action.HAND_OVER
 
 
-def starts_over(attempts: Sequence[Attempt]) -> bool:
+def starts_over(attempts: Sequence[Attempt], *, if_unsure: bool = False) -> bool:
     """Whether a script has counted from the same start in two links that each ran to its limit."""
     links = attempts[-2:]
     is_unsaved = all(link.saves == Saves.UNKNOWN and link.reason == TIME_LIMIT for link in links)
-    return len(links) == 2 and is_unsaved and goes_on(links[0].opening, links[1].opening) is False
+    if len(links) < 2 or not is_unsaved:
+        return False
+    has_gone_on = goes_on(links[0].opening, links[1].opening)
+    return if_unsure if has_gone_on is None else not has_gone_on
 
 
 def _moves_in_a_row(attempts: Sequence[Attempt]) -> int:

@@ -47,6 +47,7 @@ def follow_hydra_settings(
         raise Refusal(
             f"hydra/sweeper={sweeper} cannot run here.",
             f"For a random search of the same space, add: sweep.trials={number}",
+            "With sweep.sampler=tpe too, it learns as Optuna's sweeper does.",
         )
     typed = [*recipe.overrides, *(Override.of(line.partition("=")[0], None) for line in swept)]
     keys = {override.key for override in typed}

@@ -49,6 +49,7 @@ SHARED = ("slurm", *(f"env.{key}" for key in RELEASE_KEYS))
 # Reset explicitly, since a config file may set these too.
 _ONE_PLAIN_LAUNCH: Tree = {"resume": None, "overwrite": False, "wait_for": [], "after_run": None}
 _ONE_PLAIN_LAUNCH |= {"series": None, "sweep.trials": None, "sweep.only": None, "sweep.zip": []}
+_ONE_PLAIN_LAUNCH |= {"sweep.sampler": "random"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Inheritance:
         For a fork, `start_of` says what each run's successor starts from.
         """
         typed = _anchored(typed, cwd, composer.context)
-        configs = {run: StoredConfig.of(run, run.history()) for run in catalog.runs_in(entry)}
+        configs = {run: StoredConfig.of(run, run.history()) for run in catalog.configured_in(entry)}
         stored = next(iter(configs.values()))
         program = [] if start_of else _other_program(typed, stored.tree)
         left_out = list(PROGRAM_KEYS) if program else []

@@ -31,7 +31,7 @@ class Lineage:
 
     @classmethod
     def of(cls, code_from: Run | None, after: Run | None, forked: Run | None = None) -> "Lineage":
-        runs = catalog.runs_in(old) if (old := code_from or forked) else []
+        runs = catalog.configured_in(old) if (old := code_from or forked) else []
         masked = {key for run in runs for key in run.identity().masked}
         spec = read_if_whole(runs[0].spec_file, JobSpec) if runs else None
         return cls(code_from, after, sorted(masked), spec.secrets if spec else [], forked)
@@ -91,7 +91,12 @@ def _member(entry: Run, trial: str | None) -> Run:
 def swept_in(sweep: Run, raw: Tree) -> dict[str, list[Override]]:
     """Return each trial's swept overrides, without those that do not apply to the config `raw`."""
     found = {}
-    for trial in sweep.trial_runs():
+    if any(trial.identity().awaits_draw for trial in sweep.trial_runs()):
+        raise Refusal(
+            f"Some trials of {sweep.path.name} are still to be drawn, so they cannot be followed.",
+            "Launch this when that sweep has ended, or name one trial.",
+        )
+    for trial in catalog.configured_in(sweep):
         recipe, keys = read_record(trial.launch_file, Recipe), trial.identity().swept
         is_same = all(raw.get(key) == recipe.raw.get(key) for key in ("script", "hydra_app"))
         left_out = [] if is_same else list(PROGRAM_KEYS)

@@ -1,6 +1,7 @@
 """The report's charts, as the plain data that plotly.js draws."""
 
 import html
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -10,6 +11,7 @@ from snaplaunch.common.wording import duration
 from snaplaunch.report.cells import as_cells
 from snaplaunch.report.groups import Group
 from snaplaunch.report.ranking import Ranking
+from snaplaunch.report.searches import searches_in
 from snaplaunch.report.timeline import spans
 from snaplaunch.runs.state import State, Status
 
@@ -149,6 +151,54 @@ def setting_figures(ranking: Ranking, shades: Sequence[str]) -> Iterator[Figure]
         hollow = "; hollow if pruned" if "circle-open" in symbols else ""
         title = f"{lead}{ranking.metric.name} against {key}{hollow}"
         yield _figure(title, [trace], xaxis=axis, yaxis=_axis("", results))
+
+
+def search_figures(ranking: Ranking) -> Iterator[Figure]:
+    found, metric = list(searches_in(ranking)), ranking.metric
+    for search in found:
+        of = f" in {search.sweep}" if len(found) > 1 else ""
+        scored = [
+            (number, value, _text(run.path.name), _symbol(run.status))
+            for number, (run, value) in enumerate(search.trials, 1)
+            if value is not None
+        ]
+        if not scored:
+            continue
+        numbers, values, names, symbols = zip(*scored, strict=True)
+        best = itertools.accumulate(values, max if metric.mode == "max" else min)
+        dots = {
+            "x": numbers,
+            "y": values,
+            "text": names,
+            "mode": "markers",
+            "marker": {"color": "#94a3b8", "size": 7, "symbol": symbols},
+            "hovertemplate": "%{text}<br>%{y}<extra></extra>",
+        }
+        line = {
+            "x": numbers,
+            "y": list(best),
+            "mode": "lines",
+            "line": {"color": colour(0), "shape": "hv"},
+            "hoverinfo": "skip",
+        }
+        title = f"best {metric.name} so far{of}"
+        title += "; hollow if pruned" if "circle-open" in symbols else ""
+        yield _figure(title, [dots, line], xaxis=_axis("trials", []), yaxis=_axis("", values))
+        if shares := search.importances:
+            bars = {
+                "type": "bar",
+                "orientation": "h",
+                "x": list(shares.values()),
+                "y": list(map(_text, shares)),
+                "marker": {"color": colour(0)},
+                "hovertemplate": "%{y}: %{x:.0%}<extra></extra>",
+            }
+            yield _figure(
+                f"which settings mattered{of}",
+                [bars],
+                xaxis={"tickformat": ".0%", "title": {"text": "importance (PED-ANOVA)"}},
+                yaxis={"type": "category", "autorange": "reversed", "automargin": True},
+            )
 
 
 def _symbol(status: Status) -> str:

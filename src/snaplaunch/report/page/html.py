@@ -65,6 +65,7 @@ def write_page(ranking: Ranking, groups: Sequence[Group], title: str, path: Path
             for (name, run), cells, colour in zip(named, settings, colours, strict=True)
         ],
         failures=[failure for name, run in named for failure in _failures(name, run)],
+        searches=list(figures.search_figures(ranking)),
         curves=list(figures.curve_figures(ranking, groups)),
         settings=list(figures.setting_figures(ranking, colours)),
         timeline=figures.timeline_figure(ranking, now),
