@@ -60,13 +60,15 @@ class Scenario:
     command: str
     on_slurm: bool
     is_sweep: bool
+    is_packed: bool = False
 
     def __str__(self):
-        what = "sweep" if self.is_sweep else "run"
+        what = "packed sweep" if self.is_packed else "sweep" if self.is_sweep else "run"
         return f"{self.command} a {what} {'on Slurm' if self.on_slurm else 'locally'}"
 
 
 SCENARIOS = [Scenario(*each) for each in itertools.product(COMMANDS, (False, True), (False, True))]
+SCENARIOS += [Scenario(command, True, True, True) for command in ("launch", "resume", "cancel")]
 
 
 class Stage:
@@ -76,13 +78,13 @@ class Stage:
         self.scenario = scenario
         self.project = project = Project(Path(tempfile.mkdtemp(dir=top)), template=None)
         self.runs = project.path / "experiments"
-        links = "job_sequence_length=2" if scenario.on_slurm else ""
+        links = "job_sequence_length=2" if scenario.on_slurm and not scenario.is_packed else ""
         project.write("work.py", PROGRAM)
         project.write("series.yaml", SERIES.format(links=links))
         project.commit()
         shape = ["series=series.yaml"] if scenario.is_sweep else ["script_args=r", *links.split()]
         self.launch = ["launch", "script=work.py", "exp_suffix=x", f"slurm={scenario.on_slurm}"]
-        self.launch += shape
+        self.launch += [*shape, "sweep.per_job=2"] if scenario.is_packed else shape
         self.arguments = {
             "launch": self.launch,
             "resume": [*self.launch, "resume=latest", "env.variables.MENDED=1"],

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.chaos import time_out_and_preempt
+from tests.cluster import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -83,3 +84,42 @@ def test_a_save_that_takes_most_of_the_grace_time_is_left_to_finish(project, clu
     cluster.preempt(run.job_ids[0])
     (attempt, *_) = run.attempts
     assert (attempt["outcome"], run.checkpoints) == ("interrupted", [attempt["step"]]), run.log
+
+
+@pytest.mark.lengthy
+def test_a_packed_search_loses_no_trial_and_each_equals_its_rerun(project, cluster, unbroken):
+    training = ("training.max_steps=90", ONE_THREAD)
+    search = ("sweep.sampler=tpe", "sweep.trials=14", "training.lr=tag(log,interval(1e-5,0.1))")
+    packing = ("slurm=true", "sbatch_args.time=20", "sweep.per_job=2", "sweep.max_parallel=2")
+    project.set("pace", 2)
+    project.launch(*training, *search, *packing, "sweep.prune=halving", "sweep.prune_steps=60")
+    sweep = project.run("sweep")
+    first, second, *_ = trials = sweep.trials
+
+    def wait_for_both(attempt):
+        for trial in (first, second):
+            trial.wait_for(lambda t=trial: cluster.hasten() or len(t.attempts) > attempt, "it runs")
+            trial.wait_training(attempt)
+
+    wait_for_both(0)
+    cluster.bring_the_limit_near(first.job_ids[-1])
+    wait_for_both(1)
+    cluster.preempt(first.job_ids[-1])
+    wait_for_both(2)
+    psutil.Process(first.attempts[-1]["owner"]["pid"]).kill()
+    project.call("cancel", second.path)
+    first.wait_training(3)
+    project.set("pace", 0.1)  # so that a trial lasts until it is judged
+    wait_until(lambda: not cluster.queue(), "the sweep has ended", timeout=1500)
+
+    stops = ["time limit", "preempted or requeued"]
+    assert [attempt["reason"] for attempt in first.attempts[:3]] == [*stops, "its runner vanished"]
+    assert [attempt["reason"] for attempt in second.attempts] == [*stops, "cancelled"]
+    assert {len(trial.attempts) for trial in trials[2:]} == {1}
+    states = [status["state"] for status in project.statuses()]
+    assert states.pop(1) == "cancelled"
+    assert (len(states), set(states)) == (13, {"finished", "pruned"})
+    assert len({trial.config["training"]["lr"] for trial in trials}) == 14
+    for trial in (trial for trial in trials if trial.status["state"] == "finished"):
+        alone = unbroken(*training, f"training.lr={trial.config['training']['lr']}")
+        assert (trial.weights, trial.metrics) == (alone.weights, alone.metrics)

@@ -184,7 +184,7 @@ def search_figures(ranking: Ranking) -> Iterator[Figure]:
         title = f"best {metric.name} so far{of}"
         title += "; hollow if pruned" if "circle-open" in symbols else ""
         yield _figure(title, [dots, line], xaxis=_axis("trials", []), yaxis=_axis("", values))
-        if shares := search.importances:
+        if len(shares := search.importances) > 1:
             bars = {
                 "type": "bar",
                 "orientation": "h",
