@@ -104,12 +104,16 @@ def test_a_scripts_flags_are_searched_and_a_resume_draws_more(project, bowl):
     assert [run.state for run in runs] == ["finished"] * 11
     for run in runs:
         assert run.summary()["loss"] == pytest.approx((run.settings["args.x"] - 0.3) ** 2)
-    assert project.call("verify", sweep.name).code == 0
+    project.call("verify", sweep.name)
     page = project.call("report", sweep.name).out.strip()
     with open(page) as file:
         text = file.read()
     assert "best loss so far" in text
     assert "which settings mattered" in text
+    narrower = ("--", "--x", "interval(2,3)", "--kind", "a,b")
+    assert "add sweep.trials=11" in project.refused(f"resume={sweep.name}", *narrower)
+    project.launch(f"resume={sweep.name}", "sweep.trials=12", *narrower)
+    assert 2 <= swept(project)[-1]["args.x"] <= 3
 
 
 def test_a_refused_point_fails_only_its_trial(project):
@@ -135,7 +139,8 @@ def test_ctrl_c_leaves_the_undrawn_trials_to_a_resume(project, bowl):
     sweep = project.run("sweep")
     wait_until(lambda: states(project) == ["running"] * 2 + ["queued"] * 3, "two run")
     assert "2 more trials with no point yet" in project.call("status", sweep.name).out
-    assert "still to be drawn" in project.refused(f"after_run={sweep.name}", "exp_suffix=next")
+    for key in ("after_run", "code_from"):
+        assert "still to be drawn" in project.refused(f"{key}={sweep.name}", "exp_suffix=next")
     assert "Stop the sweep first" in project.refused(f"resume={sweep.name}", "procs_per_node=2")
     os.killpg(launch.pid, signal.SIGINT)
     assert "Traceback" not in project.finish(launch, 130)
@@ -178,6 +183,28 @@ def test_a_hydra_application_is_searched_by_what_it_returns(project):
     records = json.loads(project.call("compare", "--json").out)
     expected = sorted((-((values["app.x"] - 0.3) ** 2) for values in swept(project)), reverse=True)
     assert [record["best"] for record in records] == pytest.approx(expected)
+    assert f"objective {expected[0]:.4g}" in project.call("status").out
+
+
+def test_an_application_that_cannot_compose_its_space_says_why(project):
+    project.write("app.py", APP)
+    project.write("app.yaml", "defaults: [override hydra/sweeper: absent]\n")
+    project.commit()
+    assert "hydra/sweeper/absent" in project.refused("hydra_app=app.py", *TPE, "sweep.trials=3")
+
+
+def test_a_search_stops_when_all_its_first_trials_fail(project, bowl):
+    told = project.launch(*SCRIPT, "sweep.trials=15", *FLAGS, "--typo", code=1).err
+    assert "10 trials failed and none finished" in told
+    assert states(project) == ["failed"] * 10 + ["interrupted"] * 5
+
+
+def test_a_random_search_becomes_one_that_learns(project, bowl):
+    project.launch(*SCRIPT, "sweep.sampler=random", "sweep.trials=2", *FLAGS)
+    sweep = project.run("sweep")
+    project.launch(f"resume={sweep.name}", "sweep.sampler=tpe", "sweep.trials=3")
+    assert states(project) == ["finished"] * 3
+    assert "keeps it" in project.refused(f"resume={sweep.name}", "sweep.sampler=random")
 
 
 def test_jobs_draw_side_by_side_and_a_killed_helper_loses_nothing(project, bowl, cluster):

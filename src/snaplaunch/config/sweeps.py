@@ -91,7 +91,10 @@ def points(axes: Sequence[Axis], experiments: Sequence[str], sweep: Sweep) -> li
     for key in {key for key in keys if keys.count(key) > 1}:
         raise Refusal(f"{key} is swept twice.")
     if sweep.trials and not axes:
-        raise Refusal("sweep.trials needs something to draw, such as 'training.lr=interval(0,1)'.")
+        raise Refusal(
+            "sweep.trials needs something to draw, such as 'training.lr=interval(0,1)'.",
+            "For a script's flag, write: -- --lr 'tag(log,interval(1e-5,1e-2))'",
+        )
     for axis in axes:
         if axis.interval and not sweep.trials:
             raise Refusal(f"{axis.line} is an interval. Say how many to draw: sweep.trials=20.")

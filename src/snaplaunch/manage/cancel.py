@@ -44,11 +44,13 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
     statuses = [status_of(run, observer) for run in runs]
     live = [status for status in statuses if status.is_live]
     to_cancel: dict[Slurm, list[str]] = defaultdict(list)
+    unreached: list[Run] = []
     for status in live:
         is_marked = _mark(status, result)
         if not is_marked:
             _signal_runner(status)
         if status.pack:  # its job is other trials' too
+            unreached += [] if is_marked else [status.run]
             continue
         slurm = observer.slurm_of(status.history.submission)
         if status.history.submission.job_ids:
@@ -60,7 +62,7 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
             result.follow_ups = follow_ups.cancel_those_of(dict.fromkeys(on_slurm, "was cancelled"))
         for slurm, ids in to_cancel.items():
             slurm.cancel(ids)
-        _cancel_idle_packs(live, observer)
+        unreached = _cancel_idle_packs(live, unreached, observer)
         result.strays = _cancel_strays(statuses, force)
     except SlurmError as error:
         result.warnings.append(f"scancel failed, so cancel again when Slurm answers: {error}")
@@ -69,7 +71,8 @@ def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
         for run in runs:
             _free(run)
     else:
-        _wait_until_saved([status.run for status in live if status.state in _SAVE_TIMEOUT])
+        saving = (status.run for status in live if status.state in _SAVE_TIMEOUT)
+        _wait_until_saved([run for run in saving if run not in unreached])
     observer = Observer()
     result.stopped = [status_of(status.run, observer) for status in live]
     return result
@@ -115,13 +118,22 @@ def _job_ids(status: Status, observer: Observer, spare_training: bool) -> list[s
     return [job_id for job_id in ids if job_id != spared]
 
 
-def _cancel_idle_packs(cancelled: Sequence[Status], observer: Observer) -> None:
-    """Cancel the waiting jobs of packs that have no trial left. Running ones end by themselves."""
+def _cancel_idle_packs(
+    cancelled: Sequence[Status], unmarked: Sequence[Run], observer: Observer
+) -> list[Run]:
+    """Cancel the jobs of packs that have no trial left. Return the unmarked trials that go on.
+
+    A running job is left to end by itself, unless a trial has no marker to stop it.
+    """
+    runs, going_on = {status.run for status in cancelled}, list(unmarked)
     packed = {PackFolder.of(s.run, s.pack): s for s in cancelled if s.pack and not s.original}
     for folder, status in packed.items():
-        others = (status_of(trial, observer) for trial in folder.sweep.trial_runs())
+        others = (status_of(run, observer) for run in folder.sweep.trial_runs() if run not in runs)
         if not any(other.is_live and folder.is_due(other.run, other.history) for other in others):
-            leftovers.cancel(job for job in observer.jobs_of(status) or [] if job.pending)
+            own = [run for run in going_on if run.path.parent == folder.sweep.trials]
+            leftovers.cancel(job for job in observer.jobs_of(status) or [] if job.pending or own)
+            going_on = [run for run in going_on if run not in own]
+    return going_on
 
 
 def _cancel_strays(statuses: Sequence[Status], force: bool) -> int:

@@ -25,6 +25,7 @@ from snaplaunch.report.cells import (
 )
 from snaplaunch.report.forecast import end_text, forecast_of, last_measured, outlook, speed_text
 from snaplaunch.report.next_steps import next_steps
+from snaplaunch.report.objectives import objectives_of
 from snaplaunch.report.tables import table
 from snaplaunch.report.timeline import Allocation, allocation
 from snaplaunch.runs import advice
@@ -132,7 +133,6 @@ def overview(
 
 def _trial_table(trials: Sequence[Status], observer: Observer) -> Iterator[str]:
     swept = [trial.identity.swept for trial in trials if not trial.problem]
-    swept = [values for values in swept if values]
     keys = [
         key
         for key in {key: None for values in swept for key in values}
@@ -179,8 +179,13 @@ def _latest_metrics(status: Status) -> Row:
     return {name: value for name, value in latest.items() if name != "step"}
 
 
+def _returned(status: Status) -> Row:
+    found = objectives_of(status.run) if status.state == State.FINISHED else {}
+    return {name: objective.value for name, objective in found.items()}
+
+
 def _metric_text(status: Status) -> str:
-    latest = _latest_metrics(status)
+    latest = _latest_metrics(status) or _returned(status)
     name = metric_names.preferred(latest)
     return format_metrics({name: latest[name]}) if name else ""
 
@@ -242,7 +247,7 @@ def detail(status: Status, observer: Observer) -> Iterator[str]:
         if submission.overrides
     )
     yield from (f"  resumed with {line}" for line, _ in itertools.groupby(changes))
-    if metrics := format_metrics(Output(status.run.output).latest_metrics()):
+    if metrics := format_metrics(Output(status.run.output).latest_metrics() | _returned(status)):
         yield f"  {metrics}"
     if status.was_shrunk:
         yield "  Recovery shrank the micro-batch, so the weights differ from an unbroken run's."

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 
 from hydra.core.override_parser import types
 
@@ -48,10 +47,13 @@ def _in_checkout(composition: Composition, flags: list[str]) -> Application:
 def _from_yaml(
     composition: Composition, flags: list[str], words: list[str], trials: int | None
 ) -> list[str]:
-    reply = None
-    with suppress(Refusal):  # each trial will report the error
-        fixed = [word for word in words if not parse_line(word).is_sweep_override()]
+    fixed = [word for word in words if not parse_line(word).is_sweep_override()]
+    try:
         reply = _in_checkout(composition, flags).compose(fixed)
+    except Refusal:
+        if trials and fixed == words:  # the space can only be in the YAML
+            raise
+        reply = None  # a swept value may be what it lacks, and each trial reports any other error
     params = params_of(reply) if reply else {}
     lines = [line for key, line in params.items() if key not in map(key_of, words)]
     if reply and lines and not trials and "BasicSweeper" not in reply["sweeper"]["_target_"]:

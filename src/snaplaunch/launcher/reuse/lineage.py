@@ -19,6 +19,8 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import parent_of
 from snaplaunch.runs.history import Identity, Parent
 from snaplaunch.runs.spec import JobSpec
+from snaplaunch.runs.state import status_of
+from snaplaunch.slurm.observer import Observer
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Lineage:
 
     @classmethod
     def of(cls, code_from: Run | None, after: Run | None, forked: Run | None = None) -> "Lineage":
+        for sweep in filter(None, [code_from, after, forked]):
+            _check_all_drawn(sweep)
         runs = catalog.configured_in(old) if (old := code_from or forked) else []
         masked = {key for run in runs for key in run.identity().masked}
         spec = read_if_whole(runs[0].spec_file, JobSpec) if runs else None
@@ -83,6 +87,16 @@ class Lineage:
         return None
 
 
+def _check_all_drawn(sweep: Run) -> None:
+    observer = Observer()
+    known = ((run, read_if_whole(run.identity_file, Identity)) for run in sweep.trial_runs())
+    if any(own and own.awaits_draw and status_of(run, observer).is_live for run, own in known):
+        raise Refusal(
+            f"Some trials of {sweep.path.name} are still to be drawn, and would be left out.",
+            "Launch this when that sweep has ended, or name one trial.",
+        )
+
+
 def _member(entry: Run, trial: str | None) -> Run:
     member = Run(entry.trials / (trial or ""))
     return member if trial and member.exists() else entry
@@ -91,11 +105,6 @@ def _member(entry: Run, trial: str | None) -> Run:
 def swept_in(sweep: Run, raw: Tree) -> dict[str, list[Override]]:
     """Return each trial's swept overrides, without those that do not apply to the config `raw`."""
     found = {}
-    if any(trial.identity().awaits_draw for trial in sweep.trial_runs()):
-        raise Refusal(
-            f"Some trials of {sweep.path.name} are still to be drawn, so they cannot be followed.",
-            "Launch this when that sweep has ended, or name one trial.",
-        )
     for trial in catalog.configured_in(sweep):
         recipe, keys = read_record(trial.launch_file, Recipe), trial.identity().swept
         is_same = all(raw.get(key) == recipe.raw.get(key) for key in ("script", "hydra_app"))

@@ -14,7 +14,7 @@ from snaplaunch.common.terminal import with_progress
 from snaplaunch.common.wording import some
 from snaplaunch.config import monitor
 from snaplaunch.config.compose import Composition
-from snaplaunch.config.flags import merged_words
+from snaplaunch.config.flags import is_function, merged_words
 from snaplaunch.config.overrides import ARGUMENTS, Override, value_of
 from snaplaunch.config.schema import LAUNCH_KEYS, Settings, Sweep, as_list
 from snaplaunch.config.stored import merged_app_words, not_retyped
@@ -103,6 +103,12 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
     sweep = _updated(stored, request, root.frozen_code)
     if stored.sweep.sampler == "tpe" != sweep.sweep.sampler:
         raise Refusal("A sweep with sweep.sampler=tpe keeps it. For another, launch a new sweep.")
+    words = value_of(ARGUMENTS, request.overrides) or []
+    if stored.sweep.trials and any(is_function(word.rpartition("=")[2]) for word in words):
+        raise Refusal(
+            "What follows -- has values to draw, but no number of trials.",
+            f"To go on in that space, add sweep.trials={stored.sweep.trials}, or a higher number.",
+        )
     existing = {trial.path.name: trial for trial in root.trial_runs()}
     named: dict[str, Point] = {}
     is_search = sweep.sweep.sampler == "tpe"

@@ -157,9 +157,10 @@ def _checked_example(
         raise _other_resources("the swept keys must not change what a trial asks for")
     first = checked[0]
     if not first.spec.built_in and "training.monitor" not in first.config.given:
+        how = "A sweep keeps its config, so launch a new one" if trials.exists else "Name it"
         raise Refusal(
             "sweep.sampler=tpe cannot tell by which of a script's metrics to search.",
-            "Name it with training.monitor=NAME. For the number that a Hydra application "
+            f"{how} with training.monitor=NAME. For the number that a Hydra application "
             "returns, write: training.monitor=objective training.monitor_mode=min",
         )
     direction(first, "sweep.sampler=tpe")

@@ -31,7 +31,8 @@ from snaplaunch.runs.history import Action, Outcome
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.pruning import rungs_of
 
-_ASKS = 5  # for a point that no trial has had, before one is drawn at random
+_MOST_FAILURES = 10  # before any trial has a value
+_ASKS = 10  # for a point that no trial has had, before one is drawn at random
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -97,6 +98,7 @@ class Result:
     value: float | None = None
     rungs: dict[int, float] = field(default_factory=dict)
     logged: list[str] | None = None  # set if it has finished without the metric
+    has_failed: bool = False  # in training
 
 
 def result_of(trial: Run, metric: str, mode: str) -> Result:
@@ -124,8 +126,9 @@ def result_of(trial: Run, metric: str, mode: str) -> Result:
     if last and last.reason == PRUNED:
         rungs = {rung.step: rung.value for rung in rungs_of(trial) if rung.value is not None}
         return Result(identity.swept, TrialState.PRUNED, rungs=rungs)
-    has_failed = identity.refusal or (last and last.action == Action.GIVE_UP)
-    return Result(identity.swept, TrialState.PRUNED if has_failed else TrialState.RUNNING)
+    if last and last.action == Action.GIVE_UP:
+        return Result(identity.swept, TrialState.PRUNED, has_failed=True)
+    return Result(identity.swept, TrialState.PRUNED if identity.refusal else TrialState.RUNNING)
 
 
 class Search:
@@ -148,11 +151,11 @@ class Search:
 
     def draw(self, number: int, results: Sequence[Result]) -> Point:
         """Return a point that none of the results has, unless there is no other."""
-        self._check_metric(results)
-        tried, past = {as_key(other.swept) for other in results}, _as_trials(self._space, results)
-        for ask in range(_ASKS):  # with one seed, draws from the same results would be the same
-            seed = zlib.crc32(f"{self._seed}/{number}/{ask}".encode())
-            study = _study(past, self._mode, seed)
+        self._check_for_values(results)
+        seed = zlib.crc32(f"{self._seed}/{number}".encode())  # or parallel draws would be the same
+        study = _study(_as_trials(self._space, results), self._mode, seed)
+        tried = {as_key(result.swept) for result in results}
+        for _ in range(_ASKS):  # a repeat stays in the study as running, which repels the next
             point = self._space.point(study.ask(self._space.distributions).params)
             if as_key(point.values) not in tried:
                 return point
@@ -160,9 +163,14 @@ class Search:
         others = (point_at(wheels, row) for row in draws(wheels, seed))
         return next((other for other in others if as_key(other.values) not in tried), point)
 
-    def _check_metric(self, results: Sequence[Result]) -> None:
-        without = [result.logged for result in results if result.logged is not None]
-        if without and not any(result.value is not None or result.rungs for result in results):
+    def _check_for_values(self, results: Sequence[Result]) -> None:
+        if any(result.value is not None or result.rungs for result in results):
+            return
+        if (failed := sum(result.has_failed for result in results)) >= _MOST_FAILURES:
+            raise Refusal(
+                f"The search has stopped, since {failed} trials failed and none finished."
+            )
+        if without := [result.logged for result in results if result.logged is not None]:
             logged = ", ".join(without[0]) or "nothing"
             raise Refusal(
                 f"{NOTHING_TO_LEARN}: training.monitor is {self._metric}, "
