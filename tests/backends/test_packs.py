@@ -72,7 +72,7 @@ def test_a_slot_is_refilled_and_each_trial_has_its_own_share(project, cluster):
     wait_started(trials, "abcd")
     assert "".join(state[0] for state in states(project).values()) == "rrrrqq"
     (job,) = {job for letter in "abcd" for job in trials[letter].job_ids}
-    assert {"cpu=16", "mem=4G"} <= set(cluster.job(job)["TRES"].split(","))
+    assert cluster.call("squeue", "-h", "-j", job, "-o", "%c %m") == "16 4G"
     seen = [trials[letter].seen[0]["env"] for letter in "abcd"]
     assert sorted(Counter(env["CUDA_VISIBLE_DEVICES"] for env in seen).values()) == [2, 2]
     assert {env["SLURM_GPUS_ON_NODE"] for env in seen} == {"1"}
