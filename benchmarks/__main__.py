@@ -5,9 +5,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    chains,
     comparing,
     launching,
     packages,
+    remote,
     resuming,
     scaling,
     sharding,
@@ -17,11 +19,8 @@ from benchmarks import (
 from benchmarks.measuring import Bench
 from tests.cluster import Cluster, obstacle
 
-CASES = {
-    x.__name__: x
-    for each in (launching, packages, training, resuming, sharding, scaling, sweeps, comparing)
-    for x in each.CASES
-}
+_MODULES = (launching, packages, remote, training, resuming, chains, sharding, scaling)
+CASES = {case.__name__: case for module in (*_MODULES, sweeps, comparing) for case in module.CASES}
 
 
 def main(names: list[str]) -> None:

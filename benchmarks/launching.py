@@ -87,7 +87,7 @@ def submit_1000(bench: Bench) -> Iterator[str]:
     yield f"| `status` over 1,000 queued runs | {result} | | | 3 reads, 1 call | {met} |"
 
 
-def freeze(bench: Bench) -> Iterator[str]:
+def write_large_project(bench: Bench) -> None:
     chance = random.Random(0)
     words = [chance.randbytes(4).hex() for _ in range(5000)]
     for number in range(5000):
@@ -97,6 +97,10 @@ def freeze(bench: Bench) -> Iterator[str]:
     time.sleep(1)  # git reads again any file that is as young as its index
     bench.commit()
     git(bench.project, "gc", "--quiet")  # as in any repository that was cloned
+
+
+def freeze(bench: Bench) -> Iterator[str]:
+    write_large_project(bench)
 
     def seconds(who: str) -> float:
         return float(bench.output([sys.executable, "-m", "peers.freeze", who]).split()[-1])

@@ -103,7 +103,8 @@ def test_a_script_gets_the_variables_listed(project):
     assert seen - of_the_caller - set(PRIVATE["variables"]) == set(SURFACE["variables"])
     ours = {value for name, value in vars(variables).items() if name.isupper()}
     public = {name for name in ours if not name.startswith("_")}
-    assert public - set(SURFACE["variables"]) == {"SNAPLAUNCH_ENV"}  # which the user sets
+    # The user sets one, and env.notify_command gets the other.
+    assert public - set(SURFACE["variables"]) == {"SNAPLAUNCH_ENV", "SNAPLAUNCH_MESSAGE"}
 
 
 def test_json_has_the_fields_listed(project):

@@ -7,6 +7,7 @@ from snaplaunch.backends.backend import Backend
 from snaplaunch.backends.cluster import Cluster
 from snaplaunch.backends.local import Foreground, LocalQueue
 from snaplaunch.backends.preview import preview
+from snaplaunch.common.detaching import Detachment
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.terminal import Terminal, agrees, is_interactive
 from snaplaunch.common.wording import count, say
@@ -14,7 +15,7 @@ from snaplaunch.environments import clones
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.launcher.waiting import wait
 from snaplaunch.launcher.writing import check_replaceable, remove_leftovers, written
-from snaplaunch.runs import catalog
+from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.spec import Clone
 from snaplaunch.runs.state import status_of
 from snaplaunch.slurm import leftovers
@@ -27,7 +28,11 @@ def backend_for(plan: Plan) -> Backend:
 
 
 def carry_out(
-    plan: Plan, terminal: Terminal, choose: Callable[[Plan], Backend] = backend_for
+    plan: Plan,
+    terminal: Terminal,
+    choose: Callable[[Plan], Backend] = backend_for,
+    *,
+    detachment: Detachment | None = None,
 ) -> int:
     """Launch a plan, and return the exit status. A single local run execs its runner instead."""
     hide, backend = plan.mask.text, choose(plan) if plan.runs else None
@@ -51,6 +56,13 @@ def carry_out(
             plan.tell(f"The run that was there is now in {plan.trash}.")
         if backend.may_be_refused and not plan.waits.names:
             return backend.start(plan, undo, terminal)
+    if detachment:
+        say(
+            f"It goes on by itself. Stop it with: {advice.command('cancel', plan.root)}",
+            f"Watch it with: {advice.command('status --watch', plan.root)}",
+        )
+        terminal.drain()
+        detachment.leave(plan.root.detached_log)
     if plan.waits.names and not wait(plan):
         say("Cancelled while it was waiting.")
         return 128 + signal.SIGTERM

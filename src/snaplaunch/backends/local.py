@@ -4,6 +4,7 @@ import os
 import signal
 from collections import Counter, deque
 from contextlib import ExitStack
+from functools import partial
 
 from snaplaunch.backends.backend import Backend
 from snaplaunch.common import machine
@@ -11,6 +12,7 @@ from snaplaunch.common.processes import callers_own
 from snaplaunch.common.terminal import Terminal
 from snaplaunch.common.wording import say
 from snaplaunch.config.masking import masked
+from snaplaunch.job.notifying import notify_if_ended
 from snaplaunch.job.slots.draws import Draws
 from snaplaunch.job.slots.queue import Shares, SlotQueue, Trial
 from snaplaunch.launcher.plan import Plan, PlannedRun
@@ -58,6 +60,9 @@ class LocalQueue(Backend):
                     before = signal.signal(number, lambda got, frame: queue.signals.append(got))
                     handlers.callback(signal.signal, number, before)
             queue.serve()
+        if signal.SIGINT not in queue.signals:  # in case no trial's runner was the last to end
+            warn = partial(say, to_stderr=True)
+            notify_if_ended(plan.root, plan.runs[0].spec.notify_command, None, warn)
         if queue.trouble:
             say(plan.mask.text(str(queue.trouble)), to_stderr=True)
         ended, total = queue.ended, len(plan.runs)

@@ -16,6 +16,8 @@ COMMANDS = {
     "export": "write a run's newest weights in a form that other tools load",
     "delete": "move runs to the trash",
     "gc": "list old checkpoints and leftovers, and delete them if you agree",
+    "remote": "name a cluster, for --on",
+    "fetch": "with --on, copy runs' records, metrics and logs to this machine",
     "init": "write a minimal project here, overwriting nothing",
     "completion": "print a script that makes Tab complete commands and runs in bash",
 }

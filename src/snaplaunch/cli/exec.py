@@ -8,6 +8,7 @@ from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
 from snaplaunch.manage import executing
+from snaplaunch.runs import advice
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def run(arguments: Namespace) -> int:
         raise Refusal("Give the command after --, as in: snaplaunch exec RUN -- python sample.py")
     (status,) = ChosenRuns(arguments).single_runs("work in", most=1)
     command, environment = executing.prepare(
-        status.run,
+        advice.check_is_here(status.run),
         arguments.words,
         lambda text: say(f"warning: {text}", to_stderr=True),
         as_is=arguments.as_is,

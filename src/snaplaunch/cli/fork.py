@@ -10,17 +10,18 @@ from snaplaunch.launcher.request import read_request
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "snaplaunch fork RUN [-m] [key=value ...] [-- ARGS]"
+    parser.usage = "snaplaunch fork RUN [-m] [--detach] [key=value ...] [-- ARGS]"
     parser.add_argument("name", metavar="RUN", help="a run, a trial or a sweep")
     text = "and `-- ARGS`: what is to differ from that run"
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=text)
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep, as for launch")
+    parser.add_argument("--detach", action="store_true", help="leave a local run going, and return")
 
 
 def run(arguments: Namespace) -> int:
     lines, words = arguments.overrides, arguments.words
     try:
         request = read_request(lines, arguments.multirun, words=words, fork=arguments.name)
-        return carry_out(make_plan(request), arguments.terminal)
+        return carry_out(make_plan(request), arguments.terminal, detachment=arguments.detachment)
     except Refusal as refusal:
         raise Refusal(callers_secrets().text(str(refusal))) from refusal

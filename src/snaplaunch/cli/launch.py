@@ -14,7 +14,7 @@ from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import Project, Request, read_request
 
 _HELP = """\
-usage: snaplaunch launch [-m] [-cn NAME] [-cd DIR] [--cfg job] [key=value ...] [-- ARGS]
+usage: snaplaunch launch [-m] [--detach] [-cn NAME] [-cd DIR] [--cfg job] [key=value ...] [-- ARGS]
 
 Compose a config, freeze the code into a run folder, and train.
 
@@ -29,6 +29,7 @@ Compose a config, freeze the code into a run folder, and train.
   after_run=RUN                      start once that run has finished
   -m training.lr=1e-3,3e-4           sweep; sweep.prune=halving stops poor trials early
   script=train.py -m -- --lr 1,2     sweep a script's own flags
+  --detach                           leave a local run going, and return
   -cn, --config-name NAME            start from configs/NAME.yaml, not from config.yaml
   -cd, --config-dir DIR              look for configs there too
   --cfg job                          print every key; --resolve fills in ${...}
@@ -40,6 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument("--detach", action="store_true")
     parser.add_argument("--resolve", action="store_true")
 
 
@@ -67,7 +69,9 @@ def run(arguments: Namespace) -> int:
     try:
         request = read_request(arguments.overrides, arguments.multirun, flags, arguments.words)
         if not arguments.cfg:
-            return carry_out(make_plan(request), arguments.terminal)
+            return carry_out(
+                make_plan(request), arguments.terminal, detachment=arguments.detachment
+            )
         say(hide(_config_text(request, arguments.resolve)))
         return 0
     except Refusal as refusal:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from snaplaunch.cli import COMMANDS
+from snaplaunch.common.detaching import Detachment
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.terminal import decoupled
 from snaplaunch.common.version import __version__
@@ -20,17 +21,23 @@ from snaplaunch.common.wording import os_error, say
 _LAUNCHING = ("launch", "rehearse", "fork")
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def _parse(argv: list[str]) -> argparse.Namespace:
     """Parse the command line.
 
     Each command is a module with `add_arguments` and `run`, and only the chosen one is imported.
     """
     parser = argparse.ArgumentParser("snaplaunch")
     parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--on", metavar="NAME", help="run the command on that remote")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text, description=text, add_help=name != "launch")
-    name = parser.parse_args(argv[:1] or ["--help"]).command
+    at = 2 if argv[:1] == ["--on"] else 1 if "".join(argv[:1]).startswith("--on=") else 0
+    first = parser.parse_args(argv[: at + 1] or ["--help"])
+    if first.on is not None:
+        on = import_module("snaplaunch.cli.on")
+        return argparse.Namespace(command="--on", run=lambda _: on.run(first.on, argv[at:]))
+    name = first.command
 
     module, parser = import_module(f"snaplaunch.cli.{name}"), commands.choices[name]
     module.add_arguments(parser)
@@ -40,7 +47,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments.typed, arguments.words = list(argv), list(argv[end + 1 :])
     if unknown:
         hint = " Give key=value pairs, and a script's own options after --, or in script_args."
-        parser.error(f"there is no option {unknown[0]}.{hint if name in _LAUNCHING else ''}")
+        hint = " Put it before the command." if unknown[0].partition("=")[0] == "--on" else hint
+        is_wanted = name in _LAUNCHING or unknown[0].startswith("--on")
+        parser.error(f"there is no option {unknown[0]}.{hint if is_wanted else ''}")
     return arguments
 
 
@@ -51,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = _parse(sys.argv[1:] if argv is None else argv)
+        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     for number in (signal.SIGTERM, signal.SIGHUP):  # exit by an exception, so that clean-up runs
@@ -59,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
     if arguments.command not in (*_LAUNCHING, "cancel"):
         return _call(arguments)
+    # Before any thread starts.
+    arguments.detachment = Detachment() if getattr(arguments, "detach", False) else None
     with decoupled() as arguments.terminal, suppress(KeyboardInterrupt):
         status = _call(arguments)
         if status < 128:  # the work is done, so wait for a pager without a timeout

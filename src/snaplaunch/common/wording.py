@@ -1,5 +1,6 @@
 """Format numbers and untrusted text for people to read."""
 
+import os
 import re
 import sys
 import time
@@ -9,6 +10,11 @@ from pathlib import Path
 MASK = "***"
 """The text that is shown in place of a secret."""
 
+ON_VARIABLE = "_SNAPLAUNCH_ON"  # the name by which the reader knows this machine
+_ADVISED = re.compile(
+    r"(?<=\bsnaplaunch )(?=(launch|rehearse|fork|status|logs|cancel|exec|verify|compare|gc)\b)"
+)
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -17,9 +23,15 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def for_reader(text: str) -> str:
+    """Add `--on NAME` to the commands that a text advises, if it is read on another machine."""
+    name = os.environ.get(ON_VARIABLE)
+    return _ADVISED.sub(f"--on {name} ", text) if name else text
+
+
 def say(*lines: str, to_stderr: bool = False) -> None:
     for line in lines:
-        print(printable(line), file=sys.stderr if to_stderr else sys.stdout, flush=True)
+        print(printable(for_reader(line)), file=sys.stderr if to_stderr else sys.stdout, flush=True)
 
 
 def show(value: object) -> str:

@@ -24,6 +24,7 @@ _SECRET_NAME = re.compile(
 # Settings use those words for much else: token_dropout, key_dim, pad_token, image_key.
 _SECRET_SETTING = re.compile(
     r"(^|_)(tok|key|pass|pat|auth|credentials?)$|token$|(secret|passw(or)?d|api_?key)(_|$)"
+    r"|^env_notify_command$"  # a webhook's address is its password
 )
 _ORDINARY_SETTING = re.compile(
     r"(^|_)((pad|[be]o[st]|unk|mask|sep|cls|start|stop|end|image|special|placeholder|per)_token"

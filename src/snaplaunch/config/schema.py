@@ -48,6 +48,7 @@ class Env:
     symlink_output: Annotated[str | None, Rule.PATH] = None
     torch_extensions_dir: Annotated[str | None, Rule.PATH, Rule.SITE] = None
     variables: Annotated[dict[str, Scalar], Rule.OPEN, Rule.SITE] = field(default_factory=dict)
+    notify_command: Annotated[str | None, Rule.SITE] = None
     max_release_mb: float = 1000
     max_release_files: int = 100_000
 

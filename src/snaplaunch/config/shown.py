@@ -20,6 +20,7 @@ NAMING = ("experiment_name", "exp_suffix", "experiments_dir", "project_release_d
 NOT_OF_THE_RESULT = (
     *("slurm", "executor", "job_sequence_length", "sbatch_args", "srun_args", "use_qos"),
     *("signal_lead_seconds", "logger", "tracker", "config_file", "env.freeze_packages"),
+    "env.notify_command",
 )
 """Keys that say how a run was scheduled and watched, and do not make it another experiment."""
 

@@ -100,6 +100,7 @@ class JobPlanner:
             clone=interpreter.clone,
             container=interpreter.container,
             on_mismatch=settings.training.on_mismatch,
+            notify_command=settings.env.notify_command,
         )
 
 

@@ -74,6 +74,7 @@ class RunPlanner:
         _check_flags(recipe)
         code = self.source.code
         newer = {
+            "env.notify_command": settings.env.notify_command,
             "env.container": settings.env.container,
             "script_metrics_file": settings.script_metrics_file,
             "script_rank_variables": not settings.script_rank_variables,

@@ -65,11 +65,12 @@ def _checked(plan: Plan, request: Request, warn: Warn) -> Plan:
             f"the value of {some(secrets)} is stored in the run folder. To keep a secret out of "
             "it, have your program read it from the environment, which ranks inherit."
         )
-        plan = replace(plan, mode=0o700)
-    return plan
+    is_private = secrets or any(planned.spec.notify_command for planned in plan.runs)
+    return replace(plan, mode=0o700) if is_private else plan
 
 
 def _plan_resume(request: Request, run: Run, warn: Warn) -> Plan:
+    advice.check_is_here(run)
     if request.launch.overwrite and request.launch.resume != "latest":
         raise Refusal("resume=RUN continues a run and overwrite=true replaces one. Choose one.")
     try:

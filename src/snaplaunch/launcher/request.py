@@ -156,11 +156,14 @@ def read_request(
     is_named = isinstance(resume, str) and resume != "latest"  # a named run has its own config
     typed = [*overrides, *(Override.of(*line.split("=", 1)) for line in swept)]
     if fork is not None:
-        forked, cwd = catalog.find(fork, project.experiments_dir(_locating(overrides))), project.cwd
+        forked, cwd = (
+            catalog.find_original(fork, project.experiments_dir(_locating(overrides))),
+            project.cwd,
+        )
         project = Project(folder_of_its_launch(forked, project.root), project.root)
         inheritance = forking(forked, project.composer, typed, words, cwd, warn)
     elif old_name and not is_named:
-        entry = catalog.find(str(old_name), project.experiments_dir(overrides))
+        entry = catalog.find_original(str(old_name), project.experiments_dir(overrides))
         code_from = CodeFrom.of(entry, typed, words, project.cwd, warn)
         inheritance = code_from.inheritance
     if inheritance:
@@ -278,7 +281,7 @@ def _lineage(
     if launch.after_run:
         home = Path(composition.values("experiments_dir")["experiments_dir"])
         is_same = launch.after_run == launch.code_from
-        after = old if is_same else catalog.find(launch.after_run, home)
+        after = old if is_same else catalog.find_original(launch.after_run, home)
     return Lineage.of(old, after, forked)
 
 
@@ -306,7 +309,7 @@ def _is_hydra_app(
         return bool(composition.recipe.raw.get("hydra_app"))
     if not words:
         return False
-    run = catalog.find(value_of("resume", overrides), project.experiments_dir(overrides))
+    run = catalog.find_original(value_of("resume", overrides), project.experiments_dir(overrides))
     recipes = (read_if_whole(member.launch_file, Recipe) for member in catalog.configured_in(run))
     return any(recipe and recipe.raw.get("hydra_app") for recipe in recipes)
 

@@ -45,7 +45,7 @@ def _behind_named(plan: Plan, observer: Observer) -> Plan:
             else:
                 notes.append(f"There is no process {item} to wait for. For a job, name its run.")
             continue
-        entry = catalog.find(item, Path(plan.runs[0].config.settings.experiments_dir))
+        entry = catalog.find_original(item, Path(plan.runs[0].config.settings.experiments_dir))
         statuses = (status_of(run, observer) for run in catalog.runs_in(entry))
         if not (live := [status for status in statuses if status.is_live]):
             notes.append(f"{entry.path.name} has already ended.")

@@ -38,7 +38,7 @@ class Cancellation:
 
 
 def cancel_runs(runs: Sequence[Run], force: bool) -> Cancellation:
-    if closed := [run for run in runs if advice.if_not_ours(run)]:
+    if closed := [run for run in map(advice.check_is_here, runs) if advice.if_not_ours(run)]:
         raise Refusal(f"Cannot cancel {closed[0].path}, because you may not write to it.")
     result, observer = Cancellation(), Observer()
     statuses = [status_of(run, observer) for run in runs]

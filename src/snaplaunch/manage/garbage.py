@@ -137,7 +137,8 @@ def _in_folder(experiments_dir: Path, observer: Observer) -> Iterator[Garbage]:
             if not _STAMPED.search(path.name) or path.is_symlink() or not entry.meta.is_dir():
                 continue
             statuses = (status_of(run, observer) for run in catalog.runs_in(entry))
-            if not any(status.state in LIVE and not status.is_damaged for status in statuses):
+            own = (status for status in statuses if not status.identity.fetched)
+            if not any(status.state in LIVE and not status.is_damaged for status in own):
                 yield Garbage(kind, path, (path,), kept=tuple(sorted(_foreign_files_in(entry))))
     for folder in (experiments_dir, experiments_dir / ".trash", experiments_dir / ".scratch"):
         if left := tuple(abandoned_in(folder)):

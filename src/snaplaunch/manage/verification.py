@@ -30,7 +30,7 @@ class Findings:
 
 
 def verify(entry: Run) -> Findings:
-    root, runs = entry.release_root(), catalog.configured_in(entry)
+    root, runs = advice.check_is_here(entry).release_root(), catalog.configured_in(entry)
     lost = [line for run in dict.fromkeys([root, *runs]) for line in _damaged_records(run, root)]
     if _problems([lambda: read_release(root)]):
         return Findings(False, lost)

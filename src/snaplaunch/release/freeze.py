@@ -11,6 +11,7 @@ from snaplaunch.common.version import __version__
 from snaplaunch.common.wording import count, size, some
 from snaplaunch.environments.packages import Packages
 from snaplaunch.release.manifest import Imports, Release, copy, make_folders
+from snaplaunch.release.mirrored import Mirrored
 from snaplaunch.release.own_code import freeze_own_code
 from snaplaunch.release.selection import Repository, Selection
 from snaplaunch.runs.folder import META, Run
@@ -26,6 +27,7 @@ class Contents:
     commit: str | None
     added: dict[str, Selection]  # other editable packages, by name
     packages: Packages | None  # None until the job has found its interpreter
+    mirrored: Mirrored | None = None  # what `--on` has sent
 
     @property
     def trees(self) -> dict[str, Selection]:
@@ -119,6 +121,8 @@ def freeze(contents: Contents, folder: Run) -> None:
     hashes = {name: copy(source, f"{folder.path}/{name}") for name, source in sources.items()}
     for name, target in symlinks.items():
         (folder.path / name).symlink_to(target)
+    if contents.mirrored:
+        contents.mirrored.check(project.root, contents.commit, hashes)
 
     imports = _imports(trees)
     release = Release(

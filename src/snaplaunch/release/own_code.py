@@ -17,7 +17,7 @@ from snaplaunch.release.manifest import file_hash
 from snaplaunch.runs.folder import ARCHIVE, Run
 
 PACKAGE = Path(__file__).resolve().parent.parent
-_NOT_FOR_JOBS = ("cli", "infra", "launcher", "manage", "report")  # so not worth compiling
+_NOT_FOR_JOBS = ("cli", "infra", "launcher", "manage", "remote", "report")  # so not worth compiling
 _NEVER_STALE = (1).to_bytes(4, "little") + bytes(8)  # the header of an unchecked .pyc
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import subprocess
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -53,7 +54,7 @@ class Repository:
         return cls(folder) if checkout_root(folder) else None
 
     def commit(self) -> str | None:
-        return self._git("rev-parse", "--verify", "--quiet", "HEAD", allow=1).decode() or None
+        return self.git("rev-parse", "--verify", "--quiet", "HEAD", allow=1).decode() or None
 
     def tracked(self) -> list[str]:
         return self._paths("ls-files", "-z", "--cached")
@@ -69,18 +70,16 @@ class Repository:
 
     def diff(self) -> bytes:
         arguments = ("--no-ext-diff", "--no-color", "--relative", "--submodule=diff")
-        return self._git("diff", *arguments, "HEAD") + b"\n"
+        return self.git("diff", *arguments, "HEAD") + b"\n"
 
     def write_stub(self, target: Path, commit: str, *, has_all_files: bool) -> None:
         """Write a small repository that stays at this commit, and borrows the checkout's objects.
 
         Unless the release has all of the checkout's files, it is bare: it knows no work tree.
         """
-        common, branch = self._lines(
-            "rev-parse", "--git-common-dir", "--symbolic-full-name", "HEAD"
-        )
+        common, branch = self.lines("rev-parse", "--git-common-dir", "--symbolic-full-name", "HEAD")
         source = (self.folder / common).resolve()
-        refs = self._lines("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+        refs = self.lines("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
         is_detached = branch == "HEAD"
         is_sha256 = len(commit) == 64
         config = ["[core]", f"repositoryFormatVersion={is_sha256:d}", f"bare={not has_all_files}"]
@@ -100,26 +99,40 @@ class Repository:
         for name, lines in files.items():
             (target / name).write_bytes(os.fsencode("".join(f"{line}\n" for line in lines)))
         if has_all_files:
-            self._git(f"--git-dir={target}", "read-tree", commit)
+            self.git(f"--git-dir={target}", "read-tree", commit)
 
-    def _lines(self, *arguments: str) -> list[str]:
-        return os.fsdecode(self._git(*arguments)).splitlines()
+    def lines(self, *arguments: str) -> list[str]:
+        return os.fsdecode(self.git(*arguments)).splitlines()
 
     def _paths(self, *arguments: str) -> list[str]:
-        return [os.fsdecode(path) for path in self._git(*arguments).split(b"\0") if path]
+        return [os.fsdecode(path) for path in self.git(*arguments).split(b"\0") if path]
 
-    def _git(self, *arguments: str, allow: int = 0) -> bytes:
+    def own_folder(self, *, shared: bool = False) -> Path:
+        """Make our folder among git's: this worktree's, or the one that all worktrees share."""
+        folder = self.folder / ".git"
+        if not folder.is_dir():
+            folder = (
+                self.folder
+                / self.lines("rev-parse", "--git-common-dir" if shared else "--git-dir")[0]
+            )
+        (own := folder / "snaplaunch").mkdir(mode=0o700, exist_ok=True)
+        return own
+
+    def git(self, *arguments: str, given: bytes = b"", allow: int = 0) -> bytes:
+        """Run git with this input, and return its output without the last newline."""
         if not shutil.which("git"):
             raise Refusal(f"{self.folder} is a git checkout, but git is not on the PATH.")
-        from git import Git
-
-        command = ["git", "--no-optional-locks", *arguments]
-        status, output, error = Git(self.folder).execute(
-            command, with_extended_output=True, with_exceptions=False, stdout_as_string=False
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments],
+            cwd=self.folder,
+            input=given,
+            capture_output=True,
+            check=False,
         )
-        if status not in (0, allow):
+        if done.returncode not in (0, allow):
+            error = os.fsdecode(done.stderr).strip()
             raise Refusal(f"`git {arguments[0]}` failed in {self.folder}:", error)
-        return bytes(output)
+        return done.stdout.removesuffix(b"\n")
 
 
 @dataclass(frozen=True)
@@ -132,6 +145,9 @@ class Rules:
     excluded: list[str] = field(default_factory=list)
     max_megabytes: float = 1000
     max_files: int = 100_000
+    takes_ignored: bool = True  # the extensions and generated modules that packages need
+    # The files and their uncommitted changes, if they are not for this checkout's git to list.
+    given: tuple[list[str], list[str]] | None = None
 
 
 @dataclass(frozen=True)
@@ -165,7 +181,10 @@ def select(root: Path, rules: Rules, *, top_level: bool = True) -> Selection:
     """Select the files to release from `root`. `top_level` is false for an added package."""
     tree = _Tree(root, rules)
     repository = Repository.around(root)
-    names, changed = tree.by_git("") if repository else ([], [])
+    if rules.given:
+        names, changed = tree.as_given(*rules.given)
+    else:
+        names, changed = tree.by_git("") if repository else ([], [])
     if rules.only is not None:
         names = [name for entry in rules.only for name in tree.walk(entry, set(names))]
     elif not names:  # outside git, or in a folder that git ignores
@@ -240,11 +259,20 @@ class _Tree:
                 names += self.by_git(f"{name}/")[0] if self.is_source(name) else []
         return [*names, *self._ignored_importables(names)], changed
 
+    def as_given(self, given: list[str], changed: list[str]) -> tuple[list[str], list[str]]:
+        """Return these names, with the importable files that were built here and git ignores."""
+        names = list(filter(self.admits, given))
+        if others := b"\0".join(map(os.fsencode, self._ignored_importables(names))):
+            check = ("check-ignore", "--no-index", "--stdin", "-z")
+            ignored = Repository(self.root).git(*check, given=others, allow=1).split(b"\0")
+            names += map(os.fsdecode, filter(None, ignored))
+        return names, list(filter(self.admits, changed))
+
     def _ignored_importables(self, names: Sequence[str]) -> Iterator[str]:
         """Yield the git-ignored extensions and generated modules inside the released packages."""
         known, key_files = set(names), set(self.key_files)
         packages = {os.path.dirname(name) for name in names if name.endswith("/__init__.py")}
-        for package in packages:
+        for package in packages if self.rules.takes_ignored else ():
             if os.path.dirname(package) not in packages:
                 for name in self.walk(package, known):
                     if name not in known and name.endswith(_IMPORTABLE):

@@ -41,6 +41,7 @@ def forecast_of(status: Status, observer: Observer) -> Forecast | None:
     if (
         not (measured and speed and status.max_steps and status.last)
         or status.state in _NO_FORECAST
+        or status.identity.fetched
     ):
         return None
     step = status.step if status.state == State.RUNNING else status.last.saved_step

@@ -6,8 +6,11 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import read_if_whole
 from snaplaunch.runs import variables
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Identity
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
 
@@ -40,10 +43,33 @@ def fork(run: Run) -> str:
 
 
 def if_not_ours(run: Run) -> str:
-    """Return advice for a run that this user may not write to, else an empty string."""
+    """Return advice for a copy, or a run that this user may not write to, else an empty string."""
+    if remote := _fetched_from(run):
+        return f"It is a copy. See how the run stands with: {_on(remote, 'status', run)}"
     if os.access(run.meta, os.W_OK | os.X_OK):
         return ""
     return f"You may not write to it. Go on from its checkpoint with: {command('fork', run)}"
+
+
+def check_is_here(run: Run) -> Run:
+    """Return the run. Refuse a fetched copy, which has no code, and another cluster's job ids."""
+    if remote := _fetched_from(run):
+        raise Refusal(
+            f"{run.path.name} is only a copy of the records of a run on {remote}.",
+            f"Put `--on {remote}` before the command, as in: {_on(remote, 'status', run)}",
+        )
+    return run
+
+
+def _fetched_from(run: Run) -> str | None:
+    identity = read_if_whole(run.identity_file, Identity)
+    return identity.fetched.remote if identity and identity.fetched else None
+
+
+def _on(remote: str, name: str, copy: Run) -> str:
+    root = copy.release_root()
+    there = [root.path.name.removesuffix(f"@{remote}"), *([copy.path.name] if copy != root else [])]
+    return f"snaplaunch --on {remote} {name} {shlex.quote('/'.join(there))}"
 
 
 def after_damage(run: Run) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import names_in, read_if_whole
 from snaplaunch.common.wording import some
+from snaplaunch.runs import advice
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Identity
 
@@ -63,6 +64,11 @@ def find(reference: str, experiments_dir: Path) -> Run:
             for trial in entry.trial_runs()
         }
     return _pick(reference.rstrip("/"), top, experiments_dir)
+
+
+def find_original(reference: str, experiments_dir: Path) -> Run:
+    """Like `find`, for a run to launch from or to wait for, which a fetched copy cannot be."""
+    return advice.check_is_here(find(reference, experiments_dir))
 
 
 def matching(pattern: str, experiments_dir: Path) -> list[Run]:

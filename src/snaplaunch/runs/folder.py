@@ -81,6 +81,8 @@ class Run:
     accepted_file = _Entry(f"{META}/accepted_packages.json")
     written_live = _Entry(f"{META}/written_live")
     notes_file = _Entry(f"{META}/notes.txt")
+    detached_log = _Entry(f"{META}/detached.log")
+    notices = _Entry(f"{META}/notices")
     reserve = _Entry(f"{META}/reserve")
     init = _Entry(f"{META}/init")
     extensions = _Entry(f"{META}/torch_extensions")

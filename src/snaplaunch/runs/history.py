@@ -55,6 +55,16 @@ class Parent:
 
 
 @dataclass(frozen=True)
+class Fetched:
+    """Where a copy is from, and how its run stood then. Only there could that be found out."""
+
+    remote: str
+    time: float
+    state: str = ""  # a sweep has none
+    false_start: Failure | None = None
+
+
+@dataclass(frozen=True)
 class Identity:
     """Written at launch for a run or a sweep, and again only when a trial is drawn."""
 
@@ -70,6 +80,7 @@ class Identity:
     forked: str | None = None  # the run that this one continues
     awaits_draw: bool = False  # a TPE trial gets its config only when a slot takes it
     refusal: str | None = None  # why the point that it drew could not be planned
+    fetched: Fetched | None = None
 
     @property
     def has_config(self) -> bool:

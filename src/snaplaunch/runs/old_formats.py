@@ -67,7 +67,7 @@ _VERSION_0_2 = FrozenCode(
     unknown_settings=(
         *("env.freeze_packages=auto", "script_adapter=loop", "{after_dir}"),
         *("script_metrics_file", "script_rank_variables"),
-        *("sweep.per_gpu", "sweep.per_job", "sweep.sampler=tpe"),
+        *("sweep.per_gpu", "sweep.per_job", "sweep.sampler=tpe", "env.notify_command"),
     ),
     old_defaults={"env.freeze_packages": False},
 )
@@ -82,7 +82,7 @@ _VERSION_0_1 = FrozenCode(
     unknown_settings=(
         *("script_adapter", "script_checkpoint", "script_resume_args", "script_metrics"),
         *("script_metrics_file", "script_rank_variables"),
-        *("sweep.per_gpu", "sweep.per_job", "sweep.sampler=tpe"),
+        *("sweep.per_gpu", "sweep.per_job", "sweep.sampler=tpe", "env.notify_command"),
         *("training.strategy", "training.activation_checkpointing"),
         *("training.blocks", "training.build_on_meta"),
         *("env.freeze_packages", "env.container", "env.container_args"),
@@ -92,10 +92,10 @@ _VERSION_0_1 = FrozenCode(
 
 def frozen_code(release_file: Path, archive: Path) -> FrozenCode:
     """Identify a release's snaplaunch. 0.1 did not zip its code, and 0.2 recorded no version."""
-    if not archive.exists():
-        return _VERSION_0_1
     release = read_if_whole(release_file, _Release)
-    return TODAY if release and release.version else _VERSION_0_2
+    if release and release.version:
+        return TODAY
+    return _VERSION_0_2 if archive.exists() else _VERSION_0_1
 
 
 def is_checkpoint_manifest(content: Any) -> bool:

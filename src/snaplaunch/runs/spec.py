@@ -129,6 +129,7 @@ class JobSpec:
     container: Container | None = None
     pruning: Pruning | None = None
     on_mismatch: str = "stop"
+    notify_command: str | None = None
 
     @property
     def ranks(self) -> int:

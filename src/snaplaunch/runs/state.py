@@ -6,7 +6,7 @@ from typing import Protocol
 
 from snaplaunch.common.processes import Alive, Owner
 from snaplaunch.common.records import Damaged, Unreadable, Word
-from snaplaunch.common.wording import os_error
+from snaplaunch.common.wording import moment, os_error
 from snaplaunch.runs.attempts import PRUNED
 from snaplaunch.runs.checks import Check, Result, worst
 from snaplaunch.runs.failures import POINT_REFUSED, Failure, FailureKind
@@ -111,8 +111,11 @@ class Status:
 
     @property
     def is_live(self) -> bool:
-        """Whether the run may still train. One whose records cannot be read does not count."""
-        return self.state in LIVE and not self.problem
+        """Whether the run may still train. One whose records cannot be read does not count.
+
+        Nor does a copy that was fetched, which nothing writes.
+        """
+        return self.state in LIVE and not (self.problem or self.identity.fetched)
 
     @property
     def last(self) -> Attempt | None:
@@ -201,11 +204,13 @@ class Status:
 
     def end_of(self, attempt: Attempt, now: float) -> float:
         if attempt.outcome is None and self.state == State.RUNNING:
-            return now
+            return self.identity.fetched.time if self.identity.fetched else now
         return attempt.ended or attempt.last_seen or attempt.started
 
     @property
     def whereabouts(self) -> str:
+        if fetched := self.identity.fetched:
+            return f"{self.state} on {fetched.remote} at {moment(fetched.time)}"
         submission = self.history.submission
         state = "unknown, and may be live" if self.state == State.UNKNOWN else self.state
         if self.state != State.QUEUED and (attempt := self.history.open_attempt):
@@ -234,6 +239,8 @@ def status_of(run: Run, liveness: Liveness, identity: Identity | None = None) ->
         is_damaged = isinstance(error, Damaged)
         return Status(run, identity, History(), State.UNKNOWN, problem, is_damaged=is_damaged)
     identity, submission = replace(identity, name=_name(run)), history.submission
+    if fetched := identity.fetched:
+        return Status(run, identity, history, State(fetched.state), false_start=fetched.false_start)
     if identity.refusal:
         refused = Failure(FailureKind.SETUP, f"{POINT_REFUSED}: {identity.refusal}")
         return Status(run, identity, history, State.FAILED, false_start=refused)

@@ -12,7 +12,10 @@ ATTEMPT = "SNAPLAUNCH_ATTEMPT"
 AFTER_DIR = "SNAPLAUNCH_AFTER_DIR"
 PROFILE = "SNAPLAUNCH_ENV"  # the user sets this one
 
+MESSAGE = "SNAPLAUNCH_MESSAGE"  # for env.notify_command
+
 # Private.
+MIRRORED = "_SNAPLAUNCH_MIRRORED"  # the digest of the files that `--on` has sent for this command
 RANK = "_SNAPLAUNCH_RANK"  # which a process has even without torchrun's variables
 RELAY = "_SNAPLAUNCH_RELAY"  # a shell script's place in the run
 RELAY_LIBRARIES = "_SNAPLAUNCH_RELAY_LIBRARIES"  # its LD_LIBRARY_PATH, while the relay starts

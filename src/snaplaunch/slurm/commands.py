@@ -41,6 +41,7 @@ NO_SUCH_NODES = re.compile(r"Requested node configuration is not|Required node n
 # An outer job's variables break an inner one, and a user's SQUEUE_* or SCANCEL_* hide jobs.
 _HARMFUL = re.compile(
     r"(SLURM|SLURMD|SRUN|SQUEUE|SCANCEL|SINFO|SUBMITIT|TORCHELASTIC|PMIX?)_\w+"
+    r"|_SNAPLAUNCH_(ON|MIRRORED)"
     r"|SBATCH_(ARRAY_INX|WAIT|ERROR|GPUS\w*|GRES)"
     r"|(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
 )

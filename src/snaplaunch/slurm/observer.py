@@ -139,7 +139,8 @@ class Observer:
 
     def jobs_of(self, status: Status) -> list[Job] | None:
         """A run's live jobs. A copy has none, whatever its history says."""
-        return [] if status.original else self.live_jobs(status.carrier)
+        is_copy = status.original or status.identity.fetched
+        return [] if is_copy else self.live_jobs(status.carrier)
 
     def jobs_in(self, entry: Run, uid: int, slurm: Slurm) -> list[Job]:
         """Return the live jobs that would start a run or sweep at this path, recorded or not."""

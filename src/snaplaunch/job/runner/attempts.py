@@ -15,6 +15,7 @@ from snaplaunch.common.retrying import Retrying
 from snaplaunch.environments import clones
 from snaplaunch.job import init_copy
 from snaplaunch.job.environment import own_cores
+from snaplaunch.job.notifying import notify_if_ended
 from snaplaunch.job.runner import mismatches, preflight
 from snaplaunch.job.runner.admission import Admission
 from snaplaunch.job.runner.console import Console, closing_lines, opening_line
@@ -78,6 +79,18 @@ class Runner:
                 with suppress(SlurmError):
                     self.slurm.cancel(self.link.successors(self.history))
             raise
+
+    def notify(self) -> None:
+        """Tell of the end, unless the user is at the keyboard, or submitit will requeue the job."""
+        spec = self.spec
+        will_requeue = spec.slurm and spec.slurm.executor == "submitit" and self._is_handed_over()
+        if not (spec.is_rehearsal or will_requeue or signal.SIGINT in self.signals):
+            ending = None if self.owner.shares_job else self.owner
+            notify_if_ended(self.run, spec.notify_command, ending, self.console.note)
+
+    def _is_handed_over(self) -> bool:
+        last = self.history.attempts[-1]
+        return last.action == Action.HAND_OVER and last.reason not in (CANCELLED, PRUNED)
 
     def _make_attempts(self, setup_output: bytes, setup_failure: Refusal | None) -> Attempt:
         attempt = self.with_retries(self._take_over)

@@ -57,8 +57,11 @@ class Console:
             return self._has_terminal and not self._quiet and os.tcgetpgrp(0) == os.getpgrp()
         return False
 
-    def write(self, data: bytes, *, essential: bool = False) -> None:
+    def write(self, data: bytes) -> None:
         write_all(self._log, data)
+        self._show(data, essential=False)
+
+    def _show(self, data: bytes, essential: bool) -> None:
         if self._quiet and not essential:
             data = b"".join(_WARNING.findall(data))
         if data:
@@ -69,7 +72,9 @@ class Console:
 
     def say(self, text: str, *, essential: bool = False) -> None:
         start = "\n" if self._mid_line else ""
-        self.write(f"{start}{wording.printable(text)}\n".encode(), essential=essential)
+        line = f"{start}{wording.printable(text)}\n"
+        write_all(self._log, line.encode())
+        self._show(wording.for_reader(line).encode(), essential)
 
     def note(self, text: str) -> None:
         self.say(f"snaplaunch: {text}")

@@ -77,7 +77,9 @@ def _start(arguments: argparse.Namespace, signals: list[int]) -> int:
             runner = with_retries(
                 lambda: kind(run, admission, signals, arguments.quiet, with_retries)
             )
-            return runner.serve(setup_output, setup_failure)
+            status = runner.serve(setup_output, setup_failure)
+        runner.notify()
+        return status
     except NothingToDo as reason:
         print(f"snaplaunch: {reason} There is nothing to do.")
         return reason.exit_status

@@ -13,9 +13,10 @@ from pathlib import Path
 
 from snaplaunch.common import machine, wording
 from snaplaunch.common.backoff import Backoff, scaled
-from snaplaunch.common.records import Unreadable, read_record, write_record
+from snaplaunch.common.records import Unreadable, read_if_whole, read_record, write_record
 from snaplaunch.common.retrying import with_retries
 from snaplaunch.common.terminal import write_all
+from snaplaunch.job.notifying import notify_if_ended
 from snaplaunch.job.runner.admission import as_link
 from snaplaunch.job.runner.link import Link
 from snaplaunch.job.slots.draws import Draws
@@ -25,6 +26,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, History, Saves
 from snaplaunch.runs.lock import Locked
 from snaplaunch.runs.packs import Pack, PackFolder
+from snaplaunch.runs.spec import JobSpec
 from snaplaunch.slurm import leftovers
 from snaplaunch.slurm.commands import Slurm, SlurmError
 from snaplaunch.slurm.endings import PREEMPTED, SCANCEL
@@ -91,6 +93,11 @@ class PackedJob(SlotQueue):
         except SlurmError as error:
             _note(f"could not cancel the spare jobs, which will do nothing: {error}")
         _note("the next job goes on." if self._is_any_left else "no trial is left to take.")
+        notify_if_ended(self._folder.sweep, self._notify_command(), self._me, _note)
+
+    def _notify_command(self) -> str | None:
+        specs = (read_if_whole(run.spec_file, JobSpec) for run in self._folder.sweep.trial_runs())
+        return next((spec.notify_command for spec in specs if spec), None)
 
     def take(self, free_gpus: int) -> Trial | None:
         if self._is_leaving:

@@ -14,6 +14,7 @@ from snaplaunch.environments import probe
 from snaplaunch.environments.packages import Packages, editable_warning
 from snaplaunch.launcher.sources.gitignore import own_entries
 from snaplaunch.release.freeze import Contents
+from snaplaunch.release.mirrored import Mirrored
 from snaplaunch.release.selection import Rules, commit_of, select
 from snaplaunch.runs.folder import Run, is_reserved
 
@@ -40,12 +41,14 @@ def contents_of(settings: Settings, packages: Packages | None) -> Contents:
     excluded += [*own_entries(Path(settings.experiments_dir)), *_our_output_files()]
     limits = (env.max_release_mb, env.max_release_files)
 
-    project = select(root, Rules(only, linked, excluded, *limits))
+    sent = Mirrored.for_launch(root)
+    given = (list(sent.files), sent.uncommitted) if sent else None
+    project = select(root, Rules(only, linked, excluded, *limits, given=given))
     added = {
         folder.name: select(folder, Rules(None, [], excluded, *limits), top_level=False)
         for folder in (_package_folder(name, root, packages) for name in env.packages_to_copy)
     }
-    return Contents(project, commit_of(root), added, packages)
+    return Contents(project, commit_of(root), added, packages, sent)
 
 
 def warn_about(contents: Contents, warn: Warn) -> None:

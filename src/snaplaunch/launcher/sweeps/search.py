@@ -54,7 +54,11 @@ def name_of(number: int) -> str:
 
 def axes_of(root: Run, sweep: SweepRecipe) -> list[Axis]:
     """Read the axes of a sweep that exists."""
-    options = FrozenRelease.of(root, sweep.base).composer.groups(sweep.base.overrides).options
+
+    def options(group: str) -> list[str]:  # only `glob` needs the frozen configs
+        composer = FrozenRelease.of(root, sweep.base).composer
+        return composer.groups(sweep.base.overrides).options(group)
+
     return [read_axis(line, options) for line in sweep.axes]
 
 

@@ -1,0 +1,1 @@
+"""Work on a cluster from another machine, through the system's ssh."""

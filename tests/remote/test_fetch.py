@@ -1,0 +1,111 @@
+"""`--on NAME fetch`, and what a copy is good for."""
+
+import io
+import re
+import subprocess
+import sys
+
+import pytest
+
+import snaplaunch
+from snaplaunch.common.errors import Refusal
+from snaplaunch.remote import fetching
+from snaplaunch.remote.channel import Channel
+from snaplaunch.runs.history import Fetched, Identity
+from tests.backends.test_chain import drain
+from tests.cluster import wait_until
+from tests.harness import PLAIN
+
+COUNTING = """\
+import os, sys, time
+for step in range(1, 2001):
+    print(f"step {step} loss {float(sys.argv[1]) / step}")
+    while step == 1990 and os.path.exists(os.environ["TOY_CONTROL"] + "/hold"):
+        time.sleep(0.05)
+"""
+SCRIPT = ("script=counting.py", r"script_metrics=step (?P<step>\d+) loss (?P<loss>\S+)")
+# As on a Mac, as far as Python can be made to see that. It must import no torch either.
+ELSEWHERE = """\
+import os, sys
+del os.sched_getaffinity, os.sched_setaffinity
+def no_proc(event, arguments):
+    if event in ("open", "os.listdir") and str(arguments[0]).startswith("/proc"):
+        raise FileNotFoundError(2, "No such file or directory")
+sys.addaudithook(no_proc)
+sys.modules["torch"] = None
+from snaplaunch.cli.main import main
+sys.exit(main())
+"""
+
+
+def fetched_bytes(result):
+    number, unit = re.search(r"Fetched ([\d.]+) (\w+)", result.out).groups()
+    return float(number) * {"B": 1, "kB": 1e3, "MB": 1e6}[unit]
+
+
+def test_a_live_sweep_is_fetched_again_for_little_and_serves_every_reader(site, project, cluster):
+    project.write("counting.py", COUNTING)
+    project.commit()
+    site.add()
+    project.set("hold")
+    project.program = [sys.executable, "-c", ELSEWHERE]
+    site.call("launch", *SCRIPT, "slurm=true", "-m", "script_args=1,2")
+    (there,) = site.runs
+    wait_until(lambda: all(len(trial.metrics) >= 1989 for trial in there.trials), "they wait")
+    whole = fetched_bytes(site.call("fetch", there.name))
+    assert [status["state"] for status in project.statuses()] == ["running"] * 2
+    assert "running on big at" in project.call("status").out
+    for command in (("cancel", there.name), ("launch", f"resume={there.name}")):
+        told = project.call(*command, code=2).err
+        assert "only a copy" in told
+    assert "2 running" in project.follow(told).out
+
+    project.unset("hold")
+    drain(cluster)
+    assert fetched_bytes(site.call("fetch", there.name)) < whole / 10
+    assert fetched_bytes(site.call("fetch", there.name)) == 0
+    assert project.call("compare").out == site.call("compare").out
+    project.call("report")
+    runs = snaplaunch.load_runs(experiments_dir=project.path / "experiments")
+    assert [run.metrics() for run in runs] == [trial.metrics for trial in there.trials]
+    assert subprocess.check_output(["git", "status", "--short"], cwd=project.path) == b""
+    project.call("delete", there.name, "--yes")
+
+
+@pytest.mark.slow
+def test_weights_come_only_when_asked_for(site, project):
+    site.add()
+    site.call("launch", "training.max_steps=5")
+    site.call("fetch", "points_net")
+    assert not list(project.run().output.glob("*.safetensors"))
+    site.call("fetch", "points_net", "--weights")
+    assert project.run().weights == site.runs[0].weights
+
+
+def test_a_copy_replaces_neither_a_local_run_nor_the_copy_of_an_earlier_one(site, project):
+    site.add()
+    project.launch(PLAIN)
+    local = project.run()
+    before = local.attempts
+    for _ in range(2):
+        site.call("launch", PLAIN, "overwrite=true")
+        site.call("fetch", local.name)
+    assert local.attempts == before
+    assert [status["name"] for status in project.statuses()] == [local.name, f"{local.name}@big"]
+    assert len(list(project.path.glob("experiments/.trash/*"))) == 1
+    assert "There is no run absent" in site.call("fetch", "absent", code=2).err
+    assert "--on NAME fetch" in project.call("fetch", local.name, code=2).err
+
+
+@pytest.mark.parametrize(
+    ("entry", "trial", "name"),
+    [("../out", None, "a"), ("/", None, "a"), ("run", "../../..", "a"), ("run", None, "../../a")],
+)
+def test_nothing_is_written_outside_the_folder_of_runs(tmp_path, entry, trial, name):
+    identity = Identity("run", "run", 0, fetched=Fetched("", 0))
+    offers = [fetching._Offer(entry, None, identity, [fetching._File(name, 1, 0, 0o644)])]
+    offers += [fetching._Offer(entry, trial, identity, [])] if trial else []
+    Channel(io.BytesIO(), sent := io.BytesIO()).send(fetching._Offers(offers))
+    with pytest.raises(Refusal, match="not below"):
+        fetching.fetch("big", tmp_path / "runs", Channel(io.BytesIO(sent.getvalue()), io.BytesIO()))
+    assert {path.name for path in tmp_path.iterdir()} <= {"runs"}
