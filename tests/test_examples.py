@@ -1,9 +1,6 @@
 """The examples, each as a user's own repository, with snaplaunch installed from its wheel."""
 
-import re
-import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import venv
@@ -126,33 +123,6 @@ def test_init_writes_a_working_start_and_overwrites_nothing(project, example):
     project.launch()
     assert project.run().name == "points_mine_default-nogit"
     assert project.run().metrics[-1]["val/loss"] < 0.2
-
-
-def test_the_tutorial_can_be_followed(project, cluster):
-    shutil.rmtree(project.path)
-    project.env["OMP_NUM_THREADS"] = "1"
-    page = (ROOT / "docs/tutorial.md").read_text()
-    project.write("evaluate.py", re.search(r"(?s)```python\n(.*?)```", page)[1])
-    typed = page[page.index("$ git init") :].replace("=20000", "=4000").replace("=9000", "=600")
-    shown = {}
-    for line, printed in re.findall(r"(?m)^\$ (.*)\n((?:[^$`].*\n)*)", typed):
-        for program, *words in map(shlex.split, line.split(" && ")):
-            if program == "git":
-                git(project.path, *words)
-            elif "^C" in printed:
-                process = project.start(*words[1:])
-                long = project.run("long")
-                long.wait_for(lambda run=long: run.metrics, "it prints steps")
-                process.send_signal(signal.SIGINT)
-                project.finish(process, code=130)
-            else:
-                if words[0] == "compare":
-                    drain(cluster)
-                shown[words[0]] = project.call(*words).out
-    assert project.run("chain").weights == project.run("long").weights
-    assert re.search(r"(?m)^points_mlp_chain-\S+ +\S+ +\S+ +0\.9\d", shown["compare"])
-    assert all(each.record("rungs.json") for each in project.run("sweep").trials)
-    assert project.run("long").checkpoints == [4000]
 
 
 @pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.slurm)])

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -260,3 +262,40 @@ def test_what_cannot_be_packed_is_refused(project, lines, said):
 def test_a_job_that_no_node_could_hold_is_refused(project, cluster):
     text = project.refused(*ON_SLURM, "training.seed=range(5)", *GPU, "sweep.per_job=5")
     assert "--gres=gpu:5" in text
+
+
+def test_a_job_that_is_preempted_with_grace_starts_no_more_trials(project, cluster):
+    hold(project, "abc")
+    lines = ("script_args=a,b,c", "sweep.per_job=2", "sweep.max_parallel=2")
+    project.launch(*ON_SLURM, *lines, "sbatch_args.partition=graceful")
+    trials = by_letter(project)
+    wait_started(trials, "ab")
+    cluster.preempt(trials["a"].job_ids[0])
+    let_go(project, "abc")
+    wait_until(lambda: cluster.hasten() or not cluster.queue(), "the sweep has ended")
+    assert [reasons(trials[letter]) for letter in "abc"] == [
+        *[["preempted or requeued", "finished"]] * 2,
+        ["finished"],
+    ]
+
+
+@pytest.mark.slow
+def test_a_trial_that_hangs_is_restarted_beside_a_neighbour_that_goes_on(project, cluster):
+    project.fault("model", "time.sleep(600)", step=3, once=True)
+    lines = ("slurm=true", "sweep.per_job=2", "recovery.hang_seconds=10", "training.seed=1,2")
+    project.launch("-m", *lines, "env.variables.OMP_NUM_THREADS=1")
+    drain(cluster)
+    trials = project.run("sweep").trials
+    assert sorted(map(reasons, trials)) == [["failed", "finished"], ["finished"]]
+    assert len({job for trial in trials for job in trial.job_ids}) == 1
+
+
+def test_where_a_job_is_confined_to_its_cores_each_slot_keeps_to_its_own(need):
+    need(len(cores := sorted(os.sched_getaffinity(0))[:2]) < 2 and "this test needs two cores")
+    script = (
+        f"import os; os.sched_setaffinity(0, {cores})\n"
+        "from snaplaunch.job.environment import Slot, keep_to\n"
+        "keep_to(Slot(1, 2, False)); print(*os.sched_getaffinity(0))"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", script], env={"_SNAPLAUNCH_CORES": "1"})
+    assert shown.split() == [b"%d" % cores[1]]

@@ -239,3 +239,21 @@ def test_jobs_draw_side_by_side_and_a_killed_helper_loses_nothing(project, bowl,
 )
 def test_the_space_is_checked_at_launch(project, lines, said):
     assert said in project.refused(*TPE, *lines)
+
+
+def test_drawn_trials_get_the_sweeps_origin_storage_and_nodes(project, bowl, cluster, tmp_path):
+    origin = project.control / "start.pt"
+    origin.write_text("as at the launch")
+    project.set("hold")
+    lines = (f"init_from={origin}", f"env.symlink_output={tmp_path}/storage", "sweep.trials=3")
+    project.launch(*SCRIPT, *lines, "slurm=true", "num_nodes=2", *FLAGS)
+    origin.unlink()
+    project.unset("hold")
+    drain(cluster)
+    assert states(project) == ["finished"] * 3
+    trials = project.run("sweep").trials
+    assert {trial.output.resolve() for trial in trials} == set((tmp_path / "storage").iterdir())
+    for trial in trials:
+        assert len(trial.attempts[0]["hosts"]) == 2
+        (weights,) = trial.path.glob(".snaplaunch/init/weights*")
+        assert weights.read_text() == "as at the launch"

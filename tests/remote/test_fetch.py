@@ -55,7 +55,8 @@ def test_a_live_sweep_is_fetched_again_for_little_and_serves_every_reader(site, 
     whole = fetched_bytes(site.call("fetch", there.name))
     assert [status["state"] for status in project.statuses()] == ["running"] * 2
     assert "running on big at" in project.call("status").out
-    for command in (("cancel", there.name), ("launch", f"resume={there.name}")):
+    acts = [("cancel", there.name), ("note", there.name, "mine"), ("status", "--wait", there.name)]
+    for command in (*acts, ("launch", f"resume={there.name}")):
         told = project.call(*command, code=2).err
         assert "only a copy" in told
     assert "2 running" in project.follow(told).out
@@ -68,6 +69,7 @@ def test_a_live_sweep_is_fetched_again_for_little_and_serves_every_reader(site, 
     project.call("report")
     runs = snaplaunch.load_runs(experiments_dir=project.path / "experiments")
     assert [run.metrics() for run in runs] == [trial.metrics for trial in there.trials]
+    assert project.run("sweep").trials[0].metrics == there.trials[0].metrics
     assert subprocess.check_output(["git", "status", "--short"], cwd=project.path) == b""
     project.call("delete", there.name, "--yes")
 
@@ -80,6 +82,18 @@ def test_weights_come_only_when_asked_for(site, project):
     assert not list(project.run().output.glob("*.safetensors"))
     site.call("fetch", "points_net", "--weights")
     assert project.run().weights == site.runs[0].weights
+
+
+def test_a_scripts_own_weights_are_found_or_missed_aloud(site, project):
+    project.write("given.pt")
+    project.write("saves.py", "import os; os.mkdir('out'); open('out/ckpt.pt', 'w').write('x')")
+    project.commit()
+    site.add()
+    site.call("launch", "script=saves.py")
+    site.call("launch", PLAIN, "exp_suffix=none")
+    told = site.call("fetch", "--weights", "*").err
+    assert [path.name for path in project.path.glob("experiments/**/*.pt")] == ["ckpt.pt"]
+    assert re.findall(r"warning: (\S+) has no file", told) == [project.run("none").name]
 
 
 def test_a_copy_replaces_neither_a_local_run_nor_the_copy_of_an_earlier_one(site, project):

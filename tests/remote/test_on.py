@@ -265,3 +265,19 @@ def test_a_host_that_does_not_answer_is_named(site, project):
     site.node.cut()
     for command in ("status", "launch"):
         assert "ssh got no answer from big. Try: ssh bash" in site.call(command, code=2).err
+
+
+def test_a_refusal_names_the_files_that_only_this_machine_has(site, project):
+    project.write(".gitignore", "env/\n")
+    project.commit()
+    project.write("configs/env/site.yaml", "# @package _global_\nexp_suffix: site\n")
+    project.write(".env")
+    site.add()
+    told = site.call("launch", PLAIN, "env=site", code=2).err
+    git(project.path, *shlex.split(re.search(r"To send it: git (.*)", told)[1]))
+    assert (
+        "Not sent, as untracked files that may hold keys: .env"
+        in site.call(*EDITED, "env=site").err
+    )
+    told = site.call("launch", f"script={project.path}/plain.py", code=2).err
+    assert "is a path on this machine. Write plain.py." in told

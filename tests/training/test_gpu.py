@@ -322,3 +322,13 @@ def test_the_readings_are_of_the_gpu_that_cuda_uses(project):
     output = launch_script(project, PLACED, "num_gpus=1", env={"CUDA_VISIBLE_DEVICES": "1"})
     read = project.run().record("attempts/0/node_0.json")["gpus"]
     assert [gpu["uuid"] for gpu in read] == re.findall(r"on cuda:0 (\S+)", output)
+
+
+def test_trials_that_share_a_gpu_end_as_they_would_alone(project, unbroken):
+    need_gpus(1)
+    lines = ("num_gpus=1", "training.deterministic=true")
+    project.launch(
+        *lines, "-m", "training.seed=1,2", "sweep.per_gpu=2", env={"CUDA_VISIBLE_DEVICES": "0"}
+    )
+    for seed, trial in enumerate(project.run("sweep").trials, 1):
+        assert trial.weights == unbroken(*lines, f"training.seed={seed}").weights

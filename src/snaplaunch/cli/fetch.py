@@ -16,7 +16,7 @@ from snaplaunch.report.lookup import Lookup
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "snaplaunch --on NAME fetch [--weights] [--experiments-dir DIR] RUN ..."
     ChosenRuns.add_arguments(parser)
-    text = "also its files of weights or, if it has none, its newest checkpoint"
+    text = "also its weights, or its newest checkpoint"
     parser.add_argument("--weights", action="store_true", help=text)
     parser.add_argument("--serve", action="store_true", help=SUPPRESS)  # the cluster's end
 

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import say
 from snaplaunch.report.lookup import Lookup
+from snaplaunch.runs import advice
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,6 +20,7 @@ def run(arguments: Namespace) -> int:
     if arguments.text and not text.strip():
         raise Refusal("The note is empty. To remove notes, use --clear.")
     for entry in Lookup([arguments.name], arguments.experiments_dir).named("note"):
+        advice.check_is_here(entry)  # the next fetch would replace its notes
         if arguments.clear:
             entry.notes_file.unlink(missing_ok=True)
         if text:

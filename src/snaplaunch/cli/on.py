@@ -1,7 +1,9 @@
 """`snaplaunch --on NAME COMMAND ...`."""
 
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import ON_VARIABLE, say
@@ -30,13 +32,14 @@ def _run(name: str, words: Sequence[str]) -> int:
         from snaplaunch.cli import fetch
 
         return fetch.from_remote(connection, words[1:])
-    variables = {ON_VARIABLE: name}
+    variables, sent = {ON_VARIABLE: name}, None
     if command in _READ_THE_CHECKOUT:
         from snaplaunch.remote import mirror
         from snaplaunch.runs.variables import MIRRORED
 
         with Connection(remote).channel(["remote", "receive"]) as channel:
-            variables[MIRRORED] = mirror.send(checkout.top, channel)
+            sent = mirror.send(checkout.top, channel)
+            variables[MIRRORED] = sent.digest
     try:
         status = connection.call(words, variables)
     except NoAnswer:
@@ -51,4 +54,22 @@ def _run(name: str, words: Sequence[str]) -> int:
                 f"Find out with: snaplaunch --on {name} status",
                 to_stderr=True,
             )
+    elif status == 2 and sent:
+        say(*_only_here(words, checkout.top, sent.files), to_stderr=True)
+    elif status == 0 and command == "report":
+        say(f"That file is on {name}. For one here, fetch the runs first.", to_stderr=True)
     return status
+
+
+def _only_here(words: Sequence[str], top: Path, sent: Container[str]) -> Iterator[str]:
+    """Yield a line for each file that a refused command names, and that the cluster cannot find."""
+    for key, _, value in (word.partition("=") for word in words):
+        for path in (os.path.abspath(value), f"{top}/configs/{key.lstrip('+')}/{value}.yaml"):
+            name = os.path.relpath(path, top)
+            if name.startswith("..") or not os.path.isfile(path):
+                continue
+            typed = shlex.quote(os.path.relpath(path))
+            if name not in sent:
+                yield f"{name} was not sent. To send it: git add -f {typed}"
+            elif os.path.isabs(value):
+                yield f"{value} is a path on this machine. Write {typed}."

@@ -14,7 +14,7 @@ from snaplaunch.config.masking import masked
 from snaplaunch.report import listing
 from snaplaunch.report.live import Screen
 from snaplaunch.report.next_steps import next_steps
-from snaplaunch.runs import catalog
+from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import State, Status
 from snaplaunch.slurm.observer import Observer
@@ -63,7 +63,8 @@ def run(arguments: Namespace) -> int:
 
 def _follow(chosen: ChosenRuns, arguments: Namespace) -> list[Status]:
     """Return the statuses once all have ended. With no names, that is of those that were live."""
-    named = chosen.entries() if chosen.references else None  # a name may come to match more
+    # Names are looked up once, since one may come to match more runs.
+    named = list(map(advice.check_is_here, chosen.entries())) if chosen.references else None
     first = _selected(chosen.some_statuses(), arguments)
     followed = {status.run for status in first if named or status.is_live}
     followed = followed or {status.run for status in first}

@@ -282,7 +282,7 @@ def _commands(path: Path, top: Path, seen: set[Path]) -> Iterator[str]:
     text = os.fsdecode(path.read_bytes()).replace("\\\n", " ")
     text = re.sub(r"(?m)(^|\s)#.*", "", text)
     yield (text := re.sub(r"(?m)^\s*(echo|printf)\s[^;|&\n$]*$", "", text))
-    for name in re.findall(r"[\w./+-]+\.(?:sh|bash|sbatch|slurm)\b", text):
+    for name in re.findall(rf"[\w./+-]+(?:{'|'.join(map(re.escape, SHELL_ENDINGS))})\b", text):
         for other in (Path(name), top / name.lstrip("/"), path.parent / name.lstrip("/")):
             if other.is_relative_to(top) and other not in seen and os.access(other, os.R_OK):
                 yield from _commands(other, top, seen) if other.is_file() else ()

@@ -20,6 +20,7 @@ class Mirrored:
     commit: str
     files: dict[str, str]  # by name: `file ` or `program ` and its SHA-256, or LINK and a target
     uncommitted: list[str]
+    key_files: list[str]  # which were not sent
 
     @property
     def digest(self) -> str:
@@ -47,6 +48,7 @@ class Mirrored:
                 if n.startswith(start)
             },
             [name.removeprefix(start) for name in sent.uncommitted if name.startswith(start)],
+            sent.key_files,
         )
 
     def check(self, root: Path, commit: str | None, hashes: Mapping[str, str]) -> None:

@@ -68,6 +68,12 @@ class Repository:
         lines = self._paths("status", "--porcelain", "-z", "--no-renames", "-uno", "--", ".")
         return [line[3:].removeprefix(f"{prefix}/") for line in lines]
 
+    def ignored(self, names: Iterable[str]) -> list[str]:
+        """Return those of the names that git's rules ignore, whether it tracks them or not."""
+        given = b"\0".join(map(os.fsencode, names))
+        check = ("check-ignore", "--no-index", "--stdin", "-z")
+        return self._paths(*check, given=given, allow=1) if given else []
+
     def diff(self) -> bytes:
         arguments = ("--no-ext-diff", "--no-color", "--relative", "--submodule=diff")
         return self.git("diff", *arguments, "HEAD") + b"\n"
@@ -104,8 +110,9 @@ class Repository:
     def lines(self, *arguments: str) -> list[str]:
         return os.fsdecode(self.git(*arguments)).splitlines()
 
-    def _paths(self, *arguments: str) -> list[str]:
-        return [os.fsdecode(path) for path in self.git(*arguments).split(b"\0") if path]
+    def _paths(self, *arguments: str, given: bytes = b"", allow: int = 0) -> list[str]:
+        output = self.git(*arguments, given=given, allow=allow)
+        return [os.fsdecode(path) for path in output.split(b"\0") if path]
 
     def own_folder(self, *, shared: bool = False) -> Path:
         """Make our folder among git's: this worktree's, or the one that all worktrees share."""
@@ -262,10 +269,7 @@ class _Tree:
     def as_given(self, given: list[str], changed: list[str]) -> tuple[list[str], list[str]]:
         """Return these names, with the importable files that were built here and git ignores."""
         names = list(filter(self.admits, given))
-        if others := b"\0".join(map(os.fsencode, self._ignored_importables(names))):
-            check = ("check-ignore", "--no-index", "--stdin", "-z")
-            ignored = Repository(self.root).git(*check, given=others, allow=1).split(b"\0")
-            names += map(os.fsdecode, filter(None, ignored))
+        names += Repository(self.root).ignored(self._ignored_importables(names))
         return names, list(filter(self.admits, changed))
 
     def _ignored_importables(self, names: Sequence[str]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from snaplaunch.common.wording import say
 from snaplaunch.job.init_copy import find_checkpoint
 from snaplaunch.launcher import trash
 from snaplaunch.launcher.sources import gitignore
+from snaplaunch.release.manifest import read_release
 from snaplaunch.release.workdir import link_to_sweep
 from snaplaunch.remote.channel import Channel
 from snaplaunch.report.lookup import Lookup
@@ -22,6 +23,8 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Fetched, Identity
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.state import status_of
+
+_WEIGHTS = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 
 
 @dataclass(frozen=True)
@@ -94,17 +97,34 @@ def serve(lookup: Lookup, with_weights: bool, channel: Channel) -> None:
 def _files(run: Run, with_weights: bool) -> list[_File]:
     output = Output(run.output)
     records = (path for path in run.meta.glob("*.json*") if not path.is_symlink())
-    paths = [*records, run.notes_file, run.config, run.app_config, output.metrics, *run.logs()]
-    if with_weights and (weights := output.weight_files()):
-        paths += [*weights, output.own / "weights.txt"]
-    elif with_weights and (newest := find_checkpoint(run)):
-        paths += [newest, *newest.rglob("*"), *output.models.rglob("*")]
+    paths = [*records, run.notes_file, run.config, run.app_config, *run.logs()]
+    paths += [output.own_metrics, output.public_metrics, *(_weights(run) if with_weights else [])]
     found = []
     for path in paths:
         if path != run.identity_file and path.is_relative_to(run.path) and path.is_file():
             name, info = str(path.relative_to(run.path)), path.stat()
             found.append(_File(name, info.st_size, info.st_mtime_ns, info.st_mode & 0o666))
     return found
+
+
+def _weights(run: Run) -> list[Path]:
+    """Return our files of weights, or the newest checkpoint, or all that the run may have saved."""
+    output = Output(run.output)
+    if not run.history_file.exists() or not run.history().attempts:
+        return []
+    if ours := output.weight_files():
+        return [*ours, output.own / "weights.txt"]
+    if newest := find_checkpoint(run):
+        return [newest, *newest.rglob("*"), *output.models.rglob("*")]
+    released = {run.path / name for name in read_release(run).hashes}
+    paths = {*run.path.rglob("*"), *output.path.rglob("*")} - released
+    found = [p for p in paths if p.suffix in _WEIGHTS and not p.is_relative_to(run.meta)]
+    if not found:
+        say(
+            f"warning: {run.path.name} has no file that ends in {', '.join(_WEIGHTS)}.",
+            to_stderr=True,
+        )
+    return sorted(found)
 
 
 def _digest(file: IO[bytes], size: int) -> str:

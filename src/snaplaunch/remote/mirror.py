@@ -50,8 +50,7 @@ class _Hashes:
     known: dict[str, str] = field(default_factory=dict)  # by a file's inode, size and times
 
 
-def send(top: Path, channel: Channel) -> str:
-    """Update the mirror, and return the digest by which a launch there knows these files."""
+def send(top: Path, channel: Channel) -> Mirrored:
     here = Repository(top)
     if (commit := here.commit()) is None:
         raise Refusal("A remote mirrors a commit and the edits since, so commit once first.")
@@ -65,7 +64,7 @@ def send(top: Path, channel: Channel) -> str:
     files = _entries(top, [*chosen.files, *chosen.symlinks])
     for name in [name for name in files if files[name].startswith(LINK) and leaves(name)]:
         files[name] = _entry((top / name).resolve())
-    channel.send(sent := Mirrored(commit, files, chosen.uncommitted))
+    channel.send(sent := Mirrored(commit, files, chosen.uncommitted, chosen.key_files))
 
     needs = channel.receive(_Needs)
     found = here.git("cat-file", "--batch-check=%(objectname)", given=_lines(needs.commits))
@@ -84,7 +83,7 @@ def send(top: Path, channel: Channel) -> str:
             channel.send_file(file)
     if not needs.has_commit:
         _send_objects(here, commit, shared, channel)
-    return sent.digest
+    return sent
 
 
 def _send_objects(here: Repository, commit: str, shared: list[str], channel: Channel) -> None:
@@ -203,11 +202,7 @@ class _Mirror:
 
     def _remove_stale(self) -> None:
         """Delete what the checkout no longer has, unless git now ignores it."""
-        if not self._stale:
-            return
-        names = b"\0".join(map(os.fsencode, self._stale))
-        ignored = self._git.git("check-ignore", "--no-index", "--stdin", "-z", given=names, allow=1)
-        for name in set(self._stale) - set(map(os.fsdecode, ignored.split(b"\0"))):
+        for name in set(self._stale) - set(self._git.ignored(self._stale)):
             (self.top / name).unlink(missing_ok=True)
             with suppress(OSError):
                 os.removedirs((self.top / name).parent)

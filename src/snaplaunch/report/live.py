@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -25,7 +26,7 @@ from snaplaunch.runs.output import Output, format_metrics
 from snaplaunch.runs.state import State, Status
 from snaplaunch.slurm.observer import Observer
 
-_BAR, _CURVE, _SHORTEST_NAME, _LONGEST_DETAIL = 10, 16, 16, 60
+_BAR, _CURVE, _SHORTEST_NAME, _LONGEST_DETAIL = 10, 16, 24, 60
 _LEVELS = "▁▂▃▄▅▆▇█"
 _RECENT_BYTES = 1 << 19  # of a run's metrics, which its curve shows
 _DROPPED_FIRST = ("DETAIL", "STEPS/S", "PROGRESS", "CURVE", "LEFT", "METRIC")
@@ -106,7 +107,10 @@ def _fitted(rows: list[dict[str, str]], width: int) -> list[str]:
             break
     room = max(room, 5)
     for row in (row for row in kept if len(row["RUN"]) > room):
-        row["RUN"] = f"{row['RUN'][: room // 2]}…{row['RUN'][room // 2 + 1 - room :]}"
+        name = re.sub(r"-[0-9a-f]{7,8}$", "", row["RUN"])  # names differ just before the hash
+        row["RUN"] = (
+            name if len(name) <= room else f"{name[: room // 4]}…{name[room // 4 + 1 - room :]}"
+        )
     return list(table(kept))
 
 

@@ -35,15 +35,21 @@ class _ForTheSweep(_ForNewRun):
     """The same for a trial that has no config, and so cannot be forked either."""
 
 
+class _OrFork(str):
+    """Advice that has a fork among its ways on."""
+
+
 _ANEW = "A run keeps its code and its config, so the fix needs a new one."
 _AS_IT_IS = (
     "To go on with it as it is now, resume with training.on_mismatch=continue, which marks the run "
     "as inexact."
 )
 ADVICE = {
-    FailureKind.OOM: "Resume with more memory, a smaller training.micro_batch_size, "
-    "recovery.shrink_micro_batch=true or training.activation_checkpointing=true. "
-    "Under DDP, training.strategy=fsdp splits the model and its optimizer over the ranks.",
+    FailureKind.OOM: _OrFork(
+        "Resume with more memory, a smaller training.micro_batch_size, "
+        "recovery.shrink_micro_batch=true or training.activation_checkpointing=true. "
+        "Under DDP, training.strategy=fsdp splits the model and its optimizer over the ranks."
+    ),
     FailureKind.DATA: "Check dataset.path and the sample that the traceback names, then resume.",
     FailureKind.AUGMENTATION: _ForNewRun(f"Try dataset.augment on that sample. {_ANEW}"),
     FailureKind.MODEL: _ForNewRun(f"Check the model's settings and input shapes. {_ANEW}"),
@@ -129,19 +135,28 @@ _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
     STARTS_OVER: "To have its loop saved and resumed, resume with script_adapter=loop. If it has "
     "checkpoints of its own, name them in script_checkpoint and script_resume_args.",
     CANNOT_FORK: "To start at step 0 with its weights, fork that run with init_weights_only=true.",
-    _OTHER_COUNT.pattern: "Resume with the procs_per_node and num_nodes that the script expects, "
-    "or change its count and fork the run.",
-    "is in a container that the script starts": "Put srun before the container's command, or "
-    "take that out and name its image in env.container. Then fork the run.",
-    "srun's option .* must be in srun_args": "Move it there, and fork the run.",
+    _OTHER_COUNT.pattern: _OrFork(
+        "Resume with the procs_per_node and num_nodes that the script expects, "
+        "or change its count and fork the run."
+    ),
+    "is in a container that the script starts": _OrFork(
+        "Put srun before the container's command, or "
+        "take that out and name its image in env.container. Then fork the run."
+    ),
+    "srun's option .* must be in srun_args": _OrFork("Move it there, and fork the run."),
     "script_adapter=loop cannot": "If the script has checkpoints of its own, "
     "resume with script_adapter=exact, and name them in script_checkpoint and script_resume_args. "
     "Or give its loop a Session, and launch that.",
-    " is not registered, and starts": f"Pass it to session.register, and fork the run. {_AS_IT_IS}",
-    "differs: .*(cannot be saved|that is not saved)": "Keep that state in plain objects, and "
-    f"fork the run. {_AS_IT_IS}",
-    "differs: .*(set-up has given|other samples)": "Put back what has changed, and resume. If it "
-    f"is drawn at random, give its generator a seed and fork the run. {_AS_IT_IS}",
+    " is not registered, and starts": _OrFork(
+        f"Pass it to session.register, and fork the run. {_AS_IT_IS}"
+    ),
+    "differs: .*(cannot be saved|that is not saved)": _OrFork(
+        f"Keep that state in plain objects, and fork the run. {_AS_IT_IS}"
+    ),
+    "differs: .*(set-up has given|other samples)": _OrFork(
+        "Put back what has changed, and resume. If it "
+        f"is drawn at random, give its generator a seed and fork the run. {_AS_IT_IS}"
+    ),
     "BdbQuit": "A debugger needs the terminal. Launch from one, with one rank, "
     "and without slurm=true, quiet=true or a sweep.",
     NOT_RELEASED: "The release leaves out what git ignores. Resume with that link.",
@@ -240,9 +255,7 @@ class Failure:
 
     @property
     def may_need_fork(self) -> bool:
-        if isinstance(self.advice, _ForTheSweep):
-            return False
-        return self.needs_new_run or "fork the run" in self.advice or self.kind == FailureKind.OOM
+        return type(self.advice) in (_ForNewRun, _OrFork)
 
     @property
     def is_consequence(self) -> bool:

@@ -70,7 +70,7 @@ class PackedJob(SlotQueue):
         self._kills: Counter[Run] = Counter()
         self._has_refilled = self._is_leaving = self._has_successor = False
         self._is_any_left = True  # that no running job has, as of the last search
-        self._observer, self._searches = Observer(), Backoff(10, 60)
+        self._observer, self._searches = Observer(), Backoff(30, 120)
         self._may_find = True
 
     @property

@@ -59,6 +59,8 @@ def warn_about(contents: Contents, warn: Warn) -> None:
             f"Left out of the release, as untracked files that may hold keys: {some(keys)}. If the "
             f"run needs one, have git track it, or link it: 'env.symlinks_to_create=[{keys[0]}]'."
         )
+    if keys := contents.mirrored.key_files if contents.mirrored else []:
+        warn(f"Not sent, as untracked files that may hold keys: {some(keys)}.")
     frozen = [str(tree.root) for tree in contents.trees.values()]
     if contents.packages and (live := contents.packages.unfrozen(frozen)):
         warn(editable_warning(live))
