@@ -281,3 +281,24 @@ def test_a_refusal_names_the_files_that_only_this_machine_has(site, project):
     )
     told = site.call("launch", f"script={project.path}/plain.py", code=2).err
     assert "is a path on this machine. Write plain.py." in told
+
+
+def test_a_large_file_is_not_sent_and_the_advice_works(site, project):
+    site.add()
+    os.truncate(project.write("data.bin"), 1 << 31)
+    assert "Add them to .gitignore, and keep them there" in site.call(*EDITED, code=2).err
+    project.write(".gitignore", "data.bin")
+    site.call(*EDITED)
+    assert not (site.mirror / "data.bin").exists()
+
+
+def test_a_detached_run_outlives_the_connection(site, project):
+    site.add()
+    project.set("hold")
+    terminal = Terminal(project, "--on", "big", "launch", "--detach", PLAIN)
+    assert terminal.finish() == 0
+    site.node.cut()
+    site.runs[0].wait_started()
+    project.unset("hold")
+    site.call("status", "--wait")
+    assert [attempt["outcome"] for attempt in site.runs[0].attempts] == ["finished"]

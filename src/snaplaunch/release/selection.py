@@ -152,6 +152,9 @@ class Rules:
     excluded: list[str] = field(default_factory=list)
     max_megabytes: float = 1000
     max_files: int = 100_000
+    way_out: str = (  # of those limits
+        "Add them to .gitignore or env.symlinks_to_create, or list code in env.objects_to_copy."
+    )
     takes_ignored: bool = True  # the extensions and generated modules that packages need
     # The files and their uncommitted changes, if they are not for this checkout's git to list.
     given: tuple[list[str], list[str]] | None = None
@@ -361,5 +364,5 @@ def _too_large(files: dict[str, int], rules: Rules) -> Refusal:
     return Refusal(
         f"{cause} Its largest paths:",
         *largest,
-        "Add them to .gitignore or env.symlinks_to_create, or list code in env.objects_to_copy.",
+        rules.way_out,
     )

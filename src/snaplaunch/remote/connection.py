@@ -35,7 +35,7 @@ snaplaunch_top=$PWD
 eval {activate} >&2 </dev/null || exit {not_activated}
 type -P snaplaunch >/dev/null || exit {not_installed}
 cd -- "$snaplaunch_top"/{inside} 2>/dev/null || cd -- "$snaplaunch_top"
-echo "{marker} $$"
+echo "{marker} $$@$HOSTNAME"
 exec env {command}
 """
 
@@ -57,9 +57,9 @@ class Connection:
         """Run a command with this one's input, output and signals. Return its status, or `LOST`."""
         has_terminal = is_interactive()
         options = ["-t", "-o", "LogLevel=QUIET"] if has_terminal else ["-T"]
-        with self._started(self._line(words, variables), options, None) as (ssh, pid):
+        with self._started(self._line(words, variables), options, None) as (ssh, process):
             for number in _PASSED_ON:  # under a terminal, Ctrl-C is a key that ssh sends
-                signal.signal(number, lambda got, frame: self._signal(pid, got))
+                signal.signal(number, lambda got, frame: self._signal(process, got))
             while block := cast(BufferedReader, ssh.stdout).read1():
                 sys.stdout.buffer.write(block)
                 sys.stdout.buffer.flush()
@@ -102,8 +102,8 @@ class Connection:
     @contextmanager
     def _started(
         self, line: str, options: list[str], stdin: int | None
-    ) -> Iterator[tuple["subprocess.Popen[bytes]", int]]:
-        """Yield ssh with its output just past the marker, and the process id there."""
+    ) -> Iterator[tuple["subprocess.Popen[bytes]", str]]:
+        """Yield ssh with its output just past the marker, and the process there as PID@HOST."""
         ssh = subprocess.Popen(
             [*self._ssh, *options, "--", self.remote.host, line],
             stdin=stdin,
@@ -117,8 +117,8 @@ class Connection:
             assert ssh.stdout
             before = b""
             for text in ssh.stdout:
-                if found := re.search(rf"{_MARKER} (\d+)\s*$".encode(), text):
-                    yield ssh, int(found[1])
+                if found := re.search(rf"{_MARKER} (\d+@[\w.-]*)\s*$".encode(), text):
+                    yield ssh, found[1].decode()
                     return
                 before = (before + text)[-2000:]
             raise self._not_started(ssh.wait(), before.decode(errors="replace").replace("\r", ""))
@@ -145,8 +145,10 @@ class Connection:
             f"Then: {again} --activate '. .venv/bin/activate'",
         )
 
-    def _signal(self, pid: int, number: int) -> None:
-        kill = f"kill -s {signal.Signals(number).name.removeprefix('SIG')} {pid}"
+    def _signal(self, process: str, number: int) -> None:
+        """Signal a process, unless the host's name has led to another login node this time."""
+        (pid, host), name = process.split("@"), signal.Signals(number).name
+        kill = f"""bash -c 'test "$HOSTNAME" = "{host}" && kill -s {name} {pid}'"""
         command = [*self._ssh, "-T", "--", self.remote.host, kill]
         subprocess.call(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 

@@ -54,7 +54,8 @@ def send(top: Path, channel: Channel) -> Mirrored:
     here = Repository(top)
     if (commit := here.commit()) is None:
         raise Refusal("A remote mirrors a commit and the edits since, so commit once first.")
-    chosen = select(top, Rules(takes_ignored=False), top_level=False)
+    way_out = "No key raises that limit for --on. Add them to .gitignore, and keep them there."
+    chosen = select(top, Rules(way_out=way_out, takes_ignored=False), top_level=False)
 
     def leaves(name: str) -> bool:  # such a link is sent as the file that it leads to
         target = os.readlink(top / name)
