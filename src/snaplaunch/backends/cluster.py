@@ -209,8 +209,7 @@ class Cluster(Backend):
 def _spec(planned: PlannedRun) -> SlurmSpec:
     spec = planned.spec.slurm
     assert spec
-    avoiding = {"exclude": planned.exclude} if planned.exclude else {}
-    return replace(spec, sbatch_options=spec.sbatch_options | avoiding)
+    return spec.excluding(planned.exclude)
 
 
 def _batches(plan: Plan) -> Iterator[Batch]:

@@ -10,7 +10,7 @@ from snaplaunch.backends.preview import preview
 from snaplaunch.common.detaching import Detachment
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.terminal import Terminal, agrees, is_interactive
-from snaplaunch.common.wording import count, say
+from snaplaunch.common.wording import count, say, say_warning
 from snaplaunch.environments import clones
 from snaplaunch.launcher.plan import Plan
 from snaplaunch.launcher.waiting import wait
@@ -37,7 +37,8 @@ def carry_out(
     """Launch a plan, and return the exit status. A single local run execs its runner instead."""
     hide, backend = plan.mask.text, choose(plan) if plan.runs else None
     say(*map(hide, dict.fromkeys(plan.notes)))
-    say(*(f"warning: {hide(warning)}" for warning in dict.fromkeys(plan.warnings)), to_stderr=True)
+    for warning in dict.fromkeys(plan.warnings):
+        say_warning(hide(warning))
     if plan.launch.print_only:
         say(*preview(plan, backend.commands) if backend else ())
         return 0
@@ -79,22 +80,20 @@ def _freeze_packages(plan: Plan) -> None:
         elif not is_old:
             plan.tell(f"Freezing the packages of {clone.prefix}, once for this state of them.")
         try:
-            clones.provide(clone, _warn, anew=is_damaged)
+            clones.provide(clone, say_warning, anew=is_damaged)
         except Refusal as refusal:
             if not clone.is_optional:
                 raise
             problem = str(refusal).partition("\n")[0]
-            _warn(f"{problem} The run uses them as they are, and stops if one in use changes.")
+            say_warning(
+                f"{problem} The run uses them as they are, and stops if one in use changes."
+            )
         clones.note_user(clone, plan.root.path)
 
 
 def _needs_repair(clone: Clone) -> bool:
     damage = clones.damage(clone, quick=True)
     return damage is not None and damage.is_repairable
-
-
-def _warn(text: str) -> None:
-    say(f"warning: {text}", to_stderr=True)
 
 
 def _ask(plan: Plan) -> None:

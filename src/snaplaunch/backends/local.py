@@ -10,7 +10,7 @@ from snaplaunch.backends.backend import Backend
 from snaplaunch.common import machine
 from snaplaunch.common.processes import callers_own
 from snaplaunch.common.terminal import Terminal
-from snaplaunch.common.wording import say
+from snaplaunch.common.wording import say, say_warning, tally
 from snaplaunch.config.masking import masked
 from snaplaunch.job.notifying import notify_if_ended
 from snaplaunch.job.slots.draws import Draws
@@ -67,7 +67,7 @@ class LocalQueue(Backend):
             say(plan.mask.text(str(queue.trouble)), to_stderr=True)
         ended, total = queue.ended, len(plan.runs)
         ended["not started"] = total - ended.total()
-        say(f"Trials: {', '.join(f'{n} {state}' for state, n in ended.items() if n)}.")
+        say(f"Trials: {tally(ended.items())}.")
         done = ended[State.FINISHED] + ended[State.PRUNED] + ended[_REFUSED]
         if done == total:
             plan.tell(f"Rank them with: {advice.command('compare', plan.root)}")
@@ -126,4 +126,4 @@ class _Queue(SlotQueue):
         else:
             plan.tell(f"{line}  {format_metrics(Output(status.run.output).latest_metrics())}")
         if status.last and status.last.trouble:
-            say(f"warning: {status.last.trouble}", to_stderr=True)
+            say_warning(status.last.trouble)

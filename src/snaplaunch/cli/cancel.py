@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from snaplaunch.cli.chosen import ChosenRuns
-from snaplaunch.common.wording import count, say
+from snaplaunch.common.wording import count, say, say_warning
 from snaplaunch.manage.cancel import cancel_runs
 from snaplaunch.runs import catalog
 from snaplaunch.runs.state import LIVE, State
@@ -22,7 +22,8 @@ def run(arguments: Namespace) -> int:
         for member in catalog.runs_in(entry)
     ]
     result = cancel_runs(runs, arguments.force)
-    say(*(f"warning: {warning}" for warning in result.warnings[:5]), to_stderr=True)
+    for warning in result.warnings[:5]:
+        say_warning(warning)
     for status in result.stopped:
         saved = (
             f"; step {status.last.saved_step} is saved"

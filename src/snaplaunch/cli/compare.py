@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from snaplaunch.cli.chosen import ChosenRuns
-from snaplaunch.common.wording import say
+from snaplaunch.common.wording import say, say_warning
 from snaplaunch.report import comparison
 from snaplaunch.report.groups import Group, grouped
 from snaplaunch.report.loaded import load
@@ -53,8 +53,4 @@ def ranked_as_asked(chosen: ChosenRuns, arguments: Namespace) -> tuple[Ranking, 
     ranking = rank(
         runs, arguments.metric, arguments.mode, whole_history=arguments.whole_history, thins=thins
     )
-    return ranking, grouped(ranking, over, _warn) if over else []
-
-
-def _warn(text: str) -> None:
-    say(f"warning: {text}", to_stderr=True)
+    return ranking, grouped(ranking, over, say_warning) if over else []

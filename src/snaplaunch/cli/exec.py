@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from snaplaunch.cli.chosen import ChosenRuns
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.wording import say
+from snaplaunch.common.wording import say, say_warning
 from snaplaunch.manage import executing
 from snaplaunch.runs import advice
 
@@ -23,10 +23,7 @@ def run(arguments: Namespace) -> int:
         raise Refusal("Give the command after --, as in: snaplaunch exec RUN -- python sample.py")
     (status,) = ChosenRuns(arguments).single_runs("work in", most=1)
     command, environment = executing.prepare(
-        advice.check_is_here(status.run),
-        arguments.words,
-        lambda text: say(f"warning: {text}", to_stderr=True),
-        as_is=arguments.as_is,
+        advice.check_is_here(status.run), arguments.words, say_warning, as_is=arguments.as_is
     )
     os.chdir(environment["PWD"])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that

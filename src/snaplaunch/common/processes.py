@@ -32,6 +32,10 @@ class Owner:
     def __str__(self) -> str:
         return f"job {self.job_id}" if self.job_id else f"process {self.pid} on {self.host}"
 
+    def as_job(self, job_id: str) -> "Owner":
+        """Return an owner that is alive for as long as this job runs, however often it restarts."""
+        return replace(self, job_id=job_id, restart_count=1 << 30, shares_job=False)
+
 
 AliveCheck = Callable[[Owner], Alive]
 

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 MASK = "***"
@@ -34,6 +34,10 @@ def say(*lines: str, to_stderr: bool = False) -> None:
         print(printable(for_reader(line)), file=sys.stderr if to_stderr else sys.stdout, flush=True)
 
 
+def say_warning(text: str) -> None:
+    say(f"warning: {text}", to_stderr=True)
+
+
 def show(value: object) -> str:
     """Format a value as one would type it on the command line."""
     if isinstance(value, list):
@@ -47,6 +51,11 @@ def show(value: object) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tally(counts: Iterable[tuple[str, int]]) -> str:
+    """Format states with their numbers of runs, as in `3 finished, 1 failed`."""
+    return ", ".join(f"{number} {state}" for state, number in counts if number)
 
 
 def size(amount: float) -> str:

@@ -131,18 +131,22 @@ class Sweep:
     per_job: Annotated[int | None, Bounds(1, 1024)] = None
 
     @property
+    def is_search(self) -> bool:
+        return self.sampler == "tpe"
+
+    @property
     def packs(self) -> bool:
         return self.per_gpu > 1 or self.per_job is not None
 
     @property
     def has_slots(self) -> bool:
         """Whether its Slurm jobs take trials in turn, and do not each belong to one."""
-        return self.packs or self.sampler == "tpe"
+        return self.packs or self.is_search
 
     @property
     def at_a_time(self) -> int | None:
         """The most trials that may run at once. TPE learns little if most of them do."""
-        if self.max_parallel or self.sampler != "tpe":
+        if self.max_parallel or not self.is_search:
             return self.max_parallel
         return max((self.trials or 0) // 8, self.per_job or self.per_gpu)
 

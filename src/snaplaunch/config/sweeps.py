@@ -40,6 +40,11 @@ class Axis:
     whole_numbers: bool = False
     is_range: bool = False  # its values are in order, and near ones are alike
 
+    @property
+    def config_key(self) -> str:
+        """The key that it sets: without its prefix, and never an alias."""
+        return Override.of(self.key, None).key
+
 
 @dataclass(frozen=True)
 class Point:

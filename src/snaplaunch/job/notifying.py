@@ -20,7 +20,7 @@ from snaplaunch.common.backoff import scaled
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import Alive, Owner, callers_own, this_process
 from snaplaunch.common.records import names_in
-from snaplaunch.common.wording import MASK, ON_VARIABLE, printable
+from snaplaunch.common.wording import MASK, ON_VARIABLE, printable, tally
 from snaplaunch.runs import catalog, variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Submission
@@ -145,7 +145,7 @@ def message(name: str, records: Sequence[Any]) -> str:
     cause = failed and f"{failed['failure']['kind']}: {failed['failure']['message']}"
     if "/" in first["name"]:
         states = Counter(record["state"] for record in records).most_common()
-        line = f"{name} has ended: {', '.join(f'{n} {state}' for state, n in states)}."
+        line = f"{name} has ended: {tally(states)}."
         line += f" In {failed['name'].rpartition('/')[2]}, {cause}" if failed else ""
     else:
         metric = metric_names.preferred(first["metrics"])

@@ -26,7 +26,7 @@ def as_entries(runs: Sequence[Run]) -> list[Run]:
 
 
 def _sweep_of(run: Run) -> Run | None:
-    sweep = Run(run.path.parent.parent)
+    sweep = run.sweep
     return sweep if run.path.parent == sweep.trials and sweep.may_exist() else None
 
 

@@ -10,7 +10,7 @@ from typing import IO
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import publishing, read_if_whole, write_record
-from snaplaunch.common.wording import say
+from snaplaunch.common.wording import say_warning
 from snaplaunch.job.init_copy import find_checkpoint
 from snaplaunch.launcher import trash
 from snaplaunch.launcher.sources import gitignore
@@ -73,7 +73,7 @@ def serve(lookup: Lookup, with_weights: bool, channel: Channel) -> None:
         for run in dict.fromkeys([root, *catalog.runs_in(entry)]):
             identity, fetched = read_if_whole(run.identity_file, Identity), Fetched("", time.time())
             if identity is None:
-                say(f"warning: {run.path} is damaged, and left out.", to_stderr=True)
+                say_warning(f"{run.path} is damaged, and left out.")
                 continue
             if not identity.is_sweep:
                 status = status_of(run, lookup.observer, identity)
@@ -120,10 +120,7 @@ def _weights(run: Run) -> list[Path]:
     paths = {*run.path.rglob("*"), *output.path.rglob("*")} - released
     found = [p for p in paths if p.suffix in _WEIGHTS and not p.is_relative_to(run.meta)]
     if not found:
-        say(
-            f"warning: {run.path.name} has no file that ends in {', '.join(_WEIGHTS)}.",
-            to_stderr=True,
-        )
+        say_warning(f"{run.path.name} has no file that ends in {', '.join(_WEIGHTS)}.")
     return sorted(found)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from snaplaunch.common.errors import Refusal, Warn, did_you_mean
 from snaplaunch.common.records import read_if_whole
-from snaplaunch.common.wording import show, some
+from snaplaunch.common.wording import show, some, tally
 from snaplaunch.config.flags import ARGS
 from snaplaunch.config.overrides import APP
 from snaplaunch.config.resolve import followers, references
@@ -48,8 +48,7 @@ class Group:
 
     @property
     def states(self) -> str:
-        tally = Counter(state_text(run.status) for run in self.runs)
-        return ", ".join(f"{number} {state}" for state, number in tally.most_common())
+        return tally(Counter(state_text(run.status) for run in self.runs).most_common())
 
     @property
     def finished(self) -> list[LoadedRun]:

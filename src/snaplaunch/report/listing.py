@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from snaplaunch.common.wording import count, duration, moment, show, some
+from snaplaunch.common.wording import count, duration, moment, show, some, tally
 from snaplaunch.config.masking import Mask
 from snaplaunch.job.trackers import unsent_upload
 from snaplaunch.report.cells import (
@@ -30,7 +30,6 @@ from snaplaunch.report.tables import table
 from snaplaunch.report.timeline import Allocation, allocation
 from snaplaunch.runs import advice
 from snaplaunch.runs.failures import Failure
-from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Attempt
 from snaplaunch.runs.metrics import metric_names
 from snaplaunch.runs.metrics.rows import Row
@@ -103,10 +102,10 @@ def overview(
     """
     whole: dict[str, list[Status]] = defaultdict(list)
     for status in found:
-        whole[status.identity.name.rpartition("/")[0]].append(status)
+        whole[status.sweep_name].append(status)
     groups: dict[str, list[Status]] = defaultdict(list, {"": []})
     for status in sorted(statuses, key=lambda status: status.identity.created):
-        groups[status.identity.name.rpartition("/")[0]].append(status)
+        groups[status.sweep_name].append(status)
     singles = groups.pop("")
     yield from table(
         [{"RUN": status.identity.name, **_progress(status, observer)} for status in singles]
@@ -114,11 +113,10 @@ def overview(
     for position, (sweep, trials) in enumerate(groups.items()):
         states = Counter(trial.state for trial in whole[sweep])
         yield from [""] if singles or position else []
-        tally = ", ".join(f"{number} {state}" for state, number in states.most_common())
-        root, total = Run(trials[0].run.path.parents[1]), len(whole[sweep])
+        root, total = trials[0].run.sweep, len(whole[sweep])
         shown = f"; {len(trials)} shown" if len(trials) < total else ""
         note = note_text(root.notes())
-        yield f"{sweep}: {count(total, 'trial')}, {tally}{shown}" + (
+        yield f"{sweep}: {count(total, 'trial')}, {tally(states.most_common())}{shown}" + (
             f". Note: {note}" if note else ""
         )
         if states.keys().isdisjoint(LIVE) and (idle := why_none_was_judged(root)):

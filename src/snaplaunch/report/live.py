@@ -15,7 +15,7 @@ from pathlib import Path
 
 from wcwidth import wcswidth
 
-from snaplaunch.common.wording import count, duration
+from snaplaunch.common.wording import count, duration, tally
 from snaplaunch.report.cells import step_text, why_ended
 from snaplaunch.report.curves import read_curves
 from snaplaunch.report.forecast import forecast_of, last_measured, speed_text
@@ -41,12 +41,12 @@ def frame(statuses: Sequence[Status], observer: Observer, width: int, height: in
         return rank, status.identity.created * (1 if status.is_live else -1)
 
     states = Counter(status.state for status in statuses).most_common()
-    tally = ", ".join(f"{number} {state}" for state, number in states)
     shown = sorted(statuses, key=place)[: max(1, height - 3)]
-    sweeps = {status.identity.name.rpartition("/")[0] for status in statuses}
+    sweeps = {status.sweep_name for status in statuses}
     sweep = sweeps.pop() if len(sweeps) == 1 else ""
     rows = [_row(status, observer, sweep) for status in shown]
-    lines = [f"{count(len(statuses), 'trial' if sweep else 'run')}: {tally}", *_fitted(rows, width)]
+    heading = f"{count(len(statuses), 'trial' if sweep else 'run')}: {tally(states)}"
+    lines = [heading, *_fitted(rows, width)]
     lines += [f"... {len(statuses) - len(shown):,} more"] if len(shown) < len(statuses) else []
     return [_cut(line, width) for line in lines]
 

@@ -27,8 +27,7 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
     """Yield advice: on leftover jobs always, and on the rest only if the runs were `named`."""
     by_entry: dict[Run, list[Status]] = defaultdict(list)
     for status in statuses:
-        is_trial = "/" in status.identity.name
-        by_entry[Run(status.run.path.parent.parent) if is_trial else status.run].append(status)
+        by_entry[status.run.sweep if status.sweep_name else status.run].append(status)
     for entry, known in by_entry.items():
         subject = known[0].run if len(known) == 1 else entry
         states = {status.state for status in known if not status.problem}

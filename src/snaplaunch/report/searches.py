@@ -10,7 +10,7 @@ from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.config.sweeps import wheels_of
 from snaplaunch.launcher.plan import SweepRecipe
-from snaplaunch.launcher.sweeps.search import axes_of
+from snaplaunch.launcher.sweeps.trials import axes_of
 from snaplaunch.report.loaded import LoadedRun
 from snaplaunch.report.ranking import Ranking
 from snaplaunch.runs.folder import Run
@@ -33,7 +33,7 @@ def searches_in(ranking: Ranking) -> Iterator[Progress]:
             by_sweep[Run(run.path.parents[1])].append(run)
     for root, runs in by_sweep.items():
         recipe = read_if_whole(root.launch_file, SweepRecipe)
-        if recipe and recipe.sweep.sampler == "tpe":
+        if recipe and recipe.sweep.is_search:
             runs.sort(key=lambda run: run.status.history.attempts[0].started)
             trials = [(run, ranking.metric.value(run, "best")) for run in runs]
             shares = _importances(root, recipe, trials, str(ranking.metric.mode))

@@ -181,6 +181,11 @@ class Run:
             return []
         return [Run(self.trials / name) for name in names if not name.startswith(".")]
 
+    @property
+    def sweep(self) -> "Run":
+        """The sweep that this trial lies in, by its path alone. Meaningless for any other run."""
+        return Run(self.path.parent.parent)
+
     def release_root(self) -> "Run":
         """The folder that holds this run's release: itself, or its sweep."""
         return Run(self.code.resolve().parent.parent)

@@ -267,6 +267,12 @@ class History:
         ]
 
     @property
+    def last_current_attempt(self) -> Attempt | None:
+        """The last attempt of the latest submission, or None if that has made none."""
+        attempts = self.current_attempts
+        return attempts[-1] if attempts else None
+
+    @property
     def open_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and self.attempts[-1].outcome is None else None
 

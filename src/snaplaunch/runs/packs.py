@@ -34,7 +34,7 @@ class PackFolder:
     @classmethod
     def of(cls, trial: Run, submission: Submission) -> "PackFolder":
         assert submission.pack
-        return cls(Run(trial.path.parent.parent), submission.pack)
+        return cls(trial.sweep, submission.pack)
 
     @property
     def path(self) -> Path:

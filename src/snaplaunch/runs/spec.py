@@ -1,6 +1,6 @@
 """What the launcher tells the runner, which has only the standard library to read it with."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from snaplaunch.common.records import Bounds
@@ -37,6 +37,11 @@ class SlurmSpec:
     max_links: int  # above `links` for a chain that grows
     executor: str
     max_num_timeout: int
+
+    def excluding(self, nodes: str | None) -> "SlurmSpec":
+        """Return this request with `nodes` as its list of excluded nodes, if there are any."""
+        avoiding = {"exclude": nodes} if nodes else {}
+        return replace(self, sbatch_options=self.sbatch_options | avoiding)
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,7 @@ def state_of(
     history: History, cancelled: bool, liveness: Liveness, carrier: Submission | None = None
 ) -> State:
     """`carrier` has the jobs that would run it, if those are not its own."""
-    submission, attempts = carrier or history.submission, history.current_attempts
-    last = attempts[-1] if attempts else None
+    submission, last = carrier or history.submission, history.last_current_attempt
     if last and last.outcome is None:
         alive = liveness.alive(last.owner)
         if alive is not False:
@@ -85,7 +84,7 @@ def state_of(
     if submission.job_ids:
         waiting = liveness.has_jobs(submission)
     else:
-        waiting = False if attempts else liveness.alive(submission.owner)
+        waiting = False if last else liveness.alive(submission.owner)
     if waiting is not False:
         return State.QUEUED if waiting else State.UNKNOWN
     return State.FAILED if last and last.outcome == Outcome.FAILED else State.INTERRUPTED
@@ -116,6 +115,11 @@ class Status:
         Nor does a copy that was fetched, which nothing writes.
         """
         return self.state in LIVE and not (self.problem or self.identity.fetched)
+
+    @property
+    def sweep_name(self) -> str:
+        """The name of a trial's sweep, or an empty string for a single run."""
+        return self.identity.name.rpartition("/")[0]
 
     @property
     def last(self) -> Attempt | None:
@@ -271,7 +275,7 @@ def _last_job_left_no_attempt(history: History) -> bool:
 
 def _name(run: Run) -> str:
     """Return the run's current name, which follows its folder if that was renamed."""
-    sweep = Run(run.path.parent.parent)
+    sweep = run.sweep
     is_trial = run.path.parent == sweep.trials and sweep.meta.is_dir()
     return f"{sweep.path.name}/{run.path.name}" if is_trial else run.path.name
 

@@ -56,9 +56,7 @@ class Observer:
         if owner.job_id is None:
             verdict = process_alive(owner)
             if verdict is None and owner.enclosing_job:
-                in_job = self.alive(
-                    replace(owner, job_id=owner.enclosing_job, restart_count=1 << 30)
-                )
+                in_job = self.alive(owner.as_job(owner.enclosing_job))
                 return False if in_job is False else None
             return verdict
         if owner.shares_job and process_alive(owner) is False:

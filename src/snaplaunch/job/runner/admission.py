@@ -98,7 +98,7 @@ def _fills_allocation(run: Run) -> bool:
 
 def _checked_history(run: Run, submission: int | None, me: Owner) -> History:
     history = run.history()
-    last = history.current_attempts[-1] if history.current_attempts else None
+    last = history.last_current_attempt
     if last and last.outcome == Outcome.FINISHED:
         raise NothingToDo(
             f"Already finished, at step {last.step}." if last.step else "Already finished."

@@ -140,7 +140,7 @@ class PackedJob(SlotQueue):
         ids = history.submission.job_ids
         if not ids or ids[-1] == self._me.job_id:
             return False
-        holder = replace(self._me, job_id=ids[-1], restart_count=1 << 30, shares_job=False)
+        holder = self._me.as_job(ids[-1])
         if self._observer.alive(holder) is False:  # it may have started since squeue was asked
             self._observer = Observer()
         return self._observer.alive(holder) is not False

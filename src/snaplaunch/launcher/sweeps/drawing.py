@@ -22,7 +22,7 @@ from snaplaunch.launcher.plan import PlannedRun, SweepRecipe
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.sweeps import search, tpe
 from snaplaunch.launcher.sweeps.pruning import direction, with_pruning
-from snaplaunch.launcher.sweeps.trials import TrialPlanner
+from snaplaunch.launcher.sweeps.trials import TrialPlanner, axes_of
 from snaplaunch.launcher.writing import write_drawn
 from snaplaunch.runs.folder import Run
 from snaplaunch.slurm.observer import lock_run
@@ -35,7 +35,7 @@ class Drawer:
         self._root, self.sweep = root, sweep
         requests = SlurmRequests(root.path, False, _ignore, asks_site=False)
         self._trials = TrialPlanner.of(root, sweep, requests, _ignore)  # the launch has warned
-        axes = search.axes_of(root, sweep)
+        axes = axes_of(root, sweep)
         self._samples = list(search.samples(sweep, axes).items())
         example = self._example()
         self._space = tpe.Space(wheels_of(axes, sweep.sweep.zip))

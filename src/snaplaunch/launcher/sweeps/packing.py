@@ -40,7 +40,7 @@ def _check(planned: PlannedRun, sweep: Sweep) -> None:
     spec = planned.spec
     given = {"sweep.per_job": sweep.per_job, "sweep.per_gpu": sweep.per_gpu > 1}
     used = {key: True for key in given if given[key]} | {"sweep.sampler": sweep.sampler}
-    planned.code.check_settings(used, planned.run.path.parents[1].name)
+    planned.code.check_settings(used, planned.run.sweep.path.name)
     if sweep.per_gpu > 1 and not spec.gpus_per_node:
         raise Refusal(
             f"sweep.per_gpu={sweep.per_gpu} puts trials on one GPU, but num_gpus=0.",
@@ -69,8 +69,7 @@ def _pack(plan: Plan, sweep: Sweep, runs: Sequence[PlannedRun], requests: SlurmR
     if spec.max_links == spec.links == 1 or settings.job_sequence_length == "auto":
         # A slot may take a trial late in its job, so each running job queues a successor.
         spec = replace(spec, links=1, max_links=settings.max_sequence_length)
-    if exclude := next(filter(None, (planned.exclude for planned in runs)), None):
-        spec = replace(spec, sbatch_options=spec.sbatch_options | {"exclude": exclude})
+    spec = spec.excluding(next(filter(None, (planned.exclude for planned in runs)), None))
     cores = own.sbatch_options.get("cpus-per-task", "")
     return Pack(
         name=os.urandom(4).hex(),

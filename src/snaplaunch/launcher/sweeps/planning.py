@@ -11,7 +11,7 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal, Warn
 from snaplaunch.common.records import Damaged, Unreadable, read_record
 from snaplaunch.common.terminal import with_progress
-from snaplaunch.common.wording import some
+from snaplaunch.common.wording import some, tally
 from snaplaunch.config import monitor
 from snaplaunch.config.compose import Composition
 from snaplaunch.config.flags import is_function, merged_words
@@ -30,6 +30,7 @@ from snaplaunch.launcher.sweeps import search
 from snaplaunch.launcher.sweeps.pruning import pruning_notes, warn_about_pruning, with_pruning
 from snaplaunch.launcher.sweeps.trials import (
     TrialPlanner,
+    axes_of,
     check_agreement,
     check_may_differ,
     compose,
@@ -54,7 +55,7 @@ def plan_new_sweep(request: Request, composition: Composition, warn: Warn) -> Pl
     sweep = SweepRecipe(
         base, [axis.line for axis in request.axes], request.series, request.launch.sweep
     )
-    is_search = sweep.sweep.sampler == "tpe"
+    is_search = sweep.sweep.is_search
     named = search.samples(sweep, request.axes) if is_search else _named_points(sweep, request.axes)
 
     def settings_at(name: str, point: Point) -> Settings:
@@ -101,7 +102,7 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
     """Plan a sweep's resume. Typed axes or a series limit it to the trials that they name."""
     stored = read_record(root.launch_file, SweepRecipe)
     sweep = _updated(stored, request, root.frozen_code)
-    if stored.sweep.sampler == "tpe" != sweep.sweep.sampler:
+    if stored.sweep.is_search and not sweep.sweep.is_search:
         raise Refusal("A sweep with sweep.sampler=tpe keeps it. For another, launch a new sweep.")
     words = value_of(ARGUMENTS, request.overrides) or []
     if stored.sweep.trials and any(is_function(word.rpartition("=")[2]) for word in words):
@@ -111,9 +112,9 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
         )
     existing = {trial.path.name: trial for trial in root.trial_runs()}
     named: dict[str, Point] = {}
-    is_search = sweep.sweep.sampler == "tpe"
+    is_search = sweep.sweep.is_search
     if not is_search and (request.is_sweep or request.launch.sweep.only):
-        named = _named_points(sweep, search.axes_of(root, sweep))
+        named = _named_points(sweep, axes_of(root, sweep))
         existing = {name: trial for name, trial in existing.items() if name in named}
 
     observer, requests = Observer(), _requests(request, root, sweep, warn)
@@ -153,7 +154,7 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
 
     if is_search and (undrawn or len(existing) < (sweep.sweep.trials or 0)):
         trials = TrialPlanner.of(root, sweep, requests, warn)
-        runs += search.plan_trials(trials, search.axes_of(root, sweep), undrawn)
+        runs += search.plan_trials(trials, axes_of(root, sweep), undrawn)
         notes += search.notes(sweep.sweep, runs[-1]) if runs else []
     elif new := {name: point for name, point in named.items() if name not in existing}:
         runs += _plan_new(TrialPlanner.of(root, sweep, requests, warn), new)
@@ -163,8 +164,7 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
             "Add slurm=true or slurm=false.",
         )
     if left_alone:
-        counts = ", ".join(f"{number} {state}" for state, number in left_alone.items())
-        notes.append(f"Trials left as they are: {counts}.")
+        notes.append(f"Trials left as they are: {tally(left_alone.items())}.")
     live_jobs, held = list(dict.fromkeys(live_jobs)), list(dict.fromkeys(held))
     return Plan(
         root, request.launch, runs, sweep=sweep, live_job_ids=live_jobs, held_jobs=held, notes=notes
@@ -221,9 +221,9 @@ def _updated_series(old: Series, new: Series) -> Series:
 
 def _named_points(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
     experiments = sweep.series.names(as_list(sweep.sweep.only))
-    varying = [Override.of(axis.key, None) for axis in axes]
-    own = [override for name in experiments for override in sweep.series.experiments[name]]
-    check_may_differ(override.key for override in (*varying, *own))
+    varying = [axis.config_key for axis in axes]
+    own = [override.key for name in experiments for override in sweep.series.experiments[name]]
+    check_may_differ([*varying, *own])
     return {trial_name(point.values): point for point in points(axes, experiments, sweep.sweep)}
 
 

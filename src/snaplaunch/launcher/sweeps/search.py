@@ -23,14 +23,12 @@ from snaplaunch.config.sweeps import (
     Wheel,
     as_key,
     points,
-    read_axis,
     size_of,
     wheels_of,
 )
 from snaplaunch.config.tree import under
 from snaplaunch.launcher import shared_places
 from snaplaunch.launcher.plan import PlannedRun, SweepRecipe
-from snaplaunch.launcher.sources.code import FrozenRelease
 from snaplaunch.launcher.sweeps.pruning import direction, with_pruning
 from snaplaunch.launcher.sweeps.trials import (
     TrialPlanner,
@@ -52,16 +50,6 @@ def name_of(number: int) -> str:
     return f"trial_{number:04}"
 
 
-def axes_of(root: Run, sweep: SweepRecipe) -> list[Axis]:
-    """Read the axes of a sweep that exists."""
-
-    def options(group: str) -> list[str]:  # only `glob` needs the frozen configs
-        composer = FrozenRelease.of(root, sweep.base).composer
-        return composer.groups(sweep.base.overrides).options(group)
-
-    return [read_axis(line, options) for line in sweep.axes]
-
-
 def samples(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
     """Return some random points to check the space with. Refuse a sweep that TPE cannot search."""
     if not sweep.sweep.trials:
@@ -78,7 +66,7 @@ def samples(sweep: SweepRecipe, axes: Sequence[Axis]) -> dict[str, Point]:
             "sweep.sampler=tpe needs Optuna.",
             f"Install it: {sys.executable} -m pip install 'optuna>=5,<6'",
         )
-    keys = [Override.of(axis.key, None).key for axis in axes]
+    keys = [axis.config_key for axis in axes]
     check_may_differ(keys)
     for key in (key for key in keys if under(key, _RESOURCES)):
         raise _other_resources(f"{key} cannot be swept")

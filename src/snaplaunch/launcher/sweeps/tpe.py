@@ -21,7 +21,6 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import Unreadable
-from snaplaunch.config.overrides import Override
 from snaplaunch.config.sweeps import Axis, Point, Wheel, as_key, draws, point_at, rounded
 from snaplaunch.config.tree import Tree
 from snaplaunch.runs.attempts import PRUNED
@@ -76,7 +75,7 @@ class Space:
 
 
 def _keys(wheel: Wheel) -> list[str]:
-    return [Override.of(axis.key, None).key for axis in wheel.axes]
+    return [axis.config_key for axis in wheel.axes]
 
 
 def _distribution(axis: Axis) -> BaseDistribution:
@@ -107,8 +106,7 @@ def result_of(trial: Run, metric: str, mode: str) -> Result:
     One that has failed counts as pruned before any value. Optuna would ignore a failure, and so
     draw the same bad region again and again.
     """
-    identity, attempts = trial.identity(), trial.history().current_attempts
-    last = attempts[-1] if attempts else None
+    identity, last = trial.identity(), trial.history().last_current_attempt
     if last and last.outcome == Outcome.FINISHED:
         values, names = [], set[str]()
         for row in Output(trial.output).rows():

@@ -1,4 +1,4 @@
-"""Compose and plan one new trial of a sweep."""
+"""Compose and plan one new trial of a sweep, and read the axes that trials are made from."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from snaplaunch.config.compose import Composer, Composition
 from snaplaunch.config.overrides import APP, SEARCH_KEYS, Override, value_of
 from snaplaunch.config.resolve import literal
 from snaplaunch.config.schema import LAUNCH_KEYS
-from snaplaunch.config.sweeps import Point, settings_of
+from snaplaunch.config.sweeps import Axis, Point, read_axis, settings_of
 from snaplaunch.config.tree import under
 from snaplaunch.launcher.new_run import RunPlanner
 from snaplaunch.launcher.plan import PlannedRun, SweepRecipe
@@ -68,6 +68,16 @@ class TrialPlanner:
     @cached_property
     def _release(self) -> Release:
         return read_release(self.root)
+
+
+def axes_of(root: Run, sweep: SweepRecipe) -> list[Axis]:
+    """Read the axes of a sweep that exists."""
+
+    def options(group: str) -> list[str]:  # only `glob` needs the frozen configs
+        composer = FrozenRelease.of(root, sweep.base).composer
+        return composer.groups(sweep.base.overrides).options(group)
+
+    return [read_axis(line, options) for line in sweep.axes]
 
 
 def check_may_differ(keys: Iterable[str]) -> None:
