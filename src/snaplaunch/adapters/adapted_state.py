@@ -30,7 +30,6 @@ OURS = "snaplaunch"  # the key in the checkpoint beside a framework's own
 
 
 class AdaptedState(ABC):
-    framework: str
     mark: FitMark  # which training this is. `Fit` sets these three once the ranks have joined
     team: Team
     resuming: Resuming
@@ -78,11 +77,12 @@ class AdaptedState(ABC):
     def _adjust_fork(self, findings: Iterable[Finding]) -> None:
         """Call this after a fork's first restore, in place of the check."""
         assert self.saved
-        things = (node.value for node in self.resuming.capture.baseline.nodes.values())
         saved = self.saved[OURS].get("options", [[], []])
-        new_options.take(self.optimizers(), self._first_options, saved, things)
+        new_options.take(
+            self.optimizers(), self._first_options, saved, self.resuming.capture.baseline
+        )
         if texts := [finding.text for finding in findings if finding.result == Result.DIFFERS]:
-            self._rank.say(f"warning: some state of init_from starts afresh: {some(texts, 3)}.")
+            self._rank.warn(f"some state of init_from starts afresh: {some(texts, 3)}.")
 
     @property
     def mesh(self) -> Any:

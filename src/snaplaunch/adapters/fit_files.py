@@ -76,7 +76,9 @@ def read(path: Path, manifest: Manifest) -> State:
     """Return the state, which can run any code. Its tensors are mapped, or else still `Unread`."""
     if manifest.format != SHARDED:
         return pickled.read(path / STATE_FILE)
-    rest = _read_shards(path)
+    from snaplaunch.checkpoints import sharded
+
+    rest = sharded.read(path)
     tensors = {
         key: copy_of(saved, None, None) if type(key) is int else saved
         for key, saved in rest["tensors"].items()
@@ -89,15 +91,9 @@ def read_weights(path: Path, manifest: Manifest, key: str) -> State:
     """Return a state that has the weights under `key`, and run none of the checkpoint's code."""
     if manifest.format != SHARDED:
         return untrusted.read(path / STATE_FILE)
-    rest = _read_shards(path)
-    found = rest["weights"].items()
-    return {key: {name: rest["tensors"][at] for name, at in found if at is not None}}
-
-
-def _read_shards(path: Path) -> State:
     from snaplaunch.checkpoints import sharded
 
-    return sharded.read(path)
+    return {key: sharded.read_adapted_weights(path)}
 
 
 def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -50,6 +50,7 @@ _LOADERS = "train_loaders"  # the root of the capture that a reload replaces
 class FitState(AdaptedState):
     """The state provider for one call of a framework's training loop."""
 
+    framework: str
     weights_key: str  # these three are keys of `shared_state`
     optimizers_key: str
     schedulers_key: str
@@ -128,10 +129,8 @@ class FitState(AdaptedState):
 
     def take_weights(self, origin: ResumePoint) -> None:
         """Load only the weights of another run's checkpoint, and run none of its code."""
-        state, key = (
-            fit_files.read_weights(origin.path, origin.manifest, self.weights_key),
-            self.weights_key,
-        )
+        key = self.weights_key
+        state = fit_files.read_weights(origin.path, origin.manifest, key)
         if origin.manifest.format == SHARDED or self.mesh is not None:
             state[key] = restored(
                 state[key], self.model(), self.model().state_dict(), {}, self.mesh
@@ -248,8 +247,7 @@ class FitState(AdaptedState):
         optimizers, key = self.optimizers(), self.optimizers_key
         for optimizer, groups in zip(optimizers, ours["groups"], strict=False):
             _regroup(optimizer, groups, parameters)
-        states = shared[key] if isinstance(shared[key], list) else [shared[key]]
-        states = list(map(self._for_optimizer, states, optimizers))
+        states = list(map(self._for_optimizer, self._optimizer_states(shared), optimizers))
         schedulers.put_back_functions(shared[self.schedulers_key], self._first_schedulers)
         held = [list(optimizer.param_groups) for optimizer in optimizers]
         self.load(
@@ -267,6 +265,10 @@ class FitState(AdaptedState):
         if ddp := self._ddp():
             ddp.require_forward_param_sync = own["syncs_buffers"]
 
+    def _optimizer_states(self, shared: State) -> list[State]:
+        saved = shared[self.optimizers_key]
+        return saved if isinstance(saved, list) else [saved]
+
     def _for_optimizer(self, saved: State, optimizer: Optimizer) -> Any:
         assert self.origin
         if self.origin.manifest.format == SHARDED or self._mesh is not None:
@@ -278,9 +280,8 @@ class FitState(AdaptedState):
     def _check(self, findings: list[Finding], changes: Changes) -> None:
         assert self.saved
         assert self.origin
-        saved, key, mesh = self.saved, self.optimizers_key, self._mesh
-        states = saved[key] if isinstance(saved[key], list) else [saved[key]]
-        before = {"model": saved[OURS]["weights"], "optimizer": states}
+        states = self._optimizer_states(self.saved)
+        before = {"model": self.saved[OURS]["weights"], "optimizer": states}
         findings = [
             *findings,
             *self.resuming.capture.unfaithful(),
@@ -288,7 +289,7 @@ class FitState(AdaptedState):
         ]
         self.resuming.check(
             self.origin.manifest,
-            replace(layout_at(self.saved_step, self.team), mesh=list(mesh.shape) if mesh else []),
+            layout_at(self.saved_step, self.team, self._mesh),
             self.own["resuming"],
             findings,
             len(changes.entries) + sum(1 for _ in state_check.leaves(states)),
@@ -332,15 +333,11 @@ class FitState(AdaptedState):
                     "its ranks hold different weights, and only rank 0's are saved. A scheduler "
                     "may follow a metric that is not synced across them."
                 )
-            state, finite = (
-                shared | {OURS: ours},
-                [w for n, w in weights.items() if n in self._finite],
-            )
+            state = shared | {OURS: ours}
+            finite = [weight for name, weight in weights.items() if name in self._finite]
             if self._mesh is not None:
-                manifest, named = (
-                    replace(manifest, mesh=list(self._mesh.shape)),
-                    shared[self.weights_key],
-                )
+                manifest = replace(manifest, mesh=list(self._mesh.shape))
+                named = shared[self.weights_key]
                 copy = fit_files.in_shards(
                     state, named, finite, self._snapshotter, manifest, not team.rank
                 )

@@ -43,10 +43,8 @@ def replay_resolvers(module: Any) -> None:
             kept = json.load(file)
     except (KeyError, FileNotFoundError):
         return
-    theirs, launched = (
-        module.Container._evaluate_custom_resolver,
-        datetime.fromisoformat(kept["time"]),
-    )
+    theirs = module.Container._evaluate_custom_resolver
+    launched = datetime.fromisoformat(kept["time"])
 
     @functools.wraps(theirs)
     def evaluate(self: Any, **call: Any) -> Any:

@@ -75,9 +75,8 @@ class LightningState(FitState):
     def shared_state(self) -> State:
         strategy, model = self._trainer.strategy, self.model()
         with ExitStack() as patches:
-            if (
-                self._mesh is not None
-            ):  # its own way gathers, and may take a step with the optimizer
+            # Its own way gathers, and may take a step with the optimizer.
+            if self._mesh is not None:
                 for name, wrapper in (
                     ("lightning_module_state_dict", lambda _: model.state_dict()),
                     ("optimizer_state", lambda _, optimizer: optimizer.state_dict()),

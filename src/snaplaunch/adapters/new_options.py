@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
+from snaplaunch.ranks.capture.baseline import Baseline
+
 Options = list[list[dict[str, Any]]]  # by optimizer and by group
 
 _COMPUTED = {  # schedulers that can say what they would give at their step, and by which method
@@ -24,11 +26,11 @@ def options_of(optimizers: Iterable[Optimizer]) -> Options:
 
 
 def take(
-    optimizers: Sequence[Optimizer], first: Options, saved: Sequence[Options], things: Iterable[Any]
+    optimizers: Sequence[Optimizer], first: Options, saved: Sequence[Options], baseline: Baseline
 ) -> None:
     """`first` are the options after set-up, and `saved` the old run's then and at its checkpoint.
 
-    A learning rate keeps its place in the schedule. `things` are searched for schedulers.
+    A learning rate keeps its place in the schedule. `baseline` is searched for schedulers.
     """
     for optimizer, *of_groups in zip(optimizers, first, *saved, strict=False):
         for group, new, old, last in zip(optimizer.param_groups, *of_groups, strict=False):
@@ -36,7 +38,7 @@ def take(
             rates = [options.get("initial_lr", options.get("lr")) for options in (new, old)]
             if "lr" in last:
                 group["lr"] = last["lr"] * (rates[0] / rates[1]) if all(rates) else last["lr"]
-    found = [thing for thing in things if issubclass(type(thing), lr_scheduler.LRScheduler)]
+    found = baseline.instances_of(lr_scheduler.LRScheduler)
     for scheduler in (scheduler for scheduler in found if type(scheduler) in _COMPUTED):
         if sum(other.optimizer is scheduler.optimizer for other in found) == 1:
             _follow(scheduler)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from snaplaunch.adapters.fit_files import State
 from snaplaunch.ranks.loading.passes import Position
 from snaplaunch.ranks.loading.state import Values, generator_value
 from snaplaunch.ranks.seeding import (
@@ -18,8 +19,6 @@ from snaplaunch.ranks.seeding import (
     set_state,
     state_of,
 )
-
-State = dict[str, Any]
 
 
 def upgraded(shared: State, packed: torch.Tensor) -> State:

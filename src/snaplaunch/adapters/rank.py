@@ -123,11 +123,14 @@ class AdaptedRank(Client):
         if self.is_first:
             print(f"snaplaunch: {text}", file=sys.stderr, flush=True)
 
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
     def caveat(self, text: str) -> None:
         """Tell the log and `status` why a resume may not be exact."""
         if text not in self._caveats:
             self._caveats.add(text)
-            self.say(f"warning: a resume may be inexact: {text}")
+            self.warn(f"a resume may be inexact: {text}")
             client.send(caveat=text)
 
     def cannot_save(self, reason: str) -> None:

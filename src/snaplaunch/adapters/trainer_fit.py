@@ -47,9 +47,9 @@ class TrainerFit(Fit):
             self.only_watch(f"the adapter cannot read its model or reach its ranks ({error!r})")
             return
         if self._peers.size != rank.spec.ranks:
-            rank.say(
-                f"warning: each of the {rank.spec.ranks} ranks trains by itself. Tell the trainer "
-                "of them, as with Lightning's devices and num_nodes, or transformers' use_cpu."
+            rank.warn(
+                f"each of the {rank.spec.ranks} ranks trains by itself. Tell the trainer of them, "
+                "as with Lightning's devices and num_nodes, or transformers' use_cpu."
             )
             self.only_watch(f"the trainer does not use the run's {rank.spec.ranks} ranks")
             return
@@ -59,9 +59,7 @@ class TrainerFit(Fit):
 
     def _choose(self) -> tuple[ResumePoint | None, ResumePoint | None]:
         rank, mark = self.rank, self.state.mark
-        own = fit_checkpoints.choose(
-            rank.run, mark, rank.step, lambda text: rank.say(f"warning: {text}")
-        )
+        own = fit_checkpoints.choose(rank.run, mark, rank.step, rank.warn)
         return own, fit_checkpoints.given(rank.run, mark)
 
     def _start_from(self, own: ResumePoint | None, given: ResumePoint | None) -> None:

@@ -75,10 +75,9 @@ def _of_a_checkpoint(path: Path, known: Mapping[str, Model]) -> dict[str, Weight
     if manifest.format == SHARDED:
         from snaplaunch.checkpoints import sharded
 
-        state = sharded.read(path)
         if manifest.fit:
-            places = state["weights"].items()
-            return {"": {key: state["tensors"][at] for key, at in places if at is not None}}
+            return {"": sharded.read_adapted_weights(path)}
+        state = sharded.read(path)
     elif manifest.fit:
         state = untrusted.read(path / STATE_FILE)
         found = state["model" if "model" in state else "state_dict"]

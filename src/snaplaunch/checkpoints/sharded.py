@@ -137,6 +137,12 @@ def read(checkpoint: Path) -> dict[str, Any]:
     return state
 
 
+def read_adapted_weights(checkpoint: Path) -> dict[str, Any]:
+    """Return the weights that an adapter's checkpoint lists by name beside its pickle."""
+    rest = read(checkpoint)
+    return {name: rest["tensors"][at] for name, at in rest["weights"].items() if at is not None}
+
+
 class _Loading(DefaultLoadPlanner):
     def __init__(self, target: torch.Tensor) -> None:
         super().__init__()

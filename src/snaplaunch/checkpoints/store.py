@@ -18,9 +18,9 @@ from snaplaunch.checkpoints.manifest import MANIFEST_FILE, STATE_FILE, Checksum,
 from snaplaunch.checkpoints.team import Team
 from snaplaunch.common.errors import Warn
 from snaplaunch.common.records import (
-    Unreadable,
     discard,
     hidden_twin,
+    read_if_whole,
     read_record,
     sync,
     twins_in,
@@ -190,10 +190,8 @@ class Writer:
 
 
 def _is_final(checkpoint: Path) -> bool:
-    try:
-        return read_record(checkpoint / MANIFEST_FILE, Manifest).final
-    except Unreadable:
-        return False
+    manifest = read_if_whole(checkpoint / MANIFEST_FILE, Manifest)
+    return manifest is not None and manifest.final
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

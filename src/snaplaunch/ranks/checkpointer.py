@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -58,13 +58,14 @@ class StateProvider(Protocol):
         """Show the state to a rehearsal."""
 
 
-def layout_at(step: int, team: Team, *, final: bool = False) -> Manifest:
-    """Return the start of a manifest, with all of this process's layout but the sharding."""
+def layout_at(step: int, team: Team, mesh: Any = None, *, final: bool = False) -> Manifest:
+    """Return the start of a manifest: this process's layout, sharded only if `mesh` is given."""
     if torch.cuda.is_initialized():
         device = torch.cuda.get_device_name()
     else:
         device = f"CPU ({torch.backends.cpu.get_cpu_capability()})"
-    return Manifest(step, team.size, torch.get_num_threads(), final=final, device=device)
+    shape, threads = [] if mesh is None else list(mesh.shape), torch.get_num_threads()
+    return Manifest(step, team.size, threads, final=final, mesh=shape, device=device)
 
 
 class Checkpointer:

@@ -65,9 +65,7 @@ class Resuming:
         """Restore the script's own loaders, and return what was saved of a trainer's."""
         if part["loaders"] is None:
             return {"batches": 0, "sources": []}
-        values = (node.value for node in self.capture.baseline.nodes.values())
-        known = [value for value in values if issubclass(type(value), DataLoader)]
-        return self.loaders.restore(part["loaders"], known)
+        return self.loaders.restore(part["loaders"], self.capture.baseline.instances_of(DataLoader))
 
     def check(
         self,
@@ -94,13 +92,13 @@ class Resuming:
         if saved.ranks != now.ranks:  # each rank has another share of all that it keeps
             findings = softened(findings)
         change = now.change_from(saved) if self.checker.is_first else None
-        if any(_draws_in_cudnn(node.value) for node in self.capture.baseline.nodes.values()):
+        if any(map(_draws_in_cudnn, self.capture.baseline.instances_of(nn.RNNBase))):
             change = change or "one state of cuDNN's RNN dropout to another, as that cannot be read"
         compared["restored value"] = restored
         self.checker.resumed(saved.step, part["mark"], findings, compared, change)
 
 
-def _draws_in_cudnn(layer: Any) -> bool:
-    if not (issubclass(type(layer), nn.RNNBase) and layer.dropout and layer.num_layers > 1):
+def _draws_in_cudnn(layer: nn.RNNBase) -> bool:
+    if not (layer.dropout and layer.num_layers > 1):
         return False
     return bool(torch.backends.cudnn.enabled and next(layer.parameters()).is_cuda)

@@ -15,6 +15,7 @@ from snaplaunch.checkpoints.restoring import copy_of
 from snaplaunch.checkpoints.shards import is_sharded, local
 from snaplaunch.ranks.group import Group
 from snaplaunch.ranks.torch_private import writes_to
+from snaplaunch.training.parallel.shard_checks import parameters_of
 
 Saved = list[dict[str, Any]]  # one mapping for each rank, or one for all if they agree
 
@@ -105,10 +106,9 @@ def _parameters(things: Mapping[str, object]) -> Iterator[tuple[str, torch.Tenso
         if isinstance(thing, nn.Module):
             for key, parameter in thing.named_parameters(name):
                 names.setdefault(parameter, key)
-        elif isinstance(thing, Optimizer):
-            held = (tensor for group in thing.param_groups for tensor in group["params"])
-            for index, parameter in enumerate(held):
-                names.setdefault(parameter, f"{name}.{index}")
+        else:
+            for index, tensor in enumerate(parameters_of(thing)):
+                names.setdefault(tensor, f"{name}.{index}")
     return ((name, parameter) for parameter, name in names.items())
 
 

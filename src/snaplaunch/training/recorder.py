@@ -4,7 +4,6 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -132,8 +131,7 @@ class Recorder:
             self.checkpointer.write_on_all_ranks()
 
     def _layout(self) -> Manifest:
-        mesh = [] if self.registry.mesh is None else list(self.registry.mesh.shape)
-        return replace(layout_at(0, self._group), mesh=mesh)
+        return layout_at(0, self._group, self.registry.mesh)
 
     def arrive(self, undone: Sequence[str] = (), *, checks: bool = True) -> None:
         """Finish a resume, where the script has come to the place of its checkpoint.

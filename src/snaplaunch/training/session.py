@@ -75,11 +75,8 @@ class Session:
         timeout = 2 * max(settings.recovery.busy_seconds, settings.recovery.step_seconds)
         self.group = Group(settings.device if self._context.run else None, timeout)
         self.group.make_first_contact(self._client)
-        self.rank, self.world_size, self.device = (
-            self.group.rank,
-            self.group.size,
-            self.group.device,
-        )
+        self.rank, self.world_size = self.group.rank, self.group.size
+        self.device = self.group.device
         self.recorder = Recorder(
             self._context, settings, self.group, self._client, checkpoint_every
         )

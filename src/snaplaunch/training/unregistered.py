@@ -58,9 +58,9 @@ class Unregistered:
 
     def changes(self, with_loaders: Collection[Any]) -> dict[str, tuple[bool, list[Entry]]]:
         """Return, by name, what has changed, and whether it surely decides the training."""
-        nodes = (node for node in self.capture.baseline.nodes.values() if node.kind != Kind.HANDLE)
+        schedulers = self.capture.baseline.nodes_of(LRScheduler)
         # A scheduler may not take its first step for a whole epoch.
-        idle = (_with_class(node) for node in nodes if issubclass(type(node.value), LRScheduler))
+        idle = (_with_class(node) for node in schedulers if node.kind != Kind.HANDLE)
         found: dict[str, tuple[bool, list[Entry]]] = {name: (True, []) for name in idle}
         saved = set(map(id, with_loaders))
         with self._looking():

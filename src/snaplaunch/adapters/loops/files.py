@@ -14,7 +14,7 @@ import re
 import shutil
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
@@ -31,10 +31,10 @@ from snaplaunch.adapters.loops.journal import (
     first_after,
 )
 from snaplaunch.checkpoints.manifest import has_saved_a_loop
+from snaplaunch.ranks.patching import Call
 from snaplaunch.runs import variables
 from snaplaunch.runs.output import Output
 
-Call = Callable[..., Any]
 _OF_LIBRARIES = re.compile(r"/(\.snaplaunch[^/]*|wandb|__pycache__)(/|$)")
 _OF_THE_MACHINE = re.compile(r"^/(dev/(?!shm/)|proc/|sys/)|/\.(cache|triton)/|/torchinductor_")
 

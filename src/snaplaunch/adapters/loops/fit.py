@@ -98,10 +98,8 @@ class LoopFit(Fit):
         self._while_running.enter_context(self.running())
         rank.in_own_loop = True
         self.patches.callback(setattr, rank, "in_own_loop", False)
-        runs, end = (
-            " ".join(map(str, self._peers.gather(self._run))),
-            fit_checkpoints.digest(rank.spec.arguments),
-        )
+        runs = " ".join(map(str, self._peers.gather(self._run)))
+        end = fit_checkpoints.digest(rank.spec.arguments)
         mark = saved or FitMark(HAND_WRITTEN, rank.fits, self._loops[0].site, runs, end, rank.step)
         self._take_on(replace(mark, end=end) if is_last else mark)  # it may now train for longer
         state.join()
@@ -121,9 +119,7 @@ class LoopFit(Fit):
                 f"the resume differs: {self._description} trains from step {rank.step}, and the "
                 f"next checkpoint is of {later[0].mark.shape}"
             )
-        own = fit_checkpoints.choose(
-            rank.run, self.state.mark, rank.step, lambda text: rank.say(f"warning: {text}")
-        )
+        own = fit_checkpoints.choose(rank.run, self.state.mark, rank.step, rank.warn)
         if not own and (forked := self.state.forked) and not is_expected:
             raise cannot_fork(f"its checkpoint is of {forked.mark.shape}, and another loop trains")
         return own or self.state.forked

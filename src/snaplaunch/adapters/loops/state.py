@@ -78,8 +78,6 @@ def cannot_fork(reason: str) -> SetupError:
 
 
 class LoopState(AdaptedState):
-    framework = HAND_WRITTEN
-
     def __init__(
         self, rank: AdaptedRank, files: Files, outermost: Loop, optimizers: Iterable[Optimizer]
     ) -> None:
@@ -93,9 +91,8 @@ class LoopState(AdaptedState):
         self._iterators = Iterators(self._roots())
         roots = {"": self._scope, "passes": self._iterators.passes}
         self._capture = Capture(roots, _of_globals(outermost), wrappers=_WRAPPERS)
-        nodes = self._capture.baseline.nodes.values()
-        tensors = [node for node in nodes if issubclass(type(node.value), torch.Tensor)]
-        self.weights = [n.value for n in tensors if n.value.requires_grad and n.value.is_leaf]
+        tensors = self._capture.baseline.instances_of(torch.Tensor)
+        self.weights = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
         if self.weights:
             self._note_set_up()
 
@@ -115,7 +112,7 @@ class LoopState(AdaptedState):
         self._finite = [w for w in plain if not is_sharded(w) and is_finite(w.detach())]
         self._buckets = [
             (Buckets(ddp.module, ddp, self._rank.spec.ranks, self._rank.caveat), ExitStack())
-            for ddp in self._built(DistributedDataParallel)
+            for ddp in self._capture.baseline.instances_of(DistributedDataParallel)
         ]
         for buckets, hooks in self._buckets:
             buckets.watch(hooks)
@@ -133,10 +130,6 @@ class LoopState(AdaptedState):
                 if any(hasattr(owner, "step") and hasattr(owner, "reset") for owner in owners):
                     where = "in C" if is_in_c else "in another process"
                     yield Finding(Result.DIFFERS, f"{node.name} cannot be saved (it is {where})")
-
-    def _built(self, cls: type) -> Iterator[Any]:
-        values = (node.value for node in self._capture.baseline.nodes.values())
-        return (value for value in values if issubclass(type(value), cls))
 
     def _take_first_weights(self) -> None:
         """Load the tensors of `init_from` into those of the same names, in the first training."""
@@ -165,7 +158,8 @@ class LoopState(AdaptedState):
         self.resuming.capture, self.resuming.set_up = self._capture, self._set_up
         if self._unfit:
             raise SetupError(self._unfit)
-        classes = {cls.__name__ for value in self._built(object) for cls in type(value).__mro__}
+        nodes = self._capture.baseline.nodes.values()
+        classes = {cls.__name__ for node in nodes for cls in type(node.value).__mro__}
         if any(map(_SHARDING.fullmatch, classes)) or any(map(is_sharded, self.weights)):
             raise cannot("its model is sharded, as by FSDP or DeepSpeed")
 
@@ -306,8 +300,7 @@ class LoopState(AdaptedState):
         return sorted(own, key=lambda optimizer: nodes[id(optimizer)].name)
 
     def models(self) -> dict[str, nn.Module]:
-        nodes = self._capture.baseline.nodes.values()
-        modules = [node for node in nodes if issubclass(type(node.value), nn.Module)]
+        modules = self._capture.baseline.nodes_of(nn.Module)
         inner = {id(child) for node in modules for child in node.value.children()}
         tops = [node for node in modules if id(node.value) not in inner]
         return {

@@ -70,7 +70,7 @@ class _Script:
         self._stray += 1
         problem = f"it takes a step at {_caller()}, which is in no loop that was found"
         if self._stray == 1 and rank:
-            rank.say(f"warning: {problem}. Each attempt will take that step again.")
+            rank.warn(f"{problem}. Each attempt will take that step again.")
         elif self._stray == _MOST_STRAY and not (rank and rank.fits):
             raise cannot(problem)
 

@@ -196,6 +196,13 @@ class Baseline:
         starts = range(0, len(items), _CHUNK)
         return [pickle_stamp(items[start : start + _CHUNK], self.nodes) for start in starts]
 
+    def nodes_of(self, cls: type) -> list[Node]:
+        """Return the nodes of a class's instances. It goes by `type`, which no proxy can fool."""
+        return [node for node in self.nodes.values() if issubclass(type(node.value), cls)]
+
+    def instances_of(self, cls: type) -> list[Any]:
+        return [node.value for node in self.nodes_of(cls)]
+
     def find(self, path: Path) -> Any:
         """Return the object that this path led to at set-up, or raise LookupError."""
         value = self.roots[path[0][1]]

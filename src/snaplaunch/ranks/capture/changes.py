@@ -157,10 +157,8 @@ class Capture:
 
     def differing(self, entries: Iterable[Entry], *, whole: bool = False) -> list[Entry]:
         """Return the entries whose parts do not hold now what they held then."""
-        known, checked = (
-            self._known(whole),
-            (entry for entry in entries if entry.digest is not None),
-        )
+        known = self._known(whole)
+        checked = (entry for entry in entries if entry.digest is not None)
         return [
             entry
             for entry in checked

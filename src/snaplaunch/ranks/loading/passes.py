@@ -79,10 +79,8 @@ class Feed:
 
     def restore(self, saved: Saved) -> None:
         if self.is_persistent and len(saved.get("workers", ())) == self.count:
-            self._at_fork, self._inherited = (
-                saved["at_fork"],
-                [Worker(*w) for w in saved["workers"]],
-            )
+            self._at_fork = saved["at_fork"]
+            self._inherited = [Worker(*worker) for worker in saved["workers"]]
 
     def _next_workers(self) -> list[Worker]:
         if self._inherited is not None or self.order is None:

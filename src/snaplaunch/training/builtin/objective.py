@@ -20,7 +20,7 @@ TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class SetMetric:
-    """Runs such a metric through one validation after another.
+    """Runs a metric that has `update` and `compute` through one validation after another.
 
     Those of torchmetrics add up the ranks' states by themselves. There is no common way to do that
     for the others, so each rank's copy has to be shown the outputs of all ranks.

@@ -99,7 +99,7 @@ class Accumulation:
         passes: int,
         group: Group,
         parameters: Sequence[nn.Parameter],
-        is_sharded: bool = False,
+        is_sharded: bool,
     ) -> None:
         self._is_sum, self._is_weighted = bool(loss and loss.is_sum), bool(loss and loss.weigh)
         self._passes, self._group = passes, group

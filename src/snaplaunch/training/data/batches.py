@@ -188,7 +188,8 @@ class Batches(Iterator[Any]):
             raise ValueError(f"Cannot split batch_size={batch_size} across {group.size} ranks.")
         self._maker, self._batch_size, self._group = maker, batch_size, group
         self._num_workers, self._warn = num_workers, warn
-        self._position = self._stream_position = 0
+        self.position = 0  # the number of samples that all ranks have drawn
+        self._stream_position = 0
         self._stream = self._load_from(0)
         self._early = EarlyDraws()
         self._in_step = False
@@ -213,15 +214,15 @@ class Batches(Iterator[Any]):
             self._warn(doubt)
         position = self._early.position_to_repeat()
         if position is None:
-            position, batch = self._position, self._advance()
+            position, batch = self.position, self._advance()
         else:
             batch = self._batch_at(position)
         self._early.drawn_outside(position, batch)
         return batch
 
     def _advance(self) -> Any:
-        batch = self._batch_at(self._position)
-        self._position += self._batch_size
+        batch = self._batch_at(self.position)
+        self.position += self._batch_size
         return batch
 
     def _batch_at(self, position: int) -> Any:
@@ -231,11 +232,6 @@ class Batches(Iterator[Any]):
         batch = next(self._stream)
         self._stream_position = position + self._batch_size
         return batch
-
-    @property
-    def position(self) -> int:
-        """The number of samples that all ranks have drawn."""
-        return self._position
 
     def again_from(self, position: int) -> Iterator[Any]:
         """Return the batches from an earlier position on, and leave the present one as it is."""
@@ -250,10 +246,10 @@ class Batches(Iterator[Any]):
         self._early.end_step()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._position, **self._early.state(self._position, self._batch_size)}
+        return {"position": self.position, **self._early.state(self.position, self._batch_size)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._position = state["position"]
+        self.position = state["position"]
         self._early.load(state)
 
     def close(self) -> None:
