@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from snaplaunch.checkpoints.weight_files import weights_damage
 from tests.harness import PLAIN, Project
 
 MARKUP = "=1+1</script><img src=x onerror=\"document.title='run'\">\x1b[31m"
@@ -220,3 +221,9 @@ def test_a_name_that_fits_no_run_or_several_is_refused(project):
         )
         == 2
     )
+
+
+@pytest.mark.parametrize("header", [b"[]", b"3", b'{"w": {}}', b'{"w": 1}', b"{"])
+def test_a_weights_file_with_any_other_header_is_damaged(tmp_path, header):
+    (path := tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert weights_damage(path) == "its header is missing or torn"

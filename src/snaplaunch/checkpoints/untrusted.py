@@ -36,7 +36,7 @@ class _Entries(dict[str, Any]):
         value = super().__getitem__(key)
         if omitted := _first_omitted(value):
             raise SetupError(
-                f"init_from: `{key}` holds a {omitted.__name__}, and loading that would run code "
+                f"`{key}` holds a {omitted.__name__}, and loading that would run code "
                 "from the checkpoint. If you trust it, load it in the script with torch.load."
             )
         return value

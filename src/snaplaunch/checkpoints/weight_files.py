@@ -43,10 +43,9 @@ def weights_damage(path: Path) -> str | None:
         header_size = int.from_bytes(file.read(8), "little")
         try:
             header = json.loads(file.read(min(header_size, size)))
-        except ValueError:
+            header.pop("__metadata__", None)
+            ends = [int(entry["data_offsets"][1]) for entry in header.values()]
+        except (ValueError, LookupError, TypeError, AttributeError):
             return "its header is missing or torn"
-    header.pop("__metadata__", None)
-    expected = (
-        8 + header_size + max((entry["data_offsets"][1] for entry in header.values()), default=0)
-    )
+    expected = 8 + header_size + max(ends, default=0)
     return None if size == expected else f"it has {size} bytes, not {expected}"

@@ -126,8 +126,10 @@ def _fields_of(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
-def write_record(path: Path, record: Any, *, durable: bool = True) -> None:
+def write_record(path: Path, record: Any, *, durable: bool = True, private: bool = False) -> None:
     with publishing(path, durable=durable) as partial:
+        if private:
+            partial.touch(0o600)
         partial.write_text(encode_record(record))
 
 

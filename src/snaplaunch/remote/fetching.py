@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -102,8 +103,9 @@ def _files(run: Run, with_weights: bool) -> list[_File]:
     found = []
     for path in paths:
         if path != run.identity_file and path.is_relative_to(run.path) and path.is_file():
-            name, info = str(path.relative_to(run.path)), path.stat()
-            found.append(_File(name, info.st_size, info.st_mtime_ns, info.st_mode & 0o666))
+            with suppress(FileNotFoundError):  # a live run rotates its checkpoints
+                name, info = str(path.relative_to(run.path)), path.stat()
+                found.append(_File(name, info.st_size, info.st_mtime_ns, info.st_mode & 0o666))
     return found
 
 
@@ -185,8 +187,8 @@ def _mark(copy: Run, offer: _Offer, remote: str) -> None:
         copy.path.with_name(".gitignore").write_bytes(os.fsencode(text))
     assert offer.identity.fetched
     fetched = replace(offer.identity.fetched, remote=remote)
-    write_record(copy.identity_file, replace(offer.identity, fetched=fetched), durable=False)
-    copy.identity_file.chmod(0o600)  # swept values may be secrets
+    identity = replace(offer.identity, fetched=fetched)  # its swept values may be secrets
+    write_record(copy.identity_file, identity, durable=False, private=True)
 
 
 def _wants(copies: Sequence[Run], offers: Sequence[_Offer]) -> Iterator[_Want]:

@@ -8,12 +8,13 @@ it holds what was once sent, or what git has.
 import functools
 import json
 import os
+import shutil
 import signal
 import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -132,7 +133,7 @@ class _Mirror:
         for line in self._log.read_bytes().splitlines() if self._log.exists() else ():
             with suppress(ValueError):  # a line that a full disk has cut short
                 self._sent.update(json.loads(line).items())
-        self._head, self._stale = self._git.commit(), list[str]()
+        self._head, self._stale = self._git.commit(), set[str]()
 
     @functools.cached_property
     def _in_git(self) -> set[str]:
@@ -145,24 +146,38 @@ class _Mirror:
         wanted, names = self.wanted, {*self.wanted.files, *(name for name, _ in self._sent)}
         is_known = self._sent and self._head == wanted.commit
         found = _entries(self.top, names if is_known else names | self._in_git)
+        # A name below one of our links leads to another name's file.
+        links = tuple(f"{name}/" for name, entry in found.items() if entry.startswith(LINK))
+        found = {name: entry for name, entry in found.items() if not name.startswith(links)}
         differing = [name for name, entry in found.items() if entry != wanted.files.get(name)]
         theirs = {
             name
             for name in differing
             if (name, found[name]) not in self._sent and name not in self._in_git
         }
-        if clashes := sorted(theirs & wanted.files.keys()):
+        self._stale = {name for name in differing if name not in wanted.files} - theirs
+        files = [name for name, entry in wanted.files.items() if found.get(name) != entry]
+        in_the_way = {other for name in files for other in self._in_the_way(name)} - self._stale
+        if clashes := sorted(theirs & wanted.files.keys() | in_the_way):
             raise Refusal(
                 f"These were made or edited in {self.top} on the cluster: {some(clashes)}.",
                 "Nothing was changed. Copy them to your checkout, or move them away there.",
             )
-        self._stale = [
-            name for name in differing if name not in wanted.files and name not in theirs
-        ]
         newest = ("--sort=-committerdate", "--count=200", "--format=%(objectname)")
         commits = [*filter(None, [self._head]), *self._git.lines("for-each-ref", *newest)]
-        files = [name for name, entry in wanted.files.items() if found.get(name) != entry]
         return _Needs(files, self._has(wanted.commit), commits, is_first=not self._sent)
+
+    def _in_the_way(self, name: str) -> Iterator[str]:
+        """Yield what keeps a file from its place: a file for its folder, or a folder's content."""
+        for folder in map(str, Path(name).parents):
+            is_no_folder = os.path.lexists(self.top / folder) and not (self.top / folder).is_dir()
+            if is_no_folder or folder in self._stale:
+                yield folder
+                return
+        if (self.top / name).is_dir() and not (self.top / name).is_symlink():
+            for path in (self.top / name).rglob("*"):
+                if (path.is_symlink() or not path.is_dir()) and path.parent.name != "__pycache__":
+                    yield str(path.relative_to(self.top))
 
     def _has(self, commit: str) -> bool:
         return commit == self._head or b"missing" not in self._git.git(
@@ -193,17 +208,27 @@ class _Mirror:
         self._remove_stale()
         for name, path in staged.items():
             self._place(path, name)
-        if self._head != wanted.commit:
+        before = read_if_whole(Mirrored.file_in(self.top), Mirrored)  # of the last whole update
+        if {self._head, before and before.commit} != {wanted.commit}:
             self._git.git("reset", "--quiet", "--mixed")
         write_record(Mirrored.file_in(self.top), wanted, durable=False)
 
     def _place(self, staged: Path, name: str) -> None:
-        (self.top / name).parent.mkdir(parents=True, exist_ok=True)
-        staged.replace(self.top / name)
+        for other in self._stale.intersection(self._in_the_way(name)):
+            (self.top / other).unlink()
+            self._stale.remove(other)
+        target = self.top / name
+        if target.is_dir() and not target.is_symlink() and not any(self._in_the_way(name)):
+            shutil.rmtree(target)  # it holds only Python's caches
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staged.replace(target)
 
     def _remove_stale(self) -> None:
         """Delete what the checkout no longer has, unless git now ignores it."""
-        for name in set(self._stale) - set(self._git.ignored(self._stale)):
+        top = self.top.resolve()  # what lies behind a link of theirs is not the mirror's
+        own = {name for name in self._stale if (top / name).parent.resolve() == (top / name).parent}
+        for name in own - set(self._git.ignored(own)):
+            self._stale.remove(name)
             (self.top / name).unlink(missing_ok=True)
             with suppress(OSError):
                 os.removedirs((self.top / name).parent)

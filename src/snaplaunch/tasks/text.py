@@ -47,7 +47,7 @@ def characters(context: int, held_out: float, path: str | None = None) -> tuple[
     split = int(len(tokens) * (1 - held_out))
     if min(split, len(tokens) - split) <= context:
         raise DataError(
-            f"{path} has {len(tokens)} characters, too few for a window of {context} "
+            f"{path or 'The text'} has {len(tokens)} characters, too few for a window of {context} "
             "in both the training part and the held-out part."
         )
     # Validation windows lie end to end. The last is moved back to end with the text.

@@ -334,8 +334,8 @@ class _Watched:
     """Takes a function's place. Like a built-in one, it does not bind as a class's attribute."""
 
     def __init__(self, original: Call, wrapper: Call) -> None:
+        functools.update_wrapper(self, original)  # with such as `rmtree.avoids_symlink_attacks`
         self._original, self._wrapper = original, wrapper
-        functools.update_wrapper(self, original, updated=())
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if not (_files and _files.thread == threading.get_ident()):

@@ -16,7 +16,7 @@ from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import read_record, write_record
 from snaplaunch.common.retrying import with_retries
 from snaplaunch.common.wording import os_error
-from snaplaunch.config.masking import callers_secrets
+from snaplaunch.config.masking import callers_secrets, is_named_like_a_secret
 from snaplaunch.config.sweeps import Point, as_key, wheels_of
 from snaplaunch.launcher.plan import PlannedRun, SweepRecipe
 from snaplaunch.launcher.slurm_requests import SlurmRequests
@@ -25,6 +25,7 @@ from snaplaunch.launcher.sweeps.pruning import direction, with_pruning
 from snaplaunch.launcher.sweeps.trials import TrialPlanner, axes_of
 from snaplaunch.launcher.writing import write_drawn
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Identity
 from snaplaunch.slurm.observer import lock_run
 
 _LOCK_TIMEOUT = 60
@@ -60,7 +61,7 @@ class Drawer:
             except Refusal as refusal:
                 self._example()
                 text = callers_secrets().text(" ".join(str(refusal).split("\n")))
-                write_record(trial.identity_file, replace(identity, refusal=text))
+                _record(trial, replace(identity, refusal=text))
                 return
             assert planned.new
             new = replace(
@@ -82,9 +83,14 @@ class Drawer:
             if point and as_key(point.values) not in {as_key(other.swept) for other in results}:
                 break
             point = self._search.draw(number, results)
-            write_record(trial.identity_file, replace(identity, swept=point.values))
+            _record(trial, replace(identity, swept=point.values))
         assert point
         return point
+
+
+def _record(trial: Run, identity: Identity) -> None:
+    has_secret = any(map(is_named_like_a_secret, identity.swept))
+    write_record(trial.identity_file, identity, private=has_secret)
 
 
 def _ignore(warning: str) -> None:
