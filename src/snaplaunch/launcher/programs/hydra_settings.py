@@ -45,9 +45,8 @@ def follow_hydra_settings(
     if sweeper != "basic" and not trials:
         number = recipe.hydra["sweeper"].get("n_trials", 20)
         raise Refusal(
-            f"hydra/sweeper={sweeper} cannot run here.",
+            f"hydra/sweeper={sweeper} cannot run here. For Optuna's, we have sweep.sampler=tpe.",
             f"For a random search of the same space, add: sweep.trials={number}",
-            "With sweep.sampler=tpe too, it learns as Optuna's sweeper does.",
         )
     typed = [*recipe.overrides, *(Override.of(line.partition("=")[0], None) for line in swept)]
     keys = {override.key for override in typed}
