@@ -18,7 +18,8 @@ from snaplaunch.common.wording import count, os_error, say
 from snaplaunch.launcher.plan import Plan, PlannedRun
 from snaplaunch.launcher.writing import Undo
 from snaplaunch.runs import advice
-from snaplaunch.runs.history import History
+from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import History, Submission
 from snaplaunch.runs.packs import Pack, PackFolder
 from snaplaunch.runs.spec import SlurmSpec
 from snaplaunch.slurm import chain
@@ -54,15 +55,23 @@ def _record_jobs(planned: PlannedRun, ids: list[str], **where: str | None) -> li
     return [f"Job {job}: {planned.run.slurm_log(first_log + n)}" for n, job in enumerate(ids)]
 
 
+def _links(
+    run: Run, spec: SlurmSpec, submission: Submission, after: list[str], names: Iterator[str]
+) -> dict[str, list[str]]:
+    """Return the sbatch lines of one chain, by the placeholders of their jobs."""
+    lines: dict[str, list[str]] = {}
+    for link in range(spec.links):
+        line = chain.link_command(run, spec, submission, link, [*after, *lines])
+        lines[next(names)] = line
+    return lines
+
+
 class Chain(Batch):
     """One run's links, each of which waits for those before it."""
 
     def __init__(self, planned: PlannedRun, after: list[str], names: Iterator[str]) -> None:
-        self.runs, self.folder, self.lines = [planned], planned.run.path, {}
-        spec, submission = _spec(planned), planned.history.submission
-        for link in range(spec.links):
-            line = chain.link_command(planned.run, spec, submission, link, [*after, *self.lines])
-            self.lines[next(names)] = line
+        self.runs, self.folder = [planned], planned.run.path
+        self.lines = _links(planned.run, _spec(planned), planned.history.submission, after, names)
 
     def record(self, ids: list[str], **where: str | None) -> list[str]:
         return _record_jobs(self.runs[0], ids, **where)
@@ -122,11 +131,7 @@ class Packed(Batch):
         first = History().submitted(on_slurm=True, max_steps=None, overrides=[], folder=self.folder)
         self._chains = [first.with_submission(number=n, pack=pack.name) for n in range(pack.chains)]
         for history in self._chains:
-            earlier = list(after)
-            for link in range(pack.slurm.links):
-                line = chain.link_command(plan.root, pack.slurm, history.submission, link, earlier)
-                self.lines[name := next(names)] = line
-                earlier.append(name)
+            self.lines |= _links(plan.root, pack.slurm, history.submission, after, names)
 
     def record(self, ids: list[str], **where: str | None) -> list[str]:
         for planned in self.runs:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import ON_VARIABLE, say
-from snaplaunch.remote.connection import LOST, Connection, Ended, NoAnswer
+from snaplaunch.remote.connection import LOST, Connection, NoAnswer
 from snaplaunch.remote.remotes import Checkout
 
 _READ_THE_CHECKOUT = ("launch", "rehearse", "fork", "diff")
@@ -16,13 +16,6 @@ _ONLY_HERE = ("remote", "init", "completion")
 
 
 def run(name: str, words: Sequence[str]) -> int:
-    try:
-        return _run(name, words)
-    except Ended as ending:
-        return ending.status
-
-
-def _run(name: str, words: Sequence[str]) -> int:
     checkout, command = Checkout(), words[0]
     remote = checkout.remote(name)
     connection = Connection(remote, os.path.relpath(os.getcwd(), checkout.top))

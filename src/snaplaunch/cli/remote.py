@@ -9,7 +9,7 @@ from snaplaunch.common.version import __version__
 from snaplaunch.common.wording import say
 from snaplaunch.remote import mirror
 from snaplaunch.remote.channel import Channel
-from snaplaunch.remote.connection import Connection, Ended
+from snaplaunch.remote.connection import Connection
 from snaplaunch.remote.remotes import Checkout, Remote
 
 _ARGUMENTS = {"add": 2, "list": 0, "remove": 1, "receive": 0}  # the last is the mirror's end
@@ -34,10 +34,7 @@ def run(arguments: Namespace) -> int:
         return 1
     checkout = Checkout()
     if action == "add":
-        try:
-            _add(checkout, Remote.parse(names[0], names[1], arguments.activate))
-        except Ended as ending:
-            return ending.status
+        _add(checkout, Remote.parse(names[0], names[1], arguments.activate))
     elif action == "remove":
         remote = checkout.remote(names[0])
         checkout.store({name: kept for name, kept in checkout.remotes.items() if kept != remote})

@@ -40,13 +40,6 @@ exec env {command}
 """
 
 
-class Ended(Exception):
-    """The command there has failed, and has said why."""
-
-    def __init__(self, status: int) -> None:
-        self.status = status
-
-
 class Connection:
     def __init__(self, remote: Remote, inside: str = ".") -> None:
         """Commands start in the mirror's subfolder `inside`."""
@@ -79,7 +72,7 @@ class Connection:
             if (status := ssh.wait()) == LOST:
                 raise Refusal(f"The connection to {self.remote.name} was lost. Try again.")
             if status:
-                raise Ended(status)
+                sys.exit(status)  # the command there has said why
 
     def _line(
         self, words: Sequence[str], variables: Mapping[str, str], makes_folder: bool = False

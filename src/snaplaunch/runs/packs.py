@@ -64,17 +64,17 @@ class PackFolder:
 
     def is_due(self, trial: Run, history: History) -> bool:
         """Whether the pack's jobs still have to bring this trial to its end."""
-        submission = history.submission
+        submission, last = history.submission, history.last_current_attempt
+        has_ended = last is not None and (
+            last.outcome == Outcome.FINISHED
+            or last.action == Action.GIVE_UP
+            or last.reason == PRUNED
+        )
         return not (
             submission.pack != self.name
             or trial.is_cancelled(submission.number)
             or trial.identity().refusal
-            or any(
-                last.outcome == Outcome.FINISHED
-                or last.action == Action.GIVE_UP
-                or last.reason == PRUNED
-                for last in history.current_attempts[-1:]
-            )
+            or has_ended
         )
 
 

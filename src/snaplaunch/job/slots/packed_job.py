@@ -147,10 +147,8 @@ class PackedJob(SlotQueue):
 
     def _can_take(self, run: Run, history: History) -> bool:
         # A script that may start over, and was too slow for the rest of a job, gets a whole one.
-        needs_whole_job = any(
-            (last.reason, last.saves) == (TIME_LIMIT, Saves.UNKNOWN)
-            for last in history.current_attempts[-1:]
-        )
+        last = history.last_current_attempt
+        needs_whole_job = last and (last.reason, last.saves) == (TIME_LIMIT, Saves.UNKNOWN)
         return run not in self._taken and not (needs_whole_job and self._has_refilled)
 
     def _claim(self, run: Run, history: History) -> Path | None:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +53,6 @@ class SlotQueue(ABC):
         """`signals` grows as they come. Each is passed on, and no trial starts after one."""
         self._shares, self.signals, self._draws = shares, signals, draws
         self._running: dict[int, _Started] = {}  # by slot
-        self._users = dict.fromkeys(shares.gpus, 0)
         self._gpu_variable = machine.gpu_variable() if shares.gpus else ""
         self.trouble: Refusal | None = None  # why no more points can be drawn
 
@@ -86,12 +86,15 @@ class SlotQueue(ABC):
     def _fill(self) -> bool:
         """Give the first free slot a trial, and return whether one was taken."""
         free = [slot for slot in range(self._shares.slots) if slot not in self._running]
-        gpus = [gpu for gpu, users in self._users.items() if users < self._shares.per_gpu]
+        users = Counter(gpu for started in self._running.values() for gpu in started.gpus)
+        gpus = [
+            gpu for gpu in dict.fromkeys(self._shares.gpus) if users[gpu] < self._shares.per_gpu
+        ]
         if self.signals or not free or not (trial := self.take(len(gpus))):
             return False
         if self._has_config(trial) and not self.signals:
             self.on_start(trial)
-            least_used = sorted(gpus, key=self._users.__getitem__)
+            least_used = sorted(gpus, key=users.__getitem__)
             self._start(trial, free[0], least_used[: trial.gpus])
         return True
 
@@ -123,13 +126,9 @@ class SlotQueue(ABC):
                 preexec_fn=lambda: signal_at_parents_death(signal.SIGTERM),  # noqa: PLW1509 (it takes no lock)
             )
         self._running[slot] = _Started(trial, gpus, process)
-        for gpu in gpus:
-            self._users[gpu] += 1
 
     def _reap(self) -> None:
         for slot, started in list(self._running.items()):
             if (exit_status := started.process.poll()) is not None:
                 del self._running[slot]
-                for gpu in started.gpus:
-                    self._users[gpu] -= 1
                 self.on_end(started.trial, exit_status)
