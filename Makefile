@@ -56,7 +56,7 @@ bench: .venv-bench/installed ## Measure snaplaunch beside its peers (needs root)
 	tests/site/build.sh .site
 
 .venv/installed: setup.cfg constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
 	$(PIP) --editable .
 	@touch $@
 
@@ -69,6 +69,6 @@ bench: .venv-bench/installed ## Measure snaplaunch beside its peers (needs root)
 	@touch $@
 
 .venv-bench/installed: setup.cfg constraints.txt benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-bench
+	$(PYTHON) -m venv --clear .venv-bench
 	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable '.[tpe]' --requirement benchmarks/requirements.txt
 	@touch $@

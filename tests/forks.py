@@ -110,7 +110,6 @@ def _serve(kind):
 
 def warm_up():
     """Do once what every launch would: compile our code, and start Hydra and its two parsers."""
-    import git  # noqa: F401
     import hydra
     from omegaconf import OmegaConf
 
