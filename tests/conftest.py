@@ -11,7 +11,7 @@ from hypothesis import settings
 from snaplaunch.environments import clones
 from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import read_request
-from snaplaunch.release.selection import commit_of
+from snaplaunch.release.repository import commit_of
 from tests import cluster as clusters
 from tests import forks
 from tests.harness import Project, isolate

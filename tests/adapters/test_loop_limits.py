@@ -330,3 +330,8 @@ def test_a_rehearsal_with_the_adapter_on_still_finds_lost_state(project):
     hidden = "os.seen = 0\nfor _ in range(20):\n    os.seen += 1\n"
     write(project, f"{hidden}    update(model, optimizer, ROWS, os.seen)")
     assert "first differs at step 8" in project.call("rehearse", LOOP[0], code=1).out
+
+
+def test_a_watched_function_keeps_its_attributes(project):
+    write(project, "import shutil\nprint('safe', shutil.rmtree.avoids_symlink_attacks)")
+    assert "safe True" in project.launch(*LOOP).out

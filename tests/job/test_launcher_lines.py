@@ -208,3 +208,16 @@ def test_a_job_file_starts_in_the_folder_that_it_is_launched_from(project):
     project.commit()
     assert not project.launch("script=job.slurm", cwd=project.path / "sub").err
     assert project.run().seen[0]["cwd"] == str(project.run().path / "sub")
+
+
+def test_a_node_beyond_the_last_is_named(project):
+    said = project.launch(job(project, "srun -N1 --relative=1 python plain.py"), code=1).out
+    assert re.search("Cause: error.* --relative=1, but the last node is 0", said)
+
+
+def test_a_progress_bar_gets_its_ranks_mark_once(project):
+    project.write("bar.py", r"import sys; sys.stderr.write('\r1/2\r2/2\n')")
+    project.commit()
+    project.launch("script=bar.py", "procs_per_node=2")
+    log = (project.run().path / "local_0.log").read_bytes()
+    assert re.findall(rb"\[rank 1\] (\S*)", log) == [b"1/2", b"2/2"]

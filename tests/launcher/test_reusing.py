@@ -12,7 +12,7 @@ from snaplaunch.config.shown import NAMING
 from snaplaunch.config.tree import differences
 from snaplaunch.launcher.request import read_request
 from snaplaunch.launcher.reuse.inheritance import Inheritance
-from snaplaunch.release.selection import commit_of
+from snaplaunch.release.repository import commit_of
 from snaplaunch.runs.folder import Run
 from tests.backends.test_chain import drain
 from tests.harness import PLAIN, RunFolder

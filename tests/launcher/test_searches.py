@@ -116,6 +116,25 @@ def test_a_scripts_flags_are_searched_and_a_resume_draws_more(project, bowl):
     assert 2 <= swept(project)[-1]["args.x"] <= 3
 
 
+def test_a_drawn_secret_is_in_no_file_that_others_can_read(project, bowl):
+    secrets = "first-secret,second-secret,third-secret"
+    project.write("bowl.py", BOWL.replace("--kind", "--api_key"))
+    project.commit()
+    project.launch(*SCRIPT, "sweep.trials=3", *FLAGS, "--api_key", secrets)
+    files = [path for path in project.run("sweep").path.rglob("*") if path.is_file()]
+    holders = [path for path in files if b"-secret" in path.read_bytes()]
+    assert sum(path.name == "identity.json" for path in holders) == 3
+    assert [path for path in holders if path.stat().st_mode & 0o077] == []
+
+
+def test_a_trial_resumes_with_its_own_flags_and_names_them(project, bowl):
+    project.launch("script=bowl.py", "-m", "--", "--x", "one,two", code=1)
+    resume = f"resume={project.run('sweep').trials[0].path}"
+    assert "it had: --x one" in project.refused(resume, "--", "--x", "3")
+    project.launch(resume, "--", "--x", "one", code=1)
+    assert len(project.run("sweep").trials[0].attempts) == 2
+
+
 def test_a_refused_point_fails_only_its_trial(project):
     space = ("training.batch_size=range(15,19)", "procs_per_node=2", "training.max_steps=1")
     output = project.launch(*TPE, "sweep.trials=50", *space, "training.warmup_steps=0").out
@@ -144,6 +163,7 @@ def test_ctrl_c_leaves_the_undrawn_trials_to_a_resume(project, bowl):
     assert "Stop the sweep first" in project.refused(f"resume={sweep.name}", "procs_per_node=2")
     os.killpg(launch.pid, signal.SIGINT)
     assert "Traceback" not in project.finish(launch, 130)
+    assert "has 5 trials" in project.refused(f"resume={sweep.name}", "sweep.trials=3")
     before = swept(project)[:2]
     project.unset("hold")
     project.follow(project.call("status", sweep.name).out)

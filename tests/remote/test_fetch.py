@@ -2,8 +2,10 @@
 
 import io
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,6 +13,7 @@ import snaplaunch
 from snaplaunch.common.errors import Refusal
 from snaplaunch.remote import fetching
 from snaplaunch.remote.channel import Channel
+from snaplaunch.report.lookup import Lookup
 from snaplaunch.runs.history import Fetched, Identity
 from tests.backends.test_chain import drain
 from tests.cluster import wait_until
@@ -109,6 +112,24 @@ def test_a_copy_replaces_neither_a_local_run_nor_the_copy_of_an_earlier_one(site
     assert len(list(project.path.glob("experiments/.trash/*"))) == 1
     assert "There is no run absent" in site.call("fetch", "absent", code=2).err
     assert "--on NAME fetch" in project.call("fetch", local.name, code=2).err
+
+
+def test_a_file_that_goes_during_a_fetch_is_left_out(project, tmp_path):
+    project.launch(PLAIN)
+    run, (ours, theirs) = project.run(), socket.socketpair()
+
+    class Rotating(Channel):
+        def receive(self, cls):
+            (run.path / "local_0.log").unlink()
+            return super().receive(cls)
+
+    lookup = Lookup([str(run.path)], None)
+    with ours, theirs, ThreadPoolExecutor() as pool:
+        there, here = ((end.makefile("rb"), end.makefile("wb")) for end in (theirs, ours))
+        served = pool.submit(fetching.serve, lookup, False, Rotating(*there))
+        (copy,), _ = fetching.fetch("big", tmp_path / "copies", Channel(*here))
+        served.result()
+    assert (copy.logs(), copy.config.exists()) == ([], True)
 
 
 @pytest.mark.parametrize(

@@ -181,8 +181,13 @@ def test_ctrl_c_passes_through_and_the_advice_has_on(site, project):
     assert "--on" not in site.runs[0].log
     project.unset("hold")
     assert "Continue it with: snaplaunch --on big launch resume=" in told
-    project.follow(told)
+    project.follow(site.call("logs").out)
     assert site.runs[0].attempts[-1]["outcome"] == "finished"
+
+
+def test_only_a_misplaced_on_is_told_where_it_belongs(project):
+    assert "Put it before the command" in project.call("status", "--on=big", code=2).err
+    assert project.call("status", "--once", code=2).err.endswith("there is no option --once.\n")
 
 
 def test_in_a_terminal_questions_and_ctrl_c_pass_through(site, project):

@@ -1,11 +1,12 @@
 """`snaplaunch logs`."""
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 from snaplaunch.cli.chosen import ChosenRuns
-from snaplaunch.common.wording import say
+from snaplaunch.common.wording import for_reader, say
 from snaplaunch.config.masking import callers_secrets
 from snaplaunch.manage.logs import read_logs, without_secrets
 from snaplaunch.report.loaded import load_one
@@ -31,6 +32,6 @@ def run(arguments: Namespace) -> int:
         say(f"{shown.identity.name} is {shown.state}, and has no log{yet}.", to_stderr=True)
     mask = replace(load_one(shown).mask | callers_secrets(), spared=str(shown.run.path))
     for block in without_secrets(read_logs(shown.run, arguments.follow), mask):
-        sys.stdout.buffer.write(block)
+        sys.stdout.buffer.write(os.fsencode(for_reader(os.fsdecode(block))))
         sys.stdout.buffer.flush()
     return 0

@@ -46,10 +46,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     arguments, unknown = parser.parse_known_intermixed_args(argv[1:end])
     arguments.typed, arguments.words = list(argv), list(argv[end + 1 :])
     if unknown:
-        hint = " Give key=value pairs, and a script's own options after --, or in script_args."
-        hint = " Put it before the command." if unknown[0].partition("=")[0] == "--on" else hint
-        is_wanted = name in _LAUNCHING or unknown[0].startswith("--on")
-        parser.error(f"there is no option {unknown[0]}.{hint if is_wanted else ''}")
+        hint = ""
+        if unknown[0].partition("=")[0] == "--on":
+            hint = " Put it before the command."
+        elif name in _LAUNCHING:
+            hint = " Give key=value pairs, and a script's own options after --, or in script_args."
+        parser.error(f"there is no option {unknown[0]}.{hint}")
     return arguments
 
 

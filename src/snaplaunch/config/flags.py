@@ -100,6 +100,12 @@ def with_settings(words: Sequence[str], settings: Tree) -> list[str]:
     return words
 
 
+def with_swept_values(words: Sequence[str], settings: Tree) -> list[str]:
+    """Return a trial's words, from those that all trials share."""
+    swept = {flag.key for flag in _flags_in(words) if flag.values == [SWEPT]}
+    return with_settings(words, {key: settings[key] for key in swept & settings.keys()})
+
+
 def check_none_is_swept(words: Sequence[str]) -> None:
     for flag in (flag for flag in _flags_in(words) if flag.values == [SWEPT]):
         raise Refusal(f"{flag.key} is swept, and has no value here.", "Give its values too.")

@@ -18,7 +18,7 @@ from snaplaunch.common.wording import show
 from snaplaunch.config import schema
 from snaplaunch.config.compose import Composer, Composition, Config, Recipe, given_keys
 from snaplaunch.config.files import read_frozen
-from snaplaunch.config.flags import ARGS, merged_words
+from snaplaunch.config.flags import ARGS, merged_words, with_swept_values
 from snaplaunch.config.monitor import MODE
 from snaplaunch.config.overrides import (
     APP,
@@ -231,12 +231,15 @@ def typed_changes(
 def _check_arguments(words: list[str], recipe: Recipe) -> None:
     """Refuse arguments that differ from the launch's. Some of those may be repeated."""
     before = value_of(ARGUMENTS, recipe.overrides) or []
-    is_same = set(words) <= set(before) and (
-        recipe.raw.get("hydra_app") or merged_words(before, words) == before
-    )
-    if not is_same:
+    own = with_swept_values(before, {override.key: override.value for override in recipe.overrides})
+
+    def repeats(old: list[str]) -> bool:
+        is_app = bool(recipe.raw.get("hydra_app"))
+        return set(words) <= set(old) and (is_app or merged_words(old, words) == old)
+
+    if not (repeats(before) or repeats(own)):
         raise NeedsFork(
-            f"A resumed run keeps its arguments. After -- it had: {shlex.join(before) or 'none'}"
+            f"A resumed run keeps its arguments. After -- it had: {shlex.join(own) or 'none'}"
         )
 
 

@@ -27,7 +27,7 @@ from snaplaunch.launcher.sources.code import Checkout, CodeSource
 from snaplaunch.launcher.sources.contents import warn_about
 from snaplaunch.release.freeze import Contents, ReleaseCopy, import_roots
 from snaplaunch.release.own_code import shipped
-from snaplaunch.release.selection import checkout_root, commit_of
+from snaplaunch.release.repository import checkout_root, commit_of
 from snaplaunch.runs import catalog, variables
 from snaplaunch.runs.folder import Run
 
@@ -122,7 +122,7 @@ class Request:
         files = [absolute(str(name), project.cwd) for name in named if name]
         files += project.configs.rglob("*.yaml") if project.configs else []
         if self.code_from:
-            files = [catalog.configured_in(self.code_from.source.run)[0].config]
+            files = [catalog.first_configured(self.code_from.source.run).config]
         mode = 0o777
         for file in filter(Path.is_file, files):
             readable = file.stat().st_mode & 0o044

@@ -33,6 +33,7 @@ from snaplaunch.release.manifest import read_release
 from snaplaunch.release.workdir import build_tree, link_to_sweep
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import META, Run
+from snaplaunch.runs.history import Identity
 from snaplaunch.slurm.observer import lock_run
 
 
@@ -240,8 +241,13 @@ def _write_run(planned: PlannedRun, draft: Run, mode: int, undo: Undo) -> None:
         for path, text in private.items():
             Content(text, 0o600).create(path)
     _record(new.recipe, mode).create(draft.launch_file)
-    has_secret = any(map(is_named_like_a_secret, new.identity.swept))
-    _record(new.identity, mode if has_secret else 0o666).create(draft.identity_file)
+    identity_mode = mode if sweeps_a_secret(new.identity) else 0o666
+    _record(new.identity, identity_mode).create(draft.identity_file)
+
+
+def sweeps_a_secret(identity: Identity) -> bool:
+    """Whether a trial's identity must be private. Any other is for everyone's `status`."""
+    return any(map(is_named_like_a_secret, identity.swept))
 
 
 def _relink(planned: PlannedRun, run: Run, undo: Undo) -> None:

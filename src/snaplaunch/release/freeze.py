@@ -13,7 +13,8 @@ from snaplaunch.environments.packages import Packages
 from snaplaunch.release.manifest import Imports, Release, copy, make_folders
 from snaplaunch.release.mirrored import Mirrored
 from snaplaunch.release.own_code import freeze_own_code
-from snaplaunch.release.selection import Repository, Selection
+from snaplaunch.release.repository import Repository
+from snaplaunch.release.selection import Selection
 from snaplaunch.runs.folder import META, Run
 
 ADDED = f"{META}/editable"

@@ -9,7 +9,7 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import encode_record, read_if_whole
 from snaplaunch.common.wording import some
-from snaplaunch.release.selection import Repository, checkout_root
+from snaplaunch.release.repository import Repository, checkout_root
 from snaplaunch.runs import variables
 
 LINK = "link "

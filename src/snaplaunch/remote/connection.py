@@ -6,6 +6,7 @@ as a banner, is dropped.
 """
 
 import base64
+import functools
 import os
 import re
 import shlex
@@ -150,6 +151,7 @@ class NoAnswer(Refusal):
     """The connection failed before the marker came. The command may have started even so."""
 
 
+@functools.cache
 def _sharing(host: str) -> list[str]:
     """Return the options for one login for many commands, unless the user's config has them."""
     try:

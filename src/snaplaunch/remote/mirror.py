@@ -24,7 +24,8 @@ from snaplaunch.common.records import read_if_whole, write_record
 from snaplaunch.common.wording import some
 from snaplaunch.release.manifest import file_hash
 from snaplaunch.release.mirrored import LINK, Mirrored
-from snaplaunch.release.selection import Repository, Rules, select
+from snaplaunch.release.repository import Repository
+from snaplaunch.release.selection import Rules, select
 from snaplaunch.remote.channel import Channel
 
 _SETTLED_NS = 2e9  # a younger file could change again and keep its time

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snaplaunch.common.errors import Refusal, did_you_mean
 from snaplaunch.common.records import read_record, write_record
-from snaplaunch.release.selection import Repository, checkout_root
+from snaplaunch.release.repository import Repository, checkout_root
 
 
 @dataclass(frozen=True)

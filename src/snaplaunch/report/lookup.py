@@ -11,7 +11,7 @@ from pathlib import Path
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.wording import some
 from snaplaunch.config.masking import masked
-from snaplaunch.release.selection import checkout_root
+from snaplaunch.release.repository import checkout_root
 from snaplaunch.runs import catalog, variables
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.state import Status, status_of

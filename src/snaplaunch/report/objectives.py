@@ -1,6 +1,5 @@
 """What a Hydra application returned to a search such as Optuna's, and which way that searched."""
 
-import json
 import math
 from dataclasses import dataclass
 
@@ -20,20 +19,11 @@ class Objective:
 
 
 def objectives_of(run: Run) -> dict[str, Objective]:
-    """Return `objective`, or `objective_0` and so on. Empty unless the run returned numbers."""
-    try:
-        returned = json.loads(run.return_value.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    values = returned if isinstance(returned, list) else [returned]
-    if not all(type(value) in (int, float) for value in values):
-        return {}
-    modes = dict(enumerate(_modes(run)))
+    returned = run.objectives()
+    modes = dict(enumerate(_modes(run))) if returned else {}
     return {
-        f"objective_{at}" if len(values) > 1 else "objective": Objective(
-            value if math.isfinite(value) else None, modes.get(at)
-        )
-        for at, value in enumerate(values)
+        name: Objective(value if math.isfinite(value) else None, modes.get(at))
+        for at, (name, value) in enumerate(returned.items())
     }
 
 

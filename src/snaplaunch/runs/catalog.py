@@ -25,11 +25,21 @@ def runs_in(entry: Run) -> list[Run]:
 
 def configured_in(entry: Run) -> list[Run]:
     """Like `runs_in`, without the trials of a search that have no config."""
-    known = ((run, read_if_whole(run.identity_file, Identity)) for run in runs_in(entry))
-    runs = [run for run, identity in known if identity is None or identity.has_config]
-    if not runs:
+    if not (runs := list(filter(_has_config, runs_in(entry)))):
         raise Refusal(without_config(entry))
     return runs
+
+
+def first_configured(entry: Run) -> Run:
+    """Return the first of `configured_in`, without reading the others."""
+    if (run := next(filter(_has_config, runs_in(entry)), None)) is None:
+        raise Refusal(without_config(entry))
+    return run
+
+
+def _has_config(run: Run) -> bool:
+    identity = read_if_whole(run.identity_file, Identity)
+    return identity is None or identity.has_config
 
 
 def without_config(trial: Run) -> str:

@@ -1,5 +1,6 @@
 """The one class that knows every path in a run folder."""
 
+import json
 import math
 import os
 import re
@@ -137,6 +138,18 @@ class Run:
 
     def progress(self) -> Progress | None:
         return read_if_whole(self.progress_file, Progress)
+
+    def objectives(self) -> dict[str, float]:
+        """Return the numbers that a Hydra application returned: `objective`, or `objective_N`."""
+        try:
+            returned = json.loads(self.return_value.read_bytes())
+        except (FileNotFoundError, PermissionError, ValueError):
+            return {}
+        values = returned if isinstance(returned, list) else [returned]
+        if not all(type(value) in (int, float) for value in values):
+            return {}
+        names = [f"objective_{at}" for at in range(len(values))] if values[1:] else ["objective"]
+        return dict(zip(names, values, strict=False))
 
     def whole_history(self) -> Iterator[Row]:
         """Yield the metrics from before `init_from` up to the run's first step, then its own."""

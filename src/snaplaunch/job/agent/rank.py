@@ -52,9 +52,9 @@ class Stream:
         if self._unfinished and (self.closed or len(self._unfinished) > _TAIL_BYTES):
             lines.append(self._unfinished + b"\n")
             self._unfinished = b""
-        write_all(
-            1, data if self._shows_prompts else b"".join(self._prefix + line for line in lines)
-        )
+        # A progress bar starts with a carriage return, which is no line of its own.
+        marked = (line if line == b"\r" else self._prefix + line for line in lines)
+        write_all(1, data if self._shows_prompts else b"".join(marked))
         for line in lines:
             self.reader(line)
 

@@ -73,7 +73,9 @@ def _for_srun(place: Place, words: Sequence[str]) -> tuple[list[str], list[range
     if options.get("nodelist") in place.hosts:
         span = _split(span, place.per_node)[place.hosts.index(options["nodelist"])]
     elif options.get("nodes") == "1":
-        span = _split(span, place.per_node)[int(options.get("relative", 0))]
+        if (node := int(options.get("relative", 0))) not in range(len(place.hosts)):
+            raise _Unfit(f"srun has --relative={node}, but the last node is {len(place.hosts) - 1}")
+        span = _split(span, place.per_node)[node]
     nodes = len(span) // place.per_node
     tasks = int(options.get("ntasks", 0)) or nodes * int(options.get("ntasks-per-node", 0))
     if tasks not in (0, 1, nodes, len(span)):

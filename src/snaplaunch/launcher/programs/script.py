@@ -194,7 +194,7 @@ def _file(script: str, source: CodeSource) -> str:
         path = from_top
     name = source.in_project(str(path))
     if isinstance(source, FrozenRelease) and not (name and source.holds(name)):
-        exec_command = advice.command("exec", catalog.configured_in(source.run)[0])
+        exec_command = advice.command("exec", catalog.first_configured(source.run))
         today = shlex.quote(os.path.abspath(script))
         raise Refusal(
             f"The release of {source.top.name} has no {script}.",

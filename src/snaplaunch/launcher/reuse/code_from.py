@@ -38,7 +38,7 @@ class CodeFrom:
     def of(
         cls, entry: Run, typed: Sequence[Override], words: Sequence[str], cwd: Path, warn: Warn
     ) -> "CodeFrom":
-        first = catalog.configured_in(entry)[0]
+        first = catalog.first_configured(entry)
         recipe = replace(read_record(first.launch_file, Recipe), time=time.time())
         source = FrozenRelease.of(entry, recipe)
         released = _released(entry, read_frozen(first.config, whole=True))
@@ -89,7 +89,7 @@ def warn_about_rerun(
     lineage: Lineage, typed: Sequence[Override], planned: JobSpec, warn: Warn
 ) -> None:
     """Warn about a script's rerun: a dropped `after_run`, or keys that change no argument."""
-    old = catalog.configured_in(lineage.code_from)[0] if lineage.code_from else None
+    old = catalog.first_configured(lineage.code_from) if lineage.code_from else None
     spec = old and read_if_whole(old.spec_file, JobSpec)
     if not old or not spec or planned.built_in or planned.arguments[:1] != spec.arguments[:1]:
         return

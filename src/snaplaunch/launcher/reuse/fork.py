@@ -21,7 +21,7 @@ from snaplaunch.runs.output import Output
 
 def folder_of_its_launch(entry: Run, root: Path) -> Path:
     """Return the folder of today's checkout from which the run's relative paths count."""
-    recipe = read_record(catalog.configured_in(entry)[0].launch_file, Recipe)
+    recipe = read_record(catalog.first_configured(entry).launch_file, Recipe)
     cwd, project = Path(recipe.cwd), read_release(entry).project
     folder = root / cwd.relative_to(project) if cwd.is_relative_to(project) else cwd
     return folder if folder.is_dir() else root

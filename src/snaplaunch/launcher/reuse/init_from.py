@@ -84,9 +84,8 @@ def shared_copy(sweep: Run, settings: Settings) -> Path:
 
 def inherited_origin(identity: Identity, settings: Settings) -> Path | None:
     """Return the old run's copy of the same `init_from`, since the original may have changed."""
-    for old in (
-        catalog.configured_in(Run(Path(identity.code_from)))[:1] if identity.code_from else []
-    ):
+    if identity.code_from:
+        old = catalog.first_configured(Run(Path(identity.code_from)))
         if old.init_copy and read_frozen(old.config).get("init_from") == settings.init_from:
             return old.init_copy.resolve()
     return None

@@ -15,7 +15,8 @@ from snaplaunch.environments.packages import Packages, editable_warning
 from snaplaunch.launcher.sources.gitignore import own_entries
 from snaplaunch.release.freeze import Contents
 from snaplaunch.release.mirrored import Mirrored
-from snaplaunch.release.selection import Rules, commit_of, select
+from snaplaunch.release.repository import commit_of
+from snaplaunch.release.selection import Rules, select
 from snaplaunch.runs.folder import Run, is_reserved
 
 RELEASE_KEYS = (

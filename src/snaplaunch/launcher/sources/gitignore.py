@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snaplaunch.common.records import PARTIAL, names_in
 from snaplaunch.environments.clones import STORE
-from snaplaunch.release.selection import checkout_root
+from snaplaunch.release.repository import checkout_root
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 

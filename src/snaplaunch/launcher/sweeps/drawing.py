@@ -16,14 +16,14 @@ from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import read_record, write_record
 from snaplaunch.common.retrying import with_retries
 from snaplaunch.common.wording import os_error
-from snaplaunch.config.masking import callers_secrets, is_named_like_a_secret
+from snaplaunch.config.masking import callers_secrets
 from snaplaunch.config.sweeps import Point, as_key, wheels_of
 from snaplaunch.launcher.plan import PlannedRun, SweepRecipe
 from snaplaunch.launcher.slurm_requests import SlurmRequests
 from snaplaunch.launcher.sweeps import search, tpe
 from snaplaunch.launcher.sweeps.pruning import direction, with_pruning
 from snaplaunch.launcher.sweeps.trials import TrialPlanner, axes_of
-from snaplaunch.launcher.writing import write_drawn
+from snaplaunch.launcher.writing import sweeps_a_secret, write_drawn
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Identity
 from snaplaunch.slurm.observer import lock_run
@@ -53,7 +53,7 @@ class Drawer:
             if not identity.awaits_draw or history.submission.number != submission:
                 return
             number = int(trial.path.name.rpartition("_")[2])
-            point = self._recorded_point(trial, number)
+            point = self._recorded_point(trial, identity, number)
             identity = replace(identity, swept=point.values, awaits_draw=False)
             try:
                 planned = self._trials.plan(trial.path.name, number, point)
@@ -70,12 +70,9 @@ class Drawer:
             history = history.with_submission(max_steps=planned.spec.max_steps)
             write_drawn(replace(planned, new=new, history=history), self._root)
 
-    def _recorded_point(self, trial: Run, number: int) -> Point:
+    def _recorded_point(self, trial: Run, identity: Identity, number: int) -> Point:
         """Draw and record a point, and draw again if another job has just recorded the same."""
-        identity, others = (
-            trial.identity(),
-            [run for run in self._root.trial_runs() if run != trial],
-        )
+        others = [run for run in self._root.trial_runs() if run != trial]
         params = self._space.params(identity.swept) if identity.swept else None
         point = self._space.point(params) if params else None  # of a slot that was killed
         for _ in range(3):
@@ -89,8 +86,7 @@ class Drawer:
 
 
 def _record(trial: Run, identity: Identity) -> None:
-    has_secret = any(map(is_named_like_a_secret, identity.swept))
-    write_record(trial.identity_file, identity, private=has_secret)
+    write_record(trial.identity_file, identity, private=sweeps_a_secret(identity))
 
 
 def _ignore(warning: str) -> None:

@@ -127,6 +127,11 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
         if status.state in LIVE:
             live_jobs += [job.id for job in observer.jobs_of(status) or []]
             held += held_jobs(status, observer)
+        if status.identity.awaits_draw and (sweep.sweep.trials or 0) < len(existing):
+            raise Refusal(
+                f"The search has {len(existing)} trials, and sweep.trials cannot take any away.",
+                f"Leave it out. To stop the search early: {advice.command('cancel', root)}",
+            )
         if not status.identity.has_config:
             if status.state in LIVE and sweep.base != stored.base:
                 raise Refusal(

@@ -1,7 +1,6 @@
 """Optuna's view of a sweep: a study that is built in memory from its trials' folders."""
 
 import functools
-import json
 import math
 import os
 import zlib
@@ -112,8 +111,8 @@ def result_of(trial: Run, metric: str, mode: str) -> Result:
         for row in Output(trial.output).rows():
             names |= row.keys()
             values.append(row.get(metric))
-        if metric == "objective" and metric not in names and trial.return_value.exists():
-            values, names = [json.loads(trial.return_value.read_bytes())], {metric}
+        if metric not in names and (returned := trial.objectives()):
+            values, names = [returned.get(metric)], names | returned.keys()
         finite = [x for x in values if isinstance(x, int | float) and math.isfinite(x)]
         if finite:
             return Result(
