@@ -1,7 +1,7 @@
 """Run a command in a fork of this process, and list or break the points at which it acts.
 
 A point is a change to a file under the runs' folder, a print, or a call of Slurm. The runner of a
-local run takes over the launcher's process, so its points count too.
+local run takes over the launcher's process, so its points count too, also once it has detached.
 """
 
 import errno
@@ -17,6 +17,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from snaplaunch.cli.main import main as command_line
+from snaplaunch.common.detaching import Detachment
 from snaplaunch.common.terminal import Terminal
 from snaplaunch.job.__main__ import main as job
 
@@ -63,6 +64,8 @@ class Injector:
         subprocess.run = lambda command, **options: self._on_run(run, command, options)
         Terminal.write = lambda *arguments: self._on_print(arguments[-1]) or write(*arguments)
         os.execvpe = _become_runner
+        detach = Detachment.__init__
+        Detachment.__init__ = lambda own: detach(own) or setattr(self, "_pid", os.getpid())
 
     def _is_due(self, kind, what):
         what = alike(what)
@@ -161,6 +164,7 @@ class Outcome:
 def call(project, *arguments, watch=False, target=None, fault=None):
     """Run a command of the project. With `watch` its points are listed, or one is broken."""
     files = [os.memfd_create(name) for name in ("out", "err", "points")]
+    ended, living = os.pipe()  # a detached command outlives the process that is waited for
     if not (pid := os.fork()):
         try:
             os.setsid()
@@ -173,11 +177,16 @@ def call(project, *arguments, watch=False, target=None, fault=None):
             if watch:
                 Injector(project.path / "experiments", files[2], target, fault).install()
             os._exit(command_line(arguments))
+        except SystemExit as leaving:
+            os._exit(leaving.code)
         except BaseException:
             os.write(2, traceback.format_exc().encode())
         finally:
             os._exit(99)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    os.close(living)
+    with open(ended) as pipe:
+        pipe.read()
     texts = []
     for descriptor in files:
         with open(descriptor) as file:

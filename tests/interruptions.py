@@ -1,8 +1,8 @@
 """`make chaos`: interrupt each command at every point, in every way, and recover as `status` says.
 
-The commands are launch, resume, overwrite and cancel; locally and on the test cluster; for a run
-and for a sweep. After each interruption no output may be lost, no traceback may have been shown,
-and doing what `status` advises must finish the run and leave no job, process or hidden draft.
+`SCENARIOS` lists the commands, each with what it acts on and where. After each interruption no
+output may be lost and no traceback may have been shown. Doing what `status` advises, or else giving
+the command again, must finish the work and leave no job, process or hidden draft.
 """
 
 import argparse
@@ -28,22 +28,29 @@ from pathlib import Path
 from snaplaunch.config.groups import Groups
 from snaplaunch.launcher.planning import make_plan
 from snaplaunch.launcher.request import read_request
-from tests import faults, forks
+from tests import faults, forks, sshd
 from tests.cluster import new_cluster, obstacle, wait_until
-from tests.harness import Project, isolate
+from tests.harness import Project, git, isolate
 
 PROGRAM = """\
 import os, sys, time
 name, control = f"{sys.argv[1]}-{os.urandom(8).hex()}", os.environ["TOY_CONTROL"]
-open(f"output/{name}", "x").close()
+with open(f"output/{name}", "x") as file:
+    file.write("whole")
 open(f"{control}/written/{name}", "x").close()
 while os.path.exists(f"{control}/hold"):
     time.sleep(0.02)
 if os.path.exists(f"{control}/fail") and sys.argv[1] != "a":
     raise ImportError("for now")
+print("loss", ord(sys.argv[1]))
 """
 # On Slurm, `a` and `b` form an array and `c` is a chain.
 SERIES = "experiments: {{a: script_args=a, b: script_args=b, c: script_args=c {links}}}"
+SEARCH = [
+    *("sweep.sampler=tpe", "sweep.trials=3", "script_args=a,b,c"),
+    *("training.monitor=loss", r"script_metrics=loss (?P<loss>\d+)"),
+]
+NAME = "script_work_x"
 COMMANDS = ("launch", "resume", "overwrite", "cancel", "cancel --force")
 _WARM = (
     "concurrent.futures.thread",
@@ -58,38 +65,62 @@ _WARM = (
 @dataclass(frozen=True)
 class Scenario:
     command: str
+    subject: str
     on_slurm: bool
-    is_sweep: bool
-    is_packed: bool = False
 
     def __str__(self):
-        what = "packed sweep" if self.is_packed else "sweep" if self.is_sweep else "run"
-        return f"{self.command} a {what} {'on Slurm' if self.on_slurm else 'locally'}"
+        return f"{self.command} a {self.subject} {'on Slurm' if self.on_slurm else 'locally'}"
 
 
-SCENARIOS = [Scenario(*each) for each in itertools.product(COMMANDS, (False, True), (False, True))]
-SCENARIOS += [Scenario(command, True, True, True) for command in ("launch", "resume", "cancel")]
+SCENARIOS = list(
+    itertools.starmap(
+        Scenario,
+        [
+            *itertools.product(COMMANDS, ("run", "sweep"), (False, True)),
+            *itertools.product(("launch", "resume", "cancel"), ["packed sweep"], [True]),
+            *itertools.product(["launch"], ["TPE search"], (False, True)),
+            *itertools.product(("launch --detach", "delete"), ("run", "sweep"), [False]),
+            ("fork", "run", False),
+            ("fork", "sweep", True),
+            ("fetch", "sweep", False),
+        ],
+    )
+)
 
 
 class Stage:
     """A project in which one scenario is set up again and again."""
 
+    settings = ()
+    first_launch = "fail"  # what the program does in the launch before the command
+
     def __init__(self, scenario, top):
         self.scenario = scenario
         self.project = project = Project(Path(tempfile.mkdtemp(dir=top)), template=None)
         self.runs = project.path / "experiments"
-        links = "job_sequence_length=2" if scenario.on_slurm and not scenario.is_packed else ""
+        is_chain = scenario.on_slurm and scenario.subject != "packed sweep"
+        links = "job_sequence_length=2" if is_chain else ""
         project.write("work.py", PROGRAM)
         project.write("series.yaml", SERIES.format(links=links))
         project.commit()
-        shape = ["series=series.yaml"] if scenario.is_sweep else ["script_args=r", *links.split()]
+        shape = {
+            "run": ["script_args=r", *links.split()],
+            "sweep": ["series=series.yaml"],
+            "packed sweep": ["series=series.yaml", "sweep.per_job=2"],
+            "TPE search": SEARCH,
+        }[scenario.subject]
         self.launch = ["launch", "script=work.py", "exp_suffix=x", f"slurm={scenario.on_slurm}"]
-        self.launch += [*shape, "sweep.per_job=2"] if scenario.is_packed else shape
+        self.launch += [*shape, *self.settings]
         self.arguments = {
             "launch": self.launch,
+            "launch --detach": [*self.launch, "--detach"],
             "resume": [*self.launch, "resume=latest", "env.variables.MENDED=1"],
             "overwrite": [*self.launch, "overwrite=true"],
-        }.get(scenario.command, [*scenario.command.split(), "script_work_x"])
+            "fork": ["fork", NAME, "exp_suffix=y"],
+            "delete": ["delete", NAME, "--yes"],
+            "fetch": ["--on", "big", "fetch", NAME],
+        }.get(scenario.command, [*scenario.command.split(), NAME])
+        self.expected = ["finished"] * (1 if scenario.subject == "run" else 3)
         self._saved = None
         self._recovered = set()
 
@@ -129,11 +160,11 @@ class Stage:
             wait_until(lambda: os.listdir(written), "it has started", 60)
             if self.scenario.on_slurm:
                 project.finish(project.started[-1])
-        elif self.scenario.command != "launch":
-            project.set("fail")
+        elif not self.scenario.command.startswith("launch"):
+            project.set(self.first_launch)
             self.call(*self.launch)
             wait_until(self.is_at_rest, "the first launch has ended")
-            project.unset("fail")
+            project.unset(self.first_launch)
             self._saved = Path(tempfile.mkdtemp(dir=project.control))
             subprocess.run(["cp", "-a", self.runs, written, self._saved], check=True)
 
@@ -183,9 +214,7 @@ class Stage:
             if not (advised := self.advice()):
                 break
             self.call(*advised)
-        statuses = json.loads(self.call("status", "--json").out)
-        expected = ["finished"] * (3 if self.scenario.is_sweep else 1)
-        assert [each["state"] for each in statuses] == expected, self.call("status").out
+        assert [each["state"] for each in self.statuses()] == self.expected, self.call("status").out
         assert self.jobs() == []
         assert not list(self.runs.glob(".partial-*")) + list(self.runs.glob("*/trials/.partial-*"))
         written = os.listdir(self.project.control / "written")
@@ -193,13 +222,16 @@ class Stage:
         if self.scenario.command == "resume":
             assert sum(name.startswith("a-") for name in written) <= 1, "a finished trial ran again"
 
+    def statuses(self):
+        return json.loads(self.call("status", "--json").out)
+
     def advice(self):
         """What `status` says to do. If there is no run, that is to launch it."""
-        statuses = json.loads(self.call("status", "--json").out)
-        if not statuses:
-            return self.launch
+        statuses = self.statuses()
+        if len(statuses) < len(self.expected):
+            return self.arguments if statuses else self.launch
         unfinished = [each["name"] for each in statuses if each["state"] != "finished"]
-        for name in (statuses[0]["name"].partition("/")[0], *unfinished):
+        for name in (*(name.partition("/")[0] for name in unfinished[:1]), *unfinished):
             if advised := re.findall(r"(?m): snaplaunch (.*)$", self.call("status", name).out):
                 return shlex.split(advised[-1])
         return None
@@ -210,9 +242,65 @@ class Stage:
         self.project.close()
 
 
+class ForkStage(Stage):
+    settings = ("script_checkpoint=output/[abcr]-*", "script_resume_args={checkpoint}")
+    first_launch = "finish"
+
+    def __init__(self, scenario, top):
+        super().__init__(scenario, top)
+        self.expected *= 2
+
+
+class DeleteStage(Stage):
+    first_launch = "finish"
+
+    def __init__(self, scenario, top):
+        super().__init__(scenario, top)
+        self.expected = []
+
+    def advice(self):
+        states = {each["state"] for each in self.statuses()}
+        assert states <= {"finished"}, "a part of it was moved"
+        return self.arguments if states else None
+
+
+class FetchStage(Stage):
+    """The runs are behind `login_node`. The next fetch must leave what an unbroken one does."""
+
+    login_node = None
+
+    def __init__(self, scenario, top):
+        super().__init__(scenario, top)
+        self.project.env |= self.login_node.env
+        there = self.project.path.with_name("mirror")
+        activate = f"{sshd.ACTIVATE} TOY_CONTROL={self.project.control}"
+        (self.project.control / "written").mkdir()
+        self.project.call("remote", "add", "big", f"bash:{there}", "--activate", activate)
+        self.project.call("--on", "big", *self.launch)
+        self.call(*self.arguments)
+        self._whole = self._copies()
+
+    def _copies(self):
+        """An identity holds the time of its fetch."""
+        shown, hidden = self.listing()
+        return {(path, path.name == "identity.json" or data) for path, data in shown}, hidden
+
+    def set_up(self):
+        shutil.rmtree(self.runs, ignore_errors=True)
+
+    def recover(self):
+        self.call("status")
+        outcome = self.call(*self.arguments)
+        assert outcome.code == 0, outcome
+        assert [each["state"] for each in self.statuses()] == self.expected
+        assert self._copies() == self._whole, self._copies()[1]
+        assert git(self.project.path, "status", "--short") == ""
+
+
 @functools.cache
 def _stage(scenario, top):
-    return Stage(scenario, top)
+    kinds = {"fork": ForkStage, "delete": DeleteStage, "fetch": FetchStage}
+    return kinds.get(scenario.command, Stage)(scenario, top)
 
 
 def _warm_up(top):
@@ -222,7 +310,7 @@ def _warm_up(top):
     """
     composed = {}
     Groups._composed = property(lambda _: composed, lambda *_: None)
-    stage = Stage(Scenario("launch", on_slurm=False, is_sweep=True), top)
+    stage = Stage(Scenario("launch", "sweep", on_slurm=False), top)
     before = os.getcwd()
     os.chdir(stage.project.path)
     make_plan(read_request(stage.launch[1:], multirun=False))
@@ -297,16 +385,17 @@ def main():
     )
     parser.add_argument("--workers", type=int, default=3 * len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
-    if problem := obstacle():
+    if problem := obstacle() or sshd.obstacle():
         sys.exit(problem)
     scenarios = [each for each in SCENARIOS if re.search(arguments.only, str(each))]
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="interruptions-") as top, new_cluster() as cluster:
         isolate(Path(top))
         os.environ["SLURM_CONF"] = str(cluster.config)
-        failures = enumerate_all(
-            top, scenarios, arguments.workers, arguments.sample, arguments.seed
-        )
+        with sshd.LoginNode({"SLURM_CONF": cluster.config}) as FetchStage.login_node:
+            failures = enumerate_all(
+                top, scenarios, arguments.workers, arguments.sample, arguments.seed
+            )
     print(f"It took {(time.monotonic() - start) / 60:.0f} min.")
     sys.exit(bool(failures))
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from snaplaunch.remote import fetching
 from snaplaunch.remote.channel import Channel
 from snaplaunch.report.lookup import Lookup
 from snaplaunch.runs.history import Fetched, Identity
+from tests import faults
 from tests.backends.test_chain import drain
 from tests.cluster import wait_until
 from tests.harness import PLAIN
@@ -112,6 +114,20 @@ def test_a_copy_replaces_neither_a_local_run_nor_the_copy_of_an_earlier_one(site
     assert len(list(project.path.glob("experiments/.trash/*"))) == 1
     assert "There is no run absent" in site.call("fetch", "absent", code=2).err
     assert "--on NAME fetch" in project.call("fetch", local.name, code=2).err
+
+
+@pytest.mark.parametrize("name", ["identity.json", "history.json"])
+def test_a_killed_fetch_leaves_nothing_in_the_way_of_the_next(site, project, name):
+    site.add()
+    site.call("launch", PLAIN)
+    fetch, home = ("--on", "big", "fetch", site.runs[0].name), project.path / "experiments"
+    points = faults.call(project, *fetch, watch=True).points
+    shutil.rmtree(home)
+    point = next(point for point in points if point.what.endswith(name))
+    assert faults.call(project, *fetch, watch=True, target=point, fault="SIGKILL").code == -9
+    project.call(*fetch)
+    assert [(s["name"], s["state"]) for s in project.statuses()] == [(fetch[-1], "finished")]
+    assert not list(home.rglob(".partial-*"))
 
 
 def test_a_file_that_goes_during_a_fetch_is_left_out(project, tmp_path):
