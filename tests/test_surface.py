@@ -20,7 +20,7 @@ from snaplaunch.runs import variables
 from snaplaunch.runs.failures import FailureKind
 from snaplaunch.runs.state import State
 from tests.harness import PLAIN, ROOT, Project
-from tests.runs.test_old_formats import unpack_from_0_2
+from tests.runs.test_old_formats import unpack_release
 
 
 def with_added(released, added):
@@ -108,7 +108,7 @@ def test_a_script_gets_the_variables_listed(project):
 
 
 def test_json_has_the_fields_listed(project):
-    *_, trial = unpack_from_0_2(project, "pruned")
+    *_, trial = unpack_release(project, "pruned")
     metrics = ("--metric", "val/loss", "--metric", "train/loss", "--json")
     run, *_ = json.loads(project.call("compare", *metrics).out)
     (group,) = json.loads(project.call("compare", *metrics, "--over", "training.lr").out)

@@ -234,7 +234,7 @@ def test_slurms_own_kill_for_memory_is_oom_and_is_not_retried(project, new_site)
     assert (attempt["failure"]["kind"], attempt["action"]) == ("oom", "give up")
 
 
-def test_the_manuals_profile_asks_for_what_its_sbatch_script_did(project, tmp_path):
+def test_the_manuals_profile_asks_for_its_resources(project, tmp_path):
     page = (ROOT / "docs/slurm.md").read_text()
     profile = page.partition("```yaml\n")[2].partition("```")[0]
     project.write("configs/env/mysite.yaml", profile)

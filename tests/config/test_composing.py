@@ -118,7 +118,7 @@ def test_paths_become_absolute_against_the_callers_folder(project, plan, monkeyp
         ("env.objects_to_copy=[../x]", "outside the project"),
         ("script=trian.py", "There is no script"),
         ("script=no_such.module", "There is no module"),
-        ("script_args=x", "are for a script"),
+        ("script_args=x", "script_args needs a script"),
         ("script=plain.py script_signal=KILL", "not a signal that a script can catch"),
         ("resume=nothing", "There is no run nothing"),
         ("init_from=nothing", "There is no run nothing"),

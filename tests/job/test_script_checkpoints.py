@@ -92,6 +92,7 @@ def test_checkpoints_that_are_not_the_runs_own_are_refused(project, tmp_path):
     line = script(project, SAVER)
     assert "script_checkpoint=" in project.refused(line, "script_resume_args=--resume")
     assert "needs a script" in project.refused(*NUMBERED)
+    assert "script_metrics_file needs a script" in project.refused("script_metrics_file=a.csv")
     sweep = (line, "-m", "training.lr=1,2")
     assert "would share" in project.refused(*sweep, f"script_checkpoint={tmp_path}/*.pt")
     project.write("out/at_7.pt")

@@ -208,7 +208,8 @@ def test_a_launch_says_what_it_leaves_to_the_script(project, plan, lines, note):
 
 def test_a_key_that_reaches_no_argument_is_named_with_the_form_that_does(project, plan):
     shutil.rmtree(project.path / "configs")
-    (note,) = plan(PLAIN, "training.lr=3", "training.checkpoint_every=2").notes
+    for_the_adapter = ("training.checkpoint_every=2", "training.deterministic=true")
+    (note,) = plan(PLAIN, "training.lr=3", *for_the_adapter).notes
     passed = plan(PLAIN, *shlex.split(note.rpartition("like this: ")[2]))
     assert (arguments(passed), passed.notes) == (["plain.py", "training.lr=3"], [])
     shown = project.launch(PLAIN, "+api_key=swordfish", "print_only=true").text

@@ -1,4 +1,4 @@
-"""Run folders that earlier releases wrote. See docs/run-folder.md before touching a fixture."""
+"""Run folders that earlier releases wrote. See docs/development.md before touching a fixture."""
 
 import json
 import shutil
@@ -23,9 +23,9 @@ def unpack(project, name):
     return opened(project)
 
 
-def unpack_from_0_2(project, *suffixes):
-    """The same for runs of the one archive of that release, in which they share their code."""
-    with tarfile.open(ROOT / "tests" / "fixtures" / "release_0.2.0.tar.xz") as archive:
+def unpack_release(project, *suffixes, version="0.2.0"):
+    """The same for runs of the one archive of a release, in which they share their code."""
+    with tarfile.open(ROOT / "tests" / "fixtures" / f"release_{version}.tar.xz") as archive:
         tops = tuple(f"points_net_{suffix}-" for suffix in suffixes)
         members = [member for member in archive if member.name.startswith(tops)]
         archive.extractall(project.path / "experiments", members, filter="tar")
@@ -131,7 +131,7 @@ ADAPTED = {
 @pytest.mark.unforked
 @pytest.mark.parametrize("suffix", ADAPTED)
 def test_an_adapted_run_resumes_in_mid_epoch(project, suffix):
-    (status,) = unpack_from_0_2(project, suffix)
+    (status,) = unpack_release(project, suffix)
     assert (status["state"], status["step"], status["max_steps"]) == ("interrupted", 4, 9)
     project.launch(f"resume={status['name']}")
     run = project.run(suffix)
@@ -149,7 +149,7 @@ def test_an_adapted_run_resumes_in_mid_epoch(project, suffix):
 def test_todays_adapter_goes_on_from_an_old_checkpoint(project, suffix, script):
     shutil.copytree(FRAMEWORK_SCRIPTS, project.path, dirs_exist_ok=True)
     project.commit()
-    (status,) = unpack_from_0_2(project, suffix)
+    (status,) = unpack_release(project, suffix)
     project.launch(script, f"init_from={status['name']}", "exp_suffix=heir")
     heir = project.run("heir")
     assert [(each["start_step"], each["step"]) for each in heir.attempts] == [(4, 9)]
@@ -159,14 +159,14 @@ def test_todays_adapter_goes_on_from_an_old_checkpoint(project, suffix, script):
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["lightning", "hydra"])
 def test_an_adapted_run_serves_as_code_from(project, suffix):
-    (status,) = unpack_from_0_2(project, suffix)
+    (status,) = unpack_release(project, suffix)
     project.launch(f"code_from={status['name']}", "exp_suffix=again")
     assert_ends_as_unbroken(project.run("again"), project.run(suffix), *NOISY)
 
 
 @pytest.mark.slow
 def test_a_pruned_sweep_is_ranked_and_its_pruned_trial_goes_on(project):
-    statuses = unpack_from_0_2(project, "pruned")
+    statuses = unpack_release(project, "pruned")
     assert [each["state"] for each in statuses] == ["finished", "finished", "pruned"]
     assert (statuses[-1]["pruned"]["step"], statuses[-1]["pruned"]["metric"]) == (4, "val/loss")
     sweep, pruned = project.run("pruned"), statuses[-1]["name"]
@@ -183,7 +183,7 @@ def test_a_pruned_sweep_is_ranked_and_its_pruned_trial_goes_on(project):
 
 @pytest.mark.slow
 def test_an_old_sweep_prunes_a_trial_that_it_gains(project):
-    unpack_from_0_2(project, "pruned")
+    unpack_release(project, "pruned")
     sweep = project.run("pruned")
     project.set("pace", 0.5)
     project.launch(f"resume={sweep.name}", "-m", "training.lr=0.000001,0.00001")
@@ -193,7 +193,7 @@ def test_an_old_sweep_prunes_a_trial_that_it_gains(project):
 
 @pytest.mark.slow
 def test_a_follow_up_resumes_beside_its_parent_and_both_serve_again(project):
-    status, parent = unpack_from_0_2(project, "parent", "follower")
+    status, parent = unpack_release(project, "parent", "follower")
     note = "(CONTROL / 'after').write_text(os.environ['SNAPLAUNCH_AFTER_DIR'])"
     project.fault("model", note, once=True)
     run = assert_resumes_at_step_7(project, status, "follower")
@@ -206,3 +206,41 @@ def test_a_follow_up_resumes_beside_its_parent_and_both_serve_again(project):
     source = [f"{key}={parent['name']}" for key in ("code_from", "after_run", "init_from")]
     project.launch(*source, "init_weights_only=true", "exp_suffix=again")
     assert_ends_as_unbroken(project.run("again"), run, "0.bias", "1.running_mean")
+
+
+OF_0_3 = {
+    "lightning": (4, NOISY),
+    "transformers": (4, NOISY),
+    "loop": (6, ("0.bias", "1.running_mean")),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.unforked
+@pytest.mark.parametrize("suffix", OF_0_3)
+def test_a_run_of_0_3_resumes_without_its_clone_and_is_forked(project, suffix):
+    (status,), (step, noisy) = unpack_release(project, suffix, version="0.3.0"), OF_0_3[suffix]
+    run = project.run(suffix)
+    for script in run.path.glob("*.py"):
+        project.write(script.name, script.read_text())
+    project.commit()
+    project.call("fork", run.name, "exp_suffix=heir")
+    project.launch(f"resume={status['name']}")
+    for ended in (run, project.run("heir")):
+        assert (ended.status["state"], ended.attempts[-1]["start_step"]) == ("finished", step)
+        assert_ends_as_unbroken(ended, run, *noisy)
+
+
+@pytest.mark.parametrize("on_slurm", [False, pytest.param(True, marks=pytest.mark.slurm)])
+def test_a_packed_search_of_0_3_draws_its_last_points(project, request, on_slurm):
+    cluster = on_slurm and request.getfixturevalue("cluster")
+    statuses = unpack_release(project, "search", version="0.3.0")
+    assert [each["state"] for each in statuses][:2] == ["finished"] * 2
+    sweep = project.run("search")
+    project.call("cancel", "--force", sweep.name)
+    project.launch(f"resume={sweep.name}", f"slurm={on_slurm}", "sweep.trials=7")
+    wait_until(lambda: not cluster or not cluster.queue(), "the queue is empty")
+    runs = snaplaunch.load_runs(sweep.path)
+    assert [run.state for run in runs] == ["finished"] * 7
+    for run in runs:
+        assert run.summary()["loss"] == pytest.approx((run.settings["args.x"] - 0.3) ** 2)

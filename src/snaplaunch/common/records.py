@@ -24,7 +24,7 @@ from snaplaunch.common.retrying import FAULTS, with_retries
 T = TypeVar("T")
 
 FORMAT = 1
-"""The version of every record but a manifest. See docs/run-folder.md before raising it."""
+"""The version of every record but a manifest. See docs/development.md before raising it."""
 
 PARTIAL = ".partial-"
 _TWIN = re.compile(rf"{re.escape(PARTIAL)}((?:[0-9a-f]+\.){{3}}\d+)-[0-9a-f]{{8}}")

@@ -17,7 +17,7 @@ from snaplaunch.common.wording import count
 from snaplaunch.config.compose import Config
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.monitor import no_direction
-from snaplaunch.config.schema import Settings
+from snaplaunch.config.schema import KEYS, Settings, defaults
 from snaplaunch.config.tree import lookup
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
@@ -45,8 +45,8 @@ class BuiltIn(EntryPoint):
     def check(self) -> None:
         _check_sections(self.config)
         settings = self.config.settings
-        for key in ("script_dir", "script_checkpoint", "script_resume_args", "script_metrics"):
-            if getattr(settings, key):
+        for key in (key for key in KEYS if key.startswith("script_")):
+            if getattr(settings, key) and not defaults()[key]:
                 raise Refusal(f"{key} needs a script. Name one with script=FILE.")
         _check_batch(settings)
 
@@ -93,8 +93,6 @@ def _check_sections(config: Config) -> None:
     for section in ("model", "dataset"):
         if "_target_" not in config.tree[section]:
             raise Refusal(f"{section}._target_ is not set, and there is no script to run instead.")
-    if config.settings.script_args or config.settings.script_signal:
-        raise Refusal("script_args and script_signal are for a script. Name one: script=train.py")
     training = config.settings.training
     if training.optimizer.get("lr", training.lr) != training.lr:
         raise Refusal("training.optimizer.lr would hide training.lr. Set the rate in training.lr.")

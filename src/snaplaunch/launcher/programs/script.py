@@ -159,7 +159,7 @@ class Script(EntryPoint):
 
 def _adapter_spec(config: Config) -> AdapterSpec:
     settings, training = config.settings, config.settings.training
-    # An adapter's save blocks training, so the built-in loop's default would save too often.
+    # The built-in loop's default counts its own steps, and a script's may be of any length.
     is_chosen = "training.checkpoint_every" in config.given
     return AdapterSpec(
         is_fast=settings.script_adapter == "fast",
