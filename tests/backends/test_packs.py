@@ -299,3 +299,15 @@ def test_where_a_job_is_confined_to_its_cores_each_slot_keeps_to_its_own(need):
     )
     shown = subprocess.check_output([sys.executable, "-c", script], env={"_SNAPLAUNCH_CORES": "1"})
     assert shown.split() == [b"%d" % cores[1]]
+
+
+def test_a_successor_that_is_about_to_be_cancelled_is_no_leftover(project, cluster):
+    wait = 'touch "$TOY_CONTROL/ending"; while [ -e "$TOY_CONTROL/slow" ]; do sleep 0.1; done'
+    project.set("slow")
+    lines = (*ON_SLURM, "script_args=a,b", "sweep.per_job=2")
+    project.launch(*lines, env=wrap(project, "scancel", wait))
+    wait_until((project.control / "ending").exists, "the job cancels its successor")
+    assert (set(states(project).values()), len(cluster.queue())) == ({"finished"}, 2)
+    assert "cut short" not in project.call("status", project.run("sweep").name).out
+    project.unset("slow")
+    drain(cluster)

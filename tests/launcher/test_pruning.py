@@ -127,6 +127,15 @@ def test_what_cannot_be_pruned_is_said(project):
     assert "ends at step 20" in project.refused(*sweep, "sweep.prune_steps=[20]", "exp_suffix=b")
 
 
+def test_a_script_that_counts_epochs_is_told_how_far_they_went(project):
+    project.write("short.py", "print('epoch 40 loss 1')")
+    project.commit()
+    pattern = r"script_metrics=epoch (?P<step>\d+) loss (?P<loss>\S+)"
+    rule = ("sweep.prune=median", "sweep.prune_steps=[100]", "training.monitor=loss")
+    said = project.launch("script=short.py", pattern, *rule, "-m", "script_args=a,b").err
+    assert "loss was last logged as step 40, and sweep.prune_steps starts at 100" in said
+
+
 def test_a_metric_that_the_patterns_do_not_name_is_doubted_at_launch(project):
     project.write("reports.py", REPORTS)
     project.commit()

@@ -212,5 +212,8 @@ def test_a_key_that_reaches_no_argument_is_named_with_the_form_that_does(project
     (note,) = plan(PLAIN, "training.lr=3", *for_the_adapter).notes
     passed = plan(PLAIN, *shlex.split(note.rpartition("like this: ")[2]))
     assert (arguments(passed), passed.notes) == (["plain.py", "training.lr=3"], [])
+    (note,) = plan(PLAIN, "-m", "training.lr=1,2").notes
+    swept = plan(PLAIN, "-m", *shlex.split(note.rpartition("like this: ")[2])).runs
+    assert [run.spec.arguments[1] for run in swept] == ["training.lr=1", "training.lr=2"]
     shown = project.launch(PLAIN, "+api_key=swordfish", "print_only=true").text
     assert ("api_key will not reach" in shown, "swordfish" in shown) == (True, False)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import statistics
 
@@ -219,6 +220,20 @@ def test_a_search_stops_when_all_its_first_trials_fail(project, bowl):
     assert states(project) == ["failed"] * 10 + ["interrupted"] * 5
 
 
+def test_a_search_that_has_stopped_takes_the_space_that_is_advised(project, bowl, cluster):
+    project.write("bowl.py", BOWL.replace("type=float", "type=int"))
+    project.commit()
+    project.launch(*SCRIPT, "slurm=true", "sweep.trials=12", *FLAGS)
+    drain(cluster)
+    sweep = project.run("sweep")
+    assert [bool(trial.attempts) for trial in sweep.trials] == [True] * 10 + [False] * 2
+    told = project.call("status", sweep.trials[10].path).out
+    assert "10 trials failed and none finished" in told
+    space = ("--", "--x", re.search(r"write (int\S+)\.", told)[1])
+    project.launch(f"resume={sweep.name}", "slurm=false", "sweep.trials=13", *space, code=1)
+    assert states(project) == ["failed"] * 10 + ["finished"] * 3
+
+
 def test_a_random_search_becomes_one_that_learns(project, bowl):
     project.launch(*SCRIPT, "sweep.sampler=random", "sweep.trials=2", *FLAGS)
     sweep = project.run("sweep")
@@ -248,6 +263,11 @@ def test_jobs_draw_side_by_side_and_a_killed_helper_loses_nothing(project, bowl,
     ("lines", "said"),
     [
         (["-m", "training.lr=1,2"], "how many trials"),
+        (["sweep.trials=5", "training.lr=tag(lg,interval(1,2))"], "is log, not lg"),
+        (
+            ["sweep.trials=5", "script=plain.py", "--", "--x", "log(interval(1,2))"],
+            "function 'log'",
+        ),
         ([], "a space to search"),
         (["sweep.trials=5", "training.lrr=interval(0,1)"], "no key training.lrr"),
         (["sweep.trials=5", "training.lr=interval(0,1)", "training.precision=fp32,pf16"], "pf16"),

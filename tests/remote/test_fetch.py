@@ -116,6 +116,34 @@ def test_a_copy_replaces_neither_a_local_run_nor_the_copy_of_an_earlier_one(site
     assert "--on NAME fetch" in project.call("fetch", local.name, code=2).err
 
 
+SAVING = """\
+import torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(3):
+    model(torch.ones(1)).backward()
+    optimizer.step()
+torch.save(model.state_dict(), "model.pt")
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_model_comes_beside_our_checkpoint_and_never_grows_stale(site, project):
+    project.write("saving.py", SAVING)
+    project.commit()
+    site.add()
+    site.call("launch", "script=saving.py", "script_adapter=loop")
+    (there,) = site.runs
+    site.call("fetch", there.name, "--weights")
+    model = project.run().path / "model.pt"
+    assert model.read_bytes() == (there.path / "model.pt").read_bytes()
+    assert project.run().checkpoints == there.checkpoints[-1:] != []
+    assert fetched_bytes(site.call("fetch", there.name)) == 0
+    (there.path / "model.pt").write_text("better")
+    site.call("fetch", there.name)
+    assert model.read_text() == "better"
+
+
 @pytest.mark.parametrize("name", ["identity.json", "history.json"])
 def test_a_killed_fetch_leaves_nothing_in_the_way_of_the_next(site, project, name):
     site.add()

@@ -17,7 +17,9 @@ SWEPT = "{swept}"  # stands for a flag's value in the words that all trials shar
 _FLAG = re.compile(r"(?s)(--?(?P<name>[A-Za-z][\w.-]*))(?P<equals>=.*)?")
 _ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_][\w.-]*)=")
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-_FUNCTION = re.compile(r"(interval|range|choice|tag|int|float|sort|shuffle)\(.*\)")
+_FUNCTION = re.compile(  # anything around an interval counts, so that a wrong name is refused
+    r"(interval|range|choice|tag|int|float|sort|shuffle|\w+(?=\(.*\binterval\())\(.*\)"
+)
 _PIECE = re.compile(r"""(?s)\\,|"[^"]*"|'[^']*'|, |.""")
 
 

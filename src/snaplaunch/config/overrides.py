@@ -148,6 +148,10 @@ def parse_line(line: str) -> types.Override:
             raise Refusal(
                 f"{line} ends in a comma. Put no space between its values.", quoting_advice(line)
             ) from error
+        if unknown := re.search(r"Unknown function '\w+'", str(error)):
+            how = "For a log scale, write tag(log,interval(1e-5,1))."
+            advice = how if "interval(" in value else quoting_advice(line)
+            raise Refusal(f"Hydra cannot parse {line}: {unknown[0]}.", advice) from error
         reason = str(error).partition("\n")[0].partition(" expecting ")[0]
         raise Refusal(f"Hydra cannot parse {line}: {reason}", quoting_advice(line)) from error
 

@@ -245,6 +245,8 @@ def read_axis(line: str, options_of: Callable[[str], list[str]]) -> Axis:
         assert sweep.start is not None
         assert sweep.end is not None
         low, high = sorted((sweep.start, sweep.end))
+        if unknown := sweep.tags - {"log"}:
+            raise Refusal(f"{line}: the only tag of an interval is log, not {min(unknown)}.")
         log = "log" in sweep.tags
         if log and low <= 0:
             raise Refusal(f"{line}: a log interval must lie above 0.")

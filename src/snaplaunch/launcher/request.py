@@ -264,7 +264,7 @@ def _in_checkout(
         app_overrides.check_side(typed, composer)
     elif (script := value_of("script", overrides)) and not may_pass_them_on:
         keys = app_overrides.unpassed_keys(typed)
-        advice = passing_advice(str(script), keys, typed) if keys else ""
+        advice = passing_advice(str(script), keys) if keys else ""
     try:
         return composer.compose(overrides), advice
     except Refusal as refusal:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from snaplaunch.checkpoints.manifest import is_checkpoint
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.records import abandoned_in, discard, publishing, read_if_whole, write_record
 from snaplaunch.common.wording import say_warning
@@ -35,6 +36,13 @@ class _File:
     time: int
     mode: int
 
+    @classmethod
+    def of(cls, name: str, info: os.stat_result) -> "_File":
+        return cls(name, info.st_size, info.st_mtime_ns, info.st_mode & 0o666)
+
+    def is_like(self, other: "_File | None") -> bool:
+        return other is not None and (self.size, self.time) == (other.size, other.time)
+
 
 @dataclass(frozen=True)
 class _Offer:
@@ -52,9 +60,9 @@ class _Offers:
 @dataclass(frozen=True)
 class _Want:
     run: int
-    file: int
-    size: int = 0  # of the copy so far, which a log or a file of metrics may only have added to
-    digest: str = ""
+    name: str
+    held: _File | None = None  # the copy so far
+    digest: str = ""  # of that, since a log or a file of metrics may only have added to it
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,8 @@ class _Wants:
 
 @dataclass(frozen=True)
 class _Start:
-    offset: int | None  # None for a file that has gone
+    file: _File | None  # None if it has gone, or is as it is held
+    offset: int = 0
 
 
 def serve(lookup: Lookup, with_weights: bool, channel: Channel) -> None:
@@ -82,17 +91,24 @@ def serve(lookup: Lookup, with_weights: bool, channel: Channel) -> None:
             trial, files = None if run == root else run.path.name, _files(run, with_weights)
             runs[run] = _Offer(root.path.name, trial, replace(identity, fetched=fetched), files)
     channel.send(_Offers(list(runs.values())))
-    offers = list(runs.items())
+    folders = [run.path for run in runs]
     for want in channel.receive(_Wants).files:
-        run, offer = offers[want.run]
-        try:
-            with (run.path / offer.files[want.file].name).open("rb") as file:
-                has_start = want.size and _digest(file, want.size) == want.digest
-                channel.send(_Start(file.seek(want.size if has_start else 0)))
-                channel.send_file(file)
-        except FileNotFoundError:  # a live run rotates its checkpoints
-            channel.send(_Start(None))
+        _send(folders[want.run], want, channel)
     channel.outgoing.flush()
+
+
+def _send(folder: Path, want: _Want, channel: Channel) -> None:
+    try:
+        with (folder / want.name).open("rb") as source:
+            file = _File.of(want.name, os.fstat(source.fileno()))
+            size = want.held.size if want.held else 0
+            if file.is_like(want.held):
+                return channel.send(_Start(None))
+            has_start = want.digest and _digest(source, size) == want.digest
+            channel.send(_Start(file, source.seek(size if has_start else 0)))
+            return channel.send_file(source)
+    except FileNotFoundError:  # a live run rotates its checkpoints
+        return channel.send(_Start(None))
 
 
 def _files(run: Run, with_weights: bool) -> list[_File]:
@@ -104,26 +120,31 @@ def _files(run: Run, with_weights: bool) -> list[_File]:
     for path in paths:
         if path != run.identity_file and path.is_relative_to(run.path) and path.is_file():
             with suppress(FileNotFoundError):  # a live run rotates its checkpoints
-                name, info = str(path.relative_to(run.path)), path.stat()
-                found.append(_File(name, info.st_size, info.st_mtime_ns, info.st_mode & 0o666))
+                found.append(_File.of(str(path.relative_to(run.path)), path.stat()))
     return found
 
 
 def _weights(run: Run) -> list[Path]:
-    """Return our files of weights, or the newest checkpoint, or all that the run may have saved."""
+    """Return our files of weights. Without any, the newest checkpoint and the script's models."""
     output = Output(run.output)
     if not run.history_file.exists() or not run.history().attempts:
         return []
     if ours := output.weight_files():
         return [*ours, output.own / "weights.txt"]
-    if newest := find_checkpoint(run):
-        return [newest, *newest.rglob("*"), *output.models.rglob("*")]
-    released = {run.path / name for name in read_release(run).hashes}
-    paths = {*run.path.rglob("*"), *output.path.rglob("*")} - released
-    found = [p for p in paths if p.suffix in _WEIGHTS and not p.is_relative_to(run.meta)]
+    newest = find_checkpoint(run)
+    found = [newest, *newest.rglob("*"), *output.models.rglob("*")] if newest else []
+    if not newest or is_checkpoint(newest):  # or the script's other files are older checkpoints
+        found += _written_by_script(run, output)
     if not found:
         say_warning(f"{run.path.name} has no file that ends in {', '.join(_WEIGHTS)}.")
-    return sorted(found)
+    return found
+
+
+def _written_by_script(run: Run, output: Output) -> list[Path]:
+    released = {run.path / name for name in read_release(run).hashes}
+    ours = [run.meta, output.own, *map(output.checkpoint, output.checkpoint_steps())]
+    paths = {*run.path.rglob("*"), *output.path.rglob("*")} - released
+    return sorted(p for p in paths if p.suffix in _WEIGHTS and not any(map(p.is_relative_to, ours)))
 
 
 def _digest(file: IO[bytes], size: int) -> str:
@@ -149,8 +170,7 @@ def fetch(remote: str, home: Path, channel: Channel) -> tuple[list[Run], int]:
     wants, total = list(_wants(copies, offers)), 0
     channel.send(_Wants(wants))
     for want in wants:
-        file = offers[want.run].files[want.file]
-        total += _receive(_below(copies[want.run].path, file.name), file, channel)
+        total += _receive(_below(copies[want.run].path, want.name), channel)
     for copy, offer in zip(copies, offers, strict=True):
         _mark(copy, offer, remote)
     return list(roots.values()), total
@@ -207,21 +227,28 @@ def _mark(copy: Run, offer: _Offer, remote: str) -> None:
 
 
 def _wants(copies: Sequence[Run], offers: Sequence[_Offer]) -> Iterator[_Want]:
+    """Ask for what has changed, and after the weights that are here, which must not grow stale."""
     for run, (copy, offer) in enumerate(zip(copies, offers, strict=True)):
-        for number, file in enumerate(offer.files):
+        for file in offer.files:
             path = _below(copy.path, file.name)
             if not path.is_file():
-                yield _Want(run, number)
-            elif ((info := path.stat()).st_size, info.st_mtime_ns) != (file.size, file.time):
+                yield _Want(run, file.name)
+            elif not file.is_like(held := _File.of(file.name, path.stat())):
                 with path.open("rb") as old:
-                    yield _Want(run, number, info.st_size, _digest(old, info.st_size))
+                    yield _Want(run, file.name, held, _digest(old, held.size))
+        offered = {file.name for file in offer.files}
+        for path in () if offer.identity.is_sweep else copy.path.rglob("*"):
+            name = str(path.relative_to(copy.path))
+            if path.suffix in _WEIGHTS and path.is_file() and name not in offered:
+                yield _Want(run, name, _File.of(name, path.stat()))
 
 
-def _receive(path: Path, file: _File, channel: Channel) -> int:
-    if (offset := channel.receive(_Start).offset) is None:
+def _receive(path: Path, channel: Channel) -> int:
+    start = channel.receive(_Start)
+    if (file := start.file) is None:
         return 0
     path.parent.mkdir(parents=True, exist_ok=True)
-    if offset:
+    if start.offset:
         with path.open("ab") as target:
             target.writelines(channel.receive_file())
     else:
@@ -230,4 +257,4 @@ def _receive(path: Path, file: _File, channel: Channel) -> int:
             with partial.open("wb") as target:
                 target.writelines(channel.receive_file())
     os.utime(path, ns=(file.time, file.time))
-    return path.stat().st_size - offset
+    return path.stat().st_size - start.offset

@@ -14,7 +14,7 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Saves
 from snaplaunch.runs.spec import JobSpec
 from snaplaunch.runs.state import State, Status
-from snaplaunch.slurm.leftovers import held_jobs, stray_jobs
+from snaplaunch.slurm.leftovers import held_jobs, lasting_strays
 from snaplaunch.slurm.observer import Observer
 
 _NO_TRACE = (
@@ -35,7 +35,7 @@ def next_steps(statuses: Sequence[Status], observer: Observer, *, named: bool) -
         if not_ours := advice.if_not_ours(subject):
             if named and states - {State.FINISHED}:
                 yield not_ours
-        elif strays := stray_jobs(entry, known, observer):
+        elif strays := lasting_strays(entry, known, observer):
             left = (
                 f"A command that was cut short left {count(len(strays), 'job')} of {name} queued."
             )

@@ -72,6 +72,7 @@ CANNOT_FORK = "the fork cannot go on where the run was"
 STARTS_OVER = "the script starts over in each link"
 POINT_REFUSED = "its point was refused"
 NOTHING_TO_LEARN = "sweep.sampler=tpe has nothing to learn from"
+SEARCH_STOPPED = "The search has stopped"
 BESIDE_OTHERS = "It ran out of memory beside other trials"
 GPU_IS_EXCLUSIVE = "It shares its GPU with other trials"
 NO_LOG = "could not create its log"
@@ -126,6 +127,10 @@ _GPU_SIGNS = {
 _ADVICE_BY_PATTERN = {  # for errors that the advice of their kind would not fix
     POINT_REFUSED: _ForTheSweep("The search counts it as a poor point, and goes on."),
     NOTHING_TO_LEARN: _ForTheSweep("Launch a new sweep, with that metric in training.monitor."),
+    SEARCH_STOPPED: _ForTheSweep(
+        "See why with the status of one of them. If its values are the cause, resume the sweep "
+        "with another space and more sweep.trials. For whole numbers, write int(interval(1,9))."
+    ),
     BESIDE_OTHERS: "Resume the sweep with a lower sweep.per_gpu or, if it was the host's memory, "
     "with a lower sweep.per_job or more sbatch_args.mem. A trial that is resumed alone runs alone.",
     GPU_IS_EXCLUSIVE: "A GPU in exclusive-process mode takes one process at a time. "

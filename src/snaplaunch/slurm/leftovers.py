@@ -31,12 +31,7 @@ def stray_jobs(
 
     `known` are statuses of some of its runs. They, and `on_slurm`, tell which queues to search.
     """
-    submissions = (submission for status in known for submission in status.history.submissions)
-    queues = {
-        (submission.owner.uid, observer.slurm_of(submission))
-        for submission in submissions
-        if submission.on_slurm
-    }
+    queues = _queues(known, observer)
     if on_slurm:
         queues.add((os.getuid(), Slurm()))
     jobs = [job for queue in queues for job in observer.jobs_in(entry, *queue) if job.pending]
@@ -48,6 +43,19 @@ def stray_jobs(
     if any(map(_may_be_submitting, statuses)):
         return []
     return _unneeded(jobs, statuses, observer)
+
+
+def lasting_strays(entry: Run, known: Sequence[Status], observer: Observer) -> list[Job]:
+    """Like `stray_jobs`, without the successors that a job is about to cancel as it ends."""
+    strays = stray_jobs(entry, known, observer)
+    queues = _queues(known, observer) if strays else ()
+    is_ending = any(not job.pending for at in queues for job in observer.jobs_in(entry, *at))
+    return [job for job in strays if job.held or not is_ending]
+
+
+def _queues(known: Sequence[Status], observer: Observer) -> set[tuple[int, Slurm]]:
+    submissions = (submission for status in known for submission in status.history.submissions)
+    return {(own.owner.uid, observer.slurm_of(own)) for own in submissions if own.on_slurm}
 
 
 def _unneeded(jobs: list[Job], statuses: Sequence[Status], observer: Observer) -> list[Job]:

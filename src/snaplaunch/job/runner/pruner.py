@@ -17,6 +17,7 @@ class Pruner:
         self._rungs = pruning.rungs_of(trial)
         self._offset = 0  # in the file of metrics
         self._names: set[str] = set()
+        self._last_step = 0  # of the metric
 
     @property
     def has_stopped(self) -> bool:
@@ -29,6 +30,7 @@ class Pruner:
         rows, offset = follow_rows(Output(self._trial.output).metrics, self._offset)
         self._names.update(*rows)
         for row in (row for row in rows if self._rule.metric in row):
+            self._last_step = row["step"]
             if passed := [due for due in self._pending() if due <= row["step"]]:
                 self._record(self._judge(passed[-1], row[self._rule.metric]))  # once for each value
         self._offset = offset  # after an error, the next poll reads these rows again
@@ -60,5 +62,8 @@ class Pruner:
             return ""
         metric, logged = self._rule.metric, ", ".join(sorted(self._names - {"step"})) or "nothing"
         if metric in self._names:
-            return f"sweep.prune did nothing: {metric} ended before step {self._rule.steps[0]}."
+            return (
+                f"sweep.prune did nothing: {metric} was last logged as step {self._last_step}, "
+                f"and sweep.prune_steps starts at {self._rule.steps[0]}."
+            )
         return f"sweep.prune did nothing: training.monitor is {metric}, but it logged {logged}."

@@ -18,7 +18,7 @@ from snaplaunch.common.wording import count, some
 from snaplaunch.config.compose import Config
 from snaplaunch.config.flags import check_none_is_swept, words_of
 from snaplaunch.config.job_files import SHELL_ENDINGS, JobFile
-from snaplaunch.config.overrides import Override, as_word, quoted, value_of
+from snaplaunch.config.overrides import Override, as_word
 from snaplaunch.config.resolve import absolute
 from snaplaunch.config.schema import Settings, as_list
 from snaplaunch.environments.packages import Interpreter
@@ -368,13 +368,12 @@ def notes_on_script(spec: JobSpec, has_init_from: bool) -> Iterator[str]:
         )
 
 
-def passing_advice(script: str, keys: Sequence[Override], typed: Sequence[Override]) -> str:
-    """Say how to pass on `keys`, which are among the `typed` overrides and reach no argument."""
-    words = [*words_of(value_of("script_args", typed) or []), *map(str, keys)]
-    form = shlex.quote(quoted(f"script_args={shlex.join(words)}"))
+def passing_advice(script: str, keys: Sequence[Override]) -> str:
+    """Say how to pass on typed keys that reach no argument. After `--`, a swept one stays swept."""
     return (
         f"{some([override.key for override in keys])} will not reach {script} unless it reads "
         "the run's config, as a Session does.\n"
         f"If it is a Hydra application, use hydra_app={script} and put its keys after --.\n"
-        f"Or pass {'it' if len(keys) == 1 else 'them'} on like this: {form}"
+        f"A script's own arguments go there too, as it spells them, like this: "
+        f"-- {shlex.join(map(str, keys))}"
     )

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TypeVar
 
 from snaplaunch.common.errors import Refusal
+from snaplaunch.common.records import read_if_whole
 from snaplaunch.common.wording import count
 from snaplaunch.config.overrides import Override
 from snaplaunch.config.schema import Sweep
@@ -37,6 +38,7 @@ from snaplaunch.launcher.sweeps.trials import (
     naming_trial,
 )
 from snaplaunch.runs.folder import Run
+from snaplaunch.runs.history import Identity
 from snaplaunch.runs.state import Status
 
 T = TypeVar("T")
@@ -113,7 +115,7 @@ def plan_trials(
         runs.append(replace(first, run=status.run, history=history, new=None, awaits_draw=True))
     taken |= {planned.run.path.name for planned in runs}
     names = (name for name in map(name_of, itertools.count(len(taken))) if name not in taken)
-    missing = int(min(sweep.trials or 0, size_of(wheels))) - len(taken)
+    missing = _most_trials(root, wheels, sweep.trials or 0) - len(taken)
     for name in itertools.islice(names, max(0, missing)):
         run = Run(root.trials / name)
         identity = replace(first.new.identity, name=name, swept={}, awaits_draw=True)
@@ -121,6 +123,16 @@ def plan_trials(
         new = replace(first.new, identity=identity)
         runs.append(replace(first, run=run, history=history, new=new, awaits_draw=True))
     return runs
+
+
+def _most_trials(root: Run, wheels: Sequence[Wheel], wanted: int) -> int:
+    """No point is drawn twice, but trials of an earlier space use up none of this one's."""
+    if (size := size_of(wheels)) < wanted and (existing := root.trial_runs()):
+        from snaplaunch.launcher.sweeps.tpe import Space
+
+        space, known = Space(wheels), (read_if_whole(t.identity_file, Identity) for t in existing)
+        size += sum(bool(own and own.swept and space.params(own.swept) is None) for own in known)
+    return int(min(wanted, size))
 
 
 def _checked_example(

@@ -23,7 +23,7 @@ from snaplaunch.common.records import Unreadable
 from snaplaunch.config.sweeps import Axis, Point, Wheel, as_key, draws, point_at, rounded
 from snaplaunch.config.tree import Tree
 from snaplaunch.runs.attempts import PRUNED
-from snaplaunch.runs.failures import NOTHING_TO_LEARN
+from snaplaunch.runs.failures import NOTHING_TO_LEARN, SEARCH_STOPPED
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import Action, Outcome
 from snaplaunch.runs.output import Output
@@ -163,10 +163,9 @@ class Search:
     def _check_for_values(self, results: Sequence[Result]) -> None:
         if any(result.value is not None or result.rungs for result in results):
             return
-        if (failed := sum(result.has_failed for result in results)) >= _MOST_FAILURES:
-            raise Refusal(
-                f"The search has stopped, since {failed} trials failed and none finished."
-            )
+        failed = [r for r in results if r.has_failed and self._space.params(r.swept) is not None]
+        if len(failed) >= _MOST_FAILURES:
+            raise Refusal(f"{SEARCH_STOPPED}, since {len(failed)} trials failed and none finished.")
         if without := [result.logged for result in results if result.logged is not None]:
             logged = ", ".join(without[0]) or "nothing"
             raise Refusal(
