@@ -289,8 +289,8 @@ def test_another_applications_folder_hides_none_of_ours(app, config, plan):
 def test_keys_that_cannot_reach_an_application_are_refused_with_the_form_that_does(
     app, project, plan
 ):
-    (line,) = advised(plan, "script=app.py", "model=big", "rate=9", after="like this: ")
+    words = advised(plan, "script=app.py", "model=big", "rate=9", after="like this: ")
     assert "like this: " in plan("script=app.py", "model=big").warnings[0]
-    assert "got {'model': {'size': 100}, 'rate': 9}" in project.launch("script=app.py", line).out
+    assert "got {'model': {'size': 100}, 'rate': 9}" in project.launch("script=app.py", *words).out
     sweep = plan("-m", "script=app.py", "+rate=1,2", "script_args=rate=${rate}")
     assert [planned.spec.arguments[1] for planned in sweep.runs] == ["rate=1", "rate=2"]
