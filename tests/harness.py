@@ -190,14 +190,15 @@ class Project:
     def go_on(self):
         self.unset("paused")
 
-    def processes(self):
-        """Every process that descends from this project's commands, on any node."""
+    def processes(self, word=None):
+        """The processes that descend from this project's commands, if they have this argument."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 is_fork = process.name() == forks.process_name(self.control)
                 is_ours = is_fork or process.environ().get("TOY_CONTROL") == str(self.control)
-                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                is_meant = is_ours and (word is None or word in process.cmdline())
+                if is_meant and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 

@@ -20,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -385,14 +385,16 @@ def main():
     )
     parser.add_argument("--workers", type=int, default=3 * len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
-    if problem := obstacle() or sshd.obstacle():
-        sys.exit(problem)
     scenarios = [each for each in SCENARIOS if re.search(arguments.only, str(each))]
+    fetches = any(each.command == "fetch" for each in scenarios)
+    if problem := obstacle() or (fetches and sshd.obstacle()):
+        sys.exit(problem)
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="interruptions-") as top, new_cluster() as cluster:
         isolate(Path(top))
         os.environ["SLURM_CONF"] = str(cluster.config)
-        with sshd.LoginNode({"SLURM_CONF": cluster.config}) as FetchStage.login_node:
+        login_node = sshd.LoginNode({"SLURM_CONF": cluster.config}) if fetches else nullcontext()
+        with login_node as FetchStage.login_node:
             failures = enumerate_all(
                 top, scenarios, arguments.workers, arguments.sample, arguments.seed
             )

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from tests import faults
+from tests import faults, sshd
 from tests.backends.test_chain import wrap
 from tests.chaos import FAULTS, PASSING, campaign
-from tests.cluster import obstacle
+from tests.cluster import AT_SITE, obstacle
 from tests.harness import PLAIN, ROOT
 
 
@@ -23,8 +23,9 @@ def test_a_run_survives_one_fault_of_each_kind(project, cluster):
 @pytest.mark.slurm
 @pytest.mark.lengthy
 def test_commands_survive_a_sample_of_their_interruptions(need):
-    need(obstacle())
+    need(obstacle() or (not AT_SITE and sshd.obstacle()))
     command = [sys.executable, "-m", "tests.interruptions", "--sample=80", "--workers=3"]
+    command += ["--only=^(?!fetch)"] if AT_SITE else []  # it has no sshd
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"Tried (\d+) interruptions, and 0 failed", done.stdout)[1]) > 60

@@ -247,7 +247,7 @@ def test_jobs_draw_side_by_side_and_a_killed_helper_loses_nothing(project, bowl,
     packing = ("slurm=true", "sweep.per_job=2", "sweep.max_parallel=4")
     project.launch(*SCRIPT, "sweep.trials=9", *packing, "--", "--x", "range(0,9)")
     wait_until(lambda: states(project).count("running") == 4, "four run")
-    helpers = [p for p in project.processes() if "drawing" in " ".join(p.cmdline())]
+    helpers = project.processes("snaplaunch.launcher.sweeps.drawing")
     assert len(helpers) == 2
     helpers[0].kill()
     project.unset("hold")

@@ -235,7 +235,7 @@ def test_a_cut_connection_leaves_one_whole_run_or_none(site, project, cluster, s
         assert (code, "was lost. Try again" in told) == (2, True)
     else:
         assert (code, "It is unknown whether `launch` took effect" in told) == (255, True)
-    wait_until(lambda: not any("launch" in p.cmdline() for p in project.processes()), "it is over")
+    wait_until(lambda: not project.processes("launch"), "it is over")
     if code == 255:
         project.follow(told.replace("\r", ""))
     site.call(*launch, "resume=latest")
