@@ -225,7 +225,9 @@ def test_a_run_of_0_3_resumes_without_its_clone_and_is_forked(project, suffix):
         project.write(script.name, script.read_text())
     project.commit()
     project.call("fork", run.name, "exp_suffix=heir")
-    project.launch(f"resume={status['name']}")
+    # The installed packages move on from those that it was stored with.
+    project.launch(f"resume={status['name']}", "training.on_mismatch=continue")
+    assert run.status["resume_check"] in ("matched", "close"), run.log
     for ended in (run, project.run("heir")):
         assert (ended.status["state"], ended.attempts[-1]["start_step"]) == ("finished", step)
         assert_ends_as_unbroken(ended, run, *noisy)
