@@ -231,7 +231,8 @@ class Stage:
         if len(statuses) < len(self.expected):
             return self.arguments if statuses else self.launch
         unfinished = [each["name"] for each in statuses if each["state"] != "finished"]
-        for name in (*(name.partition("/")[0] for name in unfinished[:1]), *unfinished):
+        entries = dict.fromkeys(each["name"].partition("/")[0] for each in statuses)
+        for name in (*entries, *unfinished):  # a finished one may have left jobs to clear up
             if advised := re.findall(r"(?m): snaplaunch (.*)$", self.call("status", name).out):
                 return shlex.split(advised[-1])
         return None
