@@ -1,13 +1,14 @@
-"""Move a run, a sweep or a trial to the trash, from where `gc` deletes it."""
+"""Get rid of runs: real ones go to the trash, from where `gc` deletes them, and drafts at once."""
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
+from snaplaunch.common.records import abandoned_in, discard, remove_if_empty
 from snaplaunch.runs import advice, catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.lock import Lock
@@ -45,3 +46,11 @@ def move(entry: Run, target: Path, check: Callable[[], None]) -> None:
         entry.path.rename(target)
     for lock in locks:
         Lock(target / lock.token.relative_to(entry.path)).release()
+
+
+def remove_abandoned(folders: Iterable[Path]) -> None:
+    """Remove the hidden drafts that commands left in these folders when they were cut short."""
+    for leftover in [path for folder in folders for path in abandoned_in(folder)]:
+        for run in catalog.runs_in(Run(leftover)):
+            remove_if_empty(run.output.resolve())  # it may be on other storage
+        discard(leftover)

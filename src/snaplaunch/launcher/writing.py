@@ -2,18 +2,17 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaplaunch.common.errors import Refusal
 from snaplaunch.common.processes import this_process
 from snaplaunch.common.records import (
-    abandoned_in,
     discard,
     encode_record,
     hidden_twin,
-    publishing,
+    remove_if_empty,
     sync,
     sync_all,
     sync_tree,
@@ -31,7 +30,6 @@ from snaplaunch.launcher.reuse.init_from import shared_copy
 from snaplaunch.launcher.sources import gitignore
 from snaplaunch.release.manifest import read_release
 from snaplaunch.release.workdir import build_tree, link_to_sweep
-from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import META, Run
 from snaplaunch.runs.history import Identity
 from snaplaunch.slurm.observer import lock_run
@@ -295,22 +293,9 @@ def _prepare_parent(run: Run, undo: Undo) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if folder.name == ".scratch":
         _prepare_parent(Run(folder), undo)
-    elif text := gitignore.text_with(run):
-        path = folder / ".gitignore"
-        before = path.read_bytes() if path.exists() else b""
-        _publish(path, os.fsencode(text))
-        undo.steps.callback(_restore, path, before)
+    elif (before := gitignore.add(run)) is not None:
+        undo.steps.callback(gitignore.restore, folder, before)
     sync(folder.parent)
-
-
-def _publish(path: Path, content: bytes) -> None:
-    with publishing(path) as partial:
-        partial.write_bytes(content)
-
-
-def _restore(path: Path, before: bytes) -> None:
-    with suppress(OSError):  # an extra line in a .gitignore does no harm
-        _publish(path, before)
 
 
 def _move_to_trash(plan: Plan, undo: Undo) -> None:
@@ -332,12 +317,4 @@ def remove_leftovers(plan: Plan) -> None:
     folders = [root.path.parent, root.trials, root.arrays]
     for run in dict.fromkeys([root, *(planned.run for planned in plan.runs)]):
         folders += [run.path, run.meta, run.locks, *run.meta.glob("attempts/*")]
-    for leftover in (path for folder in folders for path in abandoned_in(folder)):
-        for run in catalog.runs_in(Run(leftover)):
-            remove_if_empty(run.output.resolve())  # it may be on other storage
-        discard(leftover)
-
-
-def remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+    trash.remove_abandoned(folders)

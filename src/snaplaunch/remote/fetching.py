@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -11,7 +11,7 @@ from typing import IO
 
 from snaplaunch.checkpoints.manifest import is_checkpoint
 from snaplaunch.common.errors import Refusal
-from snaplaunch.common.records import abandoned_in, discard, publishing, read_if_whole, write_record
+from snaplaunch.common.records import publishing, read_if_whole, write_record
 from snaplaunch.common.wording import say_warning
 from snaplaunch.job.init_copy import find_checkpoint
 from snaplaunch.launcher import trash
@@ -163,7 +163,8 @@ def fetch(remote: str, home: Path, channel: Channel) -> tuple[list[Run], int]:
         Run(_below(roots[o.entry].path, f"trials/{o.trial}")) if o.trial else roots[o.entry]
         for o in offers
     ]
-    _remove_leftovers(home, roots.values())
+    inside = (Path(folder) for root in roots.values() for folder, _, _ in os.walk(root.path))
+    trash.remove_abandoned([home, *inside])  # a killed fetch may have left most of a large file
     for copy, offer in zip(copies, offers, strict=True):
         if not copy.path.exists():
             _begin(copy, offer, remote)
@@ -199,19 +200,11 @@ def _root_for(offer: _Offer, remote: str, home: Path) -> Run:
     raise Refusal(f"{copy.path} is in the way. Move it, and fetch again.")
 
 
-def _remove_leftovers(home: Path, roots: Iterable[Run]) -> None:
-    """Remove the hidden files of a fetch that was killed. One may be most of a model's weights."""
-    inside = (Path(folder) for root in roots for folder, _, _ in os.walk(root.path))
-    for leftover in [path for folder in (home, *inside) for path in abandoned_in(folder)]:
-        discard(leftover)
-
-
 def _begin(copy: Run, offer: _Offer, remote: str) -> None:
     """Make a copy's folder appear with its identity, so that a part of a copy is known as one."""
     copy.path.parent.mkdir(parents=True, exist_ok=True)
-    if not offer.trial and (text := gitignore.text_with(copy)):
-        with publishing(copy.path.with_name(".gitignore"), durable=False) as partial:
-            partial.write_bytes(os.fsencode(text))
+    if not offer.trial:
+        gitignore.add(copy)
     with publishing(copy.path, durable=False) as partial:
         (draft := Run(partial)).meta.mkdir(parents=True)
         if offer.trial:

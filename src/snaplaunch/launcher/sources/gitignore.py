@@ -2,9 +2,10 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from snaplaunch.common.records import PARTIAL, names_in
+from snaplaunch.common.records import PARTIAL, names_in, publishing
 from snaplaunch.environments.clones import STORE
 from snaplaunch.release.repository import checkout_root
 from snaplaunch.runs import catalog
@@ -20,7 +21,27 @@ def own_entries(folder: Path) -> list[str]:
     return [str(folder / name) for name in _OWN_NAMES if is_ours or name != ".gitignore"]
 
 
-def text_with(run: Run) -> str | None:
+def add(run: Run) -> bytes | None:
+    """Have git ignore a new run. Return what the .gitignore held, or None if it stays as it is."""
+    if (text := _text_with(run)) is None:
+        return None
+    path = run.path.with_name(".gitignore")
+    before = path.read_bytes() if path.exists() else b""
+    _publish(path, os.fsencode(text))
+    return before
+
+
+def restore(folder: Path, before: bytes) -> None:
+    with suppress(OSError):  # an extra line in a .gitignore does no harm
+        _publish(folder / ".gitignore", before)
+
+
+def _publish(path: Path, content: bytes) -> None:
+    with publishing(path) as partial:
+        partial.write_bytes(content)
+
+
+def _text_with(run: Run) -> str | None:
     """Return the .gitignore for the folder of a new run, or None to leave that file as it is."""
     folder = run.path.parent
     names = {run.path.name, *(entry.path.name for entry in catalog.entries(folder))}
