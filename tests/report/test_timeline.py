@@ -4,7 +4,7 @@ import pytest
 
 from snaplaunch.client import Spent
 from snaplaunch.common.processes import this_process
-from snaplaunch.report.timeline import PARTS, Allocation, allocation, kept_share, spans
+from snaplaunch.report.timeline import PARTS, Allocation, allocation, spans
 from snaplaunch.runs.history import Attempt, History, Submission
 from snaplaunch.runs.state import Status
 
@@ -72,9 +72,9 @@ def test_the_allocated_time_is_split(first, parts):
     split = allocation(status, now=500)
     assert split.parts == pytest.approx(dict(zip(PARTS, parts, strict=True)))
     assert (split.seconds, split.gpu_hours) == pytest.approx((130, (4 * 50 + 8 * 80) / 3600))
-    assert kept_share(status, now=500) == pytest.approx(parts[0] / 130)
+    assert allocation(status, now=500).kept_share == pytest.approx(parts[0] / 130)
 
 
 def test_time_that_was_not_measured_is_not_split():
     assert allocation(STATUS, now=500) == Allocation(130, None, {})
-    assert kept_share(STATUS, now=500) is None
+    assert allocation(STATUS, now=500).kept_share is None

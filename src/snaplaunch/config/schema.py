@@ -253,6 +253,7 @@ PATHS, OPEN, SITE = _keys_with(Rule.PATH), _keys_with(Rule.OPEN), _keys_with(Rul
 RESUMABLE = _keys_with(Rule.SITE, Rule.RESUMABLE)
 CLOSED = ("env", "training", "recovery", "sweep", "tracker")  # any other key there is a mistake
 LAUNCH_KEYS = tuple(member.name for member in fields(Launch))
+SCRIPT_KEYS = tuple(key for key in KEYS if key.startswith("script_"))
 
 MAX_KEY_LENGTH = 200
 ALIASES = {

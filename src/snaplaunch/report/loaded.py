@@ -12,7 +12,7 @@ from snaplaunch.common.wording import MASK
 from snaplaunch.config.flags import ARGS
 from snaplaunch.config.masking import Mask, recorded_secrets
 from snaplaunch.config.resolve import references
-from snaplaunch.config.schema import Settings
+from snaplaunch.config.schema import SCRIPT_KEYS
 from snaplaunch.config.shown import NAMING, formulas_of, shown_config
 from snaplaunch.config.tree import flatten
 from snaplaunch.report.curves import Curve, read_curves
@@ -23,8 +23,6 @@ from snaplaunch.runs.folder import Run
 from snaplaunch.runs.metrics.rows import Row
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.state import Status
-
-_SCRIPT_KEYS = tuple(key for key in vars(Settings()) if key.startswith("script_"))
 
 
 @dataclass
@@ -108,7 +106,7 @@ def side_by_side(runs: Sequence[LoadedRun]) -> list[LoadedRun]:
     keys = [
         key
         for key in {key: None for values in readable for key in values}
-        if key not in NAMING and key not in _SCRIPT_KEYS
+        if key not in NAMING and key not in SCRIPT_KEYS
         if len({repr(values.get(key)) for values in readable}) > 1
     ]
     return [

@@ -93,7 +93,3 @@ def allocation(status: Status, now: float) -> Allocation:
         for name, value in measured.items():
             parts[name] += value
     return Allocation(sum(parts.values()), gpu_hours, parts)
-
-
-def kept_share(status: Status, now: float) -> float | None:
-    return allocation(status, now).kept_share

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import fields
 
 from hydra.core.override_parser import types
 
@@ -15,12 +14,11 @@ from snaplaunch.config.overrides import APP, Override, key_of, parse_line
 from snaplaunch.config.resolve import references
 from snaplaunch.config.tree import under
 from snaplaunch.launcher.programs.hydra_app import Application, checked_out, params_of, split_flags
-from snaplaunch.runs.spec import AdapterSpec
 
 # The keys of `training` that apply to any program.
 _NOT_OF_THE_LOOP = (
-    *(field.name for field in fields(AdapterSpec)),
-    *("monitor", "monitor_mode", "num_workers", "on_mismatch"),
+    *("checkpoint_minutes", "checkpoint_every", "milestone_every", "keep_checkpoints"),
+    *("deterministic", "monitor", "monitor_mode", "num_workers", "on_mismatch"),
 )
 
 
@@ -96,7 +94,7 @@ def unpassed_keys(typed: Sequence[Override]) -> list[Override]:
         key = override.key
         is_ours = key in schema.KEYS or under(key, (*schema.OPEN, *schema.CLOSED))
         if key in ("model", "dataset") or under(key, ["training"]):
-            is_ours = is_ours and key.removeprefix("training.") in _NOT_OF_THE_LOOP
+            is_ours = key.removeprefix("training.") in _NOT_OF_THE_LOOP
         return (
             is_ours
             or override.is_for_hydra

@@ -17,7 +17,7 @@ from snaplaunch.common.wording import count
 from snaplaunch.config.compose import Config
 from snaplaunch.config.files import read_frozen
 from snaplaunch.config.monitor import no_direction
-from snaplaunch.config.schema import KEYS, Settings, defaults
+from snaplaunch.config.schema import SCRIPT_KEYS, Settings, defaults
 from snaplaunch.config.tree import lookup
 from snaplaunch.environments.packages import Interpreter
 from snaplaunch.launcher.programs.entry_point import EntryPoint, Start
@@ -35,8 +35,7 @@ _BUILT_IN_THE_JOB = (
     "training.loss",
     "training.metrics",
 )
-
-
+_OF_A_SCRIPT = [key for key, value in defaults().items() if key in SCRIPT_KEYS and not value]
 _NEEDS = {"torch": "torch", "numpy": "numpy", "hydra": "hydra-core", "safetensors": "safetensors"}
 
 
@@ -45,8 +44,8 @@ class BuiltIn(EntryPoint):
     def check(self) -> None:
         _check_sections(self.config)
         settings = self.config.settings
-        for key in (key for key in KEYS if key.startswith("script_")):
-            if getattr(settings, key) and not defaults()[key]:
+        for key in _OF_A_SCRIPT:
+            if getattr(settings, key):
                 raise Refusal(f"{key} needs a script. Name one with script=FILE.")
         _check_batch(settings)
 

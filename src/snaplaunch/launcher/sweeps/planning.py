@@ -118,6 +118,12 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
         existing = {name: trial for name, trial in existing.items() if name in named}
 
     observer, requests = Observer(), _requests(request, root, sweep, warn)
+    is_lowered = is_search and (sweep.sweep.trials or 0) < len(existing)
+    if is_lowered and any(status_of(t, observer).identity.awaits_draw for t in existing.values()):
+        raise Refusal(
+            f"The search has {len(existing)} trials, and sweep.trials cannot take any away.",
+            f"Leave it out. To stop the search early: {advice.command('cancel', root)}",
+        )
     undrawn: list[Status] = []
     runs, notes, live_jobs, held = [], checkout_note(root), [], []
     left_alone: Counter[str] = Counter()
@@ -127,11 +133,6 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
         if status.state in LIVE:
             live_jobs += [job.id for job in observer.jobs_of(status) or []]
             held += held_jobs(status, observer)
-        if status.identity.awaits_draw and (sweep.sweep.trials or 0) < len(existing):
-            raise Refusal(
-                f"The search has {len(existing)} trials, and sweep.trials cannot take any away.",
-                f"Leave it out. To stop the search early: {advice.command('cancel', root)}",
-            )
         if not status.identity.has_config:
             if status.state in LIVE and sweep.base != stored.base:
                 raise Refusal(

@@ -19,7 +19,7 @@ from snaplaunch.report.loaded import LoadedRun
 from snaplaunch.report.page import figures
 from snaplaunch.report.ranking import Ranking
 from snaplaunch.report.tables import number
-from snaplaunch.report.timeline import kept_share
+from snaplaunch.report.timeline import allocation
 
 _OURS = b"content=\"default-src 'none'; script-src 'unsafe-inline'; style-src"  # in every version
 
@@ -89,7 +89,7 @@ def _row(
     has_gpus: bool,
 ) -> dict[str, Any]:
     """Return a run's table row. A cell is its text, and the number to sort by if it has one."""
-    status, share = run.status, kept_share(run.status, now)
+    status, share = run.status, allocation(run.status, now).kept_share
     measured = last_measured(status)
     numbers = {key: value for key, value in run.settings.items() if type(value) in (int, float)}
     cells: list[tuple[str, Any]] = [
