@@ -308,6 +308,7 @@ def _warm_up(top):
     """Plan once in this process, so that its forks have every module and parser ready.
 
     They also share Hydra's composition, which only reads, and is the same in every scenario.
+    A first launch freezes the packages, or each of their files would be a point of every scenario.
     """
     composed = {}
     Groups._composed = property(lambda _: composed, lambda *_: None)
@@ -319,6 +320,8 @@ def _warm_up(top):
     forks.warm_up()
     for name in _WARM:
         import_module(name)
+    stage.set_up()
+    assert stage.call(*stage.arguments).code == 0
 
 
 def _points(top, scenario):
