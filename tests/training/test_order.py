@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
+from snaplaunch.config.schema import Training
 from snaplaunch.ranks import seeding
+from snaplaunch.training.builtin.objective import Objective
 from snaplaunch.training.data.batches import Batches, BatchMaker
 from snaplaunch.training.data.order import SampleOrder
 
@@ -89,6 +91,17 @@ def test_samples_are_seeded_however_rarely_they_need_it(draw, when):
         seeding.seed_all(start)
         assert after == (random.random(), np.random.rand(), torch.rand(()))  # noqa: NPY002
         assert torch.equal(batch, seeded[request])
+
+
+@pytest.mark.parametrize(("collate", "count"), [(None, 0), (default_collate, 6)])
+def test_the_built_in_loop_seeds_a_known_data_set_only_for_such_a_collate(
+    monkeypatch, collate, count
+):
+    weighing = Objective(Training(), torch.device("cpu")).weighing(collate)
+    data, seeds = TensorDataset(torch.rand(6), torch.arange(6)), []
+    monkeypatch.setattr(seeding, "seed_all", seeds.append)
+    (_, targets), weight = BatchMaker(data, 1, collate=weighing)[range(6), [0] * 6]
+    assert (targets.tolist(), weight, len(seeds)) == (list(range(6)), 6, count)
 
 
 @pytest.mark.parametrize(("collate", "count"), [(None, 0), (default_collate, 6)])

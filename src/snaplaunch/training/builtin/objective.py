@@ -64,6 +64,11 @@ class Weighing:
     collate: Callable[[list[Any]], Any] | None
     weigh: TargetWeight | None
 
+    @property
+    def draws_nothing(self) -> bool:
+        """Whether a batch needs no seed for its collation."""
+        return self.collate is None
+
     def __call__(self, samples: list[Any]) -> tuple[Any, float]:
         batch = (self.collate or default_collate)(samples)
         if self.weigh and _is_pair(batch) and isinstance(batch[1], torch.Tensor):

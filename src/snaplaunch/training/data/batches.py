@@ -53,7 +53,8 @@ class BatchMaker:
                 "For a stream, register a StatefulDataLoader in a loop of your own."
             )
         promise = getattr(self.dataset, "deterministic", None)
-        is_known = promise is None and self.collate is None and only_looks_up(self.dataset)
+        only_stacks = self.collate is None or getattr(self.collate, "draws_nothing", False)
+        is_known = promise is None and only_stacks and only_looks_up(self.dataset)
         self._needs_seeds = self.augment is not None or not (promise or is_known)
 
     def __getitem__(self, request: Request) -> Any:
