@@ -7,7 +7,9 @@ import io
 import itertools
 import logging
 import pickle
+import queue
 import random
+import sys
 import threading
 import time
 import types
@@ -312,6 +314,58 @@ def test_a_running_generator_is_named_unless_a_new_one_would_do():
 def test_state_whose_holder_is_missing_is_named():
     _, _, (finding,) = moved(lambda: Box(inner=[0]), lambda box: bump(box.inner, 0), Box)
     assert (finding.result, "root.inner" in finding.text) == (Result.DIFFERS, True)
+
+
+WATCHER = """
+import threading, torch
+readings, peak, losses, weights = [], 0, [], torch.zeros(2)
+class Monitor:
+    def __init__(self):
+        self.seen = []
+class Data(torch.utils.data.Dataset):
+    def __init__(self):
+        self.read = []
+monitor, data, passed = Monitor(), Data(), []
+def sample():
+    global peak
+    peak += 1
+    readings.append(peak)
+    weights.add_(1)
+    monitor.seen.append(1.5)
+    data.read.append(peak)
+def watch(into, turns):
+    while turns.get():
+        sample()
+        into.append(2)
+        turns.task_done()
+"""
+
+
+def test_what_a_monitoring_thread_changes_stops_no_resume(tmp_path, monkeypatch):
+    script = types.ModuleType("watcher")
+    script.__file__ = str(tmp_path / "watcher.py")
+    monkeypatch.setitem(sys.modules, "watcher", script)
+    exec(WATCHER, vars(script))
+    capture, turns = watch(script), queue.Queue()
+    thread = threading.Thread(target=script.watch, args=(script.passed, turns), daemon=True)
+    thread.start()
+
+    def change_all():
+        script.losses.append(0.5)
+        turns.put(True)
+        turns.join()
+
+    change_all()
+    assert restore(capture, stored(capture)) == []
+    change_all()
+    found = {each.text.split()[0]: each.result for each in capture.unfaithful()}
+    assert found == {
+        **{f"root.{n}": Result.CLOSE for n in ("readings", "peak", "monitor.seen", "passed")},
+        **{f"root.{n}": Result.DIFFERS for n in ("losses", "weights", "data.read")},
+    }
+    turns.put(False)
+    thread.join()
+    assert {each.result for each in capture.unfaithful()} == {Result.DIFFERS}
 
 
 def test_a_restore_that_something_has_undone_is_noticed():

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset, Sampler
 from torch.utils.hooks import RemovableHandle
 
 from snaplaunch.ranks.capture.baseline import MODULE, VALUES, Baseline, Node, Part, Views, borrowers
@@ -18,6 +19,7 @@ from snaplaunch.ranks.capture.entries import Changes, Entry, is_clock
 from snaplaunch.ranks.capture.objects import Kind, project_modules
 from snaplaunch.ranks.capture.packing import Packer, Survey, content_of, survey
 from snaplaunch.ranks.capture.restoring import Restoration
+from snaplaunch.ranks.capture.threads import InThreads
 from snaplaunch.ranks.seeding import GENERATORS
 from snaplaunch.runs.checks import Finding, Result
 
@@ -168,8 +170,19 @@ class Capture:
 
     def unfaithful(self) -> list[Finding]:
         """Name the restored parts that differ from those at the save."""
-        names = (entry.name for entry in self.differing(self.restored))
-        return [Finding(Result.DIFFERS, f"{name} is not as it was saved") for name in names]
+        in_threads = InThreads()
+        return [
+            Finding(Result.CLOSE, f"{entry.name} is changed by another thread")
+            if (part := entry.part_in(self.baseline)) and part in in_threads and self._is_note(part)
+            else Finding(Result.DIFFERS, f"{entry.name} is not as it was saved")
+            for entry in self.differing(self.restored)
+        ]
+
+    def _is_note(self, part: Part) -> bool:
+        """Whether a part holds plain values outside the data, as a monitor's readings are."""
+        found, holders = self._survey(part, self._known()), part.node.line()
+        is_of_data = any(isinstance(node.value, Dataset | Sampler | Iterator) for node in holders)
+        return not (found.is_vital or found.has_tensors or is_of_data)
 
 
 def _is_of_a_tensor(part: Part) -> bool:
