@@ -79,10 +79,12 @@ def adapted_rows(bench: Bench, width: int, ranks: int, rounds: int, target: floa
         times = milliseconds(bench, "adapted", words, f"procs_per_node={ranks}", "overwrite=true")
         work = f"An adapted step of {framework}: width {width}, {count(ranks, 'rank')}"
         yield row(work, times["adapted"], "the script alone", times["alone"], target, "ms")
+        work = "The same, within 100 steps of a checkpoint"
+        yield row(work, times["recorded"], "the script alone", times["alone"], target, "ms")
 
 
 def adapted_tiny_step(bench: Bench) -> Iterator[str]:
-    yield from adapted_rows(bench, width=64, ranks=1, rounds=200, target=1.03)
+    yield from adapted_rows(bench, width=64, ranks=1, rounds=100, target=1.03)
 
 
 def adapted_checkpoint(bench: Bench) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A framework's step with our adapter and without, in short trainings that take turns.
 
-An adapted training saves after its first step, so that the check records all steps that are timed.
+A `recorded` training saves after its first step, so that the check records all steps that are
+timed. An `adapted` one saves only at its end, and its steps are like most of a real run's.
 """
 
 import itertools
@@ -91,13 +92,13 @@ def with_transformers(is_adapted: bool) -> None:
         train(Trainer(Net(), arguments, train_dataset=DATA))
 
 
-wrap(Policy, "is_due", lambda _, policy, step: step % STEPS == 1)
-steps: dict[str, list[float]] = {"adapted": [], "alone": []}
-for name in ["adapted", "alone", "alone", "adapted"] * (ROUNDS // 2):
+wrap(Policy, "is_due", lambda _, policy, step: name == "recorded" and step % STEPS == 1)
+steps: dict[str, list[float]] = {"adapted": [], "recorded": [], "alone": []}
+for name in [*steps, *reversed(steps)] * (ROUNDS // 2):
     times.clear()
     recorded.clear()
-    {"lightning": with_lightning, "transformers": with_transformers}[FRAMEWORK](name == "adapted")
-    assert set(recorded[16:]) == {name == "adapted"}
+    {"lightning": with_lightning, "transformers": with_transformers}[FRAMEWORK](name != "alone")
+    assert set(recorded[16:]) == {name == "recorded"}
     steps[name].append(statistics.mean(b - a for a, b in itertools.pairwise(times[16:])))
 if os.environ["RANK"] == "0":
     Path("times.json").write_text(json.dumps(steps))
