@@ -32,7 +32,8 @@ def captured_save(bench: Bench) -> Iterator[str]:
         lines = ["script=peers.captured_saves", f"script_args={name}", "overwrite=true"]
         return _number_after("peak of", bench.output([*LAUNCH, *lines, every_step])) / 1e6
 
-    yield row("The same: the rank's peak memory", peak("captured"), peer, peak("bare"), 1.1, "MB")
+    work = "An adapted rank's peak, 25M parameters and 1.28M samples"
+    yield row(work, peak("captured"), peer, peak("bare"), 1.1, "MB")
 
 
 def late_resume(bench: Bench) -> Iterator[str]:
