@@ -55,7 +55,9 @@ def test_compiled_graphs_are_counted_and_the_oldest_that_fits_is_run():
         number = next(numbers)
         return lambda *_: [torch.tensor(number)]
 
-    before, compiled = torch_private.graphs_compiled(), torch.compile(torch.neg, backend=backend)
+    before = torch_private.graphs_compiled()
+    # Dynamo remembers shapes for each piece of code, so this one must be the test's own.
+    compiled = torch.compile(lambda x: -x, backend=backend)
     torch_private.prefer_oldest_graph()
     assert [compiled(torch.ones(size)).item() for size in (2, 3, 4, 2)] == [0, 1, 1, 0]
     assert torch_private.graphs_compiled() == before + 2
