@@ -227,7 +227,8 @@ class FitState(AdaptedState):
             if self.starts_a_fork and not place["sources"]:
                 place = place | self._place_without_loaders()
             loaders.catch_up(open_epoch(place["sources"]), place["batches"])
-            if not changes or self.resuming.capture.unfaithful():  # by a sampler or a stream
+            capture = self.resuming.capture
+            if not changes or capture.differing(capture.restored):  # by a sampler or a stream
                 self._restore_changes()
         self._load_the_rest(shared, own)
         if open_epoch and changes and self.origin.is_own:
