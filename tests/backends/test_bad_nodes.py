@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.backends.test_chain import CHAIN, drain, wrap
+from tests.backends.test_chain import CHAIN, drain, outcomes, wrap
 from tests.cluster import wait_until
 from tests.harness import PLAIN
 
@@ -35,6 +35,18 @@ def test_a_run_goes_on_without_a_node_that_fails_at_once(project, cluster, lines
     first, second = run.status["attempts"]
     assert (first["failure"]["kind"], first["failure"]["host"]) == ("node", "node1")
     assert (second["outcome"], "node1" in second["hosts"]) == ("finished", False)
+
+
+@pytest.mark.slow
+def test_an_agent_that_does_not_end_holds_up_no_attempt(project, cluster):
+    project.pause_in(8)
+    project.launch("slurm=true", "num_nodes=2")
+    run = project.run()
+    project.wait_paused()
+    os.kill(run.record("attempts/0/node_1.json")["pid"], signal.SIGSTOP)
+    os.kill(run.record("attempts/0/node_0.json")["pid"], signal.SIGKILL)
+    drain(cluster)
+    assert outcomes(run) == ["failed", "finished"]
 
 
 def test_srun_that_cannot_start_since_the_job_is_over_is_no_fault_of_the_set_up(project, cluster):

@@ -16,6 +16,7 @@ from snaplaunch.common.backoff import SCALE_VARIABLE
 from snaplaunch.common.records import read_if_whole
 from snaplaunch.common.retrying import with_retries
 from snaplaunch.job.exchange import Exchange
+from snaplaunch.job.runner import preflight
 from snaplaunch.release.manifest import changed_files
 from snaplaunch.release.own_code import freeze_own_code
 from snaplaunch.runs.attempts import RankRecord, record_name
@@ -23,8 +24,10 @@ from snaplaunch.runs.failures import Failure, FailureKind
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.history import History, Outcome
 from snaplaunch.runs.output import Output
+from snaplaunch.runs.spec import JobSpec, SlurmSpec
+from snaplaunch.slurm.srun import srun_command
 from tests.backends.test_chain import CHAIN, drain, outcomes
-from tests.cluster import as_user, filled, obstacle
+from tests.cluster import as_user, filled, obstacle, wait_until
 from tests.harness import PLAIN
 from tests.job.test_scripts import script
 from tests.outage import out_of_order
@@ -213,6 +216,20 @@ def test_a_node_whose_mount_stays_broken_is_left(project, cluster):
         run = project.run()
         run.wait_for(lambda: cluster.hasten() or not cluster.queue(), "the chain has ended")
     assert (run.status["state"], run.attempts[-1]["hosts"]) == ("finished", ["node1", "node3"])
+
+
+def test_a_look_at_the_nodes_that_is_cut_short_holds_up_no_attempt(tmp_path, cluster, monkeypatch):
+    options = ["--parsable", "--nodes=2", "--output=/dev/null", "--wrap=sleep 1h"]
+    monkeypatch.setenv("SLURM_CONF", str(cluster.config))
+    job = subprocess.check_output(["sbatch", *options], cwd=tmp_path, text=True).strip()
+    wait_until(lambda: cluster.queue()[job] == "RUNNING", "the job runs")
+    monkeypatch.setenv("SLURM_JOB_ID", job)
+    slurm = SlurmSpec({}, {}, 1, 1, "sbatch", 0)
+    spec = JobSpec("python", [], False, 2, 1, 0, "cpu", 9, 1, None, slurm=slurm)
+    for milliseconds in range(1, 40):  # some end between the step's creation and its start
+        monkeypatch.setenv(SCALE_VARIABLE, str(milliseconds / 120_000))
+        preflight.wait_for_nodes(Run(tmp_path), spec, lambda: True)
+    subprocess.run([*srun_command(spec), "true"], input=b"", timeout=60, check=True)
 
 
 @pytest.mark.slow

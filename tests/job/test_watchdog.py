@@ -58,6 +58,11 @@ def test_how_long_a_silence_may_last(case):
     assert first_hang(watchdog(**rules), lambda poll: views)[0] == seconds
 
 
+def test_agents_that_never_start_are_a_hang_whatever_the_script():
+    dog = watchdog(hang_seconds=None)
+    assert next(poll for poll in range(POLLS) if dog.check([], 1)) == 600
+
+
 @pytest.mark.parametrize(
     ("view_at", "seconds"),
     [

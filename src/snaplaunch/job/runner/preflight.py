@@ -115,10 +115,11 @@ def wait_until_writable(
 
 def wait_for_nodes(run: Run, spec: JobSpec, is_wanted: Callable[[], bool]) -> None:
     """Wait until all of a job's nodes can list the run. A node that takes longer is soon left."""
+    # An srun that is killed as it starts leaves a step behind, so this one must hold no core.
+    listing = [*srun_command(spec, shares_job=True), "ls", str(run.meta)]
     deadline = time.monotonic() + scaled(_SECONDS_FOR_NODES)
     while is_wanted() and (seconds := deadline - time.monotonic()) > 0:
         with suppress(OSError, subprocess.SubprocessError):
-            listing = [*srun_command(spec), "ls", str(run.meta)]
             subprocess.run(listing, input=b"", capture_output=True, timeout=seconds, check=True)
             return
         time.sleep(scaled(3))

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -94,7 +94,7 @@ class Supervisor:
                     self._poll(partial(self._check_ranks, elapsed=now - last_check), now)
                     last_check = now
                 if self._abort_since and now > self._abort_since + _AGENT_TIMEOUT:
-                    agents.kill()
+                    _end(agents)
         finally:
             descendants.kill_all(spare=older)
         while _pump(readers, 0):
@@ -240,6 +240,14 @@ class Supervisor:
         if not self.attempt.trouble:
             self.attempt = replace(self.attempt, trouble=text)
             self.console.note(f"warning: {text} Training goes on.")
+
+
+def _end(agents: subprocess.Popen[bytes]) -> None:
+    """Give srun a moment to kill its step, for whose cores the next attempt would wait."""
+    agents.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        agents.wait(5)
+    agents.kill()
 
 
 def _pump(readers: dict[int, Callable[[bytes], None]], timeout: float) -> bool:

@@ -32,7 +32,7 @@ class Watchdog:
         self._most_ticks = max(self._most_ticks, ticks)
         self._most_nodes = max(self._most_nodes, len(nodes))
         self._silence = 0 if is_alive else self._silence + min(elapsed, _LONGEST_GAP)
-        limit = self._limit(views)
+        limit = self._limit(views, has_agents=bool(nodes))
         if limit is None or self._silence < limit:
             return None
         silence = f"no progress for {wording.duration(self._silence)}"
@@ -55,7 +55,7 @@ class Watchdog:
         self._highest[view.rank] = tuple(map(max, now, before))
         return ticks or exits or (output and not view.role.sends_heartbeats)
 
-    def _limit(self, views: Sequence[RankView]) -> float | None:
+    def _limit(self, views: Sequence[RankView], *, has_agents: bool) -> float | None:
         rules = self._spec.recovery
         strict = rules.step_seconds
         if any(view.in_debugger for view in views):
@@ -65,7 +65,9 @@ class Watchdog:
         if self._spec.built_in or any(view.role.sends_heartbeats for view in views):
             in_step = [view.role.sends_heartbeats and not view.post.busy for view in views]
             busy = not (views and all(in_step))
-        elif rules.hang_seconds is None:  # an unchanged script may be silent by design
+        elif (
+            rules.hang_seconds is None and has_agents
+        ):  # an unchanged script may be silent by design
             return None
         else:
             has_spoken = any(view.output_bytes for view in views)
