@@ -143,6 +143,14 @@ def test_a_sweep_notifies_once_and_again_after_a_resume(project, request, notifi
     assert notified()[1:] == [f"{project.run('sweep').name} has ended: 4 finished."]
 
 
+def test_a_sweep_notifies_again_when_a_deleted_trial_has_been_replaced(project, notified):
+    project.launch(*SCRIPT, "-m", "script_args=a,b")
+    sweep = project.run("sweep")
+    project.call("delete", sweep.trials[1].path, "--yes")
+    project.launch(f"resume={sweep.name}", "-m", "script_args=a,b")
+    assert notified() == [f"{sweep.name} has ended: 2 finished."] * 2
+
+
 @pytest.mark.parametrize(
     ("then", "said"),
     [

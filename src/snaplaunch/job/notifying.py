@@ -74,7 +74,8 @@ def _last_word(root: Run, ending: Owner | None) -> list[Status]:
         if (status := status_of(run, observer)).is_live:
             return []
         statuses.insert(0, status)
-    end = repr([(len(s.history.submissions), len(s.history.attempts)) for s in statuses])
+    ends = ((status.identity.created, status.history) for status in statuses)
+    end = repr([(created, len(past.submissions), len(past.attempts)) for created, past in ends])
     try:
         (root.notices / f"end_{hashlib.sha256(end.encode()).hexdigest()[:16]}").mkdir()
     except FileExistsError:
