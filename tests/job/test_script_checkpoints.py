@@ -115,6 +115,14 @@ def test_a_script_that_dies_of_its_signal_is_told_so(project):
     project.launch("resume=latest", line, "script_signal=null")
 
 
+def test_a_script_that_is_stopped_before_it_prints_does_not_blame_its_pattern(project):
+    text = "import os, time\nopen(os.environ['TOY_CONTROL'] + '/up', 'w')\ntime.sleep(600)"
+    launch = project.start(script(project, text), "script_metrics=loss (?P<loss>.*)")
+    project.run().wait_for((project.control / "up").exists, "it has started")
+    launch.terminate()
+    assert "script_metrics" not in project.finish(launch, 143)
+
+
 def test_keys_that_do_nothing_are_named_in_time_to_fix_them(project):
     line = script(project, SAVER)
     assert "Only {checkpoint}" in project.refused(line, NUMBERED[0], "script_resume_args=-r {ckpt}")

@@ -216,7 +216,8 @@ def _idle_script_keys(run: Run, spec: JobSpec, evidence: Evidence, saves: Saves)
             f"script_checkpoint={script.checkpoint} matches nothing in {run.path / script.folder}, "
             "so the script would start over. If it has saved elsewhere, resume with that glob."
         )
-    if has_run and not any(node.logged_steps for node in evidence.nodes):
+    has_begun = any(view.exit_code == 0 or view.output_bytes for view in views)
+    if has_run and has_begun and not any(node.logged_steps for node in evidence.nodes):
         if script.metrics:
             yield "No line of the script's output gave a number for script_metrics."
         if script.metrics_file:
