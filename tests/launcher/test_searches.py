@@ -170,6 +170,7 @@ def test_ctrl_c_leaves_the_undrawn_trials_to_a_resume(project, bowl):
     project.follow(project.call("status", sweep.name).out)
     assert states(project) == ["finished"] * 5
     assert swept(project)[:2] == before
+    assert "has 5 trials" in project.refused(f"resume={sweep.name}", "sweep.trials=3")
 
 
 @pytest.mark.parametrize("where", [(), ("slurm=true",)], ids=["here", "slurm"])

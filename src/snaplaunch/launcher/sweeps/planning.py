@@ -118,11 +118,11 @@ def plan_resumed_sweep(request: Request, root: Run, warn: Warn) -> Plan:
         existing = {name: trial for name, trial in existing.items() if name in named}
 
     observer, requests = Observer(), _requests(request, root, sweep, warn)
-    is_lowered = is_search and (sweep.sweep.trials or 0) < len(existing)
-    if is_lowered and any(status_of(t, observer).identity.awaits_draw for t in existing.values()):
+    wanted = sweep.sweep.trials or 0
+    if is_search and wanted != stored.sweep.trials and wanted < len(existing):
         raise Refusal(
             f"The search has {len(existing)} trials, and sweep.trials cannot take any away.",
-            f"Leave it out. To stop the search early: {advice.command('cancel', root)}",
+            f"Leave it out. To stop a search that still runs: {advice.command('cancel', root)}",
         )
     undrawn: list[Status] = []
     runs, notes, live_jobs, held = [], checkout_note(root), [], []
