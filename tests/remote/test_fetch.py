@@ -116,6 +116,25 @@ def test_a_copy_replaces_neither_a_local_run_nor_the_copy_of_an_earlier_one(site
     assert "--on NAME fetch" in project.call("fetch", local.name, code=2).err
 
 
+def test_the_copy_of_a_replaced_trial_goes_to_the_trash_and_gc_frees_it(site, project):
+    project.write("writing.py", "import os; open(f'{os.getpid()}.pt', 'w').write('weights')")
+    project.commit()
+    site.add()
+    site.call("launch", "-m", "script=writing.py", "exp_suffix=s", "--", "--seed", "1,2")
+    sweep = project.path / "experiments" / site.runs[0].name
+    site.call("fetch", sweep.name, "--weights")
+    first, _ = sorted(sweep.glob("trials/*"))
+    (old,) = first.glob("*.pt")
+    site.call("delete", f"{sweep.name}/{first.name}", "--yes")
+    site.call("launch", f"resume={sweep.name}", "-m", "--", "--seed", "1,2")
+    assert "earlier copy is now" in site.call("fetch", sweep.name, "--weights").err
+    assert (old.exists(), len(list(sweep.glob("trials/*/*.pt")))) == (False, 2)
+    (aside,) = project.path.glob(f"experiments/.trash/*/{old.name}")
+    (mine := aside.with_name("mine.pt")).touch()
+    project.call("gc", "--yes")
+    assert (aside.exists(), mine.exists()) == (False, True)
+
+
 SAVING = """\
 import torch
 model = torch.nn.Linear(1, 1)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 from snaplaunch.checkpoints import removal
@@ -22,7 +23,7 @@ from snaplaunch.release.manifest import Release, file_hash
 from snaplaunch.runs import catalog
 from snaplaunch.runs.folder import Run
 from snaplaunch.runs.follow_ups import parent_of
-from snaplaunch.runs.history import History, is_in_an_attempt
+from snaplaunch.runs.history import History, Identity, is_in_an_attempt
 from snaplaunch.runs.metrics import mirror
 from snaplaunch.runs.output import Output
 from snaplaunch.runs.spec import JobSpec
@@ -244,6 +245,9 @@ def _foreign_files(run: Run, skipped: set[Path]) -> Iterator[Path]:
     history = read_if_whole(run.history_file, History) or History()
     release = read_if_whole(run.release_file, Release)
     ours = {*skipped, *_own_paths(run, history)}
+    identity = read_if_whole(run.identity_file, Identity)
+    # A fetched file has only its modification time from the attempt that wrote it.
+    written = attrgetter("st_mtime" if identity and identity.fetched else "st_ctime")
     for folder, folders, files in os.walk(run.path):
         ours |= twins_in(Path(folder)).keys()
         links = [child for child in folders if os.path.islink(f"{folder}/{child}")]
@@ -252,7 +256,7 @@ def _foreign_files(run: Run, skipped: set[Path]) -> Iterator[Path]:
         ]
         for path in (Path(folder, name) for name in (*files, *links)):
             name = str(path.relative_to(run.path))
-            if path in ours or is_in_an_attempt(history, path.lstat().st_ctime):
+            if path in ours or is_in_an_attempt(history, written(path.lstat())):
                 continue
             if not (release and _is_released(path, name, release)):
                 yield path

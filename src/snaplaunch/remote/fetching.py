@@ -166,6 +166,7 @@ def fetch(remote: str, home: Path, channel: Channel) -> tuple[list[Run], int]:
     inside = (Path(folder) for root in roots.values() for folder, _, _ in os.walk(root.path))
     trash.remove_abandoned([home, *inside])  # a killed fetch may have left most of a large file
     for copy, offer in zip(copies, offers, strict=True):
+        _set_aside_if_replaced(copy, offer, home)
         if not copy.path.exists():
             _begin(copy, offer, remote)
     wants, total = list(_wants(copies, offers)), 0
@@ -191,13 +192,18 @@ def _root_for(offer: _Offer, remote: str, home: Path) -> Run:
         copy = Run(_below(home, name))
         old = read_if_whole(copy.identity_file, Identity)
         if old and old.fetched and old.fetched.remote == remote:
-            if old.created != offer.identity.created:  # it was replaced there
-                (home / ".trash").mkdir(exist_ok=True)
-                copy.path.rename(trash.place_in(home / ".trash", copy))
             return copy
         if not os.path.lexists(copy.path):
             return copy
     raise Refusal(f"{copy.path} is in the way. Move it, and fetch again.")
+
+
+def _set_aside_if_replaced(copy: Run, offer: _Offer, home: Path) -> None:
+    old = read_if_whole(copy.identity_file, Identity)
+    if old and old.has_config and old.created != offer.identity.created:
+        (home / ".trash").mkdir(exist_ok=True)
+        place = copy.path.rename(trash.place_in(home / ".trash", copy))
+        say_warning(f"{offer.identity.name} was replaced there. Its earlier copy is now {place}.")
 
 
 def _begin(copy: Run, offer: _Offer, remote: str) -> None:
