@@ -65,10 +65,8 @@ class Watchdog:
         if self._spec.built_in or any(view.role.sends_heartbeats for view in views):
             in_step = [view.role.sends_heartbeats and not view.post.busy for view in views]
             busy = not (views and all(in_step))
-        elif (
-            rules.hang_seconds is None and has_agents
-        ):  # an unchanged script may be silent by design
-            return None
+        elif rules.hang_seconds is None and has_agents:
+            return None  # an unchanged script may be silent by design, but its agents must report
         else:
             has_spoken = any(view.output_bytes for view in views)
             busy = not has_spoken or any(view.role == Role.FRAMEWORK for view in views)
